@@ -1,0 +1,99 @@
+"""A model's inputs and outputs, and how samples join into a batch and split out of one.
+
+A sample keeps its batch axis, at size 1.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from trtforge.tensors import Array, Arrays, Shape
+
+T = TypeVar("T")
+
+
+class Input(BaseModel):
+    dtype: str
+    batch_axis: int | None
+    """None where one value serves the whole batch."""
+    min_shape: Shape
+    shape: Shape
+    max_shape: Shape
+
+    def batched(self, shape: Shape, batch: int) -> Shape:
+        return tuple(batch if axis == self.batch_axis else n for axis, n in enumerate(shape))
+
+
+class Output(BaseModel):
+    batch_axis: int | None
+    """The axis that splits into equal parts, one per sample."""
+    squeezed: bool = False
+    """The batch axis vanishes at batch size 1."""
+    per_batch: bool = False
+    """It has no batch axis, yet depends on every sample, as the output of NonZero does."""
+
+
+class Interface(BaseModel):
+    inputs: dict[str, Input]
+    outputs: dict[str, Output]
+    frozen: dict[str, Any] = {}
+    """Inputs of the source model that became constants, with their values."""
+    only_batch: int | None = None
+    """The one batch size at which the model is right, if it has only one."""
+    only_batch_reason: str = ""
+
+    @property
+    def separable(self) -> bool:
+        return not any(output.per_batch for output in self.outputs.values())
+
+    def typed(self, feed: Arrays) -> Arrays:
+        """Stored samples in the graph's own types. Only a float64 source loses anything."""
+        return {
+            name: feed[name].astype(port.dtype, copy=False) for name, port in self.inputs.items()
+        }
+
+    def refusal(self, batch: int) -> str | None:
+        """Why the model cannot run at this batch size, if it cannot."""
+        if self.only_batch in (None, batch):
+            return None
+        return (
+            f"The model cannot run at batch size {batch}.\n{self.only_batch_reason}\n"
+            f"Export it again with a dynamic batch axis, or set batch_sizes: [{self.only_batch}] "
+            "in params.yaml."
+        )
+
+
+def join(inputs: Mapping[str, Input], samples: Sequence[Arrays], batch: int = 0) -> Arrays:
+    """One feed from samples. The last sample fills any rows that are left up to `batch`."""
+    rows = [*samples, *[samples[-1]] * (batch - len(samples))]
+    return {
+        name: rows[0][name]
+        if port.batch_axis is None
+        else np.concatenate([row[name] for row in rows], port.batch_axis)
+        for name, port in inputs.items()
+    }
+
+
+def split(outputs: Mapping[str, Output], arrays: Arrays, batch: int) -> list[Arrays]:
+    """Each sample's own outputs. One that has no batch axis goes whole to every sample."""
+    parts = {name: _parts(outputs.get(name), array, batch) for name, array in arrays.items()}
+    return [{name: rows[row] for name, rows in parts.items()} for row in range(batch)]
+
+
+def _parts(port: Output | None, array: Array, batch: int) -> list[Array]:
+    if port is None or port.batch_axis is None:
+        return [array] * batch
+    if port.squeezed and batch == 1:
+        return [np.expand_dims(array, port.batch_axis)]
+    if port.batch_axis >= array.ndim:  # A wrong shape, which validation reports.
+        return [array] * batch
+    return np.array_split(array, batch, port.batch_axis)
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk

@@ -1,0 +1,43 @@
+"""First checks on the files that users name."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtforge.errors import TrtforgeError, nearest
+
+LFS_POINTER = b"version https://git-lfs"
+JUNK = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
+
+
+def existing(path: str | Path, what: str) -> Path:
+    path = Path(path).expanduser()
+    if path.exists():
+        return path
+    if path.with_name(f"{path.name}.dvc").exists():
+        advice = "Run `dvc pull`."
+    elif path.parent.is_dir() and (others := [entry.name for entry in path.parent.iterdir()]):
+        advice = nearest(path.name, others)
+    else:
+        advice = "Paths start from the project's folder, and use /."
+    raise TrtforgeError(f"cannot find {what}: {path} does not exist.", advice)
+
+
+def existing_file(path: str | Path, what: str) -> Path:
+    path = existing(path, what)
+    if not path.is_file():
+        raise TrtforgeError(f"{what} must be a file, and {path} is a folder.")
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise TrtforgeError(f"{path} is a Git LFS pointer, not {what}.", "Run `git lfs pull`.")
+    return path
+
+
+def files_under(path: Path) -> Iterator[Path]:
+    """A file, or a folder's files in a fixed order. Hidden ones and caches are left out."""
+    if not path.is_dir():
+        yield path
+        return
+    for entry in sorted(path.iterdir()):
+        loops = entry.is_symlink() and path.resolve().is_relative_to(entry.resolve())
+        if not (entry.name.startswith(".") or entry.name in JUNK or loops):
+            yield from files_under(entry)

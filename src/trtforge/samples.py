@@ -1,0 +1,73 @@
+"""Sets of samples on disk, written and read one sample at a time."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from trtforge.batching import Input, Output, chunks, join, split
+from trtforge.tensors import Arrays, portable
+
+Infer = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Sample:
+    arrays: Arrays
+    name: str = ""
+    label: int | None = None
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    """`samples.jsonl` has a line per sample, and `arrays.bin` their arrays as `.npy` in a row."""
+
+    folder: Path
+
+    def write(self, samples: Iterable[Sample]) -> "SampleSet":
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._index.open("w") as index, self._arrays.open("wb") as arrays:
+            for sample in samples:
+                line = {"name": sample.name, "label": sample.label, "arrays": list(sample.arrays)}
+                index.write(json.dumps(line) + "\n")
+                for array in sample.arrays.values():
+                    np.save(arrays, np.asarray(portable(array), order="C"), allow_pickle=False)
+        return self
+
+    def __iter__(self) -> Iterator[Sample]:
+        with self._index.open() as index, self._arrays.open("rb") as arrays:
+            for line in map(json.loads, index):
+                loaded = {name: np.load(arrays) for name in line["arrays"]}
+                yield Sample(loaded, line["name"], line["label"])
+
+    def __len__(self) -> int:
+        with self._index.open() as index:
+            return sum(1 for _ in index)
+
+    def first(self, count: int) -> list[Arrays]:
+        return [sample.arrays for sample in islice(self, count)]
+
+    @property
+    def _index(self) -> Path:
+        return self.folder / "samples.jsonl"
+
+    @property
+    def _arrays(self) -> Path:
+        return self.folder / "arrays.bin"
+
+
+def infer_each(
+    infer: Infer,
+    samples: Iterable[Sample],
+    inputs: Mapping[str, Input],
+    outputs: Mapping[str, Output],
+    batch: int,
+) -> Iterator[Sample]:
+    """Each sample's outputs, computed in batches. The last batch is padded."""
+    for chunk in chunks(samples, batch):
+        rows = split(outputs, infer(join(inputs, [s.arrays for s in chunk], batch)), batch)
+        for sample, row in zip(chunk, rows, strict=False):
+            yield Sample(row, sample.name, sample.label)

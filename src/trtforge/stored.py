@@ -1,0 +1,68 @@
+"""Versioned JSON documents, checksums, and files that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from trtforge.errors import TrtforgeError, explained
+
+
+class Document(BaseModel):
+    """A stored record. Its file carries `"schema": 1`, and a later schema is refused."""
+
+    model_config = ConfigDict(ser_json_inf_nan="null")
+
+    SCHEMA: ClassVar[int] = 1
+    FILE: ClassVar[str]
+
+    def save(self, place: Path) -> None:
+        body = {"schema": self.SCHEMA, **json.loads(self.model_dump_json())}
+        write_atomically(self._file(place), (json.dumps(body, indent=1) + "\n").encode())
+
+    @classmethod
+    def load(cls, place: Path) -> Self:
+        """Read from a file, or from the usual file in a folder."""
+        file = cls._file(place)
+        with explained(f"cannot read {file}.", "Run `dvc repro` to make it again."):
+            return cls.parse(file.read_bytes(), str(file))
+
+    @classmethod
+    def parse(cls, content: bytes, name: str) -> Self:
+        body = json.loads(content)
+        if body["schema"] > cls.SCHEMA:
+            raise TrtforgeError(
+                f"{name} has format version {body['schema']}, and this trtforge reads up to "
+                f"{cls.SCHEMA}.",
+                "Upgrade trtforge.",
+            )
+        return cls.model_validate(body)
+
+    @classmethod
+    def _file(cls, place: Path) -> Path:
+        return place if place.suffix == ".json" else place / cls.FILE
+
+
+def write_atomically(file: Path, content: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sha256(content: Path | bytes) -> str:
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: object) -> str:
+    """The checksum of anything that JSON can hold."""
+    return sha256(json.dumps(value, sort_keys=True).encode())
