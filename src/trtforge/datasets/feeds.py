@@ -1,0 +1,100 @@
+"""Data that comes as a stream of feeds: Polygraphy's input JSON, or a `module:function` loader."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtforge.datasets.arrays import match_names, resized
+from trtforge.datasets.axes import likely_batch_axis
+from trtforge.datasets.labels import number_labels
+from trtforge.datasets.preprocessing import Sizes
+from trtforge.datasets.reader import Context, Reader, Spool
+from trtforge.errors import TrtforgeError, explained
+from trtforge.samples import Sample
+from trtforge.tensors import Arrays
+from trtforge.usercode import load_function
+
+
+def read_polygraphy_json(file: Path, context: Context, labelled: bool) -> Reader:
+    import ijson
+    from polygraphy.json import from_json
+
+    def feeds() -> Iterator[Any]:
+        way_out = (
+            "A .json file must come from Polygraphy's --save-inputs. Text goes in a .jsonl file."
+        )
+        with explained(f"cannot read {file}.", way_out), file.open("rb") as stream:
+            for item in ijson.items(stream, "item", use_float=True):
+                yield dict(from_json(json.dumps(item)))
+
+    return _read_feeds(feeds(), file, context, labelled)
+
+
+def read_loader(reference: str, context: Context, labelled: bool) -> Reader:
+    loader = load_function(reference)
+
+    def feeds() -> Iterator[Any]:
+        with explained(
+            f"{reference} failed.", "It takes no arguments, and yields samples or batches."
+        ):
+            yield from loader()
+
+    return _read_feeds(feeds(), reference, context, labelled)
+
+
+def _read_feeds(feeds: Iterable[Any], source: object, context: Context, labelled: bool) -> Reader:
+    axes = {name: likely_batch_axis(name, context) for name in context.inputs}
+    labels: set[str] = set()
+
+    def samples() -> Iterator[tuple[Arrays, str | None]]:
+        for item in feeds:
+            way_out = "Yield an array or a dict of arrays by input name, alone or with its labels."
+            with explained(f"cannot use what {source} gave.", way_out):
+                for arrays, label in _split(item, axes, source, context):
+                    labels.update([label] if labelled and label is not None else [])
+                    yield arrays, label
+
+    spool = Spool(samples(), source)
+    labelling = number_labels(labels, context.classes)
+
+    def read(index: int, sizes: Sizes) -> Sample:
+        arrays, label = spool[index]
+        return Sample(resized(arrays, sizes), f"sample {index}", labelling.numbers.get(label))
+
+    return Reader(len(spool), read, axes, classes=labelling.classes, notes=labelling.notes)
+
+
+def _split(
+    item: Any, axes: dict[str, int | None], source: object, context: Context
+) -> Iterator[tuple[Arrays, str | None]]:
+    """An item is one sample without its batch axis, or a batch."""
+    feed, labels = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+    feed = feed if isinstance(feed, Mapping) else {"array": feed}
+    arrays = {}
+    for name, key in match_names(feed, context, source).items():
+        array, axis, dims = np.asarray(feed[key]), axes[name], context.inputs[name].dims
+        lacks_batch = axis is not None and dims is not None and array.ndim == len(dims) - 1
+        arrays[name] = np.expand_dims(array, axis or 0) if lacks_batch else array
+    count = max(
+        (array.shape[axis] for n, array in arrays.items() if (axis := axes[n]) is not None),
+        default=1,
+    )
+    for name, array in arrays.items():
+        # A fixed-size input that does not grow with the batch is one value for all of it.
+        if axes[name] is not None and array.shape[axes[name] or 0] != count:
+            if array.shape != context.inputs[name].dims:
+                raise TrtforgeError(
+                    f'{source} gave "{name}" another number of samples than the rest.'
+                )
+            axes[name] = None
+    names = (
+        [None] * count if labels is None else list(map(str, np.asarray(labels).ravel().tolist()))
+    )
+    for index, label in zip(range(count), names, strict=True):
+        yield (
+            {n: a if axes[n] is None else a.take([index], axes[n]) for n, a in arrays.items()},
+            label,
+        )

@@ -1,0 +1,199 @@
+"""Any data to a calibration set and an evaluation set that fit the model."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trtforge.batching import Input
+from trtforge.config.params import Range, Task
+from trtforge.datasets import arrays, feeds, generated, images, text
+from trtforge.datasets.axes import Axis, resolve_shapes
+from trtforge.datasets.description import (
+    CALIBRATION,
+    EVALUATION,
+    PREPROCESSING,
+    CalibrationInfo,
+    DatasetInfo,
+)
+from trtforge.datasets.kinds import GENERATED, kind_of
+from trtforge.datasets.reader import Context, Reader
+from trtforge.errors import TrtforgeError
+from trtforge.graph.walk import Declared
+from trtforge.samples import Sample, SampleSet
+from trtforge.sources.exported import PROCESSOR
+from trtforge.tensors import Array, Shape, cast_exactly, is_float, portable
+
+MIN_SAMPLES = 8
+CALIBRATION_SHARE = 4  # At most a quarter of the data.
+SAMPLES_AT_EACH_END = 50
+CAVEATS = {
+    "sample:photos": "sample:photos has no labels, so it measures agreement with the reference, "
+    "not accuracy.",
+    "sample:random": "The data is RANDOM. It shows that an engine runs, and says little about its "
+    "accuracy on real inputs.",
+}
+
+Part = tuple[Reader, Sequence[int]]
+
+
+def make_dataset(context: Context, out: Path) -> DatasetInfo:
+    settings, ranges = context.settings, resolve_shapes(context)
+    (reader, picks), (calibrator, calibration_picks) = _parts(context)
+    for name, axis in ranges:
+        if reader.batch_axes[name] == axis:
+            raise TrtforgeError(
+                f'shapes: axis {axis} of "{name}" is the batch.', "Use batch_sizes for it."
+            )
+    ends = ("min", "max") if any(span.min < span.max for span in ranges.values()) else ()
+    fitters = {at: _Fitter(context.inputs, reader.batch_axes, ranges, at) for at in ("opt", *ends)}
+    SampleSet(out / EVALUATION).write(fitters["opt"].read(reader, picks))
+    SampleSet(out / CALIBRATION).write(fitters["opt"].read(calibrator, calibration_picks))
+    for at in ends:
+        SampleSet(out / at).write(fitters[at].read(reader, picks[:SAMPLES_AT_EACH_END]))
+    low, usual, high = (fitters.get(at, fitters["opt"]).shapes for at in ("min", "opt", "max"))
+    inputs = {
+        name: Input(
+            dtype=port.dtype.name,
+            batch_axis=reader.batch_axes[name],
+            min_shape=low[name],
+            shape=usual[name],
+            max_shape=high[name],
+        )
+        for name, port in context.inputs.items()
+    }
+    unasked = settings.data == "sample:random" and not settings.calibration_data
+    CalibrationInfo(inputs=inputs, unasked_random=unasked).save(out / CALIBRATION)
+    if reader.preprocessing:
+        for folder in (context.export / PROCESSOR, context.scratch / PROCESSOR):
+            if folder.exists():
+                shutil.copytree(
+                    folder, out / PREPROCESSING, dirs_exist_ok=True, copy_function=shutil.copyfile
+                )
+        reader.preprocessing.save(out / PREPROCESSING)
+    notes = [*filter(None, [CAVEATS.get(settings.data)]), *reader.notes, *fitters["opt"].notes]
+    if settings.calibration_data == "sample:random":
+        notes.append("Calibration used RANDOM data.")
+    labelled = next(iter(SampleSet(out / EVALUATION))).label is not None
+    implied: Task | None = "classification" if labelled and not settings.has_metric else None
+    return DatasetInfo(
+        data=settings.data,
+        inputs=inputs,
+        sets=[EVALUATION, *ends],
+        evaluation_samples=len(picks),
+        calibration_samples=len(calibration_picks),
+        labelled=labelled,
+        task=settings.task or context.info.task or implied,
+        classes=[names[0] for names in reader.classes or context.classes],
+        notes=notes,
+    )
+
+
+def _parts(context: Context) -> tuple[Part, Part]:
+    """The samples to evaluate on and to calibrate on. No sample is in both."""
+    settings, sampling = context.settings, context.settings.sampling
+    reader = _open(settings.data, EVALUATION, context)
+    order = np.random.default_rng(sampling.seed).permutation(reader.count)
+    own = settings.calibration_data or settings.data
+    if own in GENERATED or Path(own).resolve() != Path(settings.data).resolve():
+        calibrator = _open(own, CALIBRATION, context)
+        calibration = np.random.default_rng(sampling.seed).permutation(calibrator.count)
+        calibration = calibration[: sampling.calibration_samples]
+    else:
+        calibrator, share = reader, reader.count // CALIBRATION_SHARE
+        calibration, order = np.split(order, [min(sampling.calibration_samples, share)])
+    return (reader, order[: sampling.evaluation_samples].tolist()), (
+        calibrator,
+        calibration.tolist(),
+    )
+
+
+def _open(data: str, part: str, context: Context) -> Reader:
+    settings, kind, path = context.settings, kind_of(data), Path(data).expanduser()
+    task = settings.task or context.info.task
+    labelled = part == EVALUATION and settings.labels != "none"
+    labelled &= task in (None, "classification") or settings.has_metric
+    if part == EVALUATION and settings.labels not in (None, "none") and kind != "images":
+        raise TrtforgeError(
+            "`labels` goes with a folder of images.", "Put the labels in the data itself."
+        )
+    count = settings.sampling.evaluation_samples or generated.DEFAULT_COUNT
+    count = count if part == EVALUATION else settings.sampling.calibration_samples
+    match kind:
+        case "photos":
+            return generated.read_photos(part, count, context)
+        case "random":
+            return generated.read_random(part, count, context)
+        case "images":
+            reader = images.read_folder(path, context, labelled)
+        case "arrays":
+            reader = arrays.read_arrays(path, context, labelled)
+        case "text":
+            reader = text.read_text(path, context, labelled)
+        case "polygraphy":
+            reader = feeds.read_polygraphy_json(path, context, labelled)
+        case "loader":
+            reader = feeds.read_loader(data, context, labelled)
+    if reader.count < MIN_SAMPLES:
+        raise TrtforgeError(
+            f"{data} has too few samples: {reader.count}.",
+            f"Give at least {MIN_SAMPLES}; a few hundred make the result trustworthy.",
+        )
+    return reader
+
+
+class _Fitter:
+    """Checks that samples suit the inputs and each other, at one point of the shape ranges."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Declared],
+        batch_axes: Mapping[str, int | None],
+        ranges: Mapping[Axis, Range],
+        at: str,
+    ) -> None:
+        self.inputs, self.batch_axes = inputs, batch_axes
+        self.sizes = {axis: getattr(span, at) for axis, span in ranges.items()}
+        self.shapes: dict[str, Shape] = {}
+        self.notes: dict[str, None] = {}
+
+    def read(self, reader: Reader, picks: Iterable[int]) -> Iterator[Sample]:
+        for index in picks:
+            sample = reader.read(index, self.sizes)
+            fitted = {
+                name: self._fit(name, sample.arrays[name], sample.name) for name in self.inputs
+            }
+            yield Sample(fitted, sample.name, sample.label)
+
+    def _fit(self, name: str, array: Array, sample: str) -> Array:
+        port = self.inputs[name]
+        if port.dims is not None and (
+            array.ndim != len(port.dims)
+            or any(
+                isinstance(dim, int) and dim != size and axis != self.batch_axes[name]
+                for axis, (dim, size) in enumerate(zip(port.dims, array.shape, strict=True))
+            )
+        ):
+            raise TrtforgeError(
+                f'input "{name}" is {port}, and {sample} has shape {list(array.shape)}.',
+                "Give data of the input's shape.",
+            )
+        if array.shape != self.shapes.setdefault(name, array.shape):
+            raise TrtforgeError(
+                f'"{name}" has shape {list(self.shapes[name])} in one sample and '
+                f"{list(array.shape)} in {sample}.",
+                "Pad the samples to one shape, or give the axis that varies under `shapes`.",
+            )
+        if not (is_float(port.dtype) and is_float(array.dtype)):
+            return portable(cast_exactly(array, port.dtype, name))
+        with np.errstate(all="ignore"):
+            rounded = portable(array.astype(port.dtype))
+        if np.isnan(array).any() or (np.isinf(rounded) != np.isinf(array)).any():
+            raise TrtforgeError(
+                f'"{name}" in {sample} holds NaN, or values too large for {port.dtype}.',
+                "Correct or remove that sample.",
+            )
+        if array.dtype.itemsize > port.dtype.itemsize and not np.array_equal(rounded, array):
+            self.notes[f'The {array.dtype} data for "{name}" was rounded to {port.dtype}.'] = None
+        return rounded

@@ -1,0 +1,121 @@
+"""An image or a text to a model's inputs. The pipeline and `predict` share this one path."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trtforge.config.params import ImagePreprocess
+from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.inputs import existing_file
+from trtforge.stored import Document
+from trtforge.tensors import Array, Arrays
+
+Sizes = Mapping[tuple[str, int], int]
+MAX_PIXELS = 250_000_000
+Image.MAX_IMAGE_PIXELS = None  # The limit is ours, with a message of ours.
+
+
+class Preprocessing(Document):
+    """Saved in one folder with the files of its Hugging Face processor, if it has one."""
+
+    FILE: ClassVar[str] = "preprocessing.json"
+
+    kind: Literal["image", "text"]
+    inputs: list[str]
+    image: ImagePreprocess | None = None
+    """None where a Hugging Face processor does the work."""
+    channels: int = 3
+    channels_last: bool = False
+
+
+class Encoder:
+    def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
+        self.preprocessing, self._folder = preprocessing, processor_folder
+
+    def image(self, picture: Image.Image, height: int, width: int) -> Arrays:
+        how = self.preprocessing
+        picture = picture.convert("L" if how.channels == 1 else "RGB")
+        if how.image is None:
+            array = self._processed(picture, height, width)
+        else:
+            array = _normalized(_resized(picture, height, width, how.image), how.image)
+            array = (array if how.channels_last else array.transpose(2, 0, 1))[None]
+        return {how.inputs[0]: array}
+
+    def text(self, text: str, pair: str | None, length: int) -> Arrays:
+        encoded = self._processor(
+            text,
+            pair,
+            padding="max_length",
+            truncation=True,
+            max_length=length,
+            return_tensors="np",
+            return_attention_mask=True,
+            return_token_type_ids=True,
+        )
+        if missing := [name for name in self.preprocessing.inputs if name not in encoded]:
+            raise TrtforgeError(
+                f"the tokenizer gives {listed(encoded)}, but the model also takes "
+                f"{listed(missing)}.",
+                "Tokenize in a `module:function` loader.",
+            )
+        return {name: encoded[name] for name in self.preprocessing.inputs}
+
+    def _processed(self, picture: Image.Image, height: int, width: int) -> Array:
+        pixels = self._processor(picture, return_tensors="np")["pixel_values"]
+        if pixels.shape[2:] == (height, width):
+            return pixels
+        fitted = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+        options = {"do_resize": False, "do_center_crop": False, "return_tensors": "np"}
+        return self._processor(fitted, **options)["pixel_values"]
+
+    @cached_property
+    def _processor(self) -> Any:
+        with explained("cannot load the model's processor.", "Run: pip install transformers"):
+            import transformers
+
+            is_image = self.preprocessing.kind == "image"
+            loader = transformers.AutoImageProcessor if is_image else transformers.AutoTokenizer
+            return loader.from_pretrained(self._folder, trust_remote_code=False)
+
+
+def open_image(path: Path) -> Image.Image:
+    """Upright, in 8 bits a channel."""
+    file = existing_file(path, "an image")
+    with (
+        explained(f"cannot read the image {file}.", "Replace or remove it."),
+        Image.open(file) as picture,
+    ):
+        if picture.width * picture.height > MAX_PIXELS:
+            raise TrtforgeError(
+                f"{file} is {picture.width} x {picture.height}, and the limit is {MAX_PIXELS:,} "
+                "pixels.",
+                "Scale it down.",
+            )
+        upright = ImageOps.exif_transpose(picture)
+    if upright.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
+        return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    return upright.convert("RGBA") if upright.mode == "P" else upright
+
+
+def _resized(picture: Image.Image, height: int, width: int, how: ImagePreprocess) -> Array:
+    tall, wide = int(height / how.crop_fraction), int(width / how.crop_fraction)
+    if how.resize == "crop":
+        if picture.width * tall >= picture.height * wide:
+            wide = tall * picture.width // picture.height
+        else:
+            tall = wide * picture.height // picture.width
+    resized = picture.resize((wide, tall), Image.Resampling[how.interpolation.upper()])
+    top, left = round((tall - height) / 2), round((wide - width) / 2)
+    return np.atleast_3d(np.asarray(resized.crop((left, top, left + width, top + height))))
+
+
+def _normalized(pixels: Array, how: ImagePreprocess) -> Array:
+    if not {len(how.mean), len(how.std)} <= {1, pixels.shape[2]}:
+        raise TrtforgeError(f"preprocess: mean and std take one number, or {pixels.shape[2]}.")
+    values = (pixels[..., ::-1] if how.channels == "bgr" else pixels).astype(np.float32)
+    return (values * np.float32(how.scale) - np.array(how.mean, "f")) / np.array(how.std, "f")

@@ -1,0 +1,80 @@
+"""Text in a CSV, JSON Lines or plain text file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtforge.datasets.axes import size_of
+from trtforge.datasets.labels import LABEL_HEADINGS, number_labels
+from trtforge.datasets.preprocessing import Encoder, Preprocessing, Sizes
+from trtforge.datasets.reader import Context, Reader, Spool
+from trtforge.datasets.tables import Row, open_text, read_rows
+from trtforge.errors import TrtforgeError, explained
+from trtforge.samples import Sample
+from trtforge.sources.exported import PROCESSOR
+
+COLUMNS = {
+    "text": ("text", "sentence", "sentence1", "content", "review", "query", "premise"),
+    "text_pair": ("text_pair", "sentence2", "passage", "hypothesis"),
+    "label": (*LABEL_HEADINGS, "sentiment"),
+}
+
+
+def text_rows(file: Path) -> Iterator[Row]:
+    """A .txt file has one text on each line."""
+    if file.suffix.lower() != ".txt":
+        for line, row in read_rows(file, COLUMNS):
+            if not row["text"]:
+                raise TrtforgeError(
+                    f"{file}, line {line}, has no text.", "Fill it in or remove it."
+                )
+            yield line, row
+        return
+    with open_text(file) as stream:
+        yield from ((n, {"text": line.strip()}) for n, line in enumerate(stream, 1) if line.strip())
+
+
+def read_text(file: Path, context: Context, labelled: bool) -> Reader:
+    how = Preprocessing(kind="text", inputs=list(context.inputs))
+    encoder = Encoder(how, _tokenizer_folder(context))
+    name, port = next(iter(context.inputs.items()))
+    if len(port.dims or ()) != 2:
+        raise TrtforgeError(
+            f'the data is text, but input "{name}" is {port}, not [batch, sequence].'
+        )
+    rows = Spool(text_rows(file), file)
+    labels = {rows[index][1].get("label", "") for index in range(len(rows))} if labelled else set()
+    if "" in labels and len(labels) > 1:
+        line = next(rows[i][0] for i in range(len(rows)) if not rows[i][1].get("label"))
+        raise TrtforgeError(
+            f"{file}, line {line}, has no label.", "Add one, or set `labels: none`."
+        )
+    labelling = number_labels(labels - {""}, context.classes)
+
+    def read(index: int, sizes: Sizes) -> Sample:
+        row = rows[index][1]
+        arrays = encoder.text(
+            row["text"], row.get("text_pair") or None, size_of(name, 1, port, sizes)
+        )
+        return Sample(arrays, row["text"][:200], labelling.numbers.get(row.get("label", "")))
+
+    axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
+    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes)
+
+
+def _tokenizer_folder(context: Context) -> Path:
+    if named := context.settings.tokenizer:
+        with explained(f'cannot load the tokenizer "{named}".', "Give a hub name or a folder."):
+            from transformers import AutoTokenizer
+
+            tokenizer = AutoTokenizer.from_pretrained(
+                named.removeprefix("hf:"), trust_remote_code=False
+            )
+            tokenizer.save_pretrained(context.scratch / PROCESSOR)
+        return context.scratch / PROCESSOR
+    if context.info.processor != "text":
+        raise TrtforgeError(
+            "the data is text, and the model has no tokenizer.",
+            "Name one, such as `tokenizer: hf:google-bert/bert-base-uncased`. For labelled "
+            "images, set `data` to their folder and `labels` to this file.",
+        )
+    return context.export / PROCESSOR

@@ -1,0 +1,1 @@
+"""ONNX graphs: files, edits, repairs, and runs in ONNX Runtime."""

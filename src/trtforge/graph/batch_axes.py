@@ -1,0 +1,97 @@
+"""Find, by running a graph, which axis of each output belongs to the batch."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from onnx import ModelProto
+
+from trtforge.batching import Input, Output, join, split
+from trtforge.graph.walk import downstream
+from trtforge.samples import Infer
+from trtforge.tensors import Array, Arrays, is_float, relative_error
+
+# fp32 sums taken in another order differ by far less, and mixed samples by far more.
+SAME = 1e-3
+SAME_INTEGERS = 0.99
+DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+
+
+class MixedSamples(Exception):
+    """An output for one sample changes with the other samples in the batch."""
+
+    def __init__(self, output: str) -> None:
+        self.output = output
+
+
+def alike(actual: Array, expected: Array, tolerance: float = SAME) -> bool:
+    if is_float(expected.dtype):
+        return relative_error(actual, expected) <= tolerance
+    if actual.shape != expected.shape:
+        return False
+    return not expected.size or np.mean(actual == expected) >= SAME_INTEGERS
+
+
+def data_dependent(model: ModelProto) -> set[str]:
+    """The tensors whose shape may depend on the values of the inputs."""
+    sources = [n.output[0] for n in model.graph.node if n.op_type in DATA_DEPENDENT]
+    return downstream(model.graph, sources)
+
+
+def find_outputs(
+    infer: Infer,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    ragged: set[str],
+    tolerance: float = SAME,
+) -> dict[str, Output]:
+    """Compare batches of 2 and of 5 with the same samples run one at a time."""
+    rows = [samples[index % len(samples)] for index in range(5)]
+    alone = [infer(join(inputs, [row])) for row in rows]
+    batches = {size: infer(join(inputs, rows[:size])) for size in (2, 5)}
+
+    def explains(name: str, port: Output) -> bool:
+        singles = [split({name: port}, {name: one[name]}, 1)[0][name] for one in alone]
+        return all(
+            alike(part[name], single, tolerance)
+            for size, batch in batches.items()
+            for part, single in zip(
+                split({name: port}, {name: batch[name]}, size), singles, strict=False
+            )
+        )
+
+    found = {}
+    for name, array in batches[5].items():
+        squeezed = alone[0][name].ndim == array.ndim - 1
+        options = [Output(batch_axis=axis, squeezed=squeezed) for axis in range(array.ndim)]
+        fitting = (port for port in [*options, Output(batch_axis=None)] if explains(name, port))
+        if port := next(fitting, None):
+            found[name] = port
+        elif name in ragged:
+            found[name] = Output(batch_axis=None, per_batch=True)
+        else:
+            raise MixedSamples(name)
+    return found
+
+
+def find_outputs_at(
+    infer: Infer, inputs: Mapping[str, Input], samples: Sequence[Arrays], batch: int
+) -> dict[str, Output]:
+    """For a graph that runs at one batch size: compare a batch with batches of copies."""
+    rows = [samples[index % len(samples)] for index in range(batch)]
+    mixed = infer(join(inputs, rows))
+    copies = {row: infer(join(inputs, [rows[row]], batch)) for row in {0, 1, batch - 1}}
+
+    def explains(name: str, port: Output) -> bool:
+        parts = split({name: port}, {name: mixed[name]}, batch)
+        return all(
+            alike(parts[row][name], split({name: port}, {name: copy[name]}, batch)[0][name])
+            for row, copy in copies.items()
+        )
+
+    found = {}
+    for name, array in mixed.items():
+        options = [Output(batch_axis=axis) for axis in (*range(array.ndim), None)]
+        if not (port := next((port for port in options if explains(name, port)), None)):
+            raise MixedSamples(name)
+        found[name] = port
+    return found

@@ -1,0 +1,123 @@
+"""ONNX files. Ours always keep their weights beside them, so size is no special case."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, TensorProto
+from onnx.external_data_helper import set_external_data
+
+from trtforge.errors import TrtforgeError, explained
+from trtforge.graph.walk import graphs, nodes
+
+MODEL = "model.onnx"
+WEIGHTS = "weights.bin"
+INLINE_BYTES = 1024
+ALIGNMENT = 64
+# New onnx releases stamp a version that ONNX Runtime does not know yet, whatever the graph holds.
+NEWEST_IR = 11
+
+
+def load(file: Path, weights: bool = True) -> ModelProto:
+    way_out = "The file is cut short or is not ONNX. Copy or export it again."
+    with explained(f"cannot read {file} as an ONNX model.", way_out):
+        model = onnx.load(file, format="protobuf", load_external_data=False)
+    if not (model.graph.output and model.opset_import):
+        raise TrtforgeError(f"{file} holds no complete ONNX graph.", way_out)
+    if weights:
+        with explained(f"cannot read the weights of {file}.", "Copy them again, beside it."):
+            _load_weights(model, file.parent)
+    return model
+
+
+def weight_files(file: Path) -> list[Path]:
+    """The files that hold a model's external weights."""
+    places = {
+        entry.value
+        for tensor in tensors(load(file, weights=False))
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return [file.parent / place for place in sorted(places)]
+
+
+def save(model: ModelProto, folder: Path) -> Path:
+    """Write `model.onnx` and `weights.bin`. Unlike `onnx.save`, this leaves the model as it was."""
+    folder.mkdir(parents=True, exist_ok=True)
+    bare, large = skeleton(model)
+    with (folder / WEIGHTS).open("wb") as file:
+        for stub in bare.graph.initializer:
+            if stub.name in large:
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                offset = file.tell()
+                length = file.write(large[stub.name].raw_data)
+                stub.raw_data = b""
+                set_external_data(stub, WEIGHTS, offset, length)
+                stub.ClearField("raw_data")
+    (folder / MODEL).write_bytes(bare.SerializeToString(deterministic=True))
+    return folder / MODEL
+
+
+def skeleton(model: ModelProto) -> tuple[ModelProto, dict[str, TensorProto]]:
+    """A copy whose large weights have a type and shape but no values, and those weights."""
+    bare, large = ModelProto(), {}
+    _copy_fields(model, bare, skip="graph")
+    _copy_fields(model.graph, bare.graph, skip="initializer")
+    for tensor in model.graph.initializer:
+        if tensor.HasField("raw_data") and len(tensor.raw_data) > INLINE_BYTES:
+            large[tensor.name] = tensor
+            bare.graph.initializer.add(
+                name=tensor.name,
+                dims=tensor.dims,
+                data_type=tensor.data_type,
+                data_location=TensorProto.EXTERNAL,
+            )
+        else:
+            bare.graph.initializer.add().CopyFrom(tensor)
+    return bare, large
+
+
+def with_weights(bare: ModelProto, large: dict[str, TensorProto]) -> ModelProto:
+    """Put the weights that `skeleton` took out back in."""
+    for stub in bare.graph.initializer:
+        if stub.name in large:
+            stub.CopyFrom(large[stub.name])
+    return bare
+
+
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for graph in graphs(model.graph):
+        yield from graph.initializer
+    for node in nodes(model.graph):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _load_weights(model: ModelProto, folder: Path) -> None:
+    # onnx's own loader refuses linked files, which is what DVC and Hugging Face check out.
+    for tensor in tensors(model):
+        if tensor.data_location != TensorProto.EXTERNAL:
+            continue
+        entry = {item.key: item.value for item in tensor.external_data}
+        place, length = Path(entry["location"]), int(entry.get("length", -1))
+        if place.is_absolute() or ".." in place.parts:
+            raise ValueError(f"{place} is outside the model's folder")
+        with (folder / place).open("rb") as file:
+            file.seek(int(entry.get("offset", 0)))
+            content = file.read(length)
+        if len(content) < length:
+            raise ValueError(f"{place} is cut short")
+        tensor.raw_data = content
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def _copy_fields(
+    source: ModelProto | onnx.GraphProto, target: ModelProto | onnx.GraphProto, skip: str
+) -> None:
+    for field, value in source.ListFields():
+        if field.name == skip:
+            continue
+        if isinstance(value, str | bytes | int):
+            setattr(target, field.name, value)
+        else:
+            getattr(target, field.name).extend(value)

@@ -1,0 +1,109 @@
+"""Rewrite any valid graph into the plain form that ModelOpt and TensorRT expect."""
+
+import onnx
+import onnx_ir
+from onnx import ModelProto, TensorProto
+from onnx_ir.passes import common as passes
+
+from trtforge.errors import TrtforgeError, explained
+from trtforge.graph import edit, files
+from trtforge.graph.walk import attribute, describe, nodes, opset
+from trtforge.graph.widen import HALVES, float_types, restore_interface, widened
+
+MIN_OPSET = 19  # The first with fp8, and with 16-bit quantisation scales.
+RANDOM = {
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+}  # fmt: skip
+
+
+def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
+    """A copy that computes in fp32 at a recent opset with every node named, and what changed."""
+    notes = []
+    with explained("the graph is not valid ONNX.", "Export the model again."):
+        plain = tidied(model)
+    if opset(plain) < MIN_OPSET:
+        notes.append(f"Converted from opset {opset(plain)} to {MIN_OPSET}.")
+        plain = tidied(with_opset(plain, MIN_OPSET))
+    if found := float_types(plain):
+        wide = widened(plain)
+        _skip_idle_casts(wide)
+        restore_interface(wide, plain, keep=HALVES)
+        plain = tidied(wide)
+        if TensorProto.DOUBLE in found:
+            notes.append("TensorRT has no float64, so those tensors, inputs included, are float32.")
+        if found.intersection(HALVES):
+            notes.append("The source holds 16-bit values: fp32 widens them and adds no accuracy.")
+    return plain, notes
+
+
+def tidied(model: ModelProto) -> ModelProto:
+    """Sorted, inlined and uniquely named, with constants as weights and nothing unused."""
+    bare, large = files.skeleton(model)
+    for stub in bare.graph.initializer:
+        if stub.name in large:
+            stub.external_data.add(key="location", value=files.WEIGHTS)
+    edit.forget_shapes(bare)
+    tree = onnx_ir.from_proto(bare)
+    for step in (
+        passes.TopologicalSortPass(),
+        passes.InlinePass(),
+        passes.RemoveInitializersFromInputsPass(),
+        passes.RemoveUnusedNodesPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.ClearMetadataAndDocStringPass(),
+    ):
+        step(tree)
+    for node in tree.graph.all_nodes():
+        node.name = node.name or f"{node.op_type}_{node.outputs[0].name}"
+    passes.NameFixPass()(tree)
+    passes.OutputFixPass()(tree)
+    tidy = files.with_weights(onnx_ir.to_proto(tree), large)
+    tidy.ir_version = max(tidy.ir_version, 9)
+    del tidy.graph.value_info[:]
+    return tidy
+
+
+def with_opset(model: ModelProto, version: int) -> ModelProto:
+    bare, large = files.skeleton(model)
+    way_out = f"Export the model again at opset {version} or later."
+    with explained(f"cannot convert the graph from opset {opset(model)} to {version}.", way_out):
+        return files.with_weights(onnx.version_converter.convert_version(bare, version), large)
+
+
+def name_outputs_apart(model: ModelProto) -> list[str]:
+    """TensorRT binds by name, so an input that is passed through needs another as an output."""
+    inputs, notes = {value.name for value in model.graph.input}, []
+    for output in model.graph.output:
+        if (name := output.name) in inputs:
+            output.name = f"{name}_output"
+            model.graph.node.append(onnx.helper.make_node("Identity", [name], [output.name]))
+            notes.append(f'Output "{name}" is also an input, and is now called "{output.name}".')
+    return notes
+
+
+def refuse_randomness(model: ModelProto) -> None:
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in nodes(model.graph):
+        training = node.op_type == "Dropout" and constants.get(([*node.input, "", ""])[2])
+        if node.op_type in RANDOM or (training and onnx.numpy_helper.to_array(training).any()):
+            raise TrtforgeError(
+                f"node {describe(node)} draws random numbers.",
+                "TensorRT and ONNX Runtime cannot draw the same ones, so no engine could be "
+                "validated.",
+                "Export the model in evaluation mode, or pass the noise in as an input.",
+            )
+
+
+def _skip_idle_casts(model: ModelProto) -> None:
+    """Weights stored in 16 bits are read through a Cast, which would hide them from ModelOpt."""
+    weights = {t.name for t in model.graph.initializer if t.data_type == TensorProto.FLOAT}
+    idle = {
+        node.output[0]: node.input[0]
+        for node in model.graph.node
+        if node.op_type == "Cast"
+        and node.input[0] in weights
+        and attribute(node, "to") == TensorProto.FLOAT
+    }
+    edit.redirect(model.graph, idle)

@@ -1,0 +1,219 @@
+"""Fit a normalised graph to its data: open the batch axis, and prove that nothing changed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import ModelProto, numpy_helper
+
+from trtforge.batching import Input, Interface, Output, chunks, join
+from trtforge.errors import TrtforgeError, listed
+from trtforge.graph import edit
+from trtforge.graph.batch_axes import (
+    MixedSamples,
+    alike,
+    data_dependent,
+    find_outputs,
+    find_outputs_at,
+)
+from trtforge.graph.normalize import normalized
+from trtforge.graph.session import GraphError, RunError, Session
+from trtforge.graph.walk import activations, declared_inputs
+from trtforge.graph.widen import HALVES, float_types, widened
+from trtforge.tensors import Arrays, relative_error
+
+PROOF_SAMPLES = 8
+# ONNX Runtime rounds a 16-bit source in some places, and its widened copy in none.
+SAME_AS_HALF = 2e-2
+SAME_AS_FULL = 1e-4
+
+
+@dataclass
+class Prepared:
+    model: ModelProto
+    interface: Interface
+    notes: list[str]
+
+
+def prepare(
+    source: ModelProto,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    shape_inputs: Sequence[str] = (),
+    libraries: Sequence[str] = (),
+) -> Prepared:
+    model, notes = normalized(source)
+    frozen = _freeze(model, shape_inputs, inputs, samples)
+    if frozen:
+        notes.append(f"Inputs that set a shape became constants: {listed(frozen)}.")
+    ports = {
+        name: inputs[name].model_copy(update={"dtype": port.dtype.name})
+        for name, port in declared_inputs(model).items()
+    }
+    native = native_batch(source, inputs)
+    interface = Interface(inputs=ports, outputs={}, frozen=frozen)
+    model = _open_batch(model, interface, samples, native, libraries, notes)
+    notes += _prove(source, model, inputs, samples, native or 1, libraries)
+    return Prepared(model, interface, notes)
+
+
+def native_batch(model: ModelProto, inputs: Mapping[str, Input]) -> int | None:
+    """The batch size written into the graph's inputs, if one is."""
+    for name, port in declared_inputs(model).items():
+        axis = inputs[name].batch_axis
+        if axis is not None and port.dims and isinstance(size := port.dims[axis], int):
+            return size
+    return None
+
+
+def _freeze(
+    model: ModelProto, names: Sequence[str], inputs: Mapping[str, Input], samples: Sequence[Arrays]
+) -> dict[str, object]:
+    frozen = {}
+    for name in names:
+        array = samples[0][name]
+        varies = any(not np.array_equal(sample[name], array) for sample in samples)
+        if varies or inputs[name].batch_axis is not None:
+            raise TrtforgeError(
+                f'the value of input "{name}" sets the shape of a tensor, and the data gives one '
+                "per sample.",
+                "An engine is built for one such value. Store it once in the data.",
+            )
+        edit.freeze(model.graph, {name: array})
+        frozen[name] = array.tolist()
+    return frozen
+
+
+def _open_batch(
+    model: ModelProto,
+    interface: Interface,
+    samples: Sequence[Arrays],
+    native: int | None,
+    libraries: Sequence[str],
+    notes: list[str],
+) -> ModelProto:
+    """Fill in the interface's outputs, and return the graph that takes the most batch sizes."""
+    inputs = interface.inputs
+    _declare(model, inputs, "batch")
+    if not _batches(inputs, samples):
+        problem = "Its inputs have no batch axis, or one without it differs between samples."
+    else:
+        problem = ""
+        for candidate in (model, _with_open_reshapes(model, native or 1)):
+            if candidate is None:
+                continue
+            try:
+                infer = Session(widened(candidate), libraries)
+                outputs = find_outputs(infer, inputs, samples, data_dependent(candidate))
+            except MixedSamples as mixed:
+                problem = problem or _mixing(mixed)
+                if not native:  # It runs batches as exported, and a repair would change them.
+                    break
+            except RunError as error:
+                problem = problem or "\n".join(str(error).splitlines()[1:-1])
+            else:
+                if native:
+                    notes.append(f"The batch size was fixed at {native}, and is now dynamic.")
+                if candidate is not model:
+                    notes.append("Reshape nodes that had a batch size written in now follow it.")
+                interface.outputs = outputs
+                return candidate
+    batch = native or 1
+    _declare(model, inputs, batch)
+    interface.only_batch, interface.only_batch_reason = batch, problem
+    interface.outputs = outputs_at(model, inputs, samples, batch, libraries)
+    return model
+
+
+def outputs_at(
+    model: ModelProto,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    batch: int,
+    libraries: Sequence[str],
+) -> dict[str, Output]:
+    """How the outputs split at one batch size. At size 1 a sample has each of them whole."""
+    if batch == 1:
+        return {output.name: Output(batch_axis=None) for output in model.graph.output}
+    try:
+        return find_outputs_at(Session(widened(model), libraries), inputs, samples, batch)
+    except MixedSamples as mixed:
+        raise TrtforgeError(
+            f"the model has a fixed batch size of {batch}. {_mixing(mixed)}",
+            "Export it in evaluation mode, with a dynamic batch axis or at batch size 1.",
+        ) from None
+
+
+def _mixing(mixed: MixedSamples) -> str:
+    return f'Output "{mixed.output}" for one sample changes with the other samples in the batch.'
+
+
+def _batches(inputs: Mapping[str, Input], samples: Sequence[Arrays]) -> bool:
+    shared = [name for name, port in inputs.items() if port.batch_axis is None]
+    return len(shared) < len(inputs) and all(
+        np.array_equal(sample[name], samples[0][name]) for name in shared for sample in samples
+    )
+
+
+def _declare(model: ModelProto, inputs: Mapping[str, Input], batch: int | str) -> None:
+    """Name each open axis uniquely: TensorRT takes axes that share a name to be equal."""
+    for value in model.graph.input:
+        port = inputs[value.name]
+        dims: list[int | str] = [
+            low if low == high else f"{value.name}_{axis}"
+            for axis, (low, high) in enumerate(zip(port.min_shape, port.max_shape, strict=True))
+        ]
+        if port.batch_axis is not None:
+            dims[port.batch_axis] = batch
+        edit.set_dims(value, dims)
+
+
+def _with_open_reshapes(model: ModelProto, batch: int) -> ModelProto | None:
+    """A copy whose Reshape targets no longer start with the batch size, if any did."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    moving = activations(model.graph)
+    opened, changed = edit.copy(model), False
+    for node in opened.graph.node:
+        if node.op_type != "Reshape" or node.input[0] not in moving:
+            continue
+        if node.input[1] not in constants:
+            continue
+        target = numpy_helper.to_array(constants[node.input[1]]).copy()
+        if not target.size or target[0] != batch:
+            continue
+        target[0] = 0 if -1 in target else -1
+        node.input[1] = f"{node.name}/shape"
+        del node.attribute[:]  # With `allowzero`, 0 would not mean "as in the input".
+        opened.graph.initializer.append(numpy_helper.from_array(target, node.input[1]))
+        changed = True
+    edit.prune(opened.graph)
+    return opened if changed else None
+
+
+def _prove(
+    source: ModelProto,
+    model: ModelProto,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    batch: int,
+    libraries: Sequence[str],
+) -> list[str]:
+    try:
+        before = Session(source, libraries)
+        before(join(inputs, samples[:batch], batch))
+    except GraphError:
+        Session(widened(model), libraries)(join(inputs, samples[:batch], batch))
+        return ["ONNX Runtime runs only the converted graph, so that is the reference."]
+    after = Session(widened(model), libraries)
+    tolerance = SAME_AS_HALF if float_types(source).intersection(HALVES) else SAME_AS_FULL
+    for chunk in chunks(samples[:PROOF_SAMPLES], batch):
+        feed = join(inputs, chunk, batch)
+        expected, actual = before(feed), after(feed)
+        for name in expected:
+            if not alike(actual[name], expected[name], tolerance):
+                raise TrtforgeError(
+                    f'converting the graph for TensorRT changed output "{name}" (relative error '
+                    f"{relative_error(actual[name], expected[name]):.2g}).",
+                    "Export the model in float32 at opset 19 or later, with a dynamic batch axis.",
+                )
+    return []
