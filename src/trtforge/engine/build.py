@@ -1,0 +1,151 @@
+"""Building an engine, through Polygraphy."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trtforge import cache
+from trtforge.batching import Interface
+from trtforge.config.settings import BuildSettings
+from trtforge.engine import runtime
+from trtforge.engine.network import parse
+from trtforge.errors import UnsupportedError, explained
+from trtforge.isolation import CrashError, isolated
+from trtforge.tensors import Shape
+
+Shapes = Mapping[str, tuple[Shape, Shape, Shape]]
+
+
+def shapes_for(
+    interface: Interface, least: int, most: int
+) -> dict[str, tuple[Shape, Shape, Shape]]:
+    """Each input's min, opt and max shape, over a range of batch sizes."""
+    return {
+        name: (
+            port.batched(port.min_shape, least),
+            port.batched(port.shape, most),
+            port.batched(port.max_shape, most),
+        )
+        for name, port in interface.inputs.items()
+    }
+
+
+def build_safely(
+    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
+) -> float:
+    """Build in a process of its own, and return the seconds taken.
+
+    A builder that crashes twice will crash again, so that is a result and not a passing fault.
+    """
+    job = ("TensorRT's builder", _build_to_file, file, shapes, settings, tf32, out)
+    try:
+        return isolated(*job)
+    except CrashError:
+        try:
+            return isolated(*job)
+        except CrashError as crash:
+            raise UnsupportedError(
+                str(crash), "Try another precision or TensorRT version."
+            ) from None
+
+
+def _build_to_file(
+    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
+) -> float:
+    if settings.target.gpu is None:
+        # A portable engine needs no GPU, so it is the same whichever machine builds it.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    runtime.load(settings.target.runtime.name)
+    start = time.perf_counter()
+    serialized = build(file, shapes, settings, tf32, progress=sys.stdout.isatty())
+    seconds = time.perf_counter() - start
+    out.write_bytes(serialized)
+    return seconds
+
+
+def build(
+    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True, progress: bool = False
+) -> Any:
+    """The serialized engine. An axis whose min and max are equal is static in it."""
+    with runtime.under(runtime.environment_for(settings.target.runtime, tf32)):
+        return _build(file, shapes, settings, tf32, progress)
+
+
+def _build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, progress: bool) -> Any:
+    tensorrt = runtime.load(settings.target.runtime.name)
+    import polygraphy.config
+
+    # Its TensorRT backend reads this once, as it is imported.
+    polygraphy.config.USE_TENSORRT_RTX = tensorrt.is_rtx
+    from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
+    api = tensorrt.api
+    dims = {
+        name: [a if a == b else None for a, b in zip(low, high, strict=True)]
+        for name, (low, _, high) in shapes.items()
+    }
+    builder, network, parser = parse(file, settings.target, dims)
+    profile = Profile()
+    for name, bounds in shapes.items():
+        profile.add(name, *bounds)
+    workspace = settings.workspace_mib
+    make_config = CreateConfig(
+        tf32=tf32,
+        profiles=[profile],
+        builder_optimization_level=settings.optimization_level,
+        memory_pool_limits=workspace and {api.MemoryPoolType.WORKSPACE: workspace * 2**20},
+    )
+    with explained("TensorRT refuses the input shapes.", "Check `shapes`.", UnsupportedError):
+        config = make_config(builder, network)
+    tensorrt.errors.clear()
+    with _timing_cache(config, settings), _progress(api, config, progress):
+        try:
+            return engine_bytes_from_network((builder, network, parser), config)
+        except PolygraphyException:
+            raise tensorrt.failure(f"{settings.target.runtime} cannot build the engine.") from None
+
+
+@contextmanager
+def _timing_cache(config: Any, settings: BuildSettings) -> Iterator[None]:
+    """Classic TensorRT times its kernels as it builds, and can reuse those timings."""
+    if settings.target.runtime.name != "tensorrt":
+        yield
+        return
+    key = settings.target.model_dump()
+    timings = config.create_timing_cache(cache.read("timings", key) or b"")
+    config.set_timing_cache(timings, ignore_mismatch=False)
+    yield
+    cache.write("timings", key, bytes(config.get_timing_cache().serialize()))
+
+
+@contextmanager
+def _progress(api: Any, config: Any, show: bool) -> Iterator[None]:
+    if not show:
+        yield
+        return
+    from rich.progress import Progress
+
+    with Progress(transient=True, redirect_stdout=False, redirect_stderr=False) as bars:
+        tasks = {}
+
+        class Monitor(api.IProgressMonitor):
+            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                tasks[phase] = bars.add_task(phase, total=steps)
+
+            def step_complete(self, phase: str, step: int) -> bool:
+                bars.update(tasks[phase], completed=step + 1)
+                return True
+
+            def phase_finish(self, phase: str) -> None:
+                bars.remove_task(tasks.pop(phase))
+
+        monitor = Monitor()
+        config.progress_monitor = monitor
+        yield

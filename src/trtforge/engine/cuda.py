@@ -1,0 +1,167 @@
+"""The few CUDA driver objects that running an engine takes. Each frees itself."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from trtforge.config.settings import Gpu
+from trtforge.errors import TrtforgeError
+
+DEVICE = 0  # The first of CUDA_VISIBLE_DEVICES.
+
+
+class CudaError(TrtforgeError):
+    """A driver call failed."""
+
+
+class NoGpuError(TrtforgeError):
+    """There is no driver, or it shows no device."""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise TrtforgeError(
+            "the GPU is out of memory.",
+            "Stop other programs that use it, or lower the batch size, and run again.",
+        )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"CUDA reported {status.name}.")
+    return values[0] if values else None
+
+
+@functools.cache
+def find_gpu() -> Gpu:
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception:  # The bindings raise a type of their own where there is no libcuda.
+        raise NoGpuError("no NVIDIA driver is installed.") from None
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise NoGpuError(f"the NVIDIA driver shows no GPU ({status.name}).")
+    device = check(driver.cuDeviceGet(DEVICE))
+    kinds = driver.CUdevice_attribute
+    major = check(
+        driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    )
+    minor = check(
+        driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    )
+    version = check(driver.cuDriverGetVersion())
+    return Gpu(
+        name=check(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
+        compute_capability=f"{major}.{minor}",
+        memory_mib=check(driver.cuDeviceTotalMem(device)) // 2**20,
+        driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
+    )
+
+
+def bus_id() -> str:
+    """Which physical card this is, whatever CUDA_VISIBLE_DEVICES says."""
+    find_gpu()
+    text = check(driver.cuDeviceGetPCIBusId(32, check(driver.cuDeviceGet(DEVICE))))
+    return text.split(b"\0")[0].decode()
+
+
+@functools.cache
+def _primary_context() -> Any:
+    find_gpu()
+    return check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(DEVICE))))
+
+
+def activate() -> None:
+    """Make the context that TensorRT and PyTorch share current on this thread."""
+    check(driver.cuCtxSetCurrent(_primary_context()))
+
+
+def _free_later(owner: object, free: Callable[[Any], Any], handle: Any) -> None:
+    weakref.finalize(owner, free, handle).atexit = False
+
+
+class DeviceMemory:
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 1)  # TensorRT wants an address even for an empty tensor.
+        self.address = int(check(driver.cuMemAlloc(self.size)))
+        _free_later(self, driver.cuMemFree, self.address)
+
+
+class PinnedMemory:
+    def __init__(self, size: int) -> None:
+        self.address = int(check(driver.cuMemHostAlloc(max(size, 1), 0)))
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
+        _free_later(self, driver.cuMemFreeHost, self.address)
+
+
+class Event:
+    def __init__(self) -> None:
+        self.handle = check(driver.cuEventCreate(0))
+        _free_later(self, driver.cuEventDestroy, self.handle)
+
+    def wait(self) -> None:
+        check(driver.cuEventSynchronize(self.handle))
+
+    def ms_since(self, start: "Event") -> float:
+        return check(driver.cuEventElapsedTime(start.handle, self.handle))
+
+
+class Graph:
+    def __init__(self, captured: Any) -> None:
+        self.handle = check(driver.cuGraphInstantiate(captured, 0))
+        check(driver.cuGraphDestroy(captured))
+        _free_later(self, driver.cuGraphExecDestroy, self.handle)
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.address = int(self.handle)
+        _free_later(self, driver.cuStreamDestroy, self.handle)
+
+    def wait(self) -> None:
+        check(driver.cuStreamSynchronize(self.handle))
+
+    def record(self, event: Event) -> None:
+        check(driver.cuEventRecord(event.handle, self.handle))
+
+    def launch(self, graph: Graph) -> None:
+        check(driver.cuGraphLaunch(graph.handle, self.handle))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            check(driver.cuMemcpyAsync(target, source, size, self.handle))
+
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
+    ) -> None:
+        if rows == 1 or not width:
+            return self.copy(target, source, width)
+        plan = driver.CUDA_MEMCPY2D()
+        plan.srcMemoryType = plan.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        plan.srcDevice, plan.srcPitch = source, source_pitch
+        plan.dstDevice, plan.dstPitch = target, target_pitch
+        plan.WidthInBytes, plan.Height = width, rows
+        check(driver.cuMemcpy2DAsync(plan, self.handle))
+
+    def fill(self, memory: DeviceMemory, byte: int) -> None:
+        check(driver.cuMemsetD8Async(memory.address, byte, memory.size, self.handle))
+
+    def capture(self, work: Callable[[], bool]) -> Graph | None:
+        """The work as a CUDA graph, or None where it cannot be captured."""
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        check(driver.cuStreamBeginCapture(self.handle, mode))
+        try:
+            done = work()
+        except CudaError:
+            done = False
+        finally:
+            status, captured = driver.cuStreamEndCapture(self.handle)
+        return Graph(captured) if done and status == driver.CUresult.CUDA_SUCCESS else None
+
+
+def free_bytes() -> int:
+    activate()
+    return check(driver.cuMemGetInfo())

@@ -1,0 +1,80 @@
+"""What this machine has, and whether its TensorRT will run on its GPU."""
+
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtforge import cache
+from trtforge.config.settings import BuildSettings, Gpu, Machine, Runtime, Target
+from trtforge.engine import cuda, runtime
+from trtforge.errors import UnsupportedError
+from trtforge.isolation import CrashError, isolated
+
+
+def find_machine(wanted_runtime: str = "auto") -> Machine:
+    try:
+        gpu, reason = cuda.find_gpu(), ""
+    except cuda.NoGpuError as error:
+        gpu, reason = None, str(error)
+    chosen = runtime.choose(wanted_runtime, has_gpu=gpu is not None)
+    if gpu and (refusal := _refusal(gpu, chosen)):
+        return Machine(cpu=cpu(), runtime=chosen, gpu=None, no_gpu_reason=refusal, gpu_refused=True)
+    return Machine(cpu=cpu(), runtime=chosen, gpu=gpu, no_gpu_reason=reason)
+
+
+def target_for(machine: Machine, plugins: Sequence[str] = ()) -> Target:
+    gpu = machine.gpu if machine.runtime.name == "tensorrt" else None
+    return Target(runtime=machine.runtime, gpu=gpu, plugins=list(plugins))
+
+
+def cpu() -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{named[1] if named else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def advice(gpu: Gpu, refusing: Runtime) -> str:
+    """What to install so that this GPU runs engines."""
+    if int(gpu.driver.removeprefix("CUDA ").split(".")[0]) < 13:
+        return f"Its driver supports only {gpu.driver}. Install NVIDIA driver 580 or later."
+    if refusing.name == "tensorrt":
+        return "Install a TensorRT release whose support matrix lists it."
+    classic = f"Install classic TensorRT ({runtime.INSTALL['tensorrt']})"
+    if gpu.compute_capability == "9.0":
+        return (
+            f"{classic}, or the last release that runs there: pip install 'tensorrt-rtx==1.6.1.*'"
+        )
+    return f"{classic}."
+
+
+def _refusal(gpu: Gpu, chosen: Runtime) -> str | None:
+    key = [gpu.model_dump(), str(chosen)]
+    if cache.read("accepted", key):
+        return None
+    try:
+        isolated("TensorRT", _run_tiny_engine, Target(runtime=chosen, gpu=gpu))
+    except (UnsupportedError, CrashError, cuda.CudaError) as error:
+        return (
+            f"{chosen} does not run on {gpu.name} (compute capability {gpu.compute_capability}). "
+            f"{advice(gpu, chosen)}\nIt said: {str(error).splitlines()[-1]}"
+        )
+    cache.write("accepted", key, b"yes")
+    return None
+
+
+def _run_tiny_engine(target: Target) -> None:
+    import numpy as np
+
+    from trtforge.engine.build import build
+    from trtforge.engine.plan import Plan
+    from trtforge.engine.runner import Runner
+    from trtforge.engine.support import SHAPES, tiny_graph
+    from trtforge.graph import files
+
+    shape = SHAPES["MatMul"][0]
+    with tempfile.TemporaryDirectory() as scratch:
+        file = files.save(tiny_graph("MatMul", "fp32"), Path(scratch))
+        serialized = build(file, {"x": (shape, shape, shape)}, BuildSettings(target=target))
+    Runner(Plan(serialized, target.runtime)).run({"x": np.ones(shape, np.float32)})

@@ -1,0 +1,72 @@
+"""The record kept beside each engine, and the checks made before the engine is loaded."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from trtforge.batching import Interface
+from trtforge.config.settings import BuildSettings, Gpu, Runtime
+from trtforge.errors import TrtforgeError, explained
+from trtforge.stored import Document, sha256
+from trtforge.tensors import Shape
+
+ENGINE = "model.engine"
+REBUILD = "Run `dvc repro` on this machine to build it again."
+
+
+class Manifest(Document):
+    FILE: ClassVar[str] = "manifest.json"
+
+    model: str
+    precision: str
+    settings: BuildSettings
+    interface: Interface
+    batch_range: tuple[int, int]
+    shapes: dict[str, tuple[Shape, Shape, Shape]]
+    """Each input's min, opt and max shape."""
+    tf32: bool = True
+    """Whether products of fp32 tensors may round their operands to TF32."""
+    environment: dict[str, str] = {}
+    """Variables to set in a program that loads the engine without trtforge."""
+    input_sha256: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    sha256: dict[str, str] = {}
+    """The engine's, and those of the plugin libraries beside it."""
+    engine_bytes: int | None = None
+    build_seconds: float | None = None
+    unsupported: str | None = None
+    """Why there is no engine."""
+
+    def plugins(self, folder: Path) -> list[Path]:
+        return [folder / name for name in self.sha256 if name != ENGINE]
+
+    def read_engine(self, folder: Path) -> bytes:
+        """The engine's bytes, once they and the plugins match their checksums."""
+        if self.unsupported:
+            raise TrtforgeError(f"{folder} holds no engine.", self.unsupported)
+        way_out = "Copy it again, or delete its folder and run `dvc repro`."
+        with explained(f"cannot read the engine in {folder}.", way_out):
+            serialized = (folder / ENGINE).read_bytes()
+            for name, expected in self.sha256.items():
+                if sha256(serialized if name == ENGINE else folder / name) != expected:
+                    raise TrtforgeError(f"{folder / name} does not match its checksum.", way_out)
+        return serialized
+
+    def check_runtime(self, present: Runtime | None) -> None:
+        built = self.settings.target.runtime
+        if present != built:
+            raise TrtforgeError(
+                f"the engine was built with {built}, and this machine has "
+                f"{present or 'no such runtime'}.",
+                f"Run: pip install {built.name}=={built.version}",
+                f"Or: {REBUILD}",
+            )
+
+    def check_gpu(self, present: Gpu) -> None:
+        built = self.settings.target.gpu
+        if built and built.compute_capability != present.compute_capability:
+            raise TrtforgeError(
+                f"the engine was built for {built.name} (compute capability "
+                f"{built.compute_capability}), and this GPU is {present.name} "
+                f"({present.compute_capability}).",
+                REBUILD,
+            )

@@ -1,0 +1,83 @@
+"""A serialized engine, loaded on the GPU."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtforge import cache, tensors
+from trtforge.config.settings import Runtime
+from trtforge.engine import cuda, runtime
+from trtforge.errors import UnsupportedError
+
+
+class Plan:
+    """Holds the weights. Any number of execution contexts can share one."""
+
+    def __init__(
+        self,
+        serialized: bytes,
+        using: Runtime,
+        tf32: bool = True,
+        plugins: Iterable[Path] = (),
+        cache_name: str = "",
+    ) -> None:
+        cuda.activate()
+        self.tensorrt = runtime.load(using.name)
+        self.tensorrt.load_plugins(plugins)
+        api = self.tensorrt.api
+        self.environment = runtime.environment_for(using, tf32)
+        with runtime.under(self.environment):
+            self._runtime = api.Runtime(self.tensorrt.logger)
+            self.engine = self._runtime and self._runtime.deserialize_cuda_engine(serialized)
+        if not self.engine:
+            raise self.tensorrt.failure(
+                f"{using} cannot load the engine on {cuda.find_gpu().name}."
+            )
+        self.inputs: dict[str, np.dtype] = {}
+        self.outputs: dict[str, np.dtype] = {}
+        for name in map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)):
+            if self.engine.get_tensor_location(name) != api.TensorLocation.DEVICE:
+                raise UnsupportedError(f'"{name}" is a shape tensor, which lives on the host.')
+            is_input = self.engine.get_tensor_mode(name) == api.TensorIOMode.INPUT
+            dtype = tensors.from_tensorrt(self.engine.get_tensor_dtype(name).name)
+            (self.inputs if is_input else self.outputs)[name] = dtype
+        self._cache_key = cache_name and [cache_name, str(using), cuda.find_gpu().model_dump()]
+        self._cached: bytes | None = None
+        self._config = self._rtx_config() if self.tensorrt.is_rtx else None
+
+    def new_context(self) -> Any:
+        with runtime.under(self.environment):
+            context = self.engine.create_execution_context(*filter(None, [self._config]))
+        if context is None:
+            raise self.tensorrt.failure("TensorRT cannot make an execution context for the engine.")
+        return context
+
+    def keep_kernels(self) -> None:
+        """Store what TensorRT-RTX has compiled just in time, for the next load."""
+        if self._config and self._cache_key:
+            compiled = bytes(self._kernels.serialize())
+            if compiled != self._cached:
+                cache.write("kernels", self._cache_key, compiled)
+                self._cached = compiled
+
+    def layers(self) -> list[dict[str, Any]]:
+        """TensorRT's own description of each layer that is left after fusion."""
+        inspector = self.engine.create_engine_inspector()
+        text = inspector.get_engine_information(self.tensorrt.api.LayerInformationFormat.JSON)
+        return json.loads(text)["Layers"]
+
+    def _rtx_config(self) -> Any:
+        config = self.engine.create_runtime_config()
+        # By default the kernels of a dynamic engine change in the background as it runs, so
+        # what was validated and timed would not be what serves.
+        eager = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = eager
+        self._kernels = config.create_runtime_cache()
+        self._cached = cache.read("kernels", self._cache_key) if self._cache_key else None
+        if self._cached:
+            self._kernels.deserialize(self._cached)
+        config.set_runtime_cache(self._kernels)
+        return config

@@ -1,0 +1,116 @@
+"""Choosing and importing one of the two TensorRT runtimes, and hearing what it says."""
+
+import ctypes
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from trtforge.config.params import RuntimeName
+from trtforge.config.settings import Runtime
+from trtforge.errors import FREE_UP, TrtforgeError, UnsupportedError, explained, is_exhaustion
+
+INSTALL = {"tensorrt": "pip install 'tensorrt>=10.12'", "tensorrt-rtx": "pip install tensorrt-rtx"}
+OLDEST_CLASSIC = (10, 12)
+TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+_ENVIRONMENT_LOCK = threading.RLock()
+
+
+def installed(name: RuntimeName) -> Runtime | None:
+    # NVIDIA ships each runtime under a plain name, and under one per CUDA release.
+    for distribution in (f"{name}-cu13", f"{name}-cu12", name):
+        try:
+            return Runtime(name=name, version=metadata.version(distribution))
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def choose(wanted: str, has_gpu: bool) -> Runtime:
+    """`auto` is classic TensorRT where it is installed and has the GPU it needs to build."""
+    classic, rtx = installed("tensorrt"), installed("tensorrt-rtx")
+    if wanted == "auto":
+        wanted = "tensorrt" if classic and (has_gpu or not rtx) else "tensorrt-rtx"
+    runtime = classic if wanted == "tensorrt" else rtx
+    if runtime is None:
+        raise TrtforgeError(f'the runtime "{wanted}" is not installed.', f"Run: {INSTALL[wanted]}")
+    if runtime is classic:
+        if tuple(map(int, runtime.version.split(".")[:2])) < OLDEST_CLASSIC:
+            raise TrtforgeError(f"{runtime} is too old.", f"Run: {INSTALL[wanted]}")
+        if not has_gpu:
+            raise TrtforgeError(
+                f"{runtime} needs a GPU to build, and this machine has none.",
+                f"Set build.runtime to auto in params.yaml, and run: {INSTALL['tensorrt-rtx']}",
+            )
+    return runtime
+
+
+def environment_for(using: Runtime, tf32: bool) -> dict[str, str]:
+    """Variables that an engine needs, both as it is built and as it is loaded.
+
+    TensorRT-RTX multiplies fp32 in TF32 even with the builder's flag cleared. It obeys this.
+    """
+    return {TF32_OVERRIDE: "0"} if using.name == "tensorrt-rtx" and not tf32 else {}
+
+
+@contextmanager
+def under(environment: Mapping[str, str]) -> Iterator[None]:
+    """Set the override for a moment only, since other engines and libraries read it too."""
+
+    def put(value: str | None) -> None:
+        if value is None:
+            os.environ.pop(TF32_OVERRIDE, None)
+        else:
+            os.environ[TF32_OVERRIDE] = value
+
+    with _ENVIRONMENT_LOCK:
+        before = os.environ.get(TF32_OVERRIDE)
+        put(environment.get(TF32_OVERRIDE))
+        try:
+            yield
+        finally:
+            put(before)
+
+
+class TensorRT:
+    """An imported runtime: its module as `api`, and its one logger."""
+
+    def __init__(self, name: RuntimeName) -> None:
+        self.is_rtx = name == "tensorrt-rtx"
+        with explained(f'cannot import the runtime "{name}".', f"Run: {INSTALL[name]}"):
+            self.api: Any = importlib.import_module(name.replace("-", "_"))
+        self.errors: list[str] = []
+        api, errors = self.api, self.errors
+
+        class Logger(api.ILogger):  # type: ignore[name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(api.ILogger.ERROR):
+                    errors.append(" ".join(message.split()))
+
+        self.logger = Logger()
+        if not self.is_rtx:
+            api.init_libnvinfer_plugins(self.logger, "")
+
+    def load_plugins(self, libraries: Iterable[str | Path]) -> None:
+        for library in libraries:
+            way_out = "Build it against the TensorRT version that is installed."
+            with explained(f"cannot load the plugin library {library}.", way_out):
+                ctypes.CDLL(str(Path(library).resolve()), ctypes.RTLD_GLOBAL)
+
+    def failure(self, what: str) -> TrtforgeError:
+        """An error that quotes the runtime: a result, unless memory ran out."""
+        said, self.errors[:] = list(dict.fromkeys(self.errors)), []
+        quote = " ".join(said[:2])[:600]
+        if any(map(is_exhaustion, said)):
+            return TrtforgeError(what, quote, FREE_UP)
+        return UnsupportedError(what, quote)
+
+
+@functools.cache
+def load(name: RuntimeName) -> TensorRT:
+    return TensorRT(name)

@@ -1,0 +1,76 @@
+"""What the installed TensorRT can build, found with tiny builds and not from a version table."""
+
+import tempfile
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from trtforge.config.settings import BuildSettings, Target
+from trtforge.engine.build import build_safely
+from trtforge.errors import UnsupportedError
+from trtforge.graph import files
+from trtforge.stored import Document
+
+EIGHT_BIT = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
+COMPUTE = {"fp32": TensorProto.FLOAT, "tf32": TensorProto.FLOAT, "bf16": TensorProto.BFLOAT16}
+SHAPES = {"Conv": ((2, 32, 8, 8), (32, 32, 3, 3)), "MatMul": ((32, 64), (64, 64))}
+
+
+class Support(Document):
+    """Per operator: `full`, `weights` (8-bit weights with 16-bit activations) or `none`."""
+
+    FILE: ClassVar[str] = "support.json"
+
+    operators: dict[str, str]
+
+
+def probe_support(precision: str, target: Target) -> Support:
+    def level(operator: str) -> str:
+        if _builds(tiny_graph(operator, precision), operator, target):
+            return "full"
+        if precision in EIGHT_BIT and _builds(
+            tiny_graph(operator, precision, False), operator, target
+        ):
+            return "weights"
+        return "none"
+
+    return Support(operators={operator: level(operator) for operator in SHAPES})
+
+
+def tiny_graph(operator: str, precision: str, activations: bool = True) -> ModelProto:
+    """One Conv or MatMul at a precision, from `x` to `y`."""
+    kind = COMPUTE.get(precision, TensorProto.FLOAT16)
+    dtype = helper.tensor_dtype_to_np_dtype(kind)
+    data_shape, weight_shape = SHAPES[operator]
+    weights = np.random.default_rng(0).normal(size=weight_shape).astype(dtype)
+    constants, nodes, operands = [numpy_helper.from_array(weights, "w")], [], ["x", "w"]
+    if precision in EIGHT_BIT:
+        constants.append(numpy_helper.from_array(np.array(0.05, dtype), "scale"))
+        constants.append(helper.make_tensor("zero", EIGHT_BIT[precision], [], [0]))
+        for index in (0, 1) if activations else (1,):
+            name = operands[index]
+            operands[index] = f"{name}_dq"
+            nodes.append(helper.make_node("QuantizeLinear", [name, "scale", "zero"], [f"{name}_q"]))
+            nodes.append(
+                helper.make_node("DequantizeLinear", [f"{name}_q", "scale", "zero"], [f"{name}_dq"])
+            )
+    nodes.append(helper.make_node(operator, operands, ["y"]))
+    x = helper.make_tensor_value_info("x", kind, data_shape)
+    y = helper.make_tensor_value_info("y", kind, None)
+    graph = helper.make_graph(nodes, "probe", [x], [y], constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+
+
+def _builds(model: ModelProto, operator: str, target: Target) -> bool:
+    shape = SHAPES[operator][0]
+    with tempfile.TemporaryDirectory() as scratch:
+        file, out = files.save(model, Path(scratch)), Path(scratch) / "engine"
+        try:
+            build_safely(
+                file, {"x": (shape, shape, shape)}, BuildSettings(target=target), True, out
+            )
+        except UnsupportedError:
+            return False
+    return True

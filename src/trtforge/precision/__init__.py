@@ -1,0 +1,1 @@
+"""ONNX to ONNX at a lower precision, and emulation of that precision on a CPU."""

@@ -1,0 +1,195 @@
+"""An fp32 graph to one at a lower precision."""
+
+import fnmatch
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+
+from onnx import ModelProto, NodeProto
+
+from trtforge.batching import Interface, chunks, join
+from trtforge.config.params import allows_tf32
+from trtforge.config.settings import LowerSettings
+from trtforge.errors import TrtforgeError, UnsupportedError, listed, nearest
+from trtforge.graph import edit
+from trtforge.graph.normalize import tidied
+from trtforge.graph.walk import SHAPE_READERS, activations, downstream
+from trtforge.precision import modelopt
+from trtforge.precision.masks import FILL, with_small_fills
+from trtforge.precision.quantizers import (
+    integer_products,
+    quantized_nodes,
+    quantized_types,
+    unquantize,
+)
+from trtforge.precision.ranges import peaks
+from trtforge.precision.shares import Shares, count_multiply_adds, measure_shares
+from trtforge.samples import SampleSet
+from trtforge.tensors import Arrays
+
+EIGHT_BIT = ("int8", "fp8")
+# A tensor's peak must lie between these: fp16 gets half its range as headroom for unseen samples.
+SAFE_RANGE = {"fp16": (2.0**-14, 65504 / 2), "bf16": (0.0, 1e38)}
+# ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
+CALIBRATION_BATCH = 2
+FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
+
+
+@dataclass
+class Lowered:
+    model: ModelProto
+    shares: Shares
+    notes: list[str] = field(default_factory=list)
+
+
+class Lowering:
+    """Calibrates once, so that many choices of layers to keep can be tried cheaply."""
+
+    def __init__(
+        self,
+        source: ModelProto,
+        interface: Interface,
+        calibration: SampleSet,
+        settings: LowerSettings,
+        support: Mapping[str, str],
+    ) -> None:
+        self.source, self.interface = source, interface
+        self.calibration = SampleSet(calibration.folder.resolve())  # ModelOpt runs elsewhere.
+        self.settings, self.support = settings, support
+        self.precision = settings.precision
+        self.half = "bf16" if self.precision == "bf16" else "fp16"
+        self.tf32 = allows_tf32(self.precision)
+        self.kept_fp32 = self._matching("keep_fp32", settings.keep_fp32)
+        self.kept_16bit = self._matching("keep_16bit", settings.keep_16bit)
+
+    def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
+        """Lower all but the nodes that the settings and the arguments keep."""
+        keep_fp32 = {*keep_fp32, *self.kept_fp32}
+        keep_16bit = {*keep_16bit, *self.kept_16bit}
+        if own := quantized_types(self.source):
+            if self.precision not in own:
+                raise UnsupportedError(
+                    f"The source is already quantised to {' and '.join(sorted(own))}, so an engine "
+                    f"from it would not be {self.precision}.",
+                    "Give trtforge the float model to compare precisions.",
+                )
+            model, notes = self.source, ["The source is already quantised, and keeps its scales."]
+        elif self.precision in ("fp32", "tf32"):
+            model, notes = self.source, []
+        else:
+            model, notes = self._below_32_bits(keep_fp32, keep_16bit)
+        shares = measure_shares(model, self.costs, self.tf32)
+        if self.precision != "fp32" and not shares.has(self.precision):
+            raise UnsupportedError(
+                f"Nothing in the model would be {self.precision}, so no engine gets that name.",
+                *notes,
+            )
+        return Lowered(model, shares, notes)
+
+    def feeds(self) -> Iterator[Arrays]:
+        batch = self.interface.only_batch or CALIBRATION_BATCH
+        for chunk in chunks(self.calibration, batch):
+            yield join(self.interface.inputs, [sample.arrays for sample in chunk], batch)
+
+    @cached_property
+    def costs(self) -> dict[str, int]:
+        return count_multiply_adds(self.source, next(self.feeds()), self.settings.onnxruntime_ops)
+
+    @cached_property
+    def unmasked(self) -> tuple[ModelProto, list[str]]:
+        """The fp32 graph that lowering starts from, and the mask constants clamped in it."""
+        feeds = list(islice(self.feeds(), 4))
+        return with_small_fills(self.source, feeds, self.settings.onnxruntime_ops)
+
+    @cached_property
+    def out_of_range(self) -> list[str]:
+        """The nodes that read or write values which the 16-bit type cannot hold."""
+        model = self.unmasked[0]
+        found = peaks(model, self.feeds(), self.settings.onnxruntime_ops)
+        least, most = SAFE_RANGE[self.half]
+        moving = activations(model.graph)
+        unsafe = {
+            n for n, peak in found.items() if peak > most or (0 < peak < least and n in moving)
+        }
+        return [
+            node.name
+            for node in model.graph.node
+            if node.op_type not in SHAPE_READERS
+            and unsafe.intersection([*node.input, *node.output])
+        ]
+
+    @cached_property
+    def quantized(self) -> tuple[ModelProto, list[str]]:
+        """The fp32 graph with every Q/DQ pair that this runtime builds, and notes on the rest."""
+        source = self.unmasked[0]
+        model = tidied(
+            modelopt.to_eight_bits(source, self.precision, self.settings.calibration, self.feeds)
+        )
+        used = {FAMILY.get(node.op_type) for node in quantized_nodes(model)}
+        lacking = {
+            op: level for op, level in self.support.items() if level != "full" and op in used
+        }
+        # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
+        # transformer's residual stream, whose outliers they clip, they only cost accuracy.
+        convolutions = sum(
+            self.costs.get(n.name, 0) for n in source.graph.node if n.op_type == "Conv"
+        )
+        bare = "Conv" in lacking or 2 * convolutions <= sum(self.costs.values())
+
+        def unbuildable(node: NodeProto, is_weight: bool) -> bool:
+            if node.op_type not in FAMILY:
+                return bare
+            level = lacking.get(FAMILY[node.op_type], "full")
+            return level == "none" or (level == "weights" and not is_weight)
+
+        unquantize(model, unbuildable)
+        notes = [
+            f"This TensorRT has no {self.precision} {op}, so those nodes compute in fp16"
+            + (f" from {self.precision} weights." if level == "weights" else ".")
+            for op, level in lacking.items()
+        ]
+        return model, notes
+
+    def _below_32_bits(
+        self, keep_fp32: set[str], keep_16bit: set[str]
+    ) -> tuple[ModelProto, list[str]]:
+        model, fills = self.unmasked
+        notes = []
+        if fills:
+            notes.append(
+                f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
+            )
+        if self.out_of_range:
+            notes.append(
+                f"Kept in fp32, as {self.half} cannot hold them: {listed(self.out_of_range)}."
+            )
+        full = {*keep_fp32, *self.out_of_range}
+        if self.precision in EIGHT_BIT:
+            model, said = edit.copy(self.quantized[0]), self.quantized[1]
+            unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
+            notes += said
+            full.update(integer_products(model) if self.precision == "int8" else ())
+        full.update(_shape_arithmetic(model))
+        return tidied(modelopt.to_half(model, self.half, full)), notes
+
+    def _matching(self, key: str, patterns: Sequence[str]) -> list[str]:
+        names = [node.name for node in self.source.graph.node]
+        matched = []
+        for pattern in patterns:
+            found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+            if not found:
+                raise TrtforgeError(
+                    f'{key}: no node is named "{pattern}".', nearest(pattern, names)
+                )
+            matched += found
+        return matched
+
+
+def _shape_arithmetic(model: ModelProto) -> list[str]:
+    """Nodes that compute from shapes alone. 16 bits would round sizes and positions."""
+    graph = model.graph
+    sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
+    derived = downstream(graph, sizes) - activations(graph)
+    arithmetic = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
+    return [n.name for n in graph.node if n.op_type in arithmetic and n.output[0] in derived]

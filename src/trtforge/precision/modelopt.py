@@ -1,0 +1,82 @@
+"""Our calls into NVIDIA ModelOpt, each kept quiet and in a folder of its own."""
+
+import contextlib
+import io
+import logging
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trtforge.errors import UnsupportedError, explained
+from trtforge.graph import edit, files
+from trtforge.tensors import Arrays
+
+Feeds = Callable[[], Iterator[Arrays]]
+
+
+def to_half(model: ModelProto, precision: str, keep: Collection[str]) -> ModelProto:
+    """fp16 or bf16 in every node but those named. The inputs and outputs keep their types."""
+    with sandbox(f"ModelOpt cannot convert the graph to {precision}."):
+        from modelopt.onnx.autocast import convert_to_f16
+
+        exact = [f"{re.escape(name)}$" for name in keep]
+        return convert_to_f16(
+            edit.copy(model), precision, keep_io_types=True, nodes_to_exclude=exact
+        )
+
+
+def to_eight_bits(model: ModelProto, precision: str, method: str, feeds: Feeds) -> ModelProto:
+    """The fp32 graph with calibrated QuantizeLinear and DequantizeLinear nodes."""
+    with sandbox(f"ModelOpt cannot quantise the graph to {precision}.") as folder:
+        from modelopt.onnx.quantization import quantize
+
+        source, result = files.save(model, folder), folder / "quantized.onnx"
+        quantize(
+            str(source),
+            quantize_mode=precision,
+            calibration_data_reader=Reader(feeds),
+            calibration_method=method,
+            calibration_eps=["cpu"],
+            high_precision_dtype="fp32",
+            disable_mha_qdq=True,
+            use_external_data_format=(folder / files.WEIGHTS).stat().st_size > 2**30,
+            output_path=str(result),
+        )
+        return files.load(result)
+
+
+class Reader:
+    """ONNX Runtime's CalibrationDataReader, with the methods that ModelOpt adds."""
+
+    def __init__(self, feeds: Feeds) -> None:
+        self._feeds = feeds
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._iterator = self._feeds()
+
+    def get_next(self) -> Arrays | None:
+        return next(self._iterator, None)
+
+    def get_first(self) -> Arrays:
+        return next(self._feeds())
+
+
+@contextlib.contextmanager
+def sandbox(failure: str) -> Iterator[Path]:
+    """ModelOpt writes files of fixed names into the working folder."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(scratch),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        explained(failure, "Try another precision.", UnsupportedError),
+    ):
+        logging.disable(logging.CRITICAL)
+        try:
+            yield Path(scratch)
+        finally:
+            logging.disable(logging.NOTSET)

@@ -1,0 +1,66 @@
+"""Reading and removing the QuantizeLinear and DequantizeLinear pairs in a graph."""
+
+from collections.abc import Callable
+
+from onnx import ModelProto, NodeProto, TensorProto
+
+from trtforge.graph import edit
+from trtforge.graph.walk import activations, nodes, producers
+
+TYPE_NAMES: dict[int, str] = {
+    TensorProto.FLOAT: "fp32",
+    TensorProto.FLOAT16: "fp16",
+    TensorProto.BFLOAT16: "bf16",
+    TensorProto.INT8: "int8",
+    TensorProto.UINT8: "int8",
+    TensorProto.FLOAT8E4M3FN: "fp8",
+    TensorProto.INT4: "int4",
+    TensorProto.FLOAT4E2M1: "fp4",
+}
+
+
+def quantized_types(model: ModelProto) -> set[str]:
+    """The precisions that a graph already dequantises from."""
+    sources = [node.input[0] for node in nodes(model.graph) if node.op_type == "DequantizeLinear"]
+    types = edit.element_types(model) if sources else {}
+    return {TYPE_NAMES[types[name]] for name in sources if types.get(name) in TYPE_NAMES}
+
+
+def quantized_nodes(model: ModelProto) -> list[NodeProto]:
+    """The nodes that read a dequantised tensor."""
+    dequantized = {n.output[0] for n in model.graph.node if n.op_type == "DequantizeLinear"}
+    return [node for node in model.graph.node if dequantized.intersection(node.input)]
+
+
+def unquantize(model: ModelProto, chosen: Callable[[NodeProto, bool], bool]) -> None:
+    """Feed a node the float tensor behind its Q/DQ pair, where `chosen(node, is_weight)`."""
+    made_by, moving = producers(model.graph), activations(model.graph)
+    for node in quantized_nodes(model):
+        for index, name in enumerate(node.input):
+            dequantize = made_by.get(name)
+            if dequantize is None or dequantize.op_type != "DequantizeLinear":
+                continue
+            quantize = made_by.get(dequantize.input[0])
+            if (
+                quantize
+                and quantize.op_type == "QuantizeLinear"
+                and chosen(node, name not in moving)
+            ):
+                node.input[index] = quantize.input[0]
+    edit.prune(model.graph)
+
+
+def integer_products(model: ModelProto) -> list[str]:
+    """Each MatMul or Gemm of two quantised operands, with the Q/DQ pairs that feed it.
+
+    Their results must be typed fp32. TensorRT-RTX stores the raw integer sums in the result's
+    type before it scales them, and in fp16 a sum over a few hundred terms is infinite.
+    """
+    made_by, names = producers(model.graph), []
+    for node in quantized_nodes(model):
+        feeders = [made_by.get(name) for name in node.input[:2]]
+        pairs = [feeder for feeder in feeders if feeder and feeder.op_type == "DequantizeLinear"]
+        if node.op_type in ("Gemm", "MatMul") and len(pairs) == 2:
+            quantizers = [made_by[pair.input[0]] for pair in pairs if pair.input[0] in made_by]
+            names += [each.name for each in (node, *pairs, *quantizers)]
+    return names
