@@ -1,0 +1,39 @@
+"""The time and type of each of an engine's layers, from a run apart from the timed ones."""
+
+import re
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from trtforge.benchmark.statistics import Layer
+from trtforge.engine.runner import Runner
+from trtforge.tensors import Arrays
+
+RUNS = 15
+
+
+def profile_layers(runner: Runner, feed: Arrays) -> list[Layer]:
+    """Layers are launched one by one here, so their times sum to more than a graph launch."""
+    times = defaultdict(list)
+
+    class Profiler(runner.plan.tensorrt.api.IProfiler):  # type: ignore[name-defined]
+        def report_layer_time(self, name: str, ms: float) -> None:
+            times[name].append(ms)
+
+    own, profiler = Runner(runner.plan), Profiler()
+    own.run(feed)
+    own.context.profiler = profiler
+    for _ in range(RUNS):
+        own.enqueue()
+        own.stream.wait()
+    described = {layer["Name"]: layer for layer in runner.plan.layers() if isinstance(layer, dict)}
+    return [
+        _layer(name, described.get(name, {}), statistics.median(ms)) for name, ms in times.items()
+    ]
+
+
+def _layer(name: str, description: dict[str, Any], ms: float) -> Layer:
+    fused = dict.fromkeys(re.findall(r"\[ONNX Layer: (.*?)\]", description.get("Metadata", "")))
+    tensors = description.get("Inputs", ())
+    types = dict.fromkeys(t.get("Datatype") or t.get("Format/Datatype", "") for t in tensors)
+    return Layer(name=" + ".join(fused) or name, input_types=", ".join(types), ms=ms)

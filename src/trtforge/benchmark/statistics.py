@@ -1,0 +1,69 @@
+"""Summaries of timings."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from trtforge.stored import Document
+
+
+class Latency(BaseModel):
+    """Milliseconds per batch."""
+
+    min: float
+    max: float
+    mean: float
+    median: float
+    p25: float
+    p75: float
+    p90: float
+    p95: float
+    p99: float
+    median_interval: tuple[float, float]
+    """95%, from order statistics. It covers the noise within one run only."""
+    variation: float
+    iterations: int
+
+
+def summarize(times_ms: Sequence[float]) -> Latency:
+    ordered, count = np.sort(times_ms), len(times_ms)
+    rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
+    p25, median, p75, p90, p95, p99 = np.percentile(ordered, [25, 50, 75, 90, 95, 99])
+    return Latency(
+        min=ordered[0],
+        max=ordered[-1],
+        mean=ordered.mean(),
+        median=median,
+        p25=p25,
+        p75=p75,
+        p90=p90,
+        p95=p95,
+        p99=p99,
+        median_interval=(ordered[rank], ordered[count - 1 - rank]),
+        variation=ordered.std() / ordered.mean() if ordered.mean() else 0,
+        iterations=count,
+    )
+
+
+class Layer(BaseModel):
+    name: str
+    input_types: str
+    ms: float | None = None
+
+
+class Timing(Document):
+    FILE: ClassVar[str] = "timing.json"
+
+    reason: str | None = None
+    """Why nothing was timed."""
+    engine_sha256: str | None = None
+    latency_ms: Latency | None = None
+    end_to_end_ms: Latency | None = None
+    samples_per_second: float | None = None
+    device_memory_bytes: int | None = None
+    load_seconds: float | None = None
+    layers: list[Layer] = []
+    warnings: list[str] = []

@@ -1,0 +1,1 @@
+"""Finding which layers lose accuracy, and which settings gain speed."""

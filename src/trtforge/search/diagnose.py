@@ -1,0 +1,182 @@
+"""Why a cell fails, and the fewest layers to keep at higher precision so that it passes."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
+
+from onnx import ModelProto
+
+from trtforge.batching import chunks, join
+from trtforge.datasets.description import EVALUATION
+from trtforge.errors import UnsupportedError
+from trtforge.graph.walk import consumers
+from trtforge.graph.widen import EXACT
+from trtforge.precision.emulate import emulator
+from trtforge.precision.lower import EIGHT_BIT, Lowering
+from trtforge.precision.quantizers import quantized_types
+from trtforge.precision.ranges import peaks
+from trtforge.samples import SampleSet
+from trtforge.search.bisect import Cutter, Execute, Piece
+from trtforge.search.sensitivity import Sensitivity
+from trtforge.tensors import Arrays
+from trtforge.validate.findings import Accuracy
+from trtforge.validate.trial import Trial
+
+LARGEST = {"fp16": 65504.0, "bf16": 3.38e38}
+RANKING_SAMPLES = 8
+Judge = Callable[[ModelProto], Accuracy]
+
+
+@dataclass
+class Diagnosis:
+    problems: list[str]
+    overflow: tuple[str, float] | None = None
+    """The first layer whose values the 16-bit type cannot hold, and how large they get."""
+    ranking: list[tuple[str, float]] = field(default_factory=list)
+    keep_fp32: list[str] = field(default_factory=list)
+    keep_16bit: list[str] = field(default_factory=list)
+    repaired: bool = False
+    """Validation was run with those layers kept, and passed."""
+    share_left: float | None = None
+    piece: Piece | None = None
+
+
+def diagnose_precision(lowering: Lowering, trial: Trial) -> Diagnosis:
+    """For a graph that is inaccurate even when emulated."""
+    libraries = lowering.settings.onnxruntime_ops
+
+    def judge(model: ModelProto) -> Accuracy:
+        return trial.judge(emulator(model, lowering.tf32, libraries))
+
+    lowered = lowering.lower().model
+    before = judge(lowered)
+    found = Diagnosis(before.problems)
+    if not _adjustable(lowering):
+        return found
+    found.overflow, found.keep_fp32 = _overflows(lowering, trial)
+    feeds = _feeds(trial, before)
+    kept = {*found.keep_fp32, *lowering.kept_fp32, *lowering.kept_16bit}
+    found.ranking = Sensitivity(lowering, feeds, kept).ranking()
+    if found.problems:
+        _repair(found, lowering, judge, [layer for layer, _ in found.ranking])
+    culprit = found.overflow[0] if found.overflow else next(iter(found.ranking), ("",))[0]
+    cutter = Cutter(lowered, feeds[0])
+    if culprit in (names := [node.name for node in cutter.layers]):
+        found.piece = cutter.piece(names.index(culprit), names.index(culprit) + 1)
+    return found
+
+
+def diagnose_engine(
+    lowering: Lowering, trial: Trial, failed: Accuracy, execute: Execute, judge: Judge
+) -> Diagnosis:
+    """For an engine that is worse than its emulation. Each culprit may hide another."""
+    found = Diagnosis(failed.problems)
+    feed = join(trial.interface.inputs, _telling_samples(trial, failed)[: trial.batch], trial.batch)
+    tolerance = trial.tolerance.default.relative_error
+    while not found.repaired:
+        try:
+            lowered = lowering.lower(found.keep_fp32, found.keep_16bit)
+        except UnsupportedError:
+            break
+        if found.piece and not judge(lowered.model).problems:
+            found.repaired, found.share_left = (
+                True,
+                lowered.shares.multiply_adds.get(lowering.precision),
+            )
+            break
+        piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(execute, tolerance)
+        found.piece = found.piece or piece
+        keep = found.keep_16bit if lowering.precision in EIGHT_BIT else found.keep_fp32
+        new = [layer for layer in (piece.layers if piece else ()) if layer not in keep]
+        if not (new and _adjustable(lowering)):
+            break
+        keep += new
+    return found
+
+
+def _adjustable(lowering: Lowering) -> bool:
+    return lowering.precision not in ("fp32", "tf32") and not quantized_types(lowering.source)
+
+
+def _repair(found: Diagnosis, lowering: Lowering, judge: Judge, order: Sequence[str]) -> None:
+    """Keep the shortest run of the worst layers that passes: double it, then bisect."""
+    overflowing = found.keep_fp32
+
+    def keeping(count: int) -> tuple[list[str], list[str]]:
+        if lowering.precision in EIGHT_BIT:
+            return overflowing, list(order[:count])
+        return list(
+            dict.fromkeys([*overflowing, *_with_readers(lowering.source, order[:count])])
+        ), []
+
+    @cache
+    def share_if_passes(count: int) -> float | None:
+        """-1 where nothing is left at the precision, which is no repair but ends the search."""
+        try:
+            lowered = lowering.lower(*keeping(count))
+        except UnsupportedError:
+            return -1
+        problems = judge(lowered.model).problems
+        return None if problems else lowered.shares.multiply_adds.get(lowering.precision, 0)
+
+    low = high = 0 if overflowing else 1
+    while high < len(order) and share_if_passes(high) is None:
+        low, high = high + 1, min(len(order), 2 * high or 1)
+    count = low + bisect_left(range(low, high), True, key=lambda n: share_if_passes(n) is not None)
+    if (share := share_if_passes(count)) is not None and share >= 0:
+        found.keep_fp32, found.keep_16bit = keeping(count)
+        found.repaired, found.share_left = True, share
+
+
+def _with_readers(model: ModelProto, layers: Collection[str]) -> list[str]:
+    """A result stays unrounded only if what reads it is in fp32 too."""
+    readers, kept = consumers(model.graph), set(layers)
+    for node in model.graph.node:
+        if node.name in layers or (node.name in kept and node.op_type in EXACT):
+            kept.update(reader.name for name in node.output for reader in readers[name])
+    return [node.name for node in model.graph.node if node.name in kept]
+
+
+def _overflows(lowering: Lowering, trial: Trial) -> tuple[tuple[str, float] | None, list[str]]:
+    """Lowering saw only the calibration samples, and the others may go higher."""
+    model, inputs, batch = (
+        lowering.unmasked[0],
+        trial.interface.inputs,
+        trial.interface.only_batch or 4,
+    )
+    feeds = (
+        join(inputs, [sample.arrays for sample in chunk], batch)
+        for name in trial.info.dataset.sets
+        for chunk in chunks(SampleSet(trial.dataset / name), batch)
+    )
+    found = peaks(model, feeds, lowering.settings.onnxruntime_ops)
+    kept = {*lowering.out_of_range, *lowering.kept_fp32}
+    highest = {
+        node.name: max(found.get(name, 0.0) for name in (*node.input, *node.output))
+        for node in model.graph.node
+        if node.name not in kept
+    }
+    over = [name for name, peak in highest.items() if peak > LARGEST[lowering.half]]
+    return ((over[0], highest[over[0]]) if over else None), over
+
+
+def _telling_samples(trial: Trial, accuracy: Accuracy) -> list[Arrays]:
+    """The samples that came out worst, then the first ones."""
+    wanted = [
+        output.worst_sample
+        for output in accuracy.outputs.values()
+        if output.worst_sample is not None
+    ]
+    samples = islice(SampleSet(trial.dataset / EVALUATION), max([RANKING_SAMPLES, *wanted]) + 1)
+    chosen = {i: s.arrays for i, s in enumerate(samples) if i < RANKING_SAMPLES or i in wanted}
+    return [chosen[i] for i in dict.fromkeys([*wanted, *chosen])][:RANKING_SAMPLES]
+
+
+def _feeds(trial: Trial, accuracy: Accuracy) -> list[Arrays]:
+    batch = trial.interface.only_batch or RANKING_SAMPLES
+    return [
+        join(trial.interface.inputs, rows, batch)
+        for rows in chunks(_telling_samples(trial, accuracy), batch)
+    ]

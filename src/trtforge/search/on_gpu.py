@@ -1,0 +1,67 @@
+"""Build and run a graph that is not a cell's, in a process of its own."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from trtforge.config.settings import BuildSettings
+from trtforge.engine import cuda
+from trtforge.engine.build import Shapes, build, shapes_for
+from trtforge.engine.lock import gpu_lock
+from trtforge.engine.plan import Plan
+from trtforge.engine.runner import Runner
+from trtforge.graph import files
+from trtforge.isolation import isolated
+from trtforge.tensors import Arrays
+from trtforge.validate.findings import Accuracy
+from trtforge.validate.trial import Trial, poisoning
+
+
+def run_once(
+    model: ModelProto, feed: Arrays, settings: BuildSettings, tf32: bool = False
+) -> Arrays:
+    shapes = {name: (array.shape,) * 3 for name, array in feed.items()}
+    return _with_engine(model, shapes, settings, tf32, _run, feed)
+
+
+def judge(model: ModelProto, trial: Trial, settings: BuildSettings) -> Accuracy:
+    shapes = shapes_for(trial.interface, *(settings.batch_range or (trial.batch, trial.batch)))
+    return _with_engine(model, shapes, settings, True, _judge, trial)
+
+
+def _with_engine(
+    model: ModelProto,
+    shapes: Shapes,
+    settings: BuildSettings,
+    tf32: bool,
+    use: Callable[..., Any],
+    item: Any,
+) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = files.save(model, Path(scratch))
+        return isolated("TensorRT", _build_and_use, file, shapes, settings, tf32, use, item)
+
+
+def _build_and_use(
+    file: Path,
+    shapes: Shapes,
+    settings: BuildSettings,
+    tf32: bool,
+    use: Callable[..., Any],
+    item: Any,
+) -> Any:
+    with gpu_lock(cuda.bus_id(), exclusive=False):
+        return use(
+            Runner(Plan(build(file, shapes, settings, tf32), settings.target.runtime, tf32)), item
+        )
+
+
+def _run(runner: Runner, feed: Arrays) -> Arrays:
+    return runner.run(feed, poison=0xFF)
+
+
+def _judge(runner: Runner, trial: Trial) -> Accuracy:
+    return trial.judge(poisoning(runner.run, trial.interface))

@@ -1,0 +1,92 @@
+"""A classifier's agreement with the reference and, where there are labels, its accuracy."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from trtforge.config.limits import Limits
+from trtforge.samples import Sample
+from trtforge.tensors import Array
+from trtforge.validate.discrete import tie_margin
+from trtforge.validate.findings import Accuracy, Change, ChangedSample
+
+Z95 = 1.959964
+CHANGED_SHOWN = 12
+ENOUGH_IF_NONE_CHANGED = 100
+
+
+class ClassCheck:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.samples = self.same = self.same_or_tied = 0
+        self.hits: dict[int, Counter[tuple[bool, bool]]] = {1: Counter(), 5: Counter()}
+        self.changed: list[ChangedSample] = []
+
+    def add(self, actual: Array, expected: Array, sample: Sample) -> None:
+        ours = np.argsort(-actual.astype(np.float64).ravel(), kind="stable")
+        scores = expected.astype(np.float64).ravel()
+        theirs = np.argsort(-scores, kind="stable")
+        self.same += ours[0] == theirs[0]
+        self.same_or_tied += scores[theirs[0]] - scores[ours[0]] <= tie_margin(scores, self.limits)
+        if ours[0] != theirs[0] and len(self.changed) < CHANGED_SHOWN:
+            self.changed.append(
+                ChangedSample(
+                    index=self.samples,
+                    name=sample.name,
+                    label=sample.label,
+                    reference=theirs[0],
+                    actual=ours[0],
+                )
+            )
+        for k, hits in self.hits.items():
+            if sample.label is not None and scores.size > k:
+                hits[sample.label in theirs[:k], sample.label in ours[:k]] += 1
+        self.samples += 1
+
+    def finish(self, accuracy: Accuracy) -> None:
+        count, least = self.samples, self.limits.min_agreement
+        accuracy.changed = self.changed
+        accuracy.agreement = float(self.same / count)
+        accuracy.agreement_with_ties = agreement = float(self.same_or_tied / count)
+        if agreement < least:
+            accuracy.problems.append(
+                f"The top class agrees with the reference in {agreement:.1%} of samples, ties "
+                f"included, and needs {least:.1%}."
+            )
+        low, high = wilson_interval(self.same_or_tied, count)
+        if low < least <= high and (agreement < 1 or count < ENOUGH_IF_NONE_CHANGED):
+            accuracy.undecided.append("min_agreement")
+        accuracy.top1, accuracy.top5 = (paired_change(h) if h else None for h in self.hits.values())
+        for k, change, most in (
+            (1, accuracy.top1, self.limits.max_top1_drop),
+            (5, accuracy.top5, self.limits.max_top5_drop),
+        ):
+            if change is None or most is None:
+                continue
+            if -change.change > most + 1e-9:
+                accuracy.problems.append(
+                    f"Top-{k} accuracy drops by {-change.change:.2f} points, from "
+                    f"{change.reference:.2f}%, and the limit is {most:g}."
+                )
+            if change.interval[0] < -most <= change.interval[1]:
+                accuracy.undecided.append(f"max_top{k}_drop")
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    centre = successes + Z95**2 / 2
+    reach = Z95 * math.sqrt(successes * (count - successes) / count + Z95**2 / 4)
+    return (centre - reach) / (count + Z95**2), (centre + reach) / (count + Z95**2)
+
+
+def paired_change(hits: Counter[tuple[bool, bool]]) -> Change:
+    """Agresti and Min's interval, which adds half a sample to each cell of the paired table."""
+    count, both, lost, won = hits.total(), hits[True, True], hits[True, False], hits[False, True]
+    centre = 100 * (won - lost) / (count + 2)
+    reach = 100 * Z95 * math.sqrt(won + lost + 1 - (won - lost) ** 2 / (count + 2)) / (count + 2)
+    return Change(
+        reference=100 * (both + lost) / count,
+        actual=100 * (both + won) / count,
+        change=100 * (won - lost) / count,
+        interval=(centre - reach, centre + reach),
+    )

@@ -1,0 +1,61 @@
+"""What a comparison measured, and what it found wrong."""
+
+from pydantic import BaseModel
+
+
+class OutputAccuracy(BaseModel):
+    relative_error: float | None = None
+    worst_sample: int | None = None
+    worst_sample_error: float | None = None
+    worst_channel_error: float | None = None
+    worst_element_error: float | None = None
+    min_cosine: float | None = None
+    agreement: float | None = None
+    """For an integer or boolean output: the share of elements that match or are tied."""
+
+
+class Change(BaseModel):
+    """Top-k accuracy in percent, with a 95% paired interval on the change in points."""
+
+    reference: float
+    actual: float
+    change: float
+    interval: tuple[float, float]
+
+
+class ChangedSample(BaseModel):
+    index: int
+    name: str
+    label: int | None
+    reference: int
+    actual: int
+    thumbnail: str | None = None
+
+
+class Accuracy(BaseModel):
+    samples: int = 0
+    relative_error: float | None = None
+    """The largest over the outputs."""
+    outputs: dict[str, OutputAccuracy] = {}
+    agreement: float | None = None
+    """The share of samples whose top class is the reference's."""
+    agreement_with_ties: float | None = None
+    top1: Change | None = None
+    top5: Change | None = None
+    metric: float | None = None
+    reference_metric: float | None = None
+    changed: list[ChangedSample] = []
+    problems: list[str] = []
+    inconsistent: bool = False
+    fails_at_an_end: bool = False
+    """A problem showed at the min or max shape."""
+    undecided: list[str] = []
+    """The budgets for which there are too few samples."""
+
+    @property
+    def broken(self) -> bool:
+        """An output was missing, misshapen or non-finite, so its error has no size."""
+        unmeasured = (
+            o.relative_error is None and o.agreement is None for o in self.outputs.values()
+        )
+        return not self.outputs or any(unmeasured)

@@ -1,0 +1,134 @@
+"""The outputs that every engine is compared with: ONNX Runtime's, on the untouched export."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import ml_dtypes
+import numpy as np
+from onnx import ModelProto
+
+from trtforge.batching import Input, Interface, join
+from trtforge.datasets.description import DatasetInfo
+from trtforge.errors import TrtforgeError
+from trtforge.graph import edit, files
+from trtforge.graph.normalize import normalized
+from trtforge.graph.prepare import native_batch, outputs_at
+from trtforge.graph.session import GraphError, Session
+from trtforge.graph.walk import declared
+from trtforge.graph.widen import HALVES, float_types, widened
+from trtforge.graph.witnesses import Witness, find_witnesses
+from trtforge.samples import Sample, infer_each
+from trtforge.stored import Document
+from trtforge.tensors import Arrays, is_float
+
+
+class ReferenceInfo(Document):
+    FILE: ClassVar[str] = "reference.json"
+
+    dataset: DatasetInfo
+    outputs: list[str]
+    witnesses: dict[str, Witness] = {}
+    rounding: dict[str, float] = {}
+    """For each 16-bit output, the error that its type alone adds."""
+    scores: str | None = None
+    """The output that holds class scores, where the task is classification."""
+    framework_error: float | None = None
+    notes: list[str] = []
+
+
+class Reference:
+    def __init__(
+        self,
+        source: ModelProto,
+        inputs: Mapping[str, Input],
+        interface: Interface,
+        samples: Sequence[Arrays],
+        libraries: Sequence[str] = (),
+    ) -> None:
+        self.inputs, self.batch = inputs, native_batch(source, inputs) or 1
+        types = {value.name: declared(value).dtype for value in source.graph.output}
+        self.rounding = {
+            name: float(ml_dtypes.finfo(dtype).eps)
+            for name, dtype in types.items()
+            if is_float(dtype) and dtype.itemsize < 4
+        }
+        feed = join(inputs, samples[: self.batch], self.batch)
+        try:
+            # ONNX Runtime would round a 16-bit graph in some places, and not in others.
+            untouched = not float_types(source).intersection(HALVES)
+            model = self._open(
+                source if untouched else widened(normalized(source)[0]), libraries, feed
+            )
+        except GraphError:
+            model = self._open(widened(normalized(source)[0]), libraries, feed)
+        fixed = self.batch > 1
+        self.outputs = (
+            outputs_at(model, inputs, samples, self.batch, libraries)
+            if fixed
+            else interface.outputs
+        )
+
+    def run(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        return infer_each(self.session, samples, self.inputs, self.outputs, self.batch)
+
+    def _open(self, model: ModelProto, libraries: Sequence[str], feed: Arrays) -> ModelProto:
+        self.witnesses = find_witnesses(model)
+        if behind := [name for witness in self.witnesses.values() for name in witness.tensors]:
+            model = edit.copy(model)
+            edit.add_outputs(model, behind)
+        self.session = Session(model, libraries)
+        self.session(feed)
+        return model
+
+
+def batch_reference(prepared: Path, libraries: Sequence[str]) -> Session:
+    """The prepared graph, which takes any batch size, with the witnesses as outputs too."""
+    model = widened(files.load(prepared))
+    edit.add_outputs(model, (n for w in find_witnesses(model).values() for n in w.tensors))
+    return Session(model, libraries)
+
+
+def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:
+    """Pass reference outputs through, stopping at any that could validate nothing."""
+    dataset = info.dataset
+    for sample in samples:
+        for name in info.outputs:
+            array = sample.arrays[name]
+            if array.size and is_float(array.dtype) and not np.isfinite(array).any():
+                raise TrtforgeError(
+                    f'the model itself gives no finite value in "{name}" for {sample.name}.',
+                    "Check the data and its preprocessing.",
+                )
+        if dataset.task == "classification":
+            info.scores = info.scores or _scores(sample, info)
+            count = sample.arrays[info.scores].size
+            if dataset.classes and len(dataset.classes) != count:
+                raise TrtforgeError(
+                    f'{len(dataset.classes)} classes are named, and "{info.scores}" has {count} '
+                    "scores.",
+                    "List them all under `classes`, in the order of the output, or set `labels: "
+                    "none`.",
+                )
+            if dataset.labelled and not 0 <= (-1 if sample.label is None else sample.label) < count:
+                raise TrtforgeError(
+                    f'{sample.name} has label {sample.label}, and "{info.scores}" has classes 0 to '
+                    f"{count - 1}.",
+                    "Correct the labels, or set `labels: none`.",
+                )
+        yield sample
+
+
+def _scores(sample: Sample, info: ReferenceInfo) -> str:
+    arrays = {name: sample.arrays[name] for name in info.outputs}
+    vectors = [n for n, a in arrays.items() if is_float(a.dtype) and np.squeeze(a).ndim == 1]
+    if not vectors:
+        raise TrtforgeError(
+            "no output holds one score for each class, so accuracy cannot be measured.",
+            "Give a `metric` of your own, or set `task: other`.",
+        )
+    named = [
+        name for name in vectors if any(word in name.lower() for word in ("logit", "prob", "score"))
+    ]
+    sized = [name for name in vectors if arrays[name].size == len(info.dataset.classes)]
+    return (sized or named or vectors)[0]
