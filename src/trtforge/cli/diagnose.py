@@ -1,0 +1,119 @@
+"""`trtforge diagnose`."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+from tabulate import tabulate
+
+from trtforge.engine.machine import find_machine
+from trtforge.errors import TrtforgeError, nearest
+from trtforge.graph import edit
+from trtforge.project.current import current_results, rows_of
+from trtforge.project.layout import Cell
+from trtforge.search import on_gpu
+from trtforge.search.bisect import Piece
+from trtforge.search.diagnose import Diagnosis, diagnose_engine, diagnose_precision
+from trtforge.steps.lower import open_lowering
+from trtforge.steps.validate import open_trial
+from trtforge.tensors import portable
+
+SHOWN = 10
+
+
+def diagnose(model: str, precision: str, reduce: Path | None) -> None:
+    rows = rows_of(current_results(), model)
+    spelled = {name.lower(): name for name in Cell().settings("report").precisions}
+    if (precision := precision.lower()) not in spelled:
+        raise TrtforgeError(
+            f'the report has no precision "{precision}".', nearest(precision, spelled)
+        )
+    if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):
+        raise TrtforgeError(f"{reduce} is not an empty folder.", "Name a new one for --reduce.")
+    order = ("failed", "passed", "unsupported")
+    row = min((r for r in rows if r.precision == precision), key=lambda r: order.index(r.status))
+    if row.accuracy is None:
+        raise TrtforgeError(
+            f"{model} did not run at {precision}, so there is nothing to diagnose.",
+            row.reason or "",
+        )
+    cell = Cell(model, spelled[precision], row.batch)
+    settings = cell.settings("lower")
+    lowering = open_lowering(settings, cell.prepared, cell.calibration, cell.support)
+    trial = open_trial(
+        cell.settings("validate"), row.batch, cell.dataset, cell.prepared, cell.reference
+    )
+    if row.fault == "tensorrt":
+        build = cell.settings("build")
+        if not (machine := find_machine(build.target.runtime.name)).gpu:
+            raise TrtforgeError(
+                f"this fault shows only in the engine, and {machine.no_gpu_reason}",
+                "Run this on a GPU.",
+            )
+        print(f"Bisecting {model} at {precision}, batch size {row.batch}, with engines.")
+        execute = functools.partial(on_gpu.run_once, settings=build, tf32=lowering.tf32)
+        judge = functools.partial(on_gpu.judge, trial=trial, settings=build)
+        found = diagnose_engine(lowering, trial, row.accuracy, execute, judge)
+    else:
+        print(
+            f"Lowering the layers of {model} to {precision} one at a time, by emulation on the CPU."
+        )
+        found = diagnose_precision(lowering, trial)
+        if row.status == "failed" and not found.problems:
+            print(
+                "Emulation passes, narrowly, where the engine fails. Try keeping the first "
+                "layers below."
+            )
+    _show_findings(found, by_engine=row.fault == "tensorrt")
+    if reduce:
+        _write_reduced(found.piece, reduce)
+    keep = {
+        "keep_fp32": [*settings.keep_fp32, *found.keep_fp32],
+        "keep_16bit": [*settings.keep_16bit, *found.keep_16bit],
+    }
+    if found.repaired:
+        print(
+            f"\nWith these layers kept the cell passes, and {found.share_left or 0:.0%} of its "
+            f"multiply-adds are in {precision}.\nPut this under models.{model} in params.yaml:\n"
+        )
+        for key, layers in keep.items():
+            if getattr(found, key):
+                print(f"    {key}: {json.dumps(layers, ensure_ascii=False)}")
+    elif found.problems:
+        print(f"\nNo choice of layers to keep makes {precision} pass. Use a higher precision.")
+
+
+def _show_findings(found: Diagnosis, by_engine: bool) -> None:
+    print(*(found.problems or ["Validation passes."]), sep="\n")
+    if found.overflow:
+        print(
+            f'\nThe first layer to overflow is "{found.overflow[0]}", at {found.overflow[1]:.3g}.'
+        )
+    if found.ranking:
+        lines = [(layer, f"{error:.2e}") for layer, error in found.ranking[:SHOWN]]
+        print(f"\n{tabulate(lines, ['Layer', 'Error that it adds'], disable_numparse=True)}")
+    if by_engine and found.piece:
+        print(f"\nThe engine first parts from emulation in: {', '.join(found.piece.layers)}")
+    elif by_engine:
+        print("\nNo cut of the graph shows the fault.")
+
+
+def _write_reduced(piece: Piece | None, folder: Path) -> None:
+    from polygraphy.json import save_json
+
+    if piece is None:
+        raise TrtforgeError("no layer stands out, so there is nothing to reduce the model to.")
+    folder.mkdir(parents=True, exist_ok=True)
+    shapes = edit.inferred(piece.model)
+    for output in piece.model.graph.output:
+        output.CopyFrom(shapes[output.name])
+    onnx.save(piece.model, folder / "model.onnx")
+    feed = {name: portable(array) for name, array in piece.feed.items()}
+    np.savez(folder / "inputs.npz", allow_pickle=False, **feed)
+    save_json([feed], str(folder / "inputs.json"))
+    print(
+        f"\nWrote {', '.join(piece.layers)} to {folder}/model.onnx, with inputs for NumPy and for "
+        "Polygraphy."
+    )

@@ -1,0 +1,40 @@
+"""`trtforge doctor`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+
+from tabulate import tabulate
+
+from trtforge.config.params import PRECISIONS
+from trtforge.engine.machine import find_machine, target_for
+from trtforge.engine.support import SHAPES, probe_support
+
+LEVELS = {"full": "builds", "weights": "8-bit weights only", "none": "does not build"}
+
+
+def doctor(runtime: str) -> None:
+    machine = find_machine(runtime)
+    print(f"Runtime: {machine.runtime}\nCPU:     {machine.cpu}")
+    if gpu := machine.gpu:
+        print(
+            f"GPU:     {gpu.name}, compute capability {gpu.compute_capability}, "
+            f"{gpu.memory_mib:,} MiB, {gpu.driver}"
+        )
+        print("Engines are built, validated and timed here.")
+    else:
+        print(f"GPU:     none usable: {machine.no_gpu_reason}")
+        print("Engines are built here, their graphs are validated by emulation, and none is timed.")
+    if len(found := sorted(set(metadata.packages_distributions().get("onnxruntime", ())))) > 1:
+        print(
+            f"warning: {' and '.join(found)} overwrite each other. Uninstall both, then install "
+            "one."
+        )
+    with ThreadPoolExecutor(2) as pool:
+        supports = pool.map(
+            lambda precision: probe_support(precision, target_for(machine)), PRECISIONS
+        )
+    lines = [
+        [p, *(LEVELS[s.operators[op]] for op in SHAPES)]
+        for p, s in zip(PRECISIONS, supports, strict=True)
+    ]
+    print(f"\n{tabulate(lines, ['Precision', *SHAPES])}")

@@ -1,0 +1,133 @@
+"""The stored results of each cell to one table, with a recommendation per batch size."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Protocol
+
+from trtforge.benchmark.statistics import Layer, Timing
+from trtforge.config.params import Gate
+from trtforge.config.settings import ReportSettings
+from trtforge.engine.manifest import ENGINE
+from trtforge.errors import TrtforgeError
+from trtforge.report.gate import over_budget
+from trtforge.report.results import Baseline, ModelSummary, Results, Row
+from trtforge.validate.verdict import Validation
+
+# Timings this close are a tie, which the more accurate engine wins.
+NOISE = 0.01
+# With nothing timed: 16 bits are reliably faster than 32, and 8 bits often are not.
+LIKELY_FASTEST = ("fp16", "bf16", "tf32", "fp32", "int8", "fp8")
+
+
+class CellFolders(Protocol):
+    @property
+    def engine(self) -> Path: ...
+    @property
+    def validation(self) -> Path: ...
+    @property
+    def timing(self) -> Path: ...
+    @property
+    def baseline(self) -> Path: ...
+
+
+def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFolders]) -> Results:
+    """Cells come from the three lists, never from what lies on disk."""
+    results = Results(
+        results=[],
+        machine=settings.machine,
+        method=settings.method,
+        versions=settings.versions,
+        inputs_digest=settings.inputs_digest,
+    )
+    for model, batch, precision in product(
+        settings.models, settings.batch_sizes, settings.precisions
+    ):
+        places = folders(model, precision, batch)
+        validation = Validation.load(places.validation)
+        results.results.append(_row(validation, Timing.load(places.timing), batch, places.engine))
+        _summarize(results.models, model, validation)
+        if precision == settings.precisions[0]:
+            timing = Timing.load(places.baseline)
+            results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
+    _share_engines(results.results)
+    for rows in results.groups().values():
+        if best := recommend(rows, settings.budgets):
+            best.recommended = True
+    return results
+
+
+def recommend(rows: Sequence[Row], budgets: Gate) -> Row | None:
+    passed = [row for row in rows if row.status == "passed" and not over_budget(row, budgets)]
+    timed = [(row.latency_ms.median, row) for row in passed if row.latency_ms]
+    if not timed:
+        return min(passed, key=lambda row: LIKELY_FASTEST.index(row.precision), default=None)
+    fastest = min(median for median, _ in timed)
+    tied = [row for median, row in timed if median <= fastest * (1 + NOISE)]
+    return min(tied, key=lambda row: (row.accuracy and row.accuracy.relative_error) or 0)
+
+
+def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Row:
+    manifest = validation.manifest
+    checksum = manifest.sha256.get(ENGINE)
+    if timing.engine_sha256 != checksum:
+        raise TrtforgeError(
+            f"the validation and the benchmark of {folder} are of different engines.",
+            "Run `dvc repro`, with no target.",
+        )
+    row = Row(
+        model=manifest.model,
+        precision=manifest.precision,
+        batch=batch,
+        status=validation.status,
+        reason=validation.reason,
+        validated_on=validation.validated_on,
+        fault=validation.fault,
+        engine=checksum and (folder / ENGINE).as_posix(),
+        engine_sha256=checksum,
+        engine_bytes=manifest.engine_bytes,
+        build_seconds=manifest.build_seconds,
+        latency_ms=timing.latency_ms,
+        end_to_end_ms=timing.end_to_end_ms,
+        samples_per_second=timing.samples_per_second,
+        device_memory_bytes=timing.device_memory_bytes,
+        load_seconds=timing.load_seconds,
+        multiply_add_share=validation.shares.multiply_adds,
+        weight_share=validation.shares.weights,
+        accuracy=validation.accuracy,
+        emulation=validation.emulation,
+        layers=timing.layers
+        or [Layer(name=n, input_types=t) for n, t in validation.shares.products.items()],
+        notes=[*validation.notes, *timing.warnings],
+    )
+    if row.status == "passed" and row.validated_on == "engine" and timing.reason:
+        row.status, row.reason = (
+            "unsupported",
+            f"The engine failed while being timed: {timing.reason}",
+        )
+    return row
+
+
+def _summarize(models: dict[str, ModelSummary], name: str, validation: Validation) -> None:
+    data = validation.dataset
+    summary = ModelSummary(**{**dict(data), "notes": validation.model_notes})
+    names = models.setdefault(name, summary).class_names
+    for sample in validation.accuracy.changed if validation.accuracy and data.classes else ():
+        for number in (sample.label, sample.reference, sample.actual):
+            if number is not None:
+                names[number] = data.classes[number]
+
+
+def _share_engines(rows: Sequence[Row]) -> None:
+    """Rows with one dynamic engine name one file, and it is good only if it is good in all."""
+    sharing: dict[tuple[str, str, str], list[Row]] = {}
+    for row in rows:
+        if row.engine_sha256:
+            sharing.setdefault((row.model, row.precision, row.engine_sha256), []).append(row)
+    for group in sharing.values():
+        bad = next((row for row in group if row.status != "passed"), None)
+        for row in group:
+            row.engine = group[0].engine
+            if bad and row.status == "passed":
+                row.status, row.fault = bad.status, bad.fault
+                row.reason = f"This engine also serves batch size {bad.batch}, where: {bad.reason}"

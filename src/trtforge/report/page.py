@@ -1,0 +1,43 @@
+"""`report.md` and `report.html`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from trtforge.report import words
+from trtforge.report.charts import charts
+from trtforge.report.results import Results
+
+
+def write_markdown(results: Results, file: Path) -> None:
+    environment = _environment(autoescape=False, finalize=_markdown_text)
+    file.write_text(environment.get_template("report.md").render(results=results), "utf-8")
+
+
+def write_html(results: Results, file: Path) -> None:
+    template = _environment(autoescape=True).get_template("report.html")
+    file.write_text(template.render(results=results, charts=charts, plotly=get_plotlyjs()), "utf-8")
+
+
+def _environment(**options: Any) -> Environment:
+    environment = Environment(
+        loader=PackageLoader("trtforge.report"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        **options,
+    )
+    environment.globals["words"] = words
+    return environment
+
+
+def _markdown_text(value: object) -> str:
+    """Names from models and data must not become markup, links or mentions."""
+    text = re.sub(
+        r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split())
+    )
+    return re.sub(r"@|(?<=:)/(?=/)|(?<=www)\.", "\u2060\\g<0>\u2060", text)

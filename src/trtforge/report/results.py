@@ -1,0 +1,77 @@
+"""The format of `results.json`."""
+
+from typing import ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from trtforge.benchmark.statistics import Latency, Layer
+from trtforge.config.params import Benchmark, Task
+from trtforge.config.settings import Machine
+from trtforge.stored import Document
+from trtforge.validate.findings import Accuracy
+
+
+class Row(BaseModel):
+    model: str
+    precision: str
+    batch: int
+    status: Literal["passed", "failed", "unsupported"]
+    reason: str | None = None
+    validated_on: Literal["engine", "emulation"] | None = None
+    fault: Literal["precision", "tensorrt"] | None = None
+    recommended: bool = False
+    engine: str | None = None
+    engine_sha256: str | None = None
+    engine_bytes: int | None = None
+    latency_ms: Latency | None = None
+    end_to_end_ms: Latency | None = None
+    samples_per_second: float | None = None
+    device_memory_bytes: int | None = None
+    build_seconds: float | None = None
+    load_seconds: float | None = None
+    multiply_add_share: dict[str, float] = {}
+    weight_share: dict[str, float] = {}
+    accuracy: Accuracy | None = None
+    emulation: Accuracy | None = None
+    layers: list[Layer] = Field(default=[], exclude=True)
+    """For the page only."""
+    notes: list[str] = []
+
+
+class Baseline(BaseModel):
+    """The fp32 graph in ONNX Runtime on the CPU."""
+
+    model: str
+    batch: int
+    end_to_end_ms: Latency | None
+    samples_per_second: float | None
+
+
+class ModelSummary(BaseModel):
+    data: str
+    task: Task | None
+    labelled: bool
+    evaluation_samples: int
+    calibration_samples: int
+    class_names: dict[int, str] = {}
+    """Of the classes that the rows mention."""
+    notes: list[str] = []
+
+
+class Results(Document):
+    FILE: ClassVar[str] = "results.json"
+
+    results: list[Row]
+    baselines: list[Baseline] = []
+    models: dict[str, ModelSummary] = {}
+    machine: Machine
+    method: Benchmark = Benchmark()
+    versions: dict[str, str] = {}
+    inputs_digest: str = ""
+
+    def groups(self) -> dict[tuple[str, int], list[Row]]:
+        """The rows that compete: those of one model at one batch size."""
+        grouped: dict[tuple[str, int], list[Row]] = {}
+        for row in self.results:
+            grouped.setdefault((row.model, row.batch), []).append(row)
+        return grouped

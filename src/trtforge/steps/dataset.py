@@ -1,0 +1,45 @@
+"""Data to calibration and evaluation samples."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from trtforge.config.settings import DatasetSettings
+from trtforge.datasets.labels import read_classes
+from trtforge.datasets.make import make_dataset
+from trtforge.datasets.reader import Context
+from trtforge.graph import edit, files
+from trtforge.graph.normalize import normalized
+from trtforge.graph.session import Session
+from trtforge.graph.walk import declared_inputs
+from trtforge.graph.widen import widened
+from trtforge.sources.exported import ExportInfo
+
+
+def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
+    info = ExportInfo.load(export)
+
+    @functools.cache
+    def open_session() -> Session:
+        model = widened(normalized(files.load(export / files.MODEL))[0])
+        for value in model.graph.input:
+            value.type.tensor_type.ClearField("shape")
+        edit.forget_shapes(model)
+        return Session(model, settings.onnxruntime_ops)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        context = Context(
+            inputs=declared_inputs(files.load(export / files.MODEL, weights=False)),
+            info=info,
+            export=export,
+            settings=settings,
+            classes=read_classes(settings.classes) if settings.classes else info.classes,
+            open_session=open_session,
+            scratch=Path(scratch),
+        )
+        made = make_dataset(context, out)
+    made.save(out)
+    counts = (
+        f"{made.evaluation_samples} samples to evaluate, {made.calibration_samples} to calibrate."
+    )
+    print(counts, *made.notes, sep="\n")

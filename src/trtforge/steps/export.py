@@ -1,0 +1,22 @@
+"""A source to ONNX, checked against its framework."""
+
+from pathlib import Path
+
+from trtforge.config.settings import ExportSettings
+from trtforge.graph import files
+from trtforge.graph.normalize import name_outputs_apart, refuse_randomness
+from trtforge.sources.export import export
+from trtforge.sources.exported import PROCESSOR
+
+
+def run(settings: ExportSettings, *, out: Path) -> None:
+    exported = export(settings)
+    refuse_randomness(exported.model)
+    exported.info.notes += name_outputs_apart(exported.model)
+    exported.model.ir_version = min(exported.model.ir_version, files.NEWEST_IR)
+    files.save(exported.model, out)
+    if exported.processor is not None:
+        exported.processor.save_pretrained(out / PROCESSOR)
+    exported.info.save(out)
+    if (error := exported.info.framework_error) is not None:
+        print(f"The export matches its framework to a relative error of {error:.1e}.")

@@ -1,0 +1,30 @@
+"""The records that steps leave for later ones, where no other package owns them."""
+
+from typing import ClassVar
+
+from trtforge.batching import Interface
+from trtforge.precision.shares import Shares
+from trtforge.stored import Document
+
+
+class CheckInfo(Document):
+    FILE: ClassVar[str] = "check.json"
+
+    shape_inputs: list[str]
+
+
+class PreparedInfo(Document):
+    FILE: ClassVar[str] = "prepared.json"
+
+    interface: Interface
+    notes: list[str]
+
+
+class LoweredInfo(Document):
+    FILE: ClassVar[str] = "lowered.json"
+
+    precision: str
+    interface: Interface
+    shares: Shares = Shares()
+    notes: list[str] = []
+    unsupported: str | None = None

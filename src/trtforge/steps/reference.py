@@ -1,0 +1,57 @@
+"""ONNX Runtime's outputs for every evaluation sample."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trtforge.batching import Interface
+from trtforge.config.settings import GraphSettings
+from trtforge.datasets.description import EVALUATION, DatasetInfo
+from trtforge.errors import TrtforgeError
+from trtforge.graph import files
+from trtforge.samples import Sample, SampleSet
+from trtforge.sources.exported import ExportInfo
+from trtforge.steps.records import PreparedInfo
+from trtforge.validate.reference import Reference, ReferenceInfo, checked
+
+
+def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path, out: Path) -> None:
+    data, exported, fitted = (
+        DatasetInfo.load(dataset),
+        ExportInfo.load(export),
+        PreparedInfo.load(prepared),
+    )
+    source = files.load(export / files.MODEL)
+    first = SampleSet(dataset / EVALUATION).first(8)
+    reference = Reference(source, data.inputs, fitted.interface, first, settings.onnxruntime_ops)
+    info = ReferenceInfo(
+        dataset=data,
+        outputs=list(fitted.interface.outputs),
+        witnesses=reference.witnesses,
+        rounding=reference.rounding,
+        framework_error=exported.framework_error,
+        notes=[*exported.notes, *fitted.notes, *data.notes],
+    )
+    for name in data.sets:
+        samples = _sharing(SampleSet(dataset / name), data, fitted.interface)
+        SampleSet(out / name).write(checked(reference.run(samples), info))
+    info.save(out)
+
+
+def _sharing(
+    samples: Iterable[Sample], data: DatasetInfo, interface: Interface
+) -> Iterator[Sample]:
+    """An input that was one value for all of the calibration samples must be so here too."""
+    shared = {name: np.asarray(value) for name, value in interface.frozen.items()}
+    for sample in samples:
+        for name, port in data.inputs.items():
+            if port.batch_axis is None and (interface.only_batch != 1 or name in shared):
+                array = sample.arrays[name]
+                if not np.array_equal(shared.setdefault(name, array), array):
+                    raise TrtforgeError(
+                        f'input "{name}" has no batch axis, yet {sample.name} gives it another '
+                        "value.",
+                        "Give it one value for all samples, or export it with a batch axis.",
+                    )
+        yield sample

@@ -1,0 +1,15 @@
+"""Time the model in ONNX Runtime."""
+
+from trtforge.project import Cell
+from trtforge.steps import baseline
+
+
+def main(cell: Cell) -> None:
+    with cell.writing(cell.baseline) as out:
+        baseline.run(
+            cell.settings("baseline"),
+            cell.batch,
+            samples=cell.evaluation,
+            prepared=cell.prepared,
+            out=out,
+        )
