@@ -1,0 +1,10 @@
+"""What the benchmarks share: the test suite's way of making and running a project."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from projects import Project, new_dvc_project
+
+__all__ = ["Project", "new_dvc_project"]

@@ -1,0 +1,61 @@
+"""trtforge's GPU time against a bare CUDA graph replay of the same engine, made with PyTorch.
+
+    python benchmarks/graph_replay.py      # in a project, after `dvc repro` on a GPU
+
+The target is a ratio within 5% of 1 in every cell.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+
+from trtforge.batching import join
+from trtforge.engine.engine import open_runner
+from trtforge.engine.manifest import Manifest
+from trtforge.project import Cell
+from trtforge.project.current import current_results
+from trtforge.report.results import Row
+from trtforge.samples import SampleSet
+
+REPLAYS, ROUNDS = 100, 7
+
+
+def bare_replay_ms(row: Row) -> float:
+    folder = Path(row.engine or "").parent
+    manifest = Manifest.load(folder)
+    runner = open_runner(folder, manifest)
+    samples = SampleSet(Cell(row.model).evaluation).first(row.batch)
+    runner.run(manifest.interface.typed(join(manifest.interface.inputs, samples, row.batch)))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph, stream=stream):
+        runner.context.execute_async_v3(stream.cuda_stream)
+    times = []
+    for _ in range(ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(REPLAYS):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / REPLAYS)
+    return statistics.median(times)
+
+
+def main() -> int:
+    worst = 0.0
+    for row in current_results().results:
+        if row.latency_ms:
+            ours, bare = row.latency_ms.median, bare_replay_ms(row)
+            worst = max(worst, abs(ours / bare - 1))
+            print(
+                f"{row.model} {row.precision} {row.batch}: {ours:.4f} ms, bare {bare:.4f} ms, "
+                f"ratio {ours / bare:.3f}"
+            )
+    print(f"The largest difference is {worst:.1%}.")
+    return int(worst > 0.05)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+import functools
+import os
+
+import pytest
+from projects import Project
+
+
+@functools.cache
+def no_gpu_reason():
+    from trtforge.engine.machine import find_machine
+
+    return find_machine().no_gpu_reason
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and no_gpu_reason():
+        pytest.skip(f"needs a GPU: {no_gpu_reason()}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keep trtforge's cache apart from the user's, but share downloaded models."""
+    home = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111
+    os.environ.setdefault("HF_HOME", f"{home}/huggingface")
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "my project")

@@ -1,0 +1,173 @@
+"""`trtforge.Engine` on real engines."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from graphs import graph, mlp, normal
+from onnx import helper
+from projects import Project
+
+from trtforge import Engine, TrtforgeError
+from trtforge.config.limits import limits_for
+from trtforge.config.settings import BuildSettings
+from trtforge.engine.build import build
+from trtforge.engine.machine import find_machine, target_for
+from trtforge.engine.plan import Plan
+from trtforge.engine.runner import Buffer, Runner
+from trtforge.graph import files
+from trtforge.graph.session import Session
+from trtforge.tensors import relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("mlp"), precisions=["fp32"])
+    row = project.give(mlp(), x=normal(30, 16)).run()["fp32", 4]
+    return project.folder / row["engine"], row
+
+
+def is_fp32(actual, expected):
+    return relative_error(actual, expected) <= limits_for("fp32").relative_error
+
+
+def runner_for(model, folder, **shapes):
+    target = target_for(find_machine())
+    bounds = {name: (shape,) * 3 for name, shape in shapes.items()}
+    serialized = build(files.save(model, folder), bounds, BuildSettings(target=target), tf32=False)
+    return Runner(Plan(serialized, target.runtime, tf32=False))
+
+
+def test_a_row_is_validated_on_the_engine_and_timed(built):
+    row = built[1]
+    assert (row["status"], row["validated_on"]) == ("passed", "engine")
+    assert 0 < row["latency_ms"]["min"] <= row["latency_ms"]["median"] <= row["latency_ms"]["max"]
+    assert row["end_to_end_ms"]["median"] > 0
+    assert row["device_memory_bytes"] > 0
+    assert not [note for note in row["notes"] if "CUDA graph" in note]
+
+
+def test_any_number_of_rows_from_any_thread(built):
+    feeds = [normal(rows, 16) for rows in (1, 4, 4, 4, 3, 9, 4)]
+    with Engine.load(built[0]) as engine, ThreadPoolExecutor(3) as pool:
+        for x, result in zip(feeds, pool.map(engine.run, feeds), strict=True):
+            assert is_fp32(result["y"], Session(mlp())({"x": x})["y"])
+        with pytest.raises(TrtforgeError, match="cannot hold"):
+            engine.run(np.full((4, 16), 0.1))
+    with pytest.raises(TrtforgeError, match="closed"):
+        engine.run(feeds[0])
+
+
+def test_device_tensors_in_and_out(built):
+    import torch
+
+    engine = Engine.load(built[0].parent)
+    for rows in (4, 4, 1, 7, 12, 4):
+        x = normal(rows, 16)
+        y = torch.from_dlpack(engine.run({"x": torch.from_numpy(x).cuda()})["y"])
+        assert y.is_cuda
+        np.testing.assert_allclose(y.cpu().numpy(), engine.run(x)["y"], atol=1e-6)
+    with pytest.raises(TrtforgeError, match="contiguous"):
+        engine.run(torch.zeros(16, 4).cuda().T)
+
+
+def test_a_device_tensor_of_the_engines_batch_size_is_read_in_place(built):
+    import torch
+
+    engine, zeros = Engine.load(built[0]), np.zeros((4, 16), "f")
+    engine.run(zeros)
+    engine.run(torch.ones(4, 16).cuda())
+    runner = engine._runner
+    runner.enqueue()  # On the engine's own input buffer, which a copy would have overwritten.
+    output = runner.outputs["y"]
+    runner.stream.copy(output.host.address, output.device.address, output.size)
+    runner.stream.wait()
+    expected = Session(mlp())({"x": zeros})["y"]
+    np.testing.assert_allclose(output.host.bytes.view("f").reshape(4, 16), expected, atol=1e-6)
+
+
+def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
+    folder = shutil.copytree(built[0].parent, tmp_path / "copy")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    other = {"name": "Tesla K80", "compute_capability": "3.7", "memory_mib": 1, "driver": ""}
+    manifest["settings"]["target"]["gpu"] = other
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(TrtforgeError, match="built for Tesla K80"):
+        Engine.load(folder)
+
+
+def test_one_dynamic_engine_with_the_batch_on_the_second_axis(project):
+    import torch
+
+    text = "(float[steps, batch, 16] x) => (float[steps, batch, 8] y) { y = MatMul(x, w) }"
+    project.configure(precisions=["fp32"], batch_sizes=[2, 5], build={"profile": "dynamic"})
+    project.model(shapes={"steps": [1, 3, 6]}).give(
+        graph(text, w=normal(16, 8)), x=normal(3, 30, 16)
+    )
+    rows = list(project.run().values())
+    assert [row["status"] for row in rows] == ["passed", "passed"]
+    assert rows[0]["engine"] == rows[1]["engine"]
+    engine = Engine.load(project.folder / rows[0]["engine"])
+    for shape in [(1, 1, 16), (6, 11, 16), (2, 3, 16), (2, 3, 16), (2, 3, 16), (6, 5, 16)]:
+        x = normal(*shape)
+        np.testing.assert_allclose(engine.run(x)["y"], x @ normal(16, 8), atol=1e-4)
+        on_device = torch.from_dlpack(engine.run(torch.from_numpy(x).cuda())["y"])
+        np.testing.assert_allclose(on_device.cpu().numpy(), x @ normal(16, 8), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["int64", "int32", "bool", "uint8", "int8", "float16", "bfloat16"])
+def test_each_type_crosses_in_both_directions(name, tmp_path):
+    dtype = np.dtype(name)
+    text = f"""({name}[3, 5] a, float[3, 5] b) => (float[3, 5] c, {name}[3, 5] d) {{
+        c = Cast<to=1>(a)
+        d = Cast<to={helper.np_dtype_to_tensor_dtype(dtype)}>(b)
+    }}"""
+    values = (np.arange(15).reshape(3, 5) * 7 % 11).astype(dtype)
+    runner = runner_for(graph(text), tmp_path, a=(3, 5), b=(3, 5))
+    result = runner.run({"a": values, "b": values[::-1]}, poison=0xFF)
+    assert result["d"].dtype == dtype
+    assert result["c"].tolist() == values.astype("f").tolist()
+    assert result["d"].tolist() == values[::-1].tolist()
+
+
+@pytest.mark.parametrize("name", ["float8e4m3fn", "int4"])
+def test_narrow_inputs_are_laid_out_as_tensorrt_reads_them(name, tmp_path):
+    dtype = {"int4": ml_dtypes.int4, "float8e4m3fn": ml_dtypes.float8_e4m3fn}[name]
+    text = f"({name}[4, 16] x) => (float[4, 16] y) {{ y = DequantizeLinear(x, scale) }}"
+    values = np.arange(64).reshape(4, 16) * 7 % 15 - 7
+    runner = runner_for(graph(text, 21, scale=np.float32(0.5)), tmp_path, x=(4, 16))
+    assert runner.run({"x": values.astype(dtype)})["y"].tolist() == (values / 2).tolist()
+
+
+def test_an_output_whose_shape_depends_on_the_data(tmp_path):
+    model = graph("(float[4] x) => (int64[1, n] y) { y = NonZero(x) }")
+    try:
+        runner = runner_for(model, tmp_path, x=(4,))
+    except TrtforgeError as error:
+        pytest.skip(f"this runtime does not build it: {error}")
+    for x in ([0, 1, 0, 1], [0, 0, 0, 0], [1, 1, 1, 1]):
+        assert runner.run({"x": np.array(x, "f")})["y"].tolist() == [np.flatnonzero(x).tolist()]
+
+
+def test_an_output_can_be_allocated_as_the_engine_runs(tmp_path):
+    runner = runner_for(mlp(), tmp_path, x=(4, 16))
+    runner.bind({"x": (4, 16)})
+    runner.outputs["y"] = Buffer(np.dtype("f"))
+    runner.context.set_tensor_address("y", 0)
+    runner.allocate_late("y")
+    for seed in range(3):
+        feed = {"x": normal(4, 16, seed=seed)}
+        assert is_fp32(runner.run(feed)["y"], Session(mlp())(feed)["y"])
+
+
+def test_poison_shows_in_an_output_that_is_not_written(built):
+    runner = Engine.load(built[0])._runner
+    runner.run({"x": normal(4, 16)})
+    elsewhere = type(runner.outputs["y"].device)(1024)
+    runner.context.set_tensor_address("y", elsewhere.address)
+    assert np.isnan(runner.run({"x": normal(4, 16)}, poison=0xFF)["y"]).all()

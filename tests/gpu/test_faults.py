@@ -1,0 +1,85 @@
+"""Faults of TensorRT's own, and what trtforge does about them."""
+
+import contextlib
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from graphs import convnet, graph, normal
+
+from trtforge.cli.diagnose import diagnose
+from trtforge.engine.machine import find_machine, target_for
+from trtforge.graph.session import Session
+from trtforge.tensors import relative_error
+from trtforge.validate.conformance import node_cases, run_cases
+
+pytestmark = pytest.mark.gpu
+
+
+def test_fp32_and_tf32_engines_keep_their_own_accuracy_in_one_process(project):
+    project.configure(precisions=["fp32", "tf32"]).give(convnet(), image=normal(20, 3, 8, 8))
+    fp32, tf32 = project.run().values()
+    assert (fp32["status"], tf32["status"]) == ("passed", "passed")
+    script = """import sys, numpy as np, trtforge
+for engine in [trtforge.Engine.load(path) for path in sys.argv[1:]]:
+    print(engine.run(np.load("data/samples.npz")["image"])["logits"].tolist())"""
+    expected = Session(convnet())({"image": normal(20, 3, 8, 8)})["logits"]
+    for first, second in ((fp32, tf32), (tf32, fp32)):
+        done = project.command(sys.executable, "-c", script, first["engine"], second["engine"])
+        assert done.returncode == 0, done.stdout
+        errors = {
+            row["precision"]: relative_error(np.array(json.loads(line)), expected)
+            for row, line in zip((first, second), done.stdout.splitlines(), strict=True)
+        }
+        assert errors["fp32"] < 2e-5 < errors["tf32"], (first["precision"], errors)
+
+
+def test_a_long_int8_product_stays_finite(project):
+    model = graph(
+        "(float[batch, 32, 768] x) => (float[batch, 32, 256] y) { y = MatMul(x, w) }",
+        w=normal(768, 256, scale=0.02),
+    )
+    row = project.configure(precisions=["int8"]).give(model, x=normal(24, 32, 768)).run()["int8", 4]
+    assert (row["status"], row["multiply_add_share"]) == ("passed", {"int8": 1})
+
+
+def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsys, tmp_path):
+    """With fp16 scales, which is how ModelOpt leaves a product, its raw sums are kept in fp16."""
+    from trtforge.precision import lower
+
+    text = """(float[batch, 32, 768] x) => (float[batch, 32, 64] y) {
+        squashed = Tanh(x)
+        wide = MatMul(squashed, w1)
+        active = Abs(wide)
+        narrow = Slice(active, start, end, axis)
+        y = MatMul(narrow, w2)
+    }"""
+    slices = {"start": [0], "end": [16], "axis": [2]}
+    model = graph(
+        text,
+        w1=normal(768, 64, scale=0.02),
+        w2=normal(16, 64) * np.eye(16, 64, dtype="f"),
+        **slices,
+    )
+    project.configure(precisions=["int8"]).give(model, x=normal(24, 32, 768))
+    with pytest.MonkeyPatch.context() as patch, contextlib.chdir(project.folder):
+        patch.setattr(lower, "integer_products", lambda model: [])
+        row = project.run()["int8", 4]
+        if row["status"] == "passed":
+            pytest.skip("this runtime scales the sums before it stores them")
+        assert (row["status"], row["fault"]) == ("failed", "tensorrt")
+        assert "non-finite" in row["reason"]
+        diagnose("net", "int8", tmp_path / "bug")
+    printed = capsys.readouterr().out
+    assert "parts from emulation in: wide_node\n" in printed
+    assert 'keep_16bit: ["wide_node"]' in printed
+    assert "MatMul" in [node.op_type for node in onnx.load(tmp_path / "bug/model.onnx").graph.node]
+
+
+def test_conformance_tells_right_from_wrong():
+    relu, again = node_cases({"Relu"}) * 2
+    again = type(relu)(**vars(relu) | {"name": "z", "expected": {"y": relu.feed["x"]}})
+    outcomes = run_cases([relu, again], target_for(find_machine()), has_gpu=True, jobs=1)
+    assert [outcome.verdict for outcome in outcomes] == ["right", "wrong"]

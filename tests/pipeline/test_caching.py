@@ -1,0 +1,159 @@
+"""Real DVC runs only the stages that a change touches."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from graphs import mlp, normal
+from projects import Project, new_dvc_project
+
+import trtforge
+from trtforge.engine import runtime
+
+FAN_IN = {"probe", "report", "gate"}
+
+
+def cell(precision, batch):
+    return {f"{stage}@net-{precision}-{batch}" for stage in ("build", "validate", "benchmark")}
+
+
+def kinds(stages):
+    return {stage.split("@")[0] for stage in stages}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project = new_dvc_project(tmp_path_factory.mktemp("dvc") / "my project", precisions=["fp32"])
+    ran = project.give(mlp(), x=normal(20, 16)).repro()
+    assert ran >= FAN_IN | cell("fp32", 4)
+    return project
+
+
+@pytest.fixture
+def project(finished, tmp_path):
+    return Project(shutil.copytree(finished.folder, tmp_path / "my copy"), precisions=["fp32"])
+
+
+def test_a_second_run_is_only_the_probe(project):
+    assert project.repro() == {"probe"}
+
+
+def test_new_cells_run_alone_leave_the_report_and_come_back_from_the_cache(project):
+    assert project.configure(batch_sizes=[4, 2]).repro() == FAN_IN | cell("fp32", 2) | {
+        "baseline@net-2"
+    }
+    new = cell("TF32", 4) | cell("TF32", 2) | {"support@TF32", "lower@net-TF32"}
+    assert project.configure(precisions=["fp32", "TF32"]).repro() == FAN_IN | new
+    everything = project.rows()
+    assert set(everything) == {("fp32", 4), ("fp32", 2), ("tf32", 4), ("tf32", 2)}
+    assert project.configure(precisions=["TF32"], batch_sizes=[2]).repro() == FAN_IN
+    assert set(project.rows()) == {("tf32", 2)}
+    shutil.rmtree(project.folder / "models")
+    assert project.configure(precisions=["fp32", "TF32"], batch_sizes=[4, 2]).repro() <= FAN_IN
+    assert project.rows() == everything
+
+
+def test_a_setting_reruns_only_its_own_stage(project):
+    timing = {"warmup_ms": 0, "duration_s": 0, "iterations": 3}
+    assert kinds(project.configure(benchmark=timing).repro()) == FAN_IN | {"benchmark", "baseline"}
+    assert kinds(project.model(accuracy={"relative_error": 5e-5}).repro()) == FAN_IN | {"validate"}
+
+
+def test_new_weights_rebuild_and_the_old_ones_restore(project):
+    before = project.rows()["fp32", 4]
+    assert kinds(project.give(mlp(seed=1)).repro()) >= {
+        "export",
+        "reference",
+        "lower",
+        "build",
+        "validate",
+    }
+    assert project.rows()["fp32", 4]["engine_sha256"] != before["engine_sha256"]
+    assert project.give(mlp()).repro() <= FAN_IN
+    assert project.rows()["fp32", 4] == before
+
+
+def test_new_data_is_validated_on_without_a_new_export_or_engine(project):
+    ran = kinds(project.give(x=normal(24, 16)).repro())
+    assert ran >= {"dataset", "reference", "validate", "benchmark"}
+    assert ran.isdisjoint({"export", "build"})
+    assert project.rows()["fp32", 4]["accuracy"]["samples"] == 18
+
+
+def test_changed_code_reruns_the_stages_that_use_it(project, tmp_path):
+    with (project.folder / "stages/lower.py").open("a") as script:
+        script.write("# changed\n")
+    assert project.repro() == {"probe", "lower@net-fp32"}
+    library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
+    with (library / "validate/floats.py").open("a") as module:
+        module.write("# changed\n")
+    assert kinds(project.repro(PYTHONPATH=str(library.parent))) == FAN_IN | {"validate"}
+
+
+def test_another_tensorrt_version_rebuilds_the_engines(project, tmp_path):
+    """The real runtime builds. Only the version that the installer recorded is another."""
+    name = runtime.choose("auto", has_gpu=True).name
+    record = tmp_path / f"site/{name.replace('-', '_')}_cu13-99.0.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-cu13\nVersion: 99.0\n")
+    ran = kinds(project.repro(PYTHONPATH=str(record.parent)))
+    assert ran == FAN_IN | {"check", "support", "build", "validate", "benchmark"}
+    assert project.repro() <= FAN_IN
+
+
+def test_metrics_plots_and_experiments(project):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    project.command("git", "add", "--all")
+    assert project.command("git", *identity, "commit", "--message", "first").returncode == 0
+    names = {
+        f"GIT_{who}_{what}": "t@example.com"
+        for who in ("AUTHOR", "COMMITTER")
+        for what in ("NAME", "EMAIL")
+    }
+    done = project.command("dvc", "exp", "run", "-S", "precisions=[fp32,tf32]", **names)
+    assert done.returncode == 0, done.stdout
+    changes = json.loads(project.command("dvc", "metrics", "diff", "--json").stdout)
+    assert changes["reports/metrics.json"]["net.tf32.batch_4.relative_error"]["new"] > 0
+    assert project.command("dvc", "plots", "show").returncode == 0
+    assert "net tf32 4" in (project.folder / "dvc_plots/index.html").read_text()
+
+
+def test_a_run_that_stops_early_leaves_no_report_to_be_believed(project):
+    done = project.give(x=normal(20, 15)).command("dvc", "repro")
+    assert done.returncode != 0
+    assert 'error: model "net": input "x" is float32 [batch, 16]' in done.stdout
+    assert "Traceback" not in done.stdout
+    assert not (project.folder / "reports/results.json").exists()
+    assert (project.folder / "reports/stale/results.json").exists()
+    project.give(x=normal(20, 16)).repro()
+    assert project.rows()["fp32", 4]["status"] == "passed"
+
+
+def test_the_gate_fails_every_run_until_there_is_an_engine_to_ship(project):
+    project.configure(gate={"max_engine_mib": 0.0001})
+    for _ in range(2):
+        done = project.command("dvc", "repro")
+        assert done.returncode != 0
+        assert "gate.max_engine_mib is 0.0001" in done.stdout
+    assert not project.rows()["fp32", 4]["recommended"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"precisions": "fp16"}, "precisions must be a list"),
+        ({"precisions": []}, "precisions must be a list that is not empty"),
+        ({"batch_sizes": 8}, "batch_sizes must be a list"),
+        ({"batch_sizes": [4, 4]}, "4 is listed twice"),
+        ({"models": "net"}, "expected list/dictionary"),
+        ({"models": None}, "expected list/dictionary"),
+        ({"models": {"a$(touch hit)": {"source": "x", "data": "y"}}}, "Rename it"),
+    ],
+)
+def test_a_bad_list_stops_with_its_name(project, change, message):
+    done = project.configure(**change).command("dvc", "repro")
+    assert done.returncode != 0
+    assert message in " ".join(done.stdout.split())
+    assert "Traceback" not in done.stdout
+    assert not (project.folder / "hit").exists()

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from graphs import convnet, graph, mlp, normal
+
+from trtforge import TrtforgeError
+from trtforge.engine.support import Support
+from trtforge.graph import files
+from trtforge.graph.edit import element_types
+from trtforge.precision.emulate import emulator
+from trtforge.precision.quantizers import integer_products
+
+
+def lower(project, precision, **support):
+    project.configure(precisions=[precision]).until("prepare")
+    folder = project.folder / "models/support" / precision
+    folder.mkdir(parents=True, exist_ok=True)
+
+    Support(operators=support).save(folder)
+    project.stage("lower", "net", precision)
+    return project.read(f"lowered/net/{precision}/lowered.json")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_emulation_rounds_after_each_node_as_numpy_does(dtype):
+    text = f"({dtype}[64] x) => ({dtype}[64] y) {{ a = Mul(x, k)  b = Add(a, k)  y = Sub(b, k) }}"
+    x, k = normal(64, scale=100).astype(dtype), np.array(300, dtype)
+    with np.errstate(over="ignore"):
+        expected = ((x * k + k) - k).astype("f")
+    np.testing.assert_array_equal(emulator(graph(text, k=k))({"x": x})["y"], expected)
+    assert np.isinf(expected).any() == (dtype == "float16")
+
+
+def test_tf32_emulation_rounds_operands_to_ten_bits():
+    model = graph("(float[8, 4] x) => (float[8, 4] y) { y = MatMul(x, w) }", w=np.eye(4, dtype="f"))
+    x = 1 + np.abs(normal(8, 4))
+    np.testing.assert_array_equal(emulator(model, tf32=True)({"x": x})["y"], x.astype("f2"))
+
+
+def test_shares_count_multiply_adds_and_weights(project):
+    project.give(convnet(), image=normal(20, 3, 8, 8)).model(keep_fp32="second_*")
+    shares = lower(project, "fp16")["shares"]
+    work = {"first": 32 * 27 * 64, "second": 32 * 288 * 36, "last": 32 * 4}
+    assert shares["multiply_adds"]["tf32"] == pytest.approx(work["second"] / sum(work.values()))
+    assert shares["weights"]["fp32"] == pytest.approx(32 * 288 / (32 * 27 + 32 * 288 + 128))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_where_the_runtime_lacks_8_bit_convolution_only_its_weights_are_8_bit(project, precision):
+    project.give(convnet(), image=normal(20, 3, 8, 8))
+    assert (
+        lower(project, precision, Conv="full", MatMul="full")["shares"]["multiply_adds"][precision]
+        > 0.8
+    )
+    lowered = lower(project, precision, Conv="weights", MatMul="full")
+    assert lowered["shares"]["multiply_adds"]["fp16"] > 0.99
+    assert lowered["shares"]["weights"][precision] > 0.8
+    assert f"compute in fp16 from {precision} weights" in lowered["notes"][0]
+    assert (
+        "Nothing in the model"
+        in lower(project, precision, Conv="none", MatMul="none")["unsupported"]
+    )
+
+
+def test_a_graph_with_nothing_lowered_does_not_get_the_name(project):
+    project.give(mlp(), x=normal(20, 16)).model(keep_fp32=["hidden_node", "product_node"])
+    assert "Nothing in the model would be fp16" in lower(project, "fp16")["unsupported"]
+    with pytest.raises(TrtforgeError, match='Did you mean "hidden_node"'):
+        lower(project.model(keep_fp32=["hiden_node"]), "fp16")
+
+
+def test_int8_products_have_fp32_results(project):
+
+    lower(project.give(mlp(), x=normal(20, 16)), "int8", MatMul="full")
+    model = files.load(project.folder / "models/lowered/net/int8/model.onnx")
+    products = [
+        n for n in model.graph.node if n.op_type == "MatMul" and n.name in integer_products(model)
+    ]
+    assert [element_types(model)[node.output[0]] for node in products] == [1, 1]
