@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 FREE_UP = "Memory or disk space ran out. Free some and run again."
+FAILED_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: (.*)")
 EXHAUSTION = re.compile(
     "out.?of.?memory|bad_alloc|(failed to|cannot) allocate|no space left|disk quota|file too large",
     re.IGNORECASE,
@@ -52,6 +53,8 @@ def brief(error: BaseException) -> str:
     while error.__cause__ is not None and str(error.__cause__).strip():
         error = error.__cause__
     text = " ".join(str(error).split("Traceback (most recent")[0].split())
+    if node := FAILED_NODE.search(text):
+        return f'Node "{node[2]}" ({node[1]}): {node[3][:400]}'
     return f"{type(error).__name__}: {text[:500]}"
 
 

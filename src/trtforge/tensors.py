@@ -42,9 +42,13 @@ def from_tensorrt(name: str) -> np.dtype:
     return _BY_TENSORRT_NAME[name]
 
 
+def exists_in_tensorrt(dtype: np.dtype) -> bool:
+    return dtype in _BITS
+
+
 def byte_size(dtype: np.dtype, shape: Sequence[int]) -> int:
     """Bytes on the device, where two 4-bit elements share one."""
-    if dtype not in _BITS:
+    if not exists_in_tensorrt(dtype):
         raise TrtforgeError(f"TensorRT has no {dtype} type.", "Cast the tensor in the graph.")
     return (math.prod(shape) * _BITS[dtype] + 7) // 8
 

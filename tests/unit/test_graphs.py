@@ -43,6 +43,17 @@ def with_function():
     return model
 
 
+def with_domain(model, domain):
+    model.opset_import.append(helper.make_opsetid(domain, 1))
+    return model
+
+
+def shapeless():
+    model = mlp()
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    return model
+
+
 def renamed(model, names):
     edit.rename(model.graph, names)
     return model
@@ -263,6 +274,57 @@ GOOD = {
         {"x": normal(N, 2, 4, 4)},
         "",
     ),
+    "loop that reads an outer weight": (
+        graph(
+            HEAD
+            + """{ h = MatMul(x, w)  y = Loop(n, t, h)
+            <body = g (int64 i, bool c, float[batch, 16] s)
+            => (bool d, float[batch, 16] o) {
+            d = Identity(c)  m = MatMul(s, w)  o = Tanh(m) }> }""",
+            n=np.int64(3),
+            t=True,
+            w=W,
+        ),
+        {"x": X},
+        "",
+    ),
+    "operator from another domain": (
+        with_domain(
+            graph(HEAD + "{ h = MatMul(x, w)  g = com.microsoft.Gelu(h)  y = MatMul(g, w) }", w=W),
+            "com.microsoft",
+        ),
+        {"x": X},
+        "",
+    ),
+    "no declared shape": (shapeless(), {"x": X}, ""),
+    "uint8 transposed before its cast": (
+        graph(
+            """(uint8[b, 4, 4, 3] x) => (float[b, 4, 2, 2] y) {
+            t = Transpose<perm=[0, 3, 1, 2]>(x)  f = Cast<to=1>(t)  y = Conv(f, w) }""",
+            w=normal(4, 3, 3, 3),
+        ),
+        {"x": np.random.default_rng(0).integers(256, size=(N, 4, 4, 3), dtype="u1")},
+        "cast before",
+    ),
+    "guard below fp16": (
+        graph(
+            HEAD + "{ a = Relu(x)  e = Add(a, eps)  g = Log(e)  y = MatMul(g, w) }",
+            w=W,
+            eps=F(1e-12),
+        ),
+        {"x": X},
+        '"e_node", "g_node"',
+    ),
+    "sine of a large position": (
+        graph(
+            """(int64[b, 1] t) => (float[b, 16] y) {
+            f = Cast<to=1>(t)  a = Mul(f, rates)  s = Sin(a)  y = MatMul(s, w) }""",
+            w=W,
+            rates=np.geomspace(1, 1e-3, 16, dtype="f"),
+        ),
+        {"t": np.arange(N)[:, None] * 251 + 1},
+        '"f_node", "a_node", "s_node"',
+    ),
     "branch": (
         graph(
             """(float[b, 16] x, bool c) => (float[b, 16] y) { h = MatMul(x, w)
@@ -294,6 +356,15 @@ def test_a_bf16_source_keeps_its_interface_and_widens_for_fp32(project):
         project.read("engines/net/fp32/4/manifest.json")["interface"]["inputs"]["x"]["dtype"]
         == "bfloat16"
     )
+
+
+def test_a_float64_source_can_be_quantised(project):
+    row = (
+        project.configure(precisions=["int8"])
+        .give(mlp(dtype="double"), x=normal(200, 16))
+        .run()["int8", 4]
+    )
+    assert (row["status"], row["multiply_add_share"]) == ("passed", {"int8": 1})
 
 
 def test_a_quantised_source_is_int8_and_nothing_else(project):
@@ -367,6 +438,7 @@ REFUSED = {
         graph("(float[b, 16] x) => (int64[2, n] y) { y = NonZero(x) }"),
         '"y_node" .NonZero.*Cut the graph',
     ),
+    "int16": (graph("(int16[b, 16] x) => (float[b, 16] y) { y = Cast<to=1>(x) }"), '"x" is int16'),
     "zero point": (quantized(np.uint8(128)), '"q_node".*zero point'),
     "strings": (
         graph("(string[b] x) => (string[b] y) { y = Identity(x) }"),

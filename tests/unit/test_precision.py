@@ -76,3 +76,8 @@ def test_int8_products_have_fp32_results(project):
         n for n in model.graph.node if n.op_type == "MatMul" and n.name in integer_products(model)
     ]
     assert [element_types(model)[node.output[0]] for node in products] == [1, 1]
+
+
+def test_a_range_from_a_handful_of_samples_does_not_clip_the_rest(project):
+    row = project.configure(precisions=["int8"]).give(mlp(), x=normal(32, 16)).run()["int8", 4]
+    assert row["accuracy"]["relative_error"] < 0.04

@@ -12,7 +12,7 @@ from trtforge import cache
 from trtforge.batching import Interface
 from trtforge.config.settings import BuildSettings
 from trtforge.engine import runtime
-from trtforge.engine.network import parse
+from trtforge.engine.network import parse, suspects
 from trtforge.errors import UnsupportedError, explained
 from trtforge.isolation import CrashError, isolated
 from trtforge.tensors import Shape
@@ -109,7 +109,8 @@ def _build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, prog
         try:
             return engine_bytes_from_network((builder, network, parser), config)
         except PolygraphyException:
-            raise tensorrt.failure(f"{settings.target.runtime} cannot build the engine.") from None
+            what = f"{settings.target.runtime} cannot build the engine."
+            raise tensorrt.failure(" ".join([what, *suspects(file)])) from None
 
 
 @contextmanager

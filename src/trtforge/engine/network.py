@@ -9,7 +9,12 @@ from trtforge.engine import runtime
 from trtforge.errors import UnsupportedError
 from trtforge.graph import edit, files
 from trtforge.graph.batch_axes import DATA_DEPENDENT
+from trtforge.graph.walk import describe, nodes
 
+CUT_BEFORE = (
+    "the size of its output depends on the data. Cut the graph before this node and do that step "
+    "on the host, or use classic TensorRT."
+)
 Dims = Sequence[int | str | None]
 
 
@@ -43,6 +48,12 @@ def shape_inputs(file: Path, target: Target, dims: Mapping[str, Dims]) -> list[s
     return [tensor.name for tensor in inputs if tensor.is_shape_tensor]
 
 
+def suspects(file: Path) -> list[str]:
+    """What is known to stop a build after the parser has accepted it."""
+    found = (n for n in nodes(files.load(file, weights=False).graph) if n.op_type in DATA_DEPENDENT)
+    return [f"A likely cause is node {describe(node)}: {CUT_BEFORE}" for node in found][:1]
+
+
 def _refusal(errors: list[Any], target: Target) -> list[str]:
     # After the first refusal of each operator, the rest are repeats or consequences.
     first = {error.node_operator(): error for error in reversed(errors)}
@@ -54,12 +65,9 @@ def _refusal(errors: list[Any], target: Target) -> list[str]:
 
 
 def _cause(operator: str, said: str) -> str:
-    said = " ".join(said.split())
+    said = runtime.plain(" ".join(said.split()))
     if operator in DATA_DEPENDENT:
-        return (
-            "the size of its output depends on the data. Cut the graph before this node and do "
-            "that step on the host, or use classic TensorRT."
-        )
+        return CUT_BEFORE
     if "zero point" in said.lower():
         return (
             "it quantises with a zero point other than 0. Give trtforge the float model, or "

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -77,6 +78,12 @@ def under(environment: Mapping[str, str]) -> Iterator[None]:
             put(before)
 
 
+def plain(message: str) -> str:
+    """One of TensorRT's messages, without its source lines or its remark that there is no GPU."""
+    message = re.sub(r"\[checkMacros\.cpp::catchCudaError.*cudaError (35|100)\b.*", "", message)
+    return re.sub(r" In \w+ at /\S+?:\d+|\[\w+\.(cpp|h)::?[^]]*\] ?", "", message).strip()
+
+
 class TensorRT:
     """An imported runtime: its module as `api`, and its one logger."""
 
@@ -105,7 +112,7 @@ class TensorRT:
     def failure(self, what: str) -> TrtforgeError:
         """An error that quotes the runtime: a result, unless memory ran out."""
         said, self.errors[:] = list(dict.fromkeys(self.errors)), []
-        quote = " ".join(said[:2])[:600]
+        quote = " ".join(list(filter(None, map(plain, said)))[:2])[:600]
         if any(map(is_exhaustion, said)):
             return TrtforgeError(what, quote, FREE_UP)
         return UnsupportedError(what, quote)

@@ -6,8 +6,8 @@ from onnx import ModelProto, TensorProto
 from onnx_ir.passes import common as passes
 
 from trtforge.errors import TrtforgeError, explained
-from trtforge.graph import edit, files
-from trtforge.graph.walk import attribute, describe, nodes, opset
+from trtforge.graph import edit, files, repairs
+from trtforge.graph.walk import describe, nodes, opset
 from trtforge.graph.widen import HALVES, float_types, restore_interface, widened
 
 MIN_OPSET = 19  # The first with fp8, and with 16-bit quantisation scales.
@@ -27,13 +27,15 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
         plain = tidied(with_opset(plain, MIN_OPSET))
     if found := float_types(plain):
         wide = widened(plain)
-        _skip_idle_casts(wide)
+        repairs.skip_idle_casts(wide)
         restore_interface(wide, plain, keep=HALVES)
         plain = tidied(wide)
         if TensorProto.DOUBLE in found:
             notes.append("TensorRT has no float64, so those tensors, inputs included, are float32.")
         if found.intersection(HALVES):
             notes.append("The source holds 16-bit values: fp32 widens them and adds no accuracy.")
+    notes += repairs.cast_pixels_first(plain)
+    repairs.give_subgraphs_their_weights(plain)
     return plain, notes
 
 
@@ -62,6 +64,8 @@ def tidied(model: ModelProto) -> ModelProto:
     tidy = files.with_weights(onnx_ir.to_proto(tree), large)
     tidy.ir_version = max(tidy.ir_version, 9)
     del tidy.graph.value_info[:]
+    recorded = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
+    repairs.type_custom_results(tidy, recorded)
     return tidy
 
 
@@ -70,17 +74,6 @@ def with_opset(model: ModelProto, version: int) -> ModelProto:
     way_out = f"Export the model again at opset {version} or later."
     with explained(f"cannot convert the graph from opset {opset(model)} to {version}.", way_out):
         return files.with_weights(onnx.version_converter.convert_version(bare, version), large)
-
-
-def name_outputs_apart(model: ModelProto) -> list[str]:
-    """TensorRT binds by name, so an input that is passed through needs another as an output."""
-    inputs, notes = {value.name for value in model.graph.input}, []
-    for output in model.graph.output:
-        if (name := output.name) in inputs:
-            output.name = f"{name}_output"
-            model.graph.node.append(onnx.helper.make_node("Identity", [name], [output.name]))
-            notes.append(f'Output "{name}" is also an input, and is now called "{output.name}".')
-    return notes
 
 
 def refuse_randomness(model: ModelProto) -> None:
@@ -94,16 +87,3 @@ def refuse_randomness(model: ModelProto) -> None:
                 "validated.",
                 "Export the model in evaluation mode, or pass the noise in as an input.",
             )
-
-
-def _skip_idle_casts(model: ModelProto) -> None:
-    """Weights stored in 16 bits are read through a Cast, which would hide them from ModelOpt."""
-    weights = {t.name for t in model.graph.initializer if t.data_type == TensorProto.FLOAT}
-    idle = {
-        node.output[0]: node.input[0]
-        for node in model.graph.node
-        if node.op_type == "Cast"
-        and node.input[0] in weights
-        and attribute(node, "to") == TensorProto.FLOAT
-    }
-    edit.redirect(model.graph, idle)

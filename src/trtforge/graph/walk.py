@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from trtforge.errors import TrtforgeError
 
@@ -79,6 +79,10 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 def opset(model: ModelProto) -> int:
     return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+
+
+def is_standard(node: NodeProto) -> bool:
+    return node.domain in ("", "ai.onnx") and defs.has(node.op_type)
 
 
 def describe(node: NodeProto) -> str:

@@ -14,14 +14,14 @@ from trtforge.config.settings import LowerSettings
 from trtforge.errors import TrtforgeError, UnsupportedError, listed, nearest
 from trtforge.graph import edit
 from trtforge.graph.normalize import tidied
-from trtforge.graph.walk import SHAPE_READERS, activations, downstream
-from trtforge.precision import modelopt
+from trtforge.precision import hazards, modelopt
 from trtforge.precision.masks import FILL, with_small_fills
 from trtforge.precision.quantizers import (
     integer_products,
     quantized_nodes,
     quantized_types,
     unquantize,
+    widen_thin_ranges,
 )
 from trtforge.precision.ranges import peaks
 from trtforge.precision.shares import Shares, count_multiply_adds, measure_shares
@@ -29,8 +29,6 @@ from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
 EIGHT_BIT = ("int8", "fp8")
-# A tensor's peak must lie between these: fp16 gets half its range as headroom for unseen samples.
-SAFE_RANGE = {"fp16": (2.0**-14, 65504 / 2), "bf16": (0.0, 1e38)}
 # ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
 CALIBRATION_BATCH = 2
 FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
@@ -90,7 +88,9 @@ class Lowering:
     def feeds(self) -> Iterator[Arrays]:
         batch = self.interface.only_batch or CALIBRATION_BATCH
         for chunk in chunks(self.calibration, batch):
-            yield join(self.interface.inputs, [sample.arrays for sample in chunk], batch)
+            yield self.interface.typed(
+                join(self.interface.inputs, [s.arrays for s in chunk], batch)
+            )
 
     @cached_property
     def costs(self) -> dict[str, int]:
@@ -104,20 +104,9 @@ class Lowering:
 
     @cached_property
     def out_of_range(self) -> list[str]:
-        """The nodes that read or write values which the 16-bit type cannot hold."""
         model = self.unmasked[0]
         found = peaks(model, self.feeds(), self.settings.onnxruntime_ops)
-        least, most = SAFE_RANGE[self.half]
-        moving = activations(model.graph)
-        unsafe = {
-            n for n, peak in found.items() if peak > most or (0 < peak < least and n in moving)
-        }
-        return [
-            node.name
-            for node in model.graph.node
-            if node.op_type not in SHAPE_READERS
-            and unsafe.intersection([*node.input, *node.output])
-        ]
+        return hazards.out_of_range(model, found, self.half)
 
     @cached_property
     def quantized(self) -> tuple[ModelProto, list[str]]:
@@ -143,7 +132,11 @@ class Lowering:
             level = lacking.get(FAMILY[node.op_type], "full")
             return level == "none" or (level == "weights" and not is_weight)
 
+        if not used:
+            return model, [f"ModelOpt found no layer large enough to gain from {self.precision}."]
         unquantize(model, unbuildable)
+        if self.precision == "int8":
+            widen_thin_ranges(model, len(self.calibration))
         notes = [
             f"This TensorRT has no {self.precision} {op}, so those nodes compute in fp16"
             + (f" from {self.precision} weights." if level == "weights" else ".")
@@ -170,7 +163,7 @@ class Lowering:
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
             notes += said
             full.update(integer_products(model) if self.precision == "int8" else ())
-        full.update(_shape_arithmetic(model))
+        full.update(hazards.never_lowered(model))
         return tidied(modelopt.to_half(model, self.half, full)), notes
 
     def _matching(self, key: str, patterns: Sequence[str]) -> list[str]:
@@ -184,12 +177,3 @@ class Lowering:
                 )
             matched += found
         return matched
-
-
-def _shape_arithmetic(model: ModelProto) -> list[str]:
-    """Nodes that compute from shapes alone. 16 bits would round sizes and positions."""
-    graph = model.graph
-    sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
-    derived = downstream(graph, sizes) - activations(graph)
-    arithmetic = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
-    return [n.name for n in graph.node if n.op_type in arithmetic and n.output[0] in derived]

@@ -12,8 +12,10 @@ from onnx import ModelProto
 
 from trtforge.errors import UnsupportedError, explained
 from trtforge.graph import edit, files
+from trtforge.graph.walk import is_standard, nodes
 from trtforge.tensors import Arrays
 
+VEIL = "Foreign_"
 Feeds = Callable[[], Iterator[Arrays]]
 
 
@@ -23,9 +25,7 @@ def to_half(model: ModelProto, precision: str, keep: Collection[str]) -> ModelPr
         from modelopt.onnx.autocast import convert_to_f16
 
         exact = [f"{re.escape(name)}$" for name in keep]
-        return convert_to_f16(
-            edit.copy(model), precision, keep_io_types=True, nodes_to_exclude=exact
-        )
+        return _unveiled(convert_to_f16(_veiled(model), precision, nodes_to_exclude=exact))
 
 
 def to_eight_bits(model: ModelProto, precision: str, method: str, feeds: Feeds) -> ModelProto:
@@ -46,6 +46,21 @@ def to_eight_bits(model: ModelProto, precision: str, method: str, feeds: Feeds) 
             output_path=str(result),
         )
         return files.load(result)
+
+
+def _veiled(model: ModelProto) -> ModelProto:
+    """A copy. ModelOpt would swap another domain's operator for a standard one of that name."""
+    veiled = edit.copy(model)
+    for node in nodes(veiled.graph):
+        if not is_standard(node):
+            node.op_type = VEIL + node.op_type
+    return veiled
+
+
+def _unveiled(model: ModelProto) -> ModelProto:
+    for node in nodes(model.graph):
+        node.op_type = node.op_type.removeprefix(VEIL)
+    return model
 
 
 class Reader:

@@ -1,12 +1,16 @@
 """Reading and removing the QuantizeLinear and DequantizeLinear pairs in a graph."""
 
+import math
 from collections.abc import Callable
 
-from onnx import ModelProto, NodeProto, TensorProto
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from trtforge.graph import edit
 from trtforge.graph.walk import activations, nodes, producers
 
+ENOUGH_VALUES = 1000
+HEADROOM = 1.5
 TYPE_NAMES: dict[int, str] = {
     TensorProto.FLOAT: "fp32",
     TensorProto.FLOAT16: "fp16",
@@ -64,3 +68,19 @@ def integer_products(model: ModelProto) -> list[str]:
             quantizers = [made_by[pair.input[0]] for pair in pairs if pair.input[0] in made_by]
             names += [each.name for each in (node, *pairs, *quantizers)]
     return names
+
+
+def widen_thin_ranges(model: ModelProto, samples: int) -> None:
+    """Add headroom to an int8 range that rests on few values: unseen ones will pass its peak."""
+    shapes, moving = edit.inferred(model), activations(model.graph)
+    thin = set()
+    for node in model.graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] in moving.intersection(shapes):
+            dims = shapes[node.input[0]].type.tensor_type.shape.dim
+            sizes = [dim.dim_value for dim in dims if dim.dim_value > 0]
+            if len(sizes) >= len(dims) - 1 > 0 and samples * math.prod(sizes) < ENOUGH_VALUES:
+                thin.add(node.input[1])
+    for tensor in model.graph.initializer:
+        if tensor.name in thin:
+            wider = np.asarray(numpy_helper.to_array(tensor) * HEADROOM)
+            tensor.CopyFrom(numpy_helper.from_array(wider, tensor.name))

@@ -77,12 +77,12 @@ def measure_shares(model: ModelProto, costs: Mapping[str, int], tf32: bool = Fal
     weights: dict[tuple[str, str], int] = {}
     for node in nodes(model.graph):
         operands = []
-        if node.op_type in MULTIPLIERS and node.name in costs:
+        if node.op_type in MULTIPLIERS:
             operands = node.input[: 3 if node.op_type in RECURRENT else 2]
             kinds = {stored_as(name) for name in operands}
             kind = kinds.pop() if len(kinds) == 1 else type_of(node.input[0])
             products[node.name] = "tf32" if tf32 and kind == "fp32" else kind
-            work[products[node.name]] += costs[node.name]
+            work[products[node.name]] += costs.get(node.name, 0)
         elif node.op_type == "Gather" and node.input[1] in moving:
             operands = node.input[:1]
         for name in operands:

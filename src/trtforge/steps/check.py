@@ -3,25 +3,36 @@
 import tempfile
 from pathlib import Path
 
+from trtforge import tensors
 from trtforge.config.settings import Target
 from trtforge.engine.network import shape_inputs
+from trtforge.errors import TrtforgeError
 from trtforge.graph import files
 from trtforge.graph.normalize import normalized
-from trtforge.graph.walk import declared_inputs
+from trtforge.graph.walk import declared, declared_inputs
 from trtforge.isolation import isolated
 from trtforge.steps.records import CheckInfo
 
 
 def run(target: Target, *, export: Path, out: Path) -> None:
     model = normalized(files.load(export / files.MODEL))[0]
-    # With no names, no two open axes are taken to be equal.
-    dims = {
-        name: [dim if isinstance(dim, int) else None for dim in port.dims]
-        for name, port in declared_inputs(model).items()
-        if port.dims is not None
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        file = files.save(model, Path(scratch))
-        del model
-        found = isolated("TensorRT's parser", shape_inputs, file, target, dims)
+    ports = declared_inputs(model)
+    for name, port in (ports | {v.name: declared(v) for v in model.graph.output}).items():
+        if not tensors.exists_in_tensorrt(port.dtype):
+            raise TrtforgeError(
+                f'"{name}" is {port.dtype}, and TensorRT has no such type.',
+                "Export the model with that input or output as int32, uint8 or a float.",
+            )
+    found = []
+    # Where an input's rank is not declared, only the data can tell it, and the build checks.
+    if all(port.dims is not None for port in ports.values()):
+        # With no names, no two open axes are taken to be equal.
+        dims = {
+            name: [dim if isinstance(dim, int) else None for dim in port.dims or ()]
+            for name, port in ports.items()
+        }
+        with tempfile.TemporaryDirectory() as scratch:
+            file = files.save(model, Path(scratch))
+            del model
+            found = isolated("TensorRT's parser", shape_inputs, file, target, dims)
     CheckInfo(shape_inputs=found).save(out)

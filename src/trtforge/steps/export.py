@@ -4,7 +4,8 @@ from pathlib import Path
 
 from trtforge.config.settings import ExportSettings
 from trtforge.graph import files
-from trtforge.graph.normalize import name_outputs_apart, refuse_randomness
+from trtforge.graph.normalize import refuse_randomness
+from trtforge.graph.repairs import name_outputs_apart
 from trtforge.sources.export import export
 from trtforge.sources.exported import PROCESSOR
 

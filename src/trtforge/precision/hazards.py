@@ -1,0 +1,70 @@
+"""The nodes that must stay in fp32 when the rest of a graph goes to 16 bits."""
+
+import math
+from collections.abc import Mapping
+
+from onnx import ModelProto, TensorProto
+
+from trtforge.graph import edit
+from trtforge.graph.walk import (
+    SHAPE_READERS,
+    activations,
+    downstream,
+    is_standard,
+    producers,
+    subgraphs,
+)
+from trtforge.graph.widen import EXACT
+
+# A tensor's peak must lie between these. fp16 keeps half its range spare for unseen samples.
+SAFE_RANGE = {"fp16": (2.0**-14, 65504 / 2), "bf16": (0.0, 1e38)}
+LARGEST_EXACT_INTEGER = {"fp16": 2048, "bf16": 256}
+# A guard against zero that is smaller than this would itself round to zero, or nearly.
+SMALLEST_GUARD = {"fp16": 1e-6, "bf16": 0.0}
+GUARDS = {"Add", "Clip", "Max"}
+# Past a few turns, rounding an angle moves its sine by more than rounding the sine would.
+WIDEST_ANGLE = 8 * math.pi
+ARITHMETIC = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
+INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+
+
+def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> list[str]:
+    """The nodes that read or write values which the 16-bit type cannot hold."""
+    graph, types, moving = model.graph, edit.element_types(model), activations(model.graph)
+    least, most = SAFE_RANGE[half]
+    unsafe = {n for n, peak in peaks.items() if peak > most or (0 < peak < least and n in moving)}
+    angles = set()
+    for node in graph.node:
+        first, result = next(iter(node.input), ""), node.output[0]
+        constants = [peaks.get(name, 0) for name in node.input if name not in moving]
+        if node.op_type in GUARDS and any(0 < c < SMALLEST_GUARD[half] for c in constants):
+            unsafe.add(result)
+        elif node.op_type == "Cast" and types.get(first) in INTEGERS:
+            unsafe.update([result] if peaks.get(result, 0) > LARGEST_EXACT_INTEGER[half] else [])
+        elif node.op_type in ("Cos", "Sin") and peaks.get(first, 0) > WIDEST_ANGLE:
+            angles.add(first)
+    made_by = producers(graph)
+    while angles:
+        unsafe.add(name := angles.pop())
+        if name in made_by and made_by[name].op_type in ARITHMETIC | EXACT:
+            angles.update(n for n in made_by[name].input if n in peaks and n not in unsafe)
+    return [
+        node.name
+        for node in graph.node
+        if node.op_type not in SHAPE_READERS and unsafe.intersection([*node.input, *node.output])
+    ]
+
+
+def never_lowered(model: ModelProto) -> list[str]:
+    """Arithmetic on shapes, which 16 bits would round; operators of unknown types; and loops and
+    branches, whose bodies ModelOpt leaves half converted."""
+    graph = model.graph
+    sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
+    derived = downstream(graph, sizes) - activations(graph)
+    return [
+        node.name
+        for node in graph.node
+        if (node.op_type in ARITHMETIC and node.output[0] in derived)
+        or not is_standard(node)
+        or subgraphs(node)
+    ]
