@@ -22,7 +22,7 @@ class CrashError(TrtforgeError):
     """Native code ended the process, or hung."""
 
 
-def isolated(what: str, function: Callable[..., T], *args: Any, timeout: float | None = None) -> T:
+def isolated(what: str, function: Callable[..., T], *args: Any) -> T:
     """Call `function(*args)` in a new process. What native code prints there is dropped."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -31,8 +31,6 @@ def isolated(what: str, function: Callable[..., T], *args: Any, timeout: float |
         process.start()
         sender.close()
         try:
-            if not receiver.poll(timeout):
-                raise CrashError(f"{what} did not finish in {timeout:g} s.")
             raised, value = receiver.recv()
         except EOFError:
             process.join()
@@ -52,6 +50,7 @@ def die_with_parent() -> None:
 
 def _child(sender: Connection, log: str, function: Callable[..., Any], args: Any) -> None:
     die_with_parent()
+    os.environ.pop("NVIDIA_TF32_OVERRIDE", None)  # Each engine says what it needs.
     sys.stdout = os.fdopen(os.dup(1), "w")
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
@@ -67,6 +66,8 @@ def _death(what: str, code: int, log: Path) -> TrtforgeError:
     last_words = " ".join(log.read_text(errors="replace").split())[-300:]
     if is_exhaustion(last_words):
         return TrtforgeError(f"{what} stopped: {last_words}", FREE_UP)
+    if -code == signal.SIGALRM:
+        return CrashError(f"{what} did not finish in time.")
     if code >= 0 or -code in CRASHES:
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         return CrashError(f"{what} crashed ({how}).", last_words)

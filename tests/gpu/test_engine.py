@@ -27,20 +27,20 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("mlp"), precisions=["fp32"])
-    row = project.give(mlp(), x=normal(30, 16)).run()["fp32", 4]
+    project = Project(tmp_path_factory.mktemp("mlp"), precisions=["tf32"])
+    row = project.give(mlp(), x=normal(30, 16)).run()["tf32", 4]
     return project.folder / row["engine"], row
 
 
-def is_fp32(actual, expected):
-    return relative_error(actual, expected) <= limits_for("fp32").relative_error
+def is_close(actual, expected):
+    return relative_error(actual, expected) <= limits_for("tf32").relative_error
 
 
 def runner_for(model, folder, **shapes):
     target = target_for(find_machine())
     bounds = {name: (shape,) * 3 for name, shape in shapes.items()}
-    serialized = build(files.save(model, folder), bounds, BuildSettings(target=target), tf32=False)
-    return Runner(Plan(serialized, target.runtime, tf32=False))
+    serialized = build(files.save(model, folder), bounds, BuildSettings(target=target))
+    return Runner(Plan(serialized, target.runtime))
 
 
 def test_a_row_is_validated_on_the_engine_and_timed(built):
@@ -52,11 +52,17 @@ def test_a_row_is_validated_on_the_engine_and_timed(built):
     assert not [note for note in row["notes"] if "CUDA graph" in note]
 
 
+def test_each_layer_is_timed(built):
+    timing = json.loads((built[0].parents[4] / "results/timing/net/tf32/4/timing.json").read_text())
+    assert timing["layers"]
+    assert all(layer["ms"] > 0 for layer in timing["layers"])
+
+
 def test_any_number_of_rows_from_any_thread(built):
     feeds = [normal(rows, 16) for rows in (1, 4, 4, 4, 3, 9, 4)]
     with Engine.load(built[0]) as engine, ThreadPoolExecutor(3) as pool:
         for x, result in zip(feeds, pool.map(engine.run, feeds), strict=True):
-            assert is_fp32(result["y"], Session(mlp())({"x": x})["y"])
+            assert is_close(result["y"], Session(mlp())({"x": x})["y"])
         with pytest.raises(TrtforgeError, match="cannot hold"):
             engine.run(np.full((4, 16), 0.1))
     with pytest.raises(TrtforgeError, match="closed"):
@@ -88,7 +94,7 @@ def test_a_device_tensor_of_the_engines_batch_size_is_read_in_place(built):
     runner.stream.copy(output.host.address, output.device.address, output.size)
     runner.stream.wait()
     expected = Session(mlp())({"x": zeros})["y"]
-    np.testing.assert_allclose(output.host.bytes.view("f").reshape(4, 16), expected, atol=1e-6)
+    assert is_close(output.host.bytes.view("f").reshape(4, 16), expected)
 
 
 def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
@@ -105,19 +111,19 @@ def test_one_dynamic_engine_with_the_batch_on_the_second_axis(project):
     import torch
 
     text = "(float[steps, batch, 16] x) => (float[steps, batch, 8] y) { y = MatMul(x, w) }"
-    project.configure(precisions=["fp32"], batch_sizes=[2, 5], build={"profile": "dynamic"})
+    project.configure(precisions=["tf32", "fp32"], batch_sizes=[2, 5], build={"profile": "dynamic"})
     project.model(shapes={"steps": [1, 3, 6]}).give(
         graph(text, w=normal(16, 8)), x=normal(3, 30, 16)
     )
     rows = list(project.run().values())
-    assert [row["status"] for row in rows] == ["passed", "passed"]
-    assert rows[0]["engine"] == rows[1]["engine"]
+    assert [row["status"] for row in rows] == ["passed"] * 4
+    assert rows[0]["engine"] == rows[2]["engine"]
     engine = Engine.load(project.folder / rows[0]["engine"])
     for shape in [(1, 1, 16), (6, 11, 16), (2, 3, 16), (2, 3, 16), (2, 3, 16), (6, 5, 16)]:
         x = normal(*shape)
-        np.testing.assert_allclose(engine.run(x)["y"], x @ normal(16, 8), atol=1e-4)
+        assert is_close(engine.run(x)["y"], x @ normal(16, 8))
         on_device = torch.from_dlpack(engine.run(torch.from_numpy(x).cuda())["y"])
-        np.testing.assert_allclose(on_device.cpu().numpy(), x @ normal(16, 8), atol=1e-4)
+        assert is_close(on_device.cpu().numpy(), x @ normal(16, 8))
 
 
 @pytest.mark.parametrize("name", ["int64", "int32", "bool", "uint8", "int8", "float16", "bfloat16"])
@@ -162,7 +168,7 @@ def test_an_output_can_be_allocated_as_the_engine_runs(tmp_path):
     runner.allocate_late("y")
     for seed in range(3):
         feed = {"x": normal(4, 16, seed=seed)}
-        assert is_fp32(runner.run(feed)["y"], Session(mlp())(feed)["y"])
+        assert is_close(runner.run(feed)["y"], Session(mlp())(feed)["y"])
 
 
 def test_poison_shows_in_an_output_that_is_not_written(built):

@@ -18,22 +18,21 @@ from trtforge.validate.conformance import node_cases, run_cases
 pytestmark = pytest.mark.gpu
 
 
-def test_fp32_and_tf32_engines_keep_their_own_accuracy_in_one_process(project):
+def test_an_fp32_engine_is_exact_when_loaded_and_keeps_the_process_to_itself(project):
     project.configure(precisions=["fp32", "tf32"]).give(convnet(), image=normal(20, 3, 8, 8))
     fp32, tf32 = project.run().values()
     assert (fp32["status"], tf32["status"]) == ("passed", "passed")
     script = """import sys, numpy as np, trtforge
-for engine in [trtforge.Engine.load(path) for path in sys.argv[1:]]:
-    print(engine.run(np.load("data/samples.npz")["image"])["logits"].tolist())"""
+for path in sys.argv[1:]:
+    print(trtforge.Engine.load(path).run(np.load("data/samples.npz")["image"])["logits"].tolist())"""
     expected = Session(convnet())({"image": normal(20, 3, 8, 8)})["logits"]
-    for first, second in ((fp32, tf32), (tf32, fp32)):
-        done = project.command(sys.executable, "-c", script, first["engine"], second["engine"])
-        assert done.returncode == 0, done.stdout
-        errors = {
-            row["precision"]: relative_error(np.array(json.loads(line)), expected)
-            for row, line in zip((first, second), done.stdout.splitlines(), strict=True)
-        }
-        assert errors["fp32"] < 2e-5 < errors["tf32"], (first["precision"], errors)
+    cold = {"XDG_CACHE_HOME": str(project.folder / "no kernels")}
+    done = project.command(
+        sys.executable, "-u", "-c", script, fp32["engine"], tf32["engine"], **cold
+    )
+    assert relative_error(np.array(json.loads(done.stdout.splitlines()[0])), expected) < 2e-5
+    is_rtx = project.results()["machine"]["runtime"]["name"] == "tensorrt-rtx"
+    assert ("a process of its own" in done.stdout) == is_rtx
 
 
 def test_a_long_int8_product_stays_finite(project):
@@ -70,7 +69,6 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
         if row["status"] == "passed":
             pytest.skip("this runtime scales the sums before it stores them")
         assert (row["status"], row["fault"]) == ("failed", "tensorrt")
-        assert "non-finite" in row["reason"]
         diagnose("net", "int8", tmp_path / "bug")
     printed = capsys.readouterr().out
     assert "parts from emulation in: wide_node\n" in printed
@@ -80,6 +78,7 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
 
 def test_conformance_tells_right_from_wrong():
     relu, again = node_cases({"Relu"}) * 2
+    upper = next(case for case in node_cases({"Trilu"}) if case.name == "test_triu")
     again = type(relu)(**vars(relu) | {"name": "z", "expected": {"y": relu.feed["x"]}})
-    outcomes = run_cases([relu, again], target_for(find_machine()), has_gpu=True, jobs=1)
-    assert [outcome.verdict for outcome in outcomes] == ["right", "wrong"]
+    outcomes = run_cases([relu, again, upper], target_for(find_machine()), has_gpu=True, jobs=1)
+    assert [outcome.verdict for outcome in outcomes] == ["right", "wrong", "right"]

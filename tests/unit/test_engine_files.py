@@ -15,6 +15,7 @@ from trtforge.engine.machine import advice, find_machine, target_for
 from trtforge.engine.manifest import Manifest
 from trtforge.errors import UnsupportedError, explained
 from trtforge.isolation import CrashError, isolated
+from trtforge.project.checksums import imported_files
 from trtforge.validate.conformance import node_cases, run_cases
 
 H100 = Gpu(name="H100", compute_capability="9.0", memory_mib=1, driver="CUDA 13.0")
@@ -131,3 +132,11 @@ def test_doctor_says_what_builds():
     done = command("trtforge", "doctor")
     assert done.returncode == 0, done.stdout
     assert ["fp16", "builds", "builds"] in [line.split() for line in done.stdout.splitlines()]
+
+
+def test_a_stages_code_is_its_own_package_and_not_those_installed_beside_it(tmp_path):
+    for name, text in {"ours/a": "import theirs, ours.b", "ours/b": "", "theirs": ""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.py").write_text(text)
+    assert [file.stem for file in imported_files("ours.a", tmp_path, installed=True)] == ["a", "b"]
+    assert [file.stem for file in imported_files("ours.a", tmp_path)] == ["a", "b", "theirs"]

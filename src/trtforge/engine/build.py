@@ -71,11 +71,7 @@ def build(
     file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True, progress: bool = False
 ) -> Any:
     """The serialized engine. An axis whose min and max are equal is static in it."""
-    with runtime.under(runtime.environment_for(settings.target.runtime, tf32)):
-        return _build(file, shapes, settings, tf32, progress)
-
-
-def _build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, progress: bool) -> Any:
+    runtime.commit_process(settings.target.runtime, tf32)
     tensorrt = runtime.load(settings.target.runtime.name)
     import polygraphy.config
 

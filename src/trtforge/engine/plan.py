@@ -24,14 +24,13 @@ class Plan:
         plugins: Iterable[Path] = (),
         cache_name: str = "",
     ) -> None:
+        runtime.commit_process(using, tf32)
         cuda.activate()
         self.tensorrt = runtime.load(using.name)
         self.tensorrt.load_plugins(plugins)
         api = self.tensorrt.api
-        self.environment = runtime.environment_for(using, tf32)
-        with runtime.under(self.environment):
-            self._runtime = api.Runtime(self.tensorrt.logger)
-            self.engine = self._runtime and self._runtime.deserialize_cuda_engine(serialized)
+        self._runtime = api.Runtime(self.tensorrt.logger)
+        self.engine = self._runtime and self._runtime.deserialize_cuda_engine(serialized)
         if not self.engine:
             raise self.tensorrt.failure(
                 f"{using} cannot load the engine on {cuda.find_gpu().name}."
@@ -49,8 +48,7 @@ class Plan:
         self._config = self._rtx_config() if self.tensorrt.is_rtx else None
 
     def new_context(self) -> Any:
-        with runtime.under(self.environment):
-            context = self.engine.create_execution_context(*filter(None, [self._config]))
+        context = self.engine.create_execution_context(*filter(None, [self._config]))
         if context is None:
             raise self.tensorrt.failure("TensorRT cannot make an execution context for the engine.")
         return context
@@ -67,7 +65,7 @@ class Plan:
         """TensorRT's own description of each layer that is left after fusion."""
         inspector = self.engine.create_engine_inspector()
         text = inspector.get_engine_information(self.tensorrt.api.LayerInformationFormat.JSON)
-        return json.loads(text)["Layers"]
+        return json.loads(text)["Layers"] if text else []
 
     def _rtx_config(self) -> Any:
         config = self.engine.create_runtime_config()

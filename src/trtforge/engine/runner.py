@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trtforge import tensors
-from trtforge.engine import cuda, runtime
+from trtforge.engine import cuda
 from trtforge.engine.plan import Plan
 from trtforge.errors import TrtforgeError, listed
 from trtforge.tensors import Arrays, Shape
@@ -137,9 +137,8 @@ class Runner:
     def _enqueue(self, transfers: bool) -> bool:
         for buffer in self.inputs.values() if transfers else ():
             self.stream.copy(buffer.device.address, buffer.host.address, buffer.size)
-        with runtime.under(self.plan.environment):  # New shapes compile new kernels.
-            if not self.context.execute_async_v3(self.stream.address):
-                return False
+        if not self.context.execute_async_v3(self.stream.address):
+            return False
         for buffer in self.outputs.values() if transfers else ():
             self.stream.copy(buffer.host.address, buffer.device.address, buffer.size)
         return True

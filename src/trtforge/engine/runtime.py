@@ -5,9 +5,7 @@ import functools
 import importlib
 import os
 import re
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from trtforge.errors import FREE_UP, TrtforgeError, UnsupportedError, explained,
 INSTALL = {"tensorrt": "pip install 'tensorrt>=10.12'", "tensorrt-rtx": "pip install tensorrt-rtx"}
 OLDEST_CLASSIC = (10, 12)
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
-_ENVIRONMENT_LOCK = threading.RLock()
+_committed: dict[str, str | None] = {}
 
 
 def installed(name: RuntimeName) -> Runtime | None:
@@ -59,23 +57,25 @@ def environment_for(using: Runtime, tf32: bool) -> dict[str, str]:
     return {TF32_OVERRIDE: "0"} if using.name == "tensorrt-rtx" and not tf32 else {}
 
 
-@contextmanager
-def under(environment: Mapping[str, str]) -> Iterator[None]:
-    """Set the override for a moment only, since other engines and libraries read it too."""
+def commit_process(using: Runtime, tf32: bool) -> None:
+    """Set this process up for fp32 engines, or for the others. It cannot serve both.
 
-    def put(value: str | None) -> None:
-        if value is None:
-            os.environ.pop(TF32_OVERRIDE, None)
-        else:
-            os.environ[TF32_OVERRIDE] = value
-
-    with _ENVIRONMENT_LOCK:
-        before = os.environ.get(TF32_OVERRIDE)
-        put(environment.get(TF32_OVERRIDE))
-        try:
-            yield
-        finally:
-            put(before)
+    TensorRT-RTX reads the variable at moments of its own choosing. Set for a while only, it
+    lets some fp32 engines compile TF32 kernels, with no error.
+    """
+    if using.name != "tensorrt-rtx":
+        return
+    wanted = environment_for(using, tf32).get(TF32_OVERRIDE)
+    if _committed.setdefault(TF32_OVERRIDE, wanted) != wanted:
+        raise TrtforgeError(
+            "TensorRT-RTX cannot keep an fp32 engine exact in a process that has engines of "
+            "other precisions.",
+            "Load it in a process of its own, or use tf32.",
+        )
+    if os.environ.get(TF32_OVERRIDE) not in (None, wanted):
+        raise TrtforgeError(f"{TF32_OVERRIDE} is set, and not as this engine needs.", "Unset it.")
+    if wanted:
+        os.environ[TF32_OVERRIDE] = wanted
 
 
 def plain(message: str) -> str:

@@ -35,6 +35,7 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
         if found.intersection(HALVES):
             notes.append("The source holds 16-bit values: fp32 widens them and adds no accuracy.")
     notes += repairs.cast_pixels_first(plain)
+    repairs.spell_out_defaults(plain)
     repairs.give_subgraphs_their_weights(plain)
     return plain, notes
 

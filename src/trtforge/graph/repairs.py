@@ -20,6 +20,13 @@ def name_outputs_apart(model: ModelProto) -> list[str]:
     return notes
 
 
+def spell_out_defaults(model: ModelProto) -> None:
+    """TensorRT takes a Trilu with no `upper` for the lower triangle, and ONNX for the upper."""
+    for node in nodes(model.graph):
+        if node.op_type == "Trilu" and attribute(node, "upper") is None:
+            node.attribute.append(helper.make_attribute("upper", 1))
+
+
 def skip_idle_casts(model: ModelProto) -> None:
     """Weights stored in 16 bits are read through a Cast, which would hide them from ModelOpt."""
     weights = {t.name for t in model.graph.initializer if t.data_type == FLOAT}

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import time
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -49,13 +50,17 @@ class Checksums:
         return checksum
 
 
-def imported_files(module: str, root: Path) -> list[Path]:
-    """A module's file under `root`, and the files there that it imports, however indirectly."""
+def imported_files(module: str, root: Path, installed: bool = False) -> list[Path]:
+    """A module's file under `root`, and the files there that it imports, however indirectly.
+
+    Beside an installed package lies every other, so then only its own files count.
+    """
     found: set[Path] = set()
     seen, pending = set(), [module]
     while pending:
         name = pending.pop()
-        if name in seen or not name:
+        foreign = installed and name.split(".")[0] != module.split(".")[0]
+        if name in seen or not name or foreign:
             continue
         seen.add(name)
         stem = root.joinpath(*name.split("."))
@@ -71,7 +76,8 @@ def imported_files(module: str, root: Path) -> list[Path]:
 @functools.cache
 def _imports(file: Path, root: Path) -> list[str]:
     try:
-        tree = ast.parse(file.read_bytes())
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(file.read_bytes())
     except SyntaxError:  # The stage that imports it reports this.
         return []
     names = []

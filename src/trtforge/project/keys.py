@@ -199,7 +199,9 @@ class _ModelKeys:
             )
         root = Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]
         return read | {
-            module: digest(list(self.checksums.of(imported_files(module, root)).values()))
+            module: digest(
+                list(self.checksums.of(imported_files(module, root, installed=True)).values())
+            )
         }
 
 
@@ -220,7 +222,7 @@ def _key(
 
 @functools.cache
 def _stage_code(stage: str) -> str:
-    files = imported_files(f"trtforge.steps.{stage}", LIBRARY.parent)
+    files = imported_files(f"trtforge.steps.{stage}", LIBRARY.parent, installed=True)
     files += sorted((LIBRARY / "report/templates").iterdir()) if stage == "report" else []
     return digest([sha256(file) for file in files])
 

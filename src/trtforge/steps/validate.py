@@ -57,7 +57,8 @@ def run(
 
     for name, value in manifest.environment.items() if not manifest.unsupported else ():
         result.notes.append(
-            f"A program that loads this engine without trtforge must set {name}={value}."
+            f"To stay exact this engine needs a process of its own, with {name}={value}. "
+            "trtforge.Engine sets that."
         )
 
     def emulate() -> Accuracy:

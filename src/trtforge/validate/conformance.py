@@ -14,10 +14,11 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
 from pydantic import BaseModel
 
 from trtforge.config.settings import BuildSettings, Target
-from trtforge.engine import cuda
+from trtforge.engine import cuda, runtime
 from trtforge.engine.build import build
 from trtforge.engine.network import shape_inputs
 from trtforge.engine.plan import Plan
@@ -114,6 +115,7 @@ def _surviving(cases: Sequence[Case], target: Target, has_gpu: bool) -> Iterator
 
 
 def _work(cases: Sequence[Case], target: Target, has_gpu: bool, log: Path) -> None:
+    runtime.commit_process(target.runtime, tf32=False)
     for case in cases:
         signal.alarm(SECONDS_PER_CASE)
         try:
@@ -144,9 +146,7 @@ def _try(case: Case, target: Target, has_gpu: bool) -> tuple[Verdict, str]:
     difference = _difference(
         Runner(Plan(serialized, target.runtime, tf32=False)).run(feed, poison=0xFF), case
     )
-    return (
-        ("wrong", f"{difference} {_second_opinion(case, model)}") if difference else ("right", "")
-    )
+    return ("wrong", f"{difference} {second_opinion(case, model)}") if difference else ("right", "")
 
 
 def _built(case: Case, constants: list[str], target: Target) -> tuple[ModelProto, Any]:
@@ -159,24 +159,21 @@ def _built(case: Case, constants: list[str], target: Target) -> tuple[ModelProto
         return model, build(file, shapes, BuildSettings(target=target), tf32=False)
 
 
-def _second_opinion(case: Case, converted: ModelProto) -> str:
-    """ONNX Runtime on the test's graph, and on ours, shows where a wrong result arose."""
-
-    def right(model: ModelProto) -> bool | None:
-        model = edit.copy(model)
-        model.ir_version = min(model.ir_version, files.NEWEST_IR)
-        with contextlib.suppress(GraphError, RuntimeError):
-            return not _difference(
-                Session(model)({n: portable(a) for n, a in case.feed.items()}), case
-            )
-        return None
-
-    ours, theirs = right(converted) or right(widened(converted)), right(case.model)
-    if ours:
-        return "ONNX Runtime gets it right from the same graph."
-    if theirs:
-        return "ONNX Runtime gets it right only before trtforge converts the graph."
-    return "ONNX Runtime cannot run it." if theirs is None else "ONNX Runtime gets it wrong too."
+def second_opinion(case: Case, converted: ModelProto) -> str:
+    """Run the graph that TensorRT was given elsewhere, to show where a wrong result arose."""
+    model = edit.copy(converted)
+    model.ir_version = min(model.ir_version, files.NEWEST_IR)
+    feed = {name: case.feed[name].astype(p.dtype) for name, p in declared_inputs(model).items()}
+    with contextlib.suppress(GraphError):
+        if not _difference(Session(widened(model))(feed), case):
+            return "ONNX Runtime gets it right from the same graph."
+    with contextlib.suppress(Exception):  # The reference implementation raises all sorts.
+        evaluator = ReferenceEvaluator(converted)
+        if not _difference(
+            dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True)), case
+        ):
+            return "ONNX's reference implementation gets it right from the same graph."
+    return "Nothing else gets it right from the same graph, so trtforge may have changed it."
 
 
 def _difference(actual: Arrays, case: Case) -> str:
