@@ -11,7 +11,12 @@ from trtforge import TrtforgeError
 from trtforge.cli.diagnose import diagnose
 from trtforge.graph.session import Session
 from trtforge.precision.emulate import emulator
+from trtforge.precision.quantizers import quantized_nodes
+from trtforge.project import Cell
 from trtforge.search.bisect import Cutter
+from trtforge.search.diagnose import diagnose_engine
+from trtforge.steps.lower import open_lowering
+from trtforge.steps.validate import open_trial
 
 
 def chain(planted, **weights):
@@ -94,3 +99,33 @@ def test_bisection_finds_a_fault_that_needs_two_layers_together():
 def test_it_needs_a_report(tmp_path):
     with contextlib.chdir(tmp_path), pytest.raises(TrtforgeError, match="dvc repro"):
         diagnose("net", "fp16", None)
+
+
+def test_a_layer_that_runs_wrongly_in_8_bits_is_found_and_kept(project):
+    project.configure(precisions=["int8"]).give(chain("p = Relu(h2)"), x=normal(200, 32)).run()
+
+    def spoiled(model):
+        broken = "h3_node" in {node.name for node in quantized_nodes(model)}
+        run = emulator(model)
+        return lambda feed: {
+            name: array * (2 if broken else 1) for name, array in run(feed).items()
+        }
+
+    with contextlib.chdir(project.folder):
+        cell = Cell("net", "int8", 4)
+        lowering = open_lowering(
+            cell.settings("lower"), cell.prepared, cell.calibration, cell.support
+        )
+        trial = open_trial(
+            cell.settings("validate"), 4, cell.dataset, cell.prepared, cell.reference
+        )
+        failed = trial.judge(spoiled(lowering.lower().model))
+        found = diagnose_engine(
+            lowering,
+            trial,
+            failed,
+            lambda m, feed: spoiled(m)(feed),
+            lambda m: trial.judge(spoiled(m)),
+        )
+    assert (found.repaired, found.keep_16bit) == (True, ["h3_node"])
+    assert 0 < found.share_left < 1

@@ -17,7 +17,7 @@ from trtforge.graph import edit, files
 from trtforge.graph.session import Session
 from trtforge.precision.emulate import emulator
 from trtforge.steps.records import PreparedInfo
-from trtforge.validate.trial import Trial, poisoning
+from trtforge.validate.trial import Trial
 from trtforge.validate.verdict import whose_fault
 
 BATCH, SAMPLES = 8, 83  # 63 are evaluated, so the last batch is partial.
@@ -210,7 +210,14 @@ def test_an_unwritten_output_shows_through_the_poison(subject, name):
         outputs[name].reshape(-1)[-1:].view(np.uint8)[:] = poison
         return outputs
 
-    assert any(name in problem for problem in trial.judge(poisoning(run, trial.interface)).problems)
+    assert any(name in problem for problem in trial.judge_engine(run).problems)
+
+
+def test_a_race_that_spoils_one_run_in_forty_is_caught(subject):
+    infer, trial = emulator(lowered(subject, "fp16")), trial_of(subject, "fp16")
+    racing = setting("twin", 2, lambda a: a[2] * 1.02, run=40)(infer)
+    assert trial.judge_engine(lambda feed, poison: infer(feed)).problems == []
+    assert "between runs" in trial.judge_engine(lambda feed, poison: racing(feed)).problems[0]
 
 
 def test_the_fault_is_tensorrts_only_where_emulation_does_better(subject):

@@ -175,5 +175,5 @@ def _median(row: Row) -> float:
 
 def _error(row: Row) -> float:
     """Zero where none was measured."""
-    error = row.accuracy and row.accuracy.relative_error
+    error = row.accuracy.relative_error if row.accuracy else None
     return 0.0 if error is None else max(error, FLOOR)

@@ -17,7 +17,7 @@ from trtforge.graph import files
 from trtforge.isolation import isolated
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
-from trtforge.validate.trial import Trial, poisoning
+from trtforge.validate.trial import Trial
 
 
 def run_once(
@@ -64,4 +64,4 @@ def _run(runner: Runner, feed: Arrays) -> Arrays:
 
 
 def _judge(runner: Runner, trial: Trial) -> Accuracy:
-    return trial.judge(poisoning(runner.run, trial.interface))
+    return trial.judge_engine(runner.run)

@@ -20,7 +20,7 @@ from trtforge.steps.records import LoweredInfo, PreparedInfo
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.reference import batch_reference
 from trtforge.validate.thumbnails import add_thumbnails
-from trtforge.validate.trial import Trial, poisoning
+from trtforge.validate.trial import Trial
 from trtforge.validate.verdict import Validation, whose_fault
 
 
@@ -98,7 +98,7 @@ def run(
 def _judge_engine(trial: Trial, engine: Path) -> Accuracy:
     runner = open_runner(engine, Manifest.load(engine))
     with gpu_lock(cuda.bus_id(), exclusive=False):
-        accuracy = trial.judge(poisoning(runner.run, trial.interface))
+        accuracy = trial.judge_engine(runner.run)
     runner.plan.keep_kernels()
     return accuracy
 

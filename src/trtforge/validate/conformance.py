@@ -168,7 +168,7 @@ def second_opinion(case: Case, converted: ModelProto) -> str:
         if not _difference(Session(widened(model))(feed), case):
             return "ONNX Runtime gets it right from the same graph."
     with contextlib.suppress(Exception):  # The reference implementation raises all sorts.
-        evaluator = ReferenceEvaluator(converted)
+        evaluator: Any = ReferenceEvaluator(converted)
         if not _difference(
             dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True)), case
         ):

@@ -15,7 +15,12 @@ COARSEST = 1e-2
 
 
 def check_consistency(
-    infer: Infer, samples: Sequence[Arrays], interface: Interface, batch: int, tolerance: Tolerance
+    infer: Infer,
+    samples: Sequence[Arrays],
+    interface: Interface,
+    batch: int,
+    tolerance: Tolerance,
+    repeats: int = 1,
 ) -> list[str]:
     """`samples` should be one more than a batch, so that each row gets a new sample."""
     inputs, outputs = interface.inputs, interface.outputs
@@ -37,9 +42,10 @@ def check_consistency(
                     return name
         return None
 
-    first, shifted, again = run(rows[:-1]), run(rows[1:]), run(rows[:-1])
-    if name := differing(first, again):
-        return [f'Output "{name}" changes between runs on one input, or is not wholly written.']
+    first, shifted = run(rows[:-1]), run(rows[1:])
+    for _ in range(repeats):
+        if name := differing(first, run(rows[:-1])):
+            return [f'Output "{name}" changes between runs on one input, or is not wholly written.']
     if batch == 1 or not interface.separable:
         return []
     copies = run(rows[:1])

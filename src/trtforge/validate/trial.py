@@ -18,12 +18,8 @@ from trtforge.validate.reference import ReferenceInfo
 
 # NaN in every float type, then huge values. An integer left unwritten differs between runs.
 POISONS = (0xFF, 0x7F, 0x7E)
-
-
-def poisoning(run: Callable[[Arrays, int], Arrays], interface: Interface) -> Infer:
-    """Have a runner fill its outputs with another byte before each run."""
-    poisons = cycle(POISONS)
-    return lambda feed: run(interface.typed(feed), next(poisons))
+# A race in a kernel may spoil one run in dozens. Emulation has no races, and is run once more.
+ENGINE_REPEATS = 100
 
 
 @dataclass
@@ -40,7 +36,7 @@ class Trial:
     def __post_init__(self) -> None:
         self.info = ReferenceInfo.load(self.reference)
 
-    def judge(self, infer: Infer) -> Accuracy:
+    def judge(self, infer: Infer, repeats: int = 1) -> Accuracy:
         """The figures are those of the evaluation set. The problems come from every set."""
         accuracy = self._on(EVALUATION, infer)
         if not accuracy.outputs:  # An output is missing or misshapen.
@@ -50,10 +46,19 @@ class Trial:
                 accuracy.problems.append(f"At the {end} shape: {problem}")
                 accuracy.fails_at_an_end = True
         samples = SampleSet(self.dataset / EVALUATION).first(self.batch + 1)
-        found = check_consistency(infer, samples, self.interface, self.batch, self.tolerance)
+        found = check_consistency(
+            infer, samples, self.interface, self.batch, self.tolerance, repeats
+        )
         accuracy.problems += found
         accuracy.inconsistent = bool(found)
         return accuracy
+
+    def judge_engine(self, run: Callable[[Arrays, int], Arrays]) -> Accuracy:
+        """`run` takes a feed, and a byte to fill its outputs with first."""
+        poisons = cycle(POISONS)
+        return self.judge(
+            lambda feed: run(self.interface.typed(feed), next(poisons)), ENGINE_REPEATS
+        )
 
     def _on(self, name: str, infer: Infer) -> Accuracy:
         samples, expected = SampleSet(self.dataset / name), SampleSet(self.reference / name)
