@@ -20,6 +20,7 @@ stages:
     outs:
       - models/keys:
           cache: false
+          persist: true # A second run, which the probe turns away, must not take the first's keys.
 
   export:
     foreach: ${models} # Unlike a matrix, this reports a value that is not a block.
@@ -176,6 +177,8 @@ stages:
           cache: false
       - reports/report.md:
           cache: false
+      - reports/junit.xml:
+          cache: false
       - reports/report.html
 
   gate:
@@ -184,6 +187,18 @@ stages:
       - stages/gate.py
       - models/keys/gate.json
       - reports/results.json
+    outs:
+      - models/gate
+
+  package:
+    cmd: ${run} stages/package.py
+    deps:
+      - stages/package.py
+      - models/keys/package.json
+      - models/gate
+      - reports/results.json
+    outs:
+      - models/package
 
 metrics:
   - reports/metrics.json

@@ -5,7 +5,7 @@ models:
     source: timm:resnet18.a1_in1k # or data/net.onnx, .pt2, .keras, hf:ORG/NAME, module:function
     data: sample:photos           # or a folder of images, .npz, .csv, .jsonl, module:function
 
-precisions: [fp32, fp16, int8]    # also tf32, bf16, fp8
+precisions: [fp32, fp16, int8]    # also tf32, bf16, fp8, int4, auto
 batch_sizes: [1, 8, 32]
 
 # Everything below is a default, and may be left out.
@@ -20,6 +20,11 @@ dataset:
 
 lower:
   calibration: max          # or entropy; for int8 and fp8
+  repair: null              # keep layers at 16 bits to meet a budget; null is where you set one
+
+auto:
+  seconds: 150              # to search, for each model and batch size
+  precisions: [fp16, bf16, fp8, int8]
 
 build:
   runtime: auto             # or tensorrt, tensorrt-rtx
@@ -35,8 +40,23 @@ benchmark:
   warmup_ms: 200
   duration_s: 3             # at least this long,
   iterations: 10            # and at least this many
+  streams: [1]              # such as [1, 2, 4], to find the most throughput
+  cold_l2: false            # empty the GPU's L2 cache before each run
+  export_times: false       # keep raw timings, as trtexec's --exportTimes does
+
+report:
+  max_p99_ms: null          # the limit under which the most throughput is recommended
+  beside: []                # other machines' results: files, or git revisions
 
 gate:
   require_engine: false     # refuse cells that only emulation has checked
   max_latency_ms: null      # median GPU time per batch
   max_engine_mib: null
+  max_relative_error: null
+  min_agreement: null       # 0 to 1
+  min_top1: null            # percent
+  max_top1_drop: null       # points
+
+package:
+  allow_emulated: false     # package engines that no GPU has run
+  triton: true

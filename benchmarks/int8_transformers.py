@@ -80,7 +80,7 @@ def main(name: str) -> None:
             f"{ours['accuracy']['relative_error']}"
         )
         print(f"{name}, by hand, emulated: error {emulated.relative_error}")
-        engine = on_gpu.judge(by_hand, trial, cell.settings("build"))
+        engine = on_gpu.judge(by_hand, trial, cell.settings("build").engine)
         print(
             f"{name}, by hand, engine: {engine.problems}; the fault is "
             f"{whose_fault(engine, emulated)}'s"

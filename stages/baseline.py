@@ -8,8 +8,10 @@ def main(cell: Cell) -> None:
     with cell.writing(cell.baseline) as out:
         baseline.run(
             cell.settings("baseline"),
+            cell.model,
             cell.batch,
             samples=cell.evaluation,
             prepared=cell.prepared,
+            history=cell.history,
             out=out,
         )

@@ -11,5 +11,6 @@ def main(cell: Cell) -> None:
             cell.batch,
             samples=cell.evaluation,
             engine=cell.engine,
+            history=cell.history,
             out=out,
         )

@@ -5,4 +5,5 @@ from trtforge.steps import gate
 
 
 def main(cell: Cell) -> None:
-    gate.run(cell.settings("gate"), results=cell.reports)
+    with cell.writing(cell.gate) as out:
+        gate.run(cell.settings("gate"), results=cell.reports, out=out)

@@ -1,9 +1,11 @@
 """Write the report."""
 
-from trtforge.project import Cell
+from trtforge.project import Cell, revisions
 from trtforge.steps import report
 
 
 def main(cell: Cell) -> None:
+    settings = cell.settings("report")
+    beside = [(name, revisions.stored_results(name)) for name in settings.report.beside]
     with cell.writing(cell.reports) as out:
-        report.run(cell.settings("report"), Cell, out=out)
+        report.run(settings, Cell, beside=beside, out=out)

@@ -15,6 +15,18 @@ from trtforge.tensors import Array, Arrays, Shape
 T = TypeVar("T")
 
 
+class Pixels(BaseModel):
+    """The exported model's input is `pixel * gain + offset`, with one number for each channel."""
+
+    gain: list[float]
+    offset: list[float]
+    channels_last: bool
+
+    def arrays(self) -> tuple[Array, Array]:
+        shape = (1, 1, 1, -1) if self.channels_last else (1, -1, 1, 1)
+        return np.array(self.gain, "f").reshape(shape), np.array(self.offset, "f").reshape(shape)
+
+
 class Input(BaseModel):
     dtype: str
     batch_axis: int | None
@@ -22,6 +34,14 @@ class Input(BaseModel):
     min_shape: Shape
     shape: Shape
     max_shape: Shape
+    pixels: Pixels | None = None
+    """Set where the graph takes raw pixels, and does this to them itself."""
+
+    def typed(self, stored: Array) -> Array:
+        if self.pixels:
+            gain, offset = self.pixels.arrays()
+            stored = np.rint((stored - offset) / gain).clip(0, 255)
+        return stored.astype(self.dtype, copy=False)
 
     def batched(self, shape: Shape, batch: int) -> Shape:
         return tuple(batch if axis == self.batch_axis else n for axis, n in enumerate(shape))
@@ -50,10 +70,8 @@ class Interface(BaseModel):
         return not any(output.per_batch for output in self.outputs.values())
 
     def typed(self, feed: Arrays) -> Arrays:
-        """Stored samples in the graph's own types. Only a float64 source loses anything."""
-        return {
-            name: feed[name].astype(port.dtype, copy=False) for name, port in self.inputs.items()
-        }
+        """Stored samples in the graph's own types, which may be narrower than the source's."""
+        return {name: port.typed(feed[name]) for name, port in self.inputs.items()}
 
     def refusal(self, batch: int) -> str | None:
         """Why the model cannot run at this batch size, if it cannot."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trtforge.batching import Input, Output, chunks, join, split
+from trtforge.stored import sha256
 from trtforge.tensors import Arrays, portable
 
 Infer = Callable[[Arrays], Arrays]
@@ -46,6 +47,9 @@ class SampleSet:
     def __len__(self) -> int:
         with self._index.open() as index:
             return sum(1 for _ in index)
+
+    def index_sha256(self) -> str:
+        return sha256(self._index)
 
     def first(self, count: int) -> list[Arrays]:
         return [sample.arrays for sample in islice(self, count)]

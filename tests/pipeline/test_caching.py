@@ -11,7 +11,7 @@ from projects import Project, new_dvc_project
 import trtforge
 from trtforge.engine import runtime
 
-FAN_IN = {"probe", "report", "gate"}
+FAN_IN = {"probe", "report", "gate", "package"}
 
 
 def cell(precision, batch):

@@ -1,55 +1,70 @@
 """Timing an engine as trtexec does: CUDA events around graph launches, two in flight."""
 
+import statistics
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from trtforge.benchmark.host import enough
+from trtforge.benchmark.trace import Trace
 from trtforge.config.params import Benchmark
-from trtforge.engine.cuda import Event
+from trtforge.engine import cuda
 from trtforge.engine.runner import Runner
 
 IN_FLIGHT = 2
-UNSTEADY = 0.025
-HOST_BOUND = 0.8
+ROUNDS = 9
+TURN = Benchmark(warmup_ms=20, duration_s=0.1)
 
 
-@dataclass
-class Trace:
-    gpu_ms: list[float] = field(default_factory=list)
-    enqueue_ms: list[float] = field(default_factory=list)
-    seconds: float = 0.0
+def time_on_gpu(runners: Sequence[Runner], method: Benchmark) -> Trace:
+    """Time the batches that are already on the device, all runners at once, with no transfers."""
+    for runner in runners:
+        runner.launch(transfers=False)
+    _launch_repeatedly(runners, Benchmark(duration_s=method.warmup_ms / 1000, iterations=2))
+    return _launch_repeatedly(runners, method)
 
 
-def time_on_gpu(runner: Runner, method: Benchmark) -> Trace:
-    """Time the batch that is already on the device. Transfers are not included."""
-    runner.launch(transfers=False)
-    _launch_repeatedly(runner, Benchmark(duration_s=method.warmup_ms / 1000, iterations=2))
-    return _launch_repeatedly(runner, method)
+def time_in_turns(runners: Sequence[Runner]) -> list[list[float]]:
+    """Each runner's median in every round, so that a drifting clock treats them alike."""
+    rounds = [
+        [statistics.median(time_on_gpu([runner], TURN).gpu_ms) for runner in runners]
+        for _ in range(ROUNDS)
+    ]
+    return [list(times) for times in zip(*rounds, strict=True)]
 
 
-def _launch_repeatedly(runner: Runner, method: Benchmark) -> Trace:
-    free = deque((Event(), Event()) for _ in range(IN_FLIGHT))
-    flying: deque[tuple[Event, Event]] = deque()
-    trace, stream = Trace(), runner.stream
+def _launch_repeatedly(runners: Sequence[Runner], method: Benchmark) -> Trace:
+    free = deque((r, cuda.Event(), cuda.Event()) for _ in range(IN_FLIGHT) for r in runners)
+    flying: deque[tuple[Runner, cuda.Event, cuda.Event]] = deque()
+    trace, origin = Trace(), cuda.Event()
+    filler = cuda.DeviceMemory(2 * cuda.l2_bytes()) if method.cold_l2 else None
 
     def land() -> None:
-        start, end = flying.popleft()
+        _, start, end = slot = flying.popleft()
         end.wait()
         trace.gpu_ms.append(end.ms_since(start))
-        free.append((start, end))
+        if method.export_times:
+            trace.gpu_start_ms.append(start.ms_since(origin))
+        free.append(slot)
 
+    runners[0].stream.record(origin)
+    origin.wait()
     started = time.perf_counter()
     while not enough(len(trace.enqueue_ms), started, method):
         if not free:
             land()
-        flying.append(events := free.popleft())
+        flying.append(free.popleft())
+        runner, start, end = flying[-1]
+        if filler:
+            runner.stream.fill(filler, 0)
         before = time.perf_counter()
-        stream.record(events[0])
+        runner.stream.record(start)
         runner.launch(transfers=False)
-        stream.record(events[1])
+        runner.stream.record(end)
         trace.enqueue_ms.append((time.perf_counter() - before) * 1000)
+        trace.enqueue_start_ms.append((before - started) * 1000)
     while flying:
         land()
-    trace.seconds = time.perf_counter() - started
+    # Emptying the cache is not the engine's time.
+    trace.seconds = sum(trace.gpu_ms) / 1000 if filler else time.perf_counter() - started
     return trace

@@ -9,6 +9,10 @@ from pydantic import BaseModel
 
 from trtforge.stored import Document
 
+# Timings this close are the same.
+NOISE = 0.01
+UNSTEADY_CLOCK = 0.05
+
 
 class Latency(BaseModel):
     """Milliseconds per batch."""
@@ -54,6 +58,28 @@ class Layer(BaseModel):
     ms: float | None = None
 
 
+class Throughput(BaseModel):
+    streams: int
+    samples_per_second: float
+    latency_ms: Latency
+
+
+class Conditions(BaseModel):
+    clock_mhz: tuple[int, int] | None = None
+    """The lowest and the highest."""
+    throttled_by: list[str] = []
+    other_processes: int | None = None
+
+    def warnings(self) -> list[str]:
+        low, high = self.clock_mhz or (0, 0)
+        found = [f"The GPU was slowed by {cause} while timed." for cause in self.throttled_by]
+        if low < high * (1 - UNSTEADY_CLOCK):
+            found.append(f"The GPU's clock moved by more than {UNSTEADY_CLOCK:.0%} while timed.")
+        if self.other_processes:
+            found.append("Other processes were on the GPU while it was timed.")
+        return found
+
+
 class Timing(Document):
     FILE: ClassVar[str] = "timing.json"
 
@@ -65,5 +91,8 @@ class Timing(Document):
     samples_per_second: float | None = None
     device_memory_bytes: int | None = None
     load_seconds: float | None = None
+    streams: list[Throughput] = []
+    """With more than one."""
+    conditions: Conditions | None = None
     layers: list[Layer] = []
     warnings: list[str] = []

@@ -30,6 +30,11 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
         raise TrtforgeError(
             f'the report has no precision "{precision}".', nearest(precision, spelled)
         )
+    if precision == "auto":
+        raise TrtforgeError(
+            "auto has no one graph to diagnose.",
+            "Add the precision of its recipe to `precisions`, and diagnose that.",
+        )
     if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):
         raise TrtforgeError(f"{reduce} is not an empty folder.", "Name a new one for --reduce.")
     order = ("failed", "passed", "unsupported")
@@ -46,7 +51,7 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
         cell.settings("validate"), row.batch, cell.dataset, cell.prepared, cell.reference
     )
     if row.fault == "tensorrt":
-        build = cell.settings("build")
+        build = cell.settings("build").engine
         if not (machine := find_machine(build.target.runtime.name)).gpu:
             raise TrtforgeError(
                 f"this fault shows only in the engine, and {machine.no_gpu_reason}",

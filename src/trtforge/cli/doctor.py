@@ -9,7 +9,8 @@ from trtforge.config.params import PRECISIONS
 from trtforge.engine.machine import find_machine, target_for
 from trtforge.engine.support import SHAPES, probe_support
 
-LEVELS = {"full": "builds", "weights": "8-bit weights only", "none": "does not build"}
+BUILT = [precision for precision in PRECISIONS if precision != "auto"]
+LEVELS = {"full": "builds", "weights": "weights only", "none": "does not build"}
 
 
 def doctor(runtime: str) -> None:
@@ -30,11 +31,9 @@ def doctor(runtime: str) -> None:
             "one."
         )
     with ThreadPoolExecutor(2) as pool:
-        supports = pool.map(
-            lambda precision: probe_support(precision, target_for(machine)), PRECISIONS
-        )
+        supports = pool.map(lambda precision: probe_support(precision, target_for(machine)), BUILT)
     lines = [
         [p, *(LEVELS[s.operators[op]] for op in SHAPES)]
-        for p, s in zip(PRECISIONS, supports, strict=True)
+        for p, s in zip(BUILT, supports, strict=True)
     ]
     print(f"\n{tabulate(lines, ['Precision', *SHAPES])}")

@@ -84,6 +84,19 @@ def conformance(
     raise typer.Exit(min(1, conformance(model, operator or [], runtime, jobs, as_json)))
 
 
+@app.command()
+def compare(
+    revision: Annotated[str, Argument(help="A git revision, a DVC experiment or a results file.")],
+    latency_noise: Annotated[
+        float, Option(min=0, help="By how many percent GPU time may grow.")
+    ] = 5.0,
+) -> None:
+    """Set today's results against earlier ones. Exits with 1 on a regression."""
+    from trtforge.cli.compare import compare
+
+    raise typer.Exit(compare(revision, latency_noise / 100))
+
+
 @app.command(hidden=True)
 def stage(script: Path, model: str = "", precision: str = "", batch: int = 0) -> None:
     """Run a stage script. dvc.yaml calls this."""

@@ -54,7 +54,7 @@ def predict(model: str, items: Sequence[str], top: int, as_json: bool) -> None:
     encode(sources[0])  # Loads the processor, which is not part of the time.
     started, predictions = time.perf_counter(), []
     for chunk in chunks(map(encode, sources), row.batch):
-        outputs = run(interface.typed(join(interface.inputs, [s.arrays for s in chunk], row.batch)))
+        outputs = run(join(interface.inputs, [s.arrays for s in chunk], row.batch))
         for sample, own in zip(chunk, split(interface.outputs, outputs, row.batch), strict=False):
             predictions.append({"input": sample.name, **_read(own, info, top)})
     total_ms = (time.perf_counter() - started) * 1000
@@ -84,9 +84,9 @@ def _open(row: Row, manifest: Manifest, cell: Cell) -> tuple[Callable[[Arrays], 
     machine = find_machine(manifest.settings.target.runtime.name)
     if machine.gpu:
         unproved = "" if row.validated_on == "engine" else ", so far validated only by emulation"
-        return open_runner(
-            Path(row.engine or "").parent, manifest
-        ).run, f"{machine.gpu.name} with {row.engine}{unproved}."
+        runner = open_runner(Path(row.engine or "").parent, manifest)
+        where = f"{machine.gpu.name} with {row.engine}{unproved}."
+        return lambda feed: runner.run(manifest.interface.typed(feed)), where
     model = widened(files.load(cell.prepared / files.MODEL))
     session = Session(model, cell.settings("prepare").onnxruntime_ops)
     return session, f"the CPU with ONNX Runtime in fp32, not the engine: {machine.no_gpu_reason}"
@@ -113,8 +113,9 @@ def _encoder(encoder: Encoder, interface: Interface) -> Callable[[Any], Sample]:
 
     def encode(source: Any) -> Sample:
         if isinstance(source, Path):
-            sides = port.shape[1:3] if encoder.preprocessing.channels_last else port.shape[2:]
-            return Sample(encoder.image(open_image(source), *sides), str(source))
+            return Sample(
+                encoder.image(open_image(source), *encoder.sides(port.shape)), str(source)
+            )
         return Sample(
             encoder.text(source["text"], source.get("text_pair") or None, port.max_shape[1]),
             source["text"],

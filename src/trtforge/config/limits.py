@@ -1,6 +1,6 @@
 """The limits that validation applies: defaults per precision, with the user's budgets on top."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trtforge.config.params import Budget
 
@@ -12,9 +12,12 @@ DEFAULTS = {
     "bf16": (5e-2, 0.97),
     "int8": (1e-1, 0.95),
     "fp8": (1e-1, 0.95),
+    "int4": (1e-1, 0.95),
+    "auto": (5e-2, 0.97),
 }
 # A sample, channel or element that is half wrong is wrong at any precision.
 HALF_WRONG = 0.5
+ERRORS = ("relative_error", "worst_sample_error", "worst_channel_error", "worst_element_error")
 
 
 class Limits(BaseModel):
@@ -27,6 +30,8 @@ class Limits(BaseModel):
     max_top1_drop: float = 1.0
     max_top5_drop: float | None = None
     max_metric_drop: float = 0.01
+    min_likely_agreement: float = Field(default=0, exclude=True)
+    """For searches, whose few samples would often pass `min_agreement` by luck."""
 
 
 def limits_for(precision: str, *budgets: Budget) -> Limits:

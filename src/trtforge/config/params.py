@@ -1,5 +1,6 @@
 """The schema of `params.yaml`."""
 
+import json
 import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self, get_args
@@ -18,9 +19,13 @@ from trtforge.errors import nearest
 MAX_CELLS = 1_000
 MAX_BATCH = 65_536
 MAX_SAMPLES = 1_000_000
+MAX_STREAMS = 32
 
-Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4", "auto"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+QUANTIZED = ("int8", "fp8", "int4")
+Rewrite = Literal["layernorm", "gelu", "attention", "tokens", "patches", "stem", "channels"]
+Calibration = Literal["max", "entropy"]
 
 
 def allows_tf32(precision: str) -> bool:
@@ -159,6 +164,24 @@ Task = Literal["classification", "embedding", "other"]
 PrecisionKey = Annotated[Precision, AnyCase]
 
 
+class Recipe(Section):
+    """One way to make an engine: what `auto` searches for."""
+
+    precision: Annotated[Literal["tf32", "fp16", "bf16", "int8", "fp8", "int4"], AnyCase] = "fp16"
+    rewrites: list[Annotated[Rewrite, AnyCase]] = []
+    calibration: Annotated[Calibration, AnyCase] | None = None
+    keep_16bit: Names = []
+    optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
+
+    def __str__(self) -> str:
+        """As it is written in `params.yaml`."""
+        given = self.model_dump(exclude_defaults=True)
+        return json.dumps({"precision": self.precision} | given, ensure_ascii=False)
+
+
+InputType = Literal["float16", "uint8"]
+
+
 class Model(Section):
     source: str
     data: str
@@ -180,6 +203,8 @@ class Model(Section):
     keep_fp32: Names = []
     keep_16bit: Names = []
 
+    recipes: dict[Count, Recipe] = {}
+    input_type: Annotated[InputType, AnyCase] | None = None
     task: Annotated[Task, AnyCase] | None = None
     metric: str | None = None
     accuracy: Budget = Budget()
@@ -197,7 +222,17 @@ class Dataset(Section):
 
 
 class Lower(Section):
-    calibration: Annotated[Literal["max", "entropy"], AnyCase] = "max"
+    calibration: Annotated[Calibration, AnyCase] = "max"
+    repair: bool | None = None
+
+
+class Auto(Section):
+    seconds: Positive = 150
+    precisions: Annotated[
+        list[Annotated[Literal["fp16", "bf16", "int8", "fp8", "int4"], AnyCase]],
+        Field(min_length=1),
+        AfterValidator(_distinct),
+    ] = ["fp16", "bf16", "fp8", "int8"]
 
 
 RuntimeName = Literal["tensorrt", "tensorrt-rtx"]
@@ -219,12 +254,33 @@ class Benchmark(Section):
     warmup_ms: NotNegative = 200
     duration_s: Annotated[float, Field(ge=0, le=600)] = 3
     iterations: Annotated[int, Field(ge=2, le=1_000_000)] = 10
+    streams: Annotated[
+        list[Annotated[int, Field(gt=0, le=MAX_STREAMS)]],
+        Field(min_length=1),
+        AfterValidator(_distinct),
+    ] = [1]
+    cold_l2: bool = False
+    export_times: bool = False
+
+
+class Report(Section):
+    max_p99_ms: Positive | None = None
+    beside: Names = []
 
 
 class Gate(Section):
     require_engine: bool = False
     max_latency_ms: Positive | None = None
     max_engine_mib: Positive | None = None
+    max_relative_error: Positive | None = None
+    min_agreement: Fraction | None = None
+    min_top1: Annotated[float, Field(ge=0, le=100)] | None = None
+    max_top1_drop: NotNegative | None = None
+
+
+class Package(Section):
+    allow_emulated: bool = False
+    triton: bool = True
 
 
 class Params(Section):
@@ -243,10 +299,13 @@ class Params(Section):
     export: Export = Export()
     dataset: Dataset = Dataset()
     lower: Lower = Lower()
+    auto: Auto = Auto()
     build: Build = Build()
     validation: Validate = Field(default=Validate(), alias="validate")
     benchmark: Benchmark = Benchmark()
+    report: Report = Report()
     gate: Gate = Gate()
+    package: Package = Package()
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:

@@ -1,14 +1,22 @@
 """What each stage may know of the parameters. Its cache key holds exactly this."""
 
+from typing import Self
+
 from pydantic import BaseModel
 
 from trtforge.config.limits import Tolerance
 from trtforge.config.params import (
+    Auto,
     Benchmark,
+    Calibration,
     Dataset,
     Gate,
     ImagePreprocess,
+    InputType,
+    Package,
     Range,
+    Recipe,
+    Report,
     RuntimeName,
     Task,
     TorchInput,
@@ -80,9 +88,17 @@ class SupportSettings(BaseModel):
     target: Target
 
 
+class Goal(GraphSettings):
+    """What a search has to meet."""
+
+    tolerance: Tolerance
+    metric: str | None = None
+
+
 class LowerSettings(GraphSettings):
     precision: str
-    calibration: str = "max"
+    calibration: Calibration = "max"
+    repair: Goal | None = None
     keep_fp32: list[str] = []
     keep_16bit: list[str] = []
 
@@ -94,10 +110,29 @@ class BuildSettings(BaseModel):
     batch_range: tuple[int, int] | None = None
     """Set where one engine serves every batch size."""
 
+    def following(self, recipe: Recipe) -> Self:
+        own = recipe.model_dump(include={"optimization_level"}, exclude_none=True)
+        return self.model_copy(update=own)
 
-class ValidateSettings(GraphSettings):
-    tolerance: Tolerance
-    metric: str | None = None
+
+class SearchSettings(BaseModel):
+    lower: LowerSettings
+    goal: Goal
+    auto: Auto = Auto()
+    recipes: dict[int, Recipe] = {}
+    input_type: InputType | None = None
+    gpu: Gpu | None = None
+    code: str = ""
+    """The checksum of the search's code and libraries, and of the user's metric."""
+
+
+class BuildStageSettings(BaseModel):
+    engine: BuildSettings
+    search: SearchSettings | None = None
+    """For `auto`."""
+
+
+class ValidateSettings(Goal):
     always_emulate: bool = False
     gpu: Gpu | None = None
 
@@ -119,6 +154,7 @@ class ReportSettings(BaseModel):
     machine: Machine
     method: Benchmark
     budgets: Gate
+    report: Report
     versions: dict[str, str]
     inputs_digest: str
     """The checksum of every other stage's key, by which a stale report is known."""
@@ -126,3 +162,7 @@ class ReportSettings(BaseModel):
 
 class GateSettings(BaseModel):
     budgets: Gate
+
+
+class PackageSettings(BaseModel):
+    package: Package

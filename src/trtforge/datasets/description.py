@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from trtforge.batching import Input
+from trtforge.batching import Input, Pixels
 from trtforge.config.params import Task
 from trtforge.stored import Document
 
@@ -19,6 +19,9 @@ class CalibrationInfo(Document):
     inputs: dict[str, Input]
     unasked_random: bool = False
     """The samples are random, and the user did not choose them for calibration."""
+    task: Task | None = None
+    classes: list[str] = []
+    pixels: Pixels | None = None
 
 
 class DatasetInfo(Document):
@@ -34,3 +37,5 @@ class DatasetInfo(Document):
     task: Task | None
     classes: list[str]
     notes: list[str]
+    samples_sha256: str = ""
+    """Of the evaluation samples' names and labels."""

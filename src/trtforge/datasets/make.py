@@ -18,6 +18,7 @@ from trtforge.datasets.description import (
     DatasetInfo,
 )
 from trtforge.datasets.kinds import GENERATED, kind_of
+from trtforge.datasets.preprocessing import Encoder
 from trtforge.datasets.reader import Context, Reader
 from trtforge.errors import TrtforgeError
 from trtforge.graph.walk import Declared
@@ -64,7 +65,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         for name, port in context.inputs.items()
     }
     unasked = settings.data == "sample:random" and not settings.calibration_data
-    CalibrationInfo(inputs=inputs, unasked_random=unasked).save(out / CALIBRATION)
+    calibration = CalibrationInfo(inputs=inputs, unasked_random=unasked)
     if reader.preprocessing:
         for folder in (context.export / PROCESSOR, context.scratch / PROCESSOR):
             if folder.exists():
@@ -72,11 +73,17 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
                     folder, out / PREPROCESSING, dirs_exist_ok=True, copy_function=shutil.copyfile
                 )
         reader.preprocessing.save(out / PREPROCESSING)
+        if reader.preprocessing.kind == "image":
+            encoder = Encoder(reader.preprocessing, out / PREPROCESSING)
+            calibration.pixels = encoder.pixels(inputs[reader.preprocessing.inputs[0]].shape)
     notes = [*filter(None, [CAVEATS.get(settings.data)]), *reader.notes, *fitters["opt"].notes]
     if settings.calibration_data == "sample:random":
         notes.append("Calibration used RANDOM data.")
     labelled = next(iter(SampleSet(out / EVALUATION))).label is not None
     implied: Task | None = "classification" if labelled and not settings.has_metric else None
+    calibration.task = settings.task or context.info.task or implied
+    calibration.classes = [names[0] for names in reader.classes or context.classes]
+    calibration.save(out / CALIBRATION)
     return DatasetInfo(
         data=settings.data,
         inputs=inputs,
@@ -84,9 +91,10 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         evaluation_samples=len(picks),
         calibration_samples=len(calibration_picks),
         labelled=labelled,
-        task=settings.task or context.info.task or implied,
-        classes=[names[0] for names in reader.classes or context.classes],
+        task=calibration.task,
+        classes=calibration.classes,
         notes=notes,
+        samples_sha256=SampleSet(out / EVALUATION).index_sha256(),
     )
 
 

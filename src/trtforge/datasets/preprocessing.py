@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from PIL import Image, ImageOps
 
+from trtforge.batching import Pixels
 from trtforge.config.params import ImagePreprocess
 from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.inputs import existing_file
 from trtforge.stored import Document
-from trtforge.tensors import Array, Arrays
+from trtforge.tensors import Array, Arrays, Shape
 
 Sizes = Mapping[tuple[str, int], int]
 MAX_PIXELS = 250_000_000
@@ -45,6 +46,25 @@ class Encoder:
             array = _normalized(_resized(picture, height, width, how.image), how.image)
             array = (array if how.channels_last else array.transpose(2, 0, 1))[None]
         return {how.inputs[0]: array}
+
+    def sides(self, shape: Shape) -> Shape:
+        """The height and width in an input's shape."""
+        return shape[1:3] if self.preprocessing.channels_last else shape[2:]
+
+    def pixels(self, shape: Shape) -> Pixels:
+        """How raw pixels map to the input, found from a black picture and a white one."""
+        last, (height, width) = self.preprocessing.channels_last, self.sides(shape)
+        middle = np.s_[0, height // 2, width // 2] if last else np.s_[0, :, height // 2, width // 2]
+        black, white = (
+            array[middle]
+            for colour in ("black", "white")
+            for array in self.image(
+                Image.new("RGB", (width, height), colour), height, width
+            ).values()
+        )
+        return Pixels(
+            gain=((white - black) / 255).tolist(), offset=black.tolist(), channels_last=last
+        )
 
     def text(self, text: str, pair: str | None, length: int) -> Arrays:
         encoded = self._processor(

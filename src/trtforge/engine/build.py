@@ -8,16 +8,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtforge import cache
+from pydantic import BaseModel
+
+from trtforge import cache, tensors
 from trtforge.batching import Interface
 from trtforge.config.settings import BuildSettings
 from trtforge.engine import runtime
+from trtforge.engine.manifest import Tensor
 from trtforge.engine.network import parse, suspects
 from trtforge.errors import UnsupportedError, explained
 from trtforge.isolation import CrashError, isolated
 from trtforge.tensors import Shape
 
 Shapes = Mapping[str, tuple[Shape, Shape, Shape]]
+
+
+class Built(BaseModel):
+    seconds: float
+    outputs: dict[str, Tensor]
 
 
 def shapes_for(
@@ -36,8 +44,8 @@ def shapes_for(
 
 def build_safely(
     file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
-) -> float:
-    """Build in a process of its own, and return the seconds taken.
+) -> Built:
+    """Build in a process of its own.
 
     A builder that crashes twice will crash again, so that is a result and not a passing fault.
     """
@@ -55,22 +63,26 @@ def build_safely(
 
 def _build_to_file(
     file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
-) -> float:
+) -> Built:
     if settings.target.gpu is None:
         # A portable engine needs no GPU, so it is the same whichever machine builds it.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     runtime.load(settings.target.runtime.name)
     start = time.perf_counter()
-    serialized = build(file, shapes, settings, tf32, progress=sys.stdout.isatty())
+    serialized, outputs = _build(file, shapes, settings, tf32, sys.stdout.isatty())
     seconds = time.perf_counter() - start
     out.write_bytes(serialized)
-    return seconds
+    return Built(seconds=seconds, outputs=outputs)
 
 
-def build(
-    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True, progress: bool = False
-) -> Any:
+def build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True) -> Any:
     """The serialized engine. An axis whose min and max are equal is static in it."""
+    return _build(file, shapes, settings, tf32, progress=False)[0]
+
+
+def _build(
+    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, progress: bool
+) -> tuple[Any, dict[str, Tensor]]:
     runtime.commit_process(settings.target.runtime, tf32)
     tensorrt = runtime.load(settings.target.runtime.name)
     import polygraphy.config
@@ -103,10 +115,14 @@ def build(
     tensorrt.errors.clear()
     with _timing_cache(config, settings), _progress(api, config, progress):
         try:
-            return engine_bytes_from_network((builder, network, parser), config)
+            serialized = engine_bytes_from_network((builder, network, parser), config)
         except PolygraphyException:
             what = f"{settings.target.runtime} cannot build the engine."
             raise tensorrt.failure(" ".join([what, *suspects(file)])) from None
+    return serialized, {
+        out.name: Tensor(dtype=tensors.from_tensorrt(out.dtype.name).name, shape=tuple(out.shape))
+        for out in map(network.get_output, range(network.num_outputs))
+    }
 
 
 @contextmanager

@@ -162,6 +162,11 @@ class Stream:
         return Graph(captured) if done and status == driver.CUresult.CUDA_SUCCESS else None
 
 
+def l2_bytes() -> int:
+    size = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+    return check(driver.cuDeviceGetAttribute(size, check(driver.cuDeviceGet(DEVICE))))
+
+
 def free_bytes() -> int:
     activate()
     return check(driver.cuMemGetInfo())

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from trtforge.engine import cuda, runtime
+from trtforge.engine import cuda, integrity, runtime
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.plan import Plan
 from trtforge.engine.rows import check_feed, run_in_batches
@@ -48,7 +48,7 @@ class Engine:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Load a `model.engine` file, or the folder that holds it."""
+        """Load a bundle, a `model.engine` file, or the folder that holds one."""
         path = Path(path)
         folder = path if path.is_dir() else path.parent
         if not path.exists():
@@ -60,6 +60,7 @@ class Engine:
                 f"{path} is not a {ENGINE} with its {Manifest.FILE} beside it.",
                 "Copy the engine's whole folder, and keep the names in it.",
             )
+        integrity.check_bundle(folder)
         manifest = Manifest.load(folder)
         return cls(open_runner(folder, manifest), manifest)
 

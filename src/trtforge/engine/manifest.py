@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import ClassVar
 
+from pydantic import BaseModel
+
 from trtforge.batching import Interface
+from trtforge.config.params import Recipe
 from trtforge.config.settings import BuildSettings, Gpu, Runtime
 from trtforge.errors import TrtforgeError, explained
 from trtforge.stored import Document, sha256
@@ -11,6 +14,12 @@ from trtforge.tensors import Shape
 
 ENGINE = "model.engine"
 REBUILD = "Run `dvc repro` on this machine to build it again."
+
+
+class Tensor(BaseModel):
+    dtype: str
+    shape: Shape
+    """With -1 for a size that varies."""
 
 
 class Manifest(Document):
@@ -23,6 +32,9 @@ class Manifest(Document):
     batch_range: tuple[int, int]
     shapes: dict[str, tuple[Shape, Shape, Shape]]
     """Each input's min, opt and max shape."""
+    outputs: dict[str, Tensor] = {}
+    recipe: Recipe | None = None
+    """What `auto` chose."""
     tf32: bool = True
     """Whether products of fp32 tensors may round their operands to TF32."""
     environment: dict[str, str] = {}

@@ -62,6 +62,15 @@ class Runner:
             for buffer in self.outputs.values():
                 self.stream.fill(buffer.device, poison)
         self.launch(transfers=True)
+        return self._outputs_on_host()
+
+    def fetch(self) -> Arrays:
+        """The outputs of the last launch that had no transfers."""
+        for buffer in self.outputs.values():
+            self.stream.copy(buffer.host.address, buffer.device.address, buffer.size)
+        return self._outputs_on_host()
+
+    def _outputs_on_host(self) -> Arrays:
         self.stream.wait()
         return {
             name: tensors.read_device_bytes(buffer.host.bytes, buffer.dtype, buffer.shape)

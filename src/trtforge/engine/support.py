@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import ClassVar
 
+import ml_dtypes
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
@@ -19,15 +20,22 @@ SHAPES = {"Conv": ((2, 32, 8, 8), (32, 32, 3, 3)), "MatMul": ((32, 64), (64, 64)
 
 
 class Support(Document):
-    """Per operator: `full`, `weights` (8-bit weights with 16-bit activations) or `none`."""
+    """Per operator: `full`, `weights` (quantised weights with 16-bit activations) or `none`."""
 
     FILE: ClassVar[str] = "support.json"
 
-    operators: dict[str, str]
+    operators: dict[str, str] = {}
+    others: dict[str, dict[str, str]] = {}
+    """For `auto`, the same for each quantised precision."""
 
 
 def probe_support(precision: str, target: Target) -> Support:
     def level(operator: str) -> str:
+        if precision == "int4":
+            builds = operator == "MatMul" and _builds(
+                tiny_graph(operator, precision), operator, target
+            )
+            return "weights" if builds else "none"
         if _builds(tiny_graph(operator, precision), operator, target):
             return "full"
         if precision in EIGHT_BIT and _builds(
@@ -56,6 +64,16 @@ def tiny_graph(operator: str, precision: str, activations: bool = True) -> Model
             nodes.append(
                 helper.make_node("DequantizeLinear", [f"{name}_q", "scale", "zero"], [f"{name}_dq"])
             )
+    if precision == "int4":
+        constants = [
+            numpy_helper.from_array(weights.astype(ml_dtypes.int4), "packed"),
+            numpy_helper.from_array(np.ones_like(weights[:1]), "scale"),
+        ]
+        nodes.append(
+            helper.make_node(
+                "DequantizeLinear", ["packed", "scale"], ["w"], axis=0, block_size=len(weights)
+            )
+        )
     nodes.append(helper.make_node(operator, operands, ["y"]))
     x = helper.make_tensor_value_info("x", kind, data_shape)
     y = helper.make_tensor_value_info("y", kind, None)

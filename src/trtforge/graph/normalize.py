@@ -77,6 +77,13 @@ def with_opset(model: ModelProto, version: int) -> ModelProto:
         return files.with_weights(onnx.version_converter.convert_version(bare, version), large)
 
 
+def at_least_opset(model: ModelProto, version: int) -> ModelProto:
+    """A copy, converted if it is older."""
+    newer = with_opset(model, version) if opset(model) < version else edit.copy(model)
+    newer.ir_version = max(newer.ir_version, files.NEWEST_IR)
+    return newer
+
+
 def refuse_randomness(model: ModelProto) -> None:
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in nodes(model.graph):

@@ -9,12 +9,14 @@ from itertools import islice
 from onnx import ModelProto, NodeProto
 
 from trtforge.batching import Interface, chunks, join
-from trtforge.config.params import allows_tf32
+from trtforge.config.params import QUANTIZED, Calibration, allows_tf32
 from trtforge.config.settings import LowerSettings
+from trtforge.datasets.description import CalibrationInfo
 from trtforge.errors import TrtforgeError, UnsupportedError, listed, nearest
 from trtforge.graph import edit
 from trtforge.graph.normalize import tidied
 from trtforge.precision import hazards, modelopt
+from trtforge.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.precision.masks import FILL, with_small_fills
 from trtforge.precision.quantizers import (
     integer_products,
@@ -28,7 +30,6 @@ from trtforge.precision.shares import Shares, count_multiply_adds, measure_share
 from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
-EIGHT_BIT = ("int8", "fp8")
 # ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
 CALIBRATION_BATCH = 2
 FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
@@ -58,8 +59,8 @@ class Lowering:
         self.precision = settings.precision
         self.half = "bf16" if self.precision == "bf16" else "fp16"
         self.tf32 = allows_tf32(self.precision)
-        self.kept_fp32 = self._matching("keep_fp32", settings.keep_fp32)
-        self.kept_16bit = self._matching("keep_16bit", settings.keep_16bit)
+        self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
+        self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
 
     def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
         """Lower all but the nodes that the settings and the arguments keep."""
@@ -84,6 +85,10 @@ class Lowering:
                 *notes,
             )
         return Lowered(model, shares, notes)
+
+    def calibrated_by(self, method: Calibration) -> "Lowering":
+        settings = self.settings.model_copy(update={"calibration": method})
+        return Lowering(self.source, self.interface, self.calibration, settings, self.support)
 
     def feeds(self) -> Iterator[Arrays]:
         batch = self.interface.only_batch or CALIBRATION_BATCH
@@ -112,6 +117,16 @@ class Lowering:
     def quantized(self) -> tuple[ModelProto, list[str]]:
         """The fp32 graph with every Q/DQ pair that this runtime builds, and notes on the rest."""
         source = self.unmasked[0]
+        if self.precision == "int4":
+            if self.support.get("MatMul") == "none":
+                return source, ["This TensorRT has no int4 MatMul."]
+            what = f"the weights of matrix products that sum over a multiple of {BLOCKS[-1]} values"
+            return tidied(with_int4_weights(source)), [f"int4 holds {what}. They multiply in fp16."]
+        if CalibrationInfo.load(self.calibration.folder).unasked_random:
+            raise UnsupportedError(
+                f"{self.precision} needs calibration, and random data gives wrong scales.",
+                "Give real `data`, or set `calibration_data: sample:random` to measure speed only.",
+            )
         model = tidied(
             modelopt.to_eight_bits(source, self.precision, self.settings.calibration, self.feeds)
         )
@@ -158,7 +173,7 @@ class Lowering:
                 f"Kept in fp32, as {self.half} cannot hold them: {listed(self.out_of_range)}."
             )
         full = {*keep_fp32, *self.out_of_range}
-        if self.precision in EIGHT_BIT:
+        if self.precision in QUANTIZED:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
             notes += said
@@ -166,7 +181,7 @@ class Lowering:
         full.update(hazards.never_lowered(model))
         return tidied(modelopt.to_half(model, self.half, full)), notes
 
-    def _matching(self, key: str, patterns: Sequence[str]) -> list[str]:
+    def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
         names = [node.name for node in self.source.graph.node]
         matched = []
         for pattern in patterns:

@@ -4,13 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto
 from pydantic import BaseModel
 
 from trtforge.graph import edit
-from trtforge.graph.session import Session
+from trtforge.graph.observe import shapes_of
 from trtforge.graph.walk import activations, attribute, graphs, nodes
-from trtforge.graph.widen import widened
 from trtforge.precision.emulate import TENSOR_CORE_OPS
 from trtforge.precision.quantizers import TYPE_NAMES
 from trtforge.tensors import Arrays, Shape
@@ -42,11 +41,7 @@ def count_multiply_adds(
     names = {name for node in counted for name in (*node.input[:3], node.output[0]) if name}
     if not names:
         return {}
-    probe = widened(model)
-    probe.graph.node.extend(helper.make_node("Shape", [n], [f"{n}/shape"]) for n in names)
-    edit.add_outputs(probe, (f"{name}/shape" for name in names))
-    outputs = Session(probe, libraries)(feed)
-    shapes = {name: tuple(outputs[f"{name}/shape"].tolist()) for name in names}
+    shapes = shapes_of(model, names, feed, libraries)
     return {node.name: _multiply_adds(node, shapes) for node in counted}
 
 

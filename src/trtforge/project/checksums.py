@@ -11,7 +11,6 @@ from pathlib import Path
 
 from trtforge import cache
 from trtforge.inputs import files_under
-from trtforge.stored import sha256
 
 # A file changed this recently could change again with no new time stamp.
 SETTLED_NS = 2 * 10**9
@@ -20,8 +19,8 @@ SETTLED_NS = 2 * 10**9
 class Checksums:
     """Remembers each file's checksum under its inode, size and change time."""
 
-    def __init__(self) -> None:
-        self._slot = str(Path.cwd())
+    def __init__(self, algorithm: str = "sha256") -> None:
+        self._algorithm, self._slot = algorithm, [str(Path.cwd()), algorithm]
         self._known: dict[str, str] = json.loads(cache.read("checksums", self._slot) or "{}")
         self._used: dict[str, str] = {}
 
@@ -35,16 +34,18 @@ class Checksums:
     def _tree(self, root: Path) -> str:
         total = hashlib.sha256()
         for file in files_under(root):
-            total.update(json.dumps([str(file.relative_to(root)), self._file(file)]).encode())
+            total.update(json.dumps([str(file.relative_to(root)), self.file(file)]).encode())
         return total.hexdigest()
 
-    def _file(self, file: Path) -> str:
+    def file(self, file: Path) -> str:
         if not file.is_file():  # A broken link, which the stage that reads it reports.
             return ""
         status = file.stat()
         times = (status.st_mtime_ns, status.st_ctime_ns)
         stamp = str((status.st_dev, status.st_ino, status.st_size, *times))
-        checksum = self._known.get(stamp) or sha256(file)
+        if not (checksum := self._known.get(stamp)):
+            with file.open("rb") as stream:
+                checksum = hashlib.file_digest(stream, self._algorithm).hexdigest()
         if time.time_ns() - status.st_ctime_ns > SETTLED_NS:
             self._used[stamp] = checksum
         return checksum

@@ -1,7 +1,9 @@
 """The results of a project's last `dvc repro`, for the commands that build on them."""
 
+from trtforge.config.load import load_params
 from trtforge.errors import TrtforgeError, nearest
-from trtforge.project.layout import PARAMS, REPORTS
+from trtforge.project.keys import all_keys
+from trtforge.project.layout import PARAMS, REPORTS, Cell
 from trtforge.report.results import Results, Row
 
 
@@ -10,6 +12,16 @@ def current_results() -> Results:
         where = "" if PARAMS.exists() else " in a project's folder, and then this command there"
         raise TrtforgeError("there is no current report here.", f"Run `dvc repro`{where}.")
     return Results.load(REPORTS)
+
+
+def check_up_to_date(results: Results) -> None:
+    """Refuse a report whose parameters, model, data or code have changed since."""
+    key = all_keys(load_params(PARAMS), results.machine)[Cell().key("report")]
+    if key["settings"]["inputs_digest"] != results.inputs_digest:
+        raise TrtforgeError(
+            "the report is older than the parameters, a model, its data or a library.",
+            "Run `dvc repro` first.",
+        )
 
 
 def rows_of(results: Results, model: str) -> list[Row]:

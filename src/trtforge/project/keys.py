@@ -13,19 +13,22 @@ import trtforge
 from trtforge import usercode
 from trtforge.config import settings as s
 from trtforge.config.limits import Tolerance, limits_for
-from trtforge.config.params import Budget, Model, Params
+from trtforge.config.params import QUANTIZED, Benchmark, Budget, Model, Params
 from trtforge.datasets import kinds as data_kinds
 from trtforge.engine.machine import target_for
 from trtforge.errors import TrtforgeError
 from trtforge.inputs import existing, existing_file
 from trtforge.project.checksums import Checksums, imported_files
 from trtforge.project.layout import Cell
+from trtforge.project.revisions import stored_results
 from trtforge.sources import kinds as source_kinds
 from trtforge.stored import digest, sha256
 
 Key = tuple[Path, dict[str, Any]]
 LIBRARY = Path(trtforge.__file__).parent
 GRAPHS = ("onnx", "onnx-ir", "onnxruntime")
+LOWERING = (*GRAPHS, "nvidia-modelopt")
+SEARCHING = (*LOWERING, "polygraphy")
 FRAMEWORKS = {"timm": ("timm",), "hf": ("transformers",), "keras": ("keras",)}
 DECODERS = {"photos": ("scikit-image", "pillow"), "images": ("pillow",), "random": ("numpy",)}
 REPORTED = ("trtforge", "polygraphy", "nvidia-modelopt", "onnx", "onnxruntime", "torch")
@@ -48,6 +51,9 @@ def all_keys(params: Params, machine: s.Machine) -> dict[Path, dict[str, Any]]:
         _key("benchmark", Cell(), s.BenchmarkSettings(method=params.benchmark, gpu=machine.gpu))
     ]
     keys |= [_key("gate", Cell(), s.GateSettings(budgets=params.gate))]
+    keys |= [_key("package", Cell(), s.PackageSettings(package=params.package))]
+    beside = {name: digest(stored_results(name).model_dump_json()) for name in params.report.beside}
+    inputs = [params.batch_sizes, params.report.model_dump(), beside]
     report = s.ReportSettings(
         models=list(params.models),
         precisions=params.precisions,
@@ -55,8 +61,9 @@ def all_keys(params: Params, machine: s.Machine) -> dict[Path, dict[str, Any]]:
         machine=machine,
         method=params.benchmark,
         budgets=params.gate,
+        report=params.report,
         versions=_versions(REPORTED),
-        inputs_digest=digest([params.batch_sizes, {str(path): key for path, key in keys.items()}]),
+        inputs_digest=digest([inputs, {str(path): key for path, key in keys.items()}]),
     )
     return keys | dict([_key("report", Cell(), report)])
 
@@ -75,13 +82,18 @@ class _ModelKeys:
         self.graph: dict[str, Any] = {"onnxruntime_ops": list(self.ort_ops)}
 
     def all(self) -> Iterator[Key]:
+        if self.model.input_type and "auto" not in map(str.lower, self.params.precisions):
+            raise TrtforgeError(
+                "`input_type` applies only to the precision auto.", "Add auto to `precisions`."
+            )
         yield self._export()
         yield _key("check", self.cell, self.target, GRAPHS, self.plugins)
         yield self._dataset()
         for stage in ("prepare", "reference"):
             yield _key(stage, self.cell, s.GraphSettings(**self.graph), GRAPHS, self.ort_ops)
+        method = self.params.benchmark.model_dump(include={"warmup_ms", "duration_s", "iterations"})
         baseline = s.BaselineSettings(
-            **self.graph, method=self.params.benchmark, cpu=self.machine.cpu
+            **self.graph, method=Benchmark(**method), cpu=self.machine.cpu
         )
         yield _key("baseline", self.cell, baseline, GRAPHS, self.ort_ops)
         for precision in self.params.precisions:
@@ -147,38 +159,59 @@ class _ModelKeys:
 
     def _precision(self, cell: Cell, precision: str) -> Iterator[Key]:
         model, params = self.model, self.params
+        shared = {str(key): budget for key, budget in params.validation.tolerances.items()}
+        budgets = (shared.get(precision, Budget()), model.accuracy)
+        tolerance = Tolerance(
+            default=limits_for(precision, *budgets),
+            outputs={n: limits_for(precision, *budgets, own) for n, own in model.outputs.items()},
+        )
+        read = self.ort_ops | (self._code(model.metric) if model.metric else {})
+        validate = s.ValidateSettings(
+            **self.graph,
+            tolerance=tolerance,
+            metric=model.metric,
+            always_emulate=params.validation.always_emulate,
+            gpu=self.machine.gpu,
+        )
+        yield _key("validate", cell, validate, ("polygraphy", "onnxruntime"), read)
+
+        # A user's metric finds its truth by the samples' names, which it knows only for `data`.
+        metric = None if model.calibration_data else model.metric
+        goal = s.Goal(**self.graph, tolerance=tolerance, metric=metric)
         lower = s.LowerSettings(**self.graph, precision=precision)
         if precision not in ("fp32", "tf32"):
             lower.keep_fp32 = model.keep_fp32
-        if precision not in ("fp32", "tf32", "fp16", "bf16"):
+        if precision in (*QUANTIZED, "auto"):
             lower.keep_16bit, lower.calibration = model.keep_16bit, params.lower.calibration
-        yield _key("lower", cell, lower, (*GRAPHS, "nvidia-modelopt"), self.ort_ops)
+        has_budget = any(each != Budget() for each in (*budgets, *model.outputs.values()))
+        repairs = has_budget if params.lower.repair is None else params.lower.repair
+        if precision in QUANTIZED and repairs:
+            lower.repair = goal
+            yield _key("lower", cell, lower, SEARCHING, read, also_runs="repair")
+        else:
+            yield _key("lower", cell, lower, LOWERING, self.ort_ops)
 
         sizes = (min(params.batch_sizes), max(params.batch_sizes))
-        build = s.BuildSettings(
+        engine = s.BuildSettings(
             target=self.target,
             optimization_level=params.build.optimization_level,
             workspace_mib=params.build.workspace_mib,
             batch_range=sizes if params.build.profile == "dynamic" else None,
         )
+        build = s.BuildStageSettings(engine=engine)
+        if precision == "auto":
+            build.search = s.SearchSettings(
+                lower=lower,
+                goal=goal,
+                auto=params.auto,
+                recipes=model.recipes,
+                input_type=model.input_type,
+                gpu=self.machine.gpu,
+            )
+            if model.recipes.keys() >= set(params.batch_sizes):
+                build.search.gpu = None  # With nothing to search for, any machine can build it.
+            build.search.code = digest([_stage_code("tune"), _versions(SEARCHING), read])
         yield _key("build", cell, build, ("polygraphy",), self.plugins)
-
-        shared = {str(key): budget for key, budget in params.validation.tolerances.items()}
-        budgets = (shared.get(precision, Budget()), model.accuracy)
-        validate = s.ValidateSettings(
-            **self.graph,
-            tolerance=Tolerance(
-                default=limits_for(precision, *budgets),
-                outputs={
-                    n: limits_for(precision, *budgets, own) for n, own in model.outputs.items()
-                },
-            ),
-            metric=model.metric,
-            always_emulate=params.validation.always_emulate,
-            gpu=self.machine.gpu,
-        )
-        read = self.ort_ops | (self._code(model.metric) if model.metric else {})
-        yield _key("validate", cell, validate, ("polygraphy", "onnxruntime"), read)
 
     def _code(self, reference: str) -> dict[str, str]:
         """The user's function: its module, those beside it that it imports, and `depends_on`."""
@@ -211,10 +244,11 @@ def _key(
     settings: BaseModel,
     libraries: Iterable[str] = (),
     files: dict[str, str] | None = None,
+    also_runs: str = "",
 ) -> Key:
     return cell.key(stage), {
         "settings": settings.model_dump(mode="json"),
-        "code": _stage_code(stage),
+        "code": [_stage_code(step) for step in (stage, also_runs) if step],
         "versions": _versions(tuple(libraries)),
         "files": files or {},
     }

@@ -19,7 +19,11 @@ MODELS = Path("models")
 REPORTS = Path("reports")
 KEYS = MODELS / "keys"
 SCRATCH = MODELS / ".scratch"
-REPORT_FILES = ("report.html", "report.md", "results.csv", "metrics.json", "results.json")
+PACKAGE = MODELS / "package"
+# results.json is last, because its presence says that the others are whole.
+REPORT_FILES = (
+    "report.html", "report.md", "results.csv", "metrics.json", "junit.xml", "results.json",
+)  # fmt: skip
 
 # Each stage's settings, and which parts of a cell they vary with.
 STAGES: dict[str, tuple[type[BaseModel], tuple[str, ...]]] = {
@@ -31,11 +35,12 @@ STAGES: dict[str, tuple[type[BaseModel], tuple[str, ...]]] = {
     "baseline": (settings.BaselineSettings, ("model",)),
     "support": (settings.SupportSettings, ("precision",)),
     "lower": (settings.LowerSettings, ("model", "precision")),
-    "build": (settings.BuildSettings, ("model", "precision")),
+    "build": (settings.BuildStageSettings, ("model", "precision")),
     "validate": (settings.ValidateSettings, ("model", "precision")),
     "benchmark": (settings.BenchmarkSettings, ()),
     "report": (settings.ReportSettings, ()),
     "gate": (settings.GateSettings, ()),
+    "package": (settings.PackageSettings, ()),
 }
 
 
@@ -67,6 +72,7 @@ class Cell:
         partial.mkdir()
         yield partial
         if folder == REPORTS:
+            shutil.rmtree(PACKAGE, ignore_errors=True)  # It was made from the last report.
             folder.mkdir(exist_ok=True)
             for name in REPORT_FILES:
                 shutil.move(partial / name, folder / name)
@@ -131,6 +137,18 @@ class Cell:
     @property
     def reports(self) -> Path:
         return REPORTS
+
+    @property
+    def history(self) -> Path:
+        return REPORTS / "history.csv"
+
+    @property
+    def gate(self) -> Path:
+        return MODELS / "gate"
+
+    @property
+    def package(self) -> Path:
+        return PACKAGE
 
     @property
     def _path(self) -> Path:

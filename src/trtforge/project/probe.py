@@ -7,8 +7,9 @@ from pathlib import Path
 
 from trtforge.config.load import load_params
 from trtforge.engine.machine import find_machine
+from trtforge.project.healing import drop_damaged_artifacts
 from trtforge.project.keys import all_keys
-from trtforge.project.layout import KEYS, PARAMS, REPORT_FILES, REPORTS, SCRATCH, Cell
+from trtforge.project.layout import KEYS, PACKAGE, PARAMS, REPORT_FILES, REPORTS, SCRATCH, Cell
 
 STALE = REPORTS / "stale"
 
@@ -17,6 +18,7 @@ def run(cell: Cell) -> None:
     current = None
     try:
         _clear_abandoned_scratch()
+        drop_damaged_artifacts()
         params = load_params(PARAMS)
         machine = find_machine(params.build.runtime)
         keys = all_keys(params, machine)
@@ -39,7 +41,8 @@ def _retire_report_unless(current: str | None) -> None:
     results = REPORTS / "results.json"
     if current and results.exists() and current.encode() in results.read_bytes():
         return
-    for name in REPORT_FILES:
+    shutil.rmtree(PACKAGE, ignore_errors=True)
+    for name in reversed(REPORT_FILES):
         if (REPORTS / name).exists():
             STALE.mkdir(exist_ok=True)
             (REPORTS / name).replace(STALE / name)

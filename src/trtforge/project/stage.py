@@ -10,11 +10,13 @@ from trtforge.errors import TrtforgeError
 from trtforge.inputs import existing_file
 from trtforge.isolation import die_with_parent
 from trtforge.project.layout import Cell, scratch
+from trtforge.project.owner import claim_project
 
 
 def run_stage(script: Path, cell: Cell) -> None:
     """Call the script's `main(cell)`."""
     die_with_parent()  # Killing DVC would leave this process writing under the next run.
+    claim_project()
     shutil.rmtree(scratch())
     folder = scratch()
     tempfile.tempdir = str(folder)

@@ -10,7 +10,7 @@ from trtforge.report.results import Results, Row
 # Okabe and Ito's colours, which stay apart for colour-blind readers and on dark backgrounds.
 COLOURS = {
     "fp32": "#8a8f98", "tf32": "#56b4e9", "fp16": "#0072b2", "bf16": "#009e73",
-    "int8": "#e69f00", "fp8": "#d55e00",
+    "int8": "#e69f00", "fp8": "#d55e00", "int4": "#b8a900",
 }  # fmt: skip
 OTHER = "#cc79a7"
 FLOOR = 1e-7  # A log axis has no place for zero.

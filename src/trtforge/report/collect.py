@@ -5,19 +5,17 @@ from itertools import product
 from pathlib import Path
 from typing import Protocol
 
-from trtforge.benchmark.statistics import Layer, Timing
+from trtforge.benchmark.statistics import NOISE, Layer, Timing
 from trtforge.config.params import Gate
 from trtforge.config.settings import ReportSettings
 from trtforge.engine.manifest import ENGINE
 from trtforge.errors import TrtforgeError
 from trtforge.report.gate import over_budget
-from trtforge.report.results import Baseline, ModelSummary, Results, Row
+from trtforge.report.results import Baseline, ModelSummary, Results, Row, Serving
 from trtforge.validate.verdict import Validation
 
-# Timings this close are a tie, which the more accurate engine wins.
-NOISE = 0.01
 # With nothing timed: 16 bits are reliably faster than 32, and 8 bits often are not.
-LIKELY_FASTEST = ("fp16", "bf16", "tf32", "fp32", "int8", "fp8")
+LIKELY_FASTEST = ("fp16", "auto", "bf16", "tf32", "fp32", "int8", "fp8", "int4")
 
 
 class CellFolders(Protocol):
@@ -37,6 +35,7 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         results=[],
         machine=settings.machine,
         method=settings.method,
+        max_p99_ms=settings.report.max_p99_ms,
         versions=settings.versions,
         inputs_digest=settings.inputs_digest,
     )
@@ -54,10 +53,14 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
     for rows in results.groups().values():
         if best := recommend(rows, settings.budgets):
             best.recommended = True
+    for model, summary in results.models.items():
+        chosen = [row for row in results.results if row.model == model and row.recommended]
+        summary.serving = most_throughput(chosen, results.max_p99_ms)
     return results
 
 
 def recommend(rows: Sequence[Row], budgets: Gate) -> Row | None:
+    """The fastest that passed within the budgets. The more accurate wins a tie."""
     passed = [row for row in rows if row.status == "passed" and not over_budget(row, budgets)]
     timed = [(row.latency_ms.median, row) for row in passed if row.latency_ms]
     if not timed:
@@ -65,6 +68,28 @@ def recommend(rows: Sequence[Row], budgets: Gate) -> Row | None:
     fastest = min(median for median, _ in timed)
     tied = [row for median, row in timed if median <= fastest * (1 + NOISE)]
     return min(tied, key=lambda row: (row.accuracy and row.accuracy.relative_error) or 0)
+
+
+def most_throughput(rows: Sequence[Row], max_p99_ms: float | None) -> Serving | None:
+    """The batch size and stream count within the limit. The lower p99 wins a tie."""
+    ways = [
+        Serving(
+            precision=row.precision,
+            batch=row.batch,
+            streams=streams,
+            samples_per_second=rate,
+            p99_ms=latency.p99,
+        )
+        for row in rows
+        for streams, rate, latency in [
+            (1, row.samples_per_second, row.latency_ms),
+            *((each.streams, each.samples_per_second, each.latency_ms) for each in row.streams),
+        ]
+        if rate and latency and (max_p99_ms is None or latency.p99 <= max_p99_ms)
+    ]
+    most = max((way.samples_per_second for way in ways), default=0)
+    tied = [way for way in ways if way.samples_per_second * (1 + NOISE) >= most]
+    return min(tied, key=lambda way: way.p99_ms, default=None)
 
 
 def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Row:
@@ -90,6 +115,10 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         latency_ms=timing.latency_ms,
         end_to_end_ms=timing.end_to_end_ms,
         samples_per_second=timing.samples_per_second,
+        streams=timing.streams,
+        conditions=timing.conditions,
+        recipe=manifest.recipe,
+        trials=validation.attempts,
         device_memory_bytes=timing.device_memory_bytes,
         load_seconds=timing.load_seconds,
         multiply_add_share=validation.shares.multiply_adds,
@@ -111,6 +140,7 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
 def _summarize(models: dict[str, ModelSummary], name: str, validation: Validation) -> None:
     data = validation.dataset
     summary = ModelSummary(**{**dict(data), "notes": validation.model_notes})
+    summary.source_sha256 = validation.source_sha256
     names = models.setdefault(name, summary).class_names
     for sample in validation.accuracy.changed if validation.accuracy and data.classes else ():
         for number in (sample.label, sample.reference, sample.actual):

@@ -8,18 +8,21 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from trtforge.report import words
+from trtforge.report.beside import Others, side_by_side
 from trtforge.report.charts import charts
 from trtforge.report.results import Results
 
 
-def write_markdown(results: Results, file: Path) -> None:
+def write_markdown(results: Results, file: Path, beside: Others = ()) -> None:
     environment = _environment(autoescape=False, finalize=_markdown_text)
-    file.write_text(environment.get_template("report.md").render(results=results), "utf-8")
+    text = environment.get_template("report.md").render(results=results, beside=beside)
+    file.write_text(text, "utf-8")
 
 
-def write_html(results: Results, file: Path) -> None:
+def write_html(results: Results, file: Path, beside: Others = ()) -> None:
     template = _environment(autoescape=True).get_template("report.html")
-    file.write_text(template.render(results=results, charts=charts, plotly=get_plotlyjs()), "utf-8")
+    text = template.render(results=results, beside=beside, charts=charts, plotly=get_plotlyjs())
+    file.write_text(text, "utf-8")
 
 
 def _environment(**options: Any) -> Environment:
@@ -31,7 +34,7 @@ def _environment(**options: Any) -> Environment:
         keep_trailing_newline=True,
         **options,
     )
-    environment.globals["words"] = words
+    environment.globals |= {"words": words, "side_by_side": side_by_side}
     return environment
 
 

@@ -4,9 +4,10 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from trtforge.benchmark.statistics import Latency, Layer
-from trtforge.config.params import Benchmark, Task
+from trtforge.benchmark.statistics import Conditions, Latency, Layer, Throughput
+from trtforge.config.params import Benchmark, Recipe, Task
 from trtforge.config.settings import Machine
+from trtforge.search.record import Attempt
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy
 
@@ -26,6 +27,9 @@ class Row(BaseModel):
     latency_ms: Latency | None = None
     end_to_end_ms: Latency | None = None
     samples_per_second: float | None = None
+    streams: list[Throughput] = []
+    """With more than one at once."""
+    conditions: Conditions | None = None
     device_memory_bytes: int | None = None
     build_seconds: float | None = None
     load_seconds: float | None = None
@@ -33,6 +37,8 @@ class Row(BaseModel):
     weight_share: dict[str, float] = {}
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
+    recipe: Recipe | None = None
+    trials: list[Attempt] = []
     layers: list[Layer] = Field(default=[], exclude=True)
     """For the page only."""
     notes: list[str] = []
@@ -47,6 +53,16 @@ class Baseline(BaseModel):
     samples_per_second: float | None
 
 
+class Serving(BaseModel):
+    """The way to run one model that gives the most samples per second."""
+
+    precision: str
+    batch: int
+    streams: int
+    samples_per_second: float
+    p99_ms: float
+
+
 class ModelSummary(BaseModel):
     data: str
     task: Task | None
@@ -55,6 +71,9 @@ class ModelSummary(BaseModel):
     calibration_samples: int
     class_names: dict[int, str] = {}
     """Of the classes that the rows mention."""
+    source_sha256: str = ""
+    samples_sha256: str = ""
+    serving: Serving | None = None
     notes: list[str] = []
 
 
@@ -66,6 +85,7 @@ class Results(Document):
     models: dict[str, ModelSummary] = {}
     machine: Machine
     method: Benchmark = Benchmark()
+    max_p99_ms: float | None = None
     versions: dict[str, str] = {}
     inputs_digest: str = ""
 

@@ -21,3 +21,5 @@ def show(results: Results) -> None:
             if name == model:
                 engine = next((f" {row.engine}" for row in rows if row.recommended), "")
                 print(f"* Batch {batch}: {words.recommendation(rows)}{engine}")
+        if serving := words.serving(results, model):
+            print(serving)

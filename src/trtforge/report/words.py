@@ -26,7 +26,7 @@ def table(results: Results, model: str) -> Table:
     for baseline in (b for b in results.baselines if b.model == model):
         lines += [_cells(row) for row in results.groups()[model, baseline.batch]]
         if baseline.end_to_end_ms:
-            speed = [_ms(baseline.end_to_end_ms.median), f"{baseline.samples_per_second:,.0f}"]
+            speed = [ms(baseline.end_to_end_ms.median), f"{baseline.samples_per_second:,.0f}"]
             lines.append(
                 [BASELINE, str(baseline.batch), "baseline", "CPU", *[""] * 4, *speed, "", "", ""]
             )
@@ -60,6 +60,52 @@ def layer_table(row: Row) -> Table:
     return Table(["Microseconds", "Reads", "Layer"], lines)
 
 
+def trial_table(row: Row) -> Table:
+    lines = [
+        [
+            str(trial.recipe),
+            trial.fate,
+            ms(trial.latency_ms) if trial.latency_ms else "",
+            ms(trial.alternated_ms) if trial.alternated_ms else "",
+            "" if trial.relative_error is None else f"{trial.relative_error:.1e}",
+            f"{trial.seconds:.1f}",
+            trial.reason,
+        ]
+        for trial in row.trials
+    ]
+    return Table(["Recipe", "Fate", "GPU ms", "ms in turns", "Error", "Seconds", "Reason"], lines)
+
+
+def stream_table(rows: list[Row]) -> Table:
+    lines = [
+        [
+            row.precision,
+            str(row.batch),
+            str(each.streams),
+            f"{each.samples_per_second:,.0f}",
+            ms(each.latency_ms.median),
+            ms(each.latency_ms.p99),
+        ]
+        for row in rows
+        for each in row.streams
+    ]
+    return Table(["Precision", "Batch", "Streams", "Samples/s", "GPU ms", "p99 ms"], lines)
+
+
+def serving(results: Results, model: str) -> str:
+    """Empty where no engine was timed."""
+    way, limit = results.models[model].serving, results.max_p99_ms
+    within = f" with p99 within {limit:g} ms" if limit else ""
+    if way is None:
+        timed = any(r.recommended and r.latency_ms for r in results.results if r.model == model)
+        return f"No recommended engine runs{within}." if timed else ""
+    return (
+        f"Most throughput{within}: {way.precision} at batch {way.batch} on {way.streams} "
+        f"stream{'s' * (way.streams > 1)}, {way.samples_per_second:,.0f} samples per second at a "
+        f"p99 of {ms(way.p99_ms)} ms."
+    )
+
+
 def recommendation(rows: list[Row]) -> str:
     """Which engine to ship at one batch size, what it gains and what it costs."""
     best = next((row for row in rows if row.recommended), None)
@@ -74,10 +120,10 @@ def gain(best: Row, rows: list[Row]) -> str:
         (r.latency_ms.median, r.precision) for r in rows if r.latency_ms and r.precision in FULL
     ]
     if best.precision in FULL or not bases:
-        return f"{_ms(best.latency_ms.median)} ms."
+        return f"{ms(best.latency_ms.median)} ms."
     median, name = min(bases)
     return (
-        f"{_ms(best.latency_ms.median)} ms, {median / best.latency_ms.median:.2f} times the speed "
+        f"{ms(best.latency_ms.median)} ms, {median / best.latency_ms.median:.2f} times the speed "
         f"of {name}."
     )
 
@@ -102,6 +148,8 @@ def cost(best: Row) -> str:
 
 
 def next_step(row: Row) -> str:
+    if row.precision == "auto" and row.fault:
+        return "Raise dataset.calibration_samples, on which the search judges, or pin a recipe."
     diagnose = f"`trtforge diagnose {row.model} {row.precision}`"
     if row.fault == "precision":
         return f"The precision lost the accuracy. {diagnose} finds the layers to keep."
@@ -158,8 +206,8 @@ def _cells(row: Row) -> list[str]:
         else "",
         f"{accuracy.agreement:.1%}" if accuracy and accuracy.agreement is not None else "",
         f"{top1.actual:.1f}% ({top1.change:+.1f})" if top1 else "",
-        _ms(row.latency_ms.median) if row.latency_ms else "",
-        _ms(row.end_to_end_ms.median) if row.end_to_end_ms else "",
+        ms(row.latency_ms.median) if row.latency_ms else "",
+        ms(row.end_to_end_ms.median) if row.end_to_end_ms else "",
         f"{row.samples_per_second:,.0f}" if row.samples_per_second else "",
         f"{row.engine_bytes / 2**20:.1f}" if row.engine_bytes else "",
         shares(row.multiply_add_share) if row.engine else "",
@@ -167,5 +215,5 @@ def _cells(row: Row) -> list[str]:
     ]
 
 
-def _ms(value: float) -> str:
+def ms(value: float) -> str:
     return f"{value:.3f}" if value < 10 else f"{value:.1f}"

@@ -1,24 +1,21 @@
 """Why a cell fails, and the fewest layers to keep at higher precision so that it passes."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import islice
 
 from onnx import ModelProto
 
 from trtforge.batching import chunks, join
+from trtforge.config.params import QUANTIZED
 from trtforge.datasets.description import EVALUATION
 from trtforge.errors import UnsupportedError
-from trtforge.graph.walk import consumers
-from trtforge.graph.widen import EXACT
 from trtforge.precision.emulate import emulator
-from trtforge.precision.lower import EIGHT_BIT, Lowering
+from trtforge.precision.lower import Lowering
 from trtforge.precision.quantizers import quantized_types
 from trtforge.precision.ranges import peaks
 from trtforge.samples import SampleSet
 from trtforge.search.bisect import Cutter, Execute, Piece
+from trtforge.search.keeping import Judge, fewest_to_keep
 from trtforge.search.sensitivity import Sensitivity
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
@@ -26,7 +23,6 @@ from trtforge.validate.trial import Trial
 
 LARGEST = {"fp16": 65504.0, "bf16": 3.38e38}
 RANKING_SAMPLES = 8
-Judge = Callable[[ModelProto], Accuracy]
 
 
 @dataclass
@@ -59,8 +55,10 @@ def diagnose_precision(lowering: Lowering, trial: Trial) -> Diagnosis:
     feeds = _feeds(trial, before)
     kept = {*found.keep_fp32, *lowering.kept_fp32, *lowering.kept_16bit}
     found.ranking = Sensitivity(lowering, feeds, kept).ranking()
-    if found.problems:
-        _repair(found, lowering, judge, [layer for layer, _ in found.ranking])
+    order = [layer for layer, _ in found.ranking]
+    if found.problems and (fix := fewest_to_keep(lowering, judge, order, found.keep_fp32)):
+        found.keep_fp32, found.keep_16bit = fix.fp32, fix.half
+        found.repaired, found.share_left = True, fix.share_left
     culprit = found.overflow[0] if found.overflow else next(iter(found.ranking), ("",))[0]
     cutter = Cutter(lowered, feeds[0])
     if culprit in (names := [node.name for node in cutter.layers]):
@@ -88,7 +86,7 @@ def diagnose_engine(
             break
         piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(execute, tolerance)
         found.piece = found.piece or piece
-        keep = found.keep_16bit if lowering.precision in EIGHT_BIT else found.keep_fp32
+        keep = found.keep_16bit if lowering.precision in QUANTIZED else found.keep_fp32
         new = [layer for layer in (piece.layers if piece else ()) if layer not in keep]
         if not (new and _adjustable(lowering)):
             break
@@ -98,45 +96,6 @@ def diagnose_engine(
 
 def _adjustable(lowering: Lowering) -> bool:
     return lowering.precision not in ("fp32", "tf32") and not quantized_types(lowering.source)
-
-
-def _repair(found: Diagnosis, lowering: Lowering, judge: Judge, order: Sequence[str]) -> None:
-    """Keep the shortest run of the worst layers that passes: double it, then bisect."""
-    overflowing = found.keep_fp32
-
-    def keeping(count: int) -> tuple[list[str], list[str]]:
-        if lowering.precision in EIGHT_BIT:
-            return overflowing, list(order[:count])
-        return list(
-            dict.fromkeys([*overflowing, *_with_readers(lowering.source, order[:count])])
-        ), []
-
-    @cache
-    def share_if_passes(count: int) -> float | None:
-        """-1 where nothing is left at the precision, which is no repair but ends the search."""
-        try:
-            lowered = lowering.lower(*keeping(count))
-        except UnsupportedError:
-            return -1
-        problems = judge(lowered.model).problems
-        return None if problems else lowered.shares.multiply_adds.get(lowering.precision, 0)
-
-    low = high = 0 if overflowing else 1
-    while high < len(order) and share_if_passes(high) is None:
-        low, high = high + 1, min(len(order), 2 * high or 1)
-    count = low + bisect_left(range(low, high), True, key=lambda n: share_if_passes(n) is not None)
-    if (share := share_if_passes(count)) is not None and share >= 0:
-        found.keep_fp32, found.keep_16bit = keeping(count)
-        found.repaired, found.share_left = True, share
-
-
-def _with_readers(model: ModelProto, layers: Collection[str]) -> list[str]:
-    """A result stays unrounded only if what reads it is in fp32 too."""
-    readers, kept = consumers(model.graph), set(layers)
-    for node in model.graph.node:
-        if node.name in layers or (node.name in kept and node.op_type in EXACT):
-            kept.update(reader.name for name in node.output for reader in readers[name])
-    return [node.name for node in model.graph.node if node.name in kept]
 
 
 def _overflows(lowering: Lowering, trial: Trial) -> tuple[tuple[str, float] | None, list[str]]:

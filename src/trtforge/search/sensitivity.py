@@ -7,12 +7,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from trtforge.config.params import QUANTIZED
 from trtforge.graph import edit
 from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, producers
 from trtforge.graph.widen import EXACT, FLOAT, cast, widened
 from trtforge.graph.witnesses import find_witnesses
-from trtforge.precision.lower import EIGHT_BIT, Lowering
+from trtforge.precision.lower import Lowering
 from trtforge.precision.quantizers import quantized_nodes
 from trtforge.tensors import Arrays, is_float, relative_error
 
@@ -29,7 +30,7 @@ class Sensitivity:
     def __init__(
         self, lowering: Lowering, feeds: Sequence[Arrays], kept: Collection[str] = ()
     ) -> None:
-        quantizes = lowering.precision in EIGHT_BIT
+        quantizes = lowering.precision in QUANTIZED
         model = widened(lowering.quantized[0] if quantizes else lowering.unmasked[0])
         edit.add_outputs(model, (n for w in find_witnesses(model).values() for n in w.tensors))
         skipped = {*kept, *lowering.out_of_range}

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trtforge.batching import join
+from trtforge.benchmark.history import append
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.statistics import Timing, summarize
 from trtforge.config.settings import BaselineSettings
@@ -14,19 +15,27 @@ from trtforge.steps.records import PreparedInfo
 
 
 def run(
-    settings: BaselineSettings, batch: int, *, samples: Path, prepared: Path, out: Path
+    settings: BaselineSettings,
+    model: str,
+    batch: int,
+    *,
+    samples: Path,
+    prepared: Path,
+    history: Path,
+    out: Path,
 ) -> None:
     interface = PreparedInfo.load(prepared).interface
     timing = Timing(reason=interface.refusal(batch))
     if not timing.reason:
         feed = join(interface.inputs, SampleSet(samples).first(batch), batch)
         try:
-            model = widened(files.load(prepared / files.MODEL))
-            session = Session(model, settings.onnxruntime_ops, optimize=True)
+            graph = widened(files.load(prepared / files.MODEL))
+            session = Session(graph, settings.onnxruntime_ops, optimize=True)
             timing.end_to_end_ms = summarize(time_calls(lambda: session(feed), settings.method))
             timing.samples_per_second = 1000 * batch / timing.end_to_end_ms.mean
         except GraphError as error:
             timing.reason = str(error)
     timing.save(out)
+    append(history, f"{model} ONNX Runtime", batch, timing, f"CPU: {settings.cpu}")
     median = timing.end_to_end_ms and timing.end_to_end_ms.median
     print(f"{median:.3f} ms per batch on the CPU." if median else "Not timed.")

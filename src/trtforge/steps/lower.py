@@ -1,28 +1,22 @@
 """The prepared graph at one precision."""
 
+import importlib
+import shutil
 from pathlib import Path
 
 from trtforge.config.settings import LowerSettings
-from trtforge.datasets.description import CalibrationInfo
 from trtforge.engine.support import Support
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
-from trtforge.precision.lower import EIGHT_BIT, Lowering
-from trtforge.precision.quantizers import quantized_types
+from trtforge.precision.lower import Lowering
 from trtforge.samples import SampleSet
-from trtforge.steps.records import LoweredInfo, PreparedInfo
+from trtforge.steps.records import AUTO_INPUTS, LoweredInfo, PreparedInfo
 
 
 def open_lowering(
     settings: LowerSettings, prepared: Path, calibration: Path, support: Path
 ) -> Lowering:
     source, interface = files.load(prepared / files.MODEL), PreparedInfo.load(prepared).interface
-    calibrates = settings.precision in EIGHT_BIT and not quantized_types(source)
-    if calibrates and CalibrationInfo.load(calibration).unasked_random:
-        raise UnsupportedError(
-            f"{settings.precision} needs calibration, and random data gives wrong scales.",
-            "Give real `data`, or set `calibration_data: sample:random` to measure speed only.",
-        )
     return Lowering(
         source, interface, SampleSet(calibration), settings, Support.load(support).operators
     )
@@ -34,8 +28,19 @@ def run(
     info = LoweredInfo(
         precision=settings.precision, interface=PreparedInfo.load(prepared).interface
     )
+    if settings.precision == "auto":
+        # Its search is for one batch size, so it happens in the build, which reads only `out`.
+        for folder, name in zip((prepared, calibration, support), AUTO_INPUTS, strict=True):
+            shutil.copytree(folder, out / name, copy_function=shutil.copyfile)
+        return info.save(out)
     try:
-        lowered = open_lowering(settings, prepared, calibration, support).lower()
+        lowering = open_lowering(settings, prepared, calibration, support)
+        if settings.repair:
+            # Imported by name, so that its code is in the cache key only of the cells that use it.
+            repair = importlib.import_module("trtforge.steps.repair")
+            lowered = repair.lower_within(settings.repair, lowering, prepared)
+        else:
+            lowered = lowering.lower()
     except UnsupportedError as error:
         info.unsupported = str(error)
     else:

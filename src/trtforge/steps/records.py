@@ -4,7 +4,11 @@ from typing import ClassVar
 
 from trtforge.batching import Interface
 from trtforge.precision.shares import Shares
+from trtforge.search.record import Search
 from trtforge.stored import Document
+
+AUTO_INPUTS = ("prepared", "calibration", "support")
+CHOSEN = "graph"  # Beside an `auto` engine, the folder that holds what it was built from.
 
 
 class CheckInfo(Document):
@@ -28,3 +32,4 @@ class LoweredInfo(Document):
     shares: Shares = Shares()
     notes: list[str] = []
     unsupported: str | None = None
+    search: Search | None = None

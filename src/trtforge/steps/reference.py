@@ -13,6 +13,7 @@ from trtforge.graph import files
 from trtforge.samples import Sample, SampleSet
 from trtforge.sources.exported import ExportInfo
 from trtforge.steps.records import PreparedInfo
+from trtforge.stored import digest, sha256
 from trtforge.validate.reference import Reference, ReferenceInfo, checked
 
 
@@ -31,6 +32,7 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
         witnesses=reference.witnesses,
         rounding=reference.rounding,
         framework_error=exported.framework_error,
+        source_sha256=digest([sha256(export / name) for name in (files.MODEL, files.WEIGHTS)]),
         notes=[*exported.notes, *fitted.notes, *data.notes],
     )
     for name in data.sets:

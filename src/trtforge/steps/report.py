@@ -4,18 +4,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trtforge.config.settings import ReportSettings
-from trtforge.report import page, tables, terminal
+from trtforge.report import junit, page, tables, terminal
+from trtforge.report.beside import Others
 from trtforge.report.collect import CellFolders, collect
 
 
 def run(
-    settings: ReportSettings, folders: Callable[[str, str, int], CellFolders], *, out: Path
+    settings: ReportSettings,
+    folders: Callable[[str, str, int], CellFolders],
+    *,
+    beside: Others,
+    out: Path,
 ) -> None:
     results = collect(settings, folders)
     tables.write_csv(results, out / "results.csv")
     tables.write_metrics(results, out / "metrics.json")
-    page.write_markdown(results, out / "report.md")
-    page.write_html(results, out / "report.html")
+    page.write_markdown(results, out / "report.md", beside)
+    page.write_html(results, out / "report.html", beside)
+    junit.write(results, settings.budgets, out / "junit.xml")
     for row in results.results:  # Pictures are for the page.
         for sample in row.accuracy.changed if row.accuracy else ():
             sample.thumbnail = None

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from trtforge.config.params import QUANTIZED
 from trtforge.config.settings import SupportSettings
-from trtforge.engine.support import EIGHT_BIT, Support, probe_support
+from trtforge.engine.support import Support, probe_support
 
 
 def run(settings: SupportSettings, *, out: Path) -> None:
-    # Only 8-bit lowering has a choice to make. For the rest, the build itself tells.
-    if settings.precision in EIGHT_BIT:
-        probe_support(settings.precision, settings.target).save(out)
-    else:
-        Support(operators={}).save(out)
+    # Only quantising has a choice to make. For the rest, the build itself tells.
+    support = Support()
+    if settings.precision in QUANTIZED:
+        support = probe_support(settings.precision, settings.target)
+    elif settings.precision == "auto":
+        support.others = {p: probe_support(p, settings.target).operators for p in QUANTIZED}
+    support.save(out)

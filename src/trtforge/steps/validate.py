@@ -16,7 +16,7 @@ from trtforge.graph.session import GraphError, Session
 from trtforge.isolation import CrashError, isolated
 from trtforge.precision.emulate import emulator
 from trtforge.samples import SampleSet
-from trtforge.steps.records import LoweredInfo, PreparedInfo
+from trtforge.steps.records import CHOSEN, LoweredInfo, PreparedInfo
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.reference import batch_reference
 from trtforge.validate.thumbnails import add_thumbnails
@@ -43,8 +43,10 @@ def run(
     engine: Path,
     out: Path,
 ) -> None:
+    lowered = engine / CHOSEN if (engine / CHOSEN).exists() else lowered
     manifest, graph = Manifest.load(engine), LoweredInfo.load(lowered)
     trial = open_trial(settings, batch, dataset, prepared, reference)
+    trial.interface = manifest.interface
     result = Validation(
         status="unsupported",
         reason=manifest.unsupported,
@@ -53,6 +55,8 @@ def run(
         dataset=trial.info.dataset,
         model_notes=trial.info.notes,
         notes=graph.notes,
+        attempts=graph.search.attempts if graph.search else [],
+        source_sha256=trial.info.source_sha256,
     )
 
     for name, value in manifest.environment.items() if not manifest.unsupported else ():
@@ -65,7 +69,7 @@ def run(
         model = files.load(lowered / files.MODEL)
         session: Session = emulator(model, manifest.tf32, settings.onnxruntime_ops)
         del model
-        return trial.judge(session)
+        return trial.judge(lambda feed: session(trial.interface.typed(feed)))
 
     try:
         if manifest.unsupported:

@@ -14,12 +14,15 @@ from trtforge.validate.findings import Accuracy, Change, ChangedSample
 Z95 = 1.959964
 CHANGED_SHOWN = 12
 ENOUGH_IF_NONE_CHANGED = 100
+# Changed predictions are rare, and grow in step with the error. Counting them with the error
+# this many times larger, in both directions, estimates their rate from far more events.
+MAGNIFIED = 4
 
 
 class ClassCheck:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.samples = self.same = self.same_or_tied = 0
+        self.samples = self.same = self.same_or_tied = self.magnified_changes = 0
         self.hits: dict[int, Counter[tuple[bool, bool]]] = {1: Counter(), 5: Counter()}
         self.changed: list[ChangedSample] = []
 
@@ -28,6 +31,11 @@ class ClassCheck:
         scores = expected.astype(np.float64).ravel()
         theirs = np.argsort(-scores, kind="stable")
         self.same += ours[0] == theirs[0]
+        if self.limits.min_likely_agreement:
+            error = MAGNIFIED * (actual.astype(np.float64).ravel() - scores)
+            self.magnified_changes += sum(
+                np.argmax(scores + e) != theirs[0] for e in (error, -error)
+            )
         self.same_or_tied += scores[theirs[0]] - scores[ours[0]] <= tie_margin(scores, self.limits)
         if ours[0] != theirs[0] and len(self.changed) < CHANGED_SHOWN:
             self.changed.append(
@@ -53,6 +61,12 @@ class ClassCheck:
             accuracy.problems.append(
                 f"The top class agrees with the reference in {agreement:.1%} of samples, ties "
                 f"included, and needs {least:.1%}."
+            )
+        likely = 1 - self.magnified_changes / (2 * MAGNIFIED * count)
+        if likely < self.limits.min_likely_agreement and agreement >= least:
+            accuracy.problems.append(
+                f"On more samples the top class would agree in about {likely:.1%}, which leaves "
+                f"no margin over {least:.1%}."
             )
         low, high = wilson_interval(self.same_or_tied, count)
         if low < least <= high and (agreement < 1 or count < ENOUGH_IF_NONE_CHANGED):

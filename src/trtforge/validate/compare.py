@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from trtforge.config.limits import Limits, Tolerance
+from trtforge.config.limits import ERRORS, Limits, Tolerance
 from trtforge.errors import TrtforgeError, explained, nearest
 from trtforge.samples import Sample
 from trtforge.tensors import is_float
@@ -13,8 +13,6 @@ from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.floats import FloatCheck
 from trtforge.validate.reference import ReferenceInfo
-
-ERRORS = ("relative_error", "worst_sample_error", "worst_channel_error", "worst_element_error")
 
 
 def compare(

@@ -34,6 +34,7 @@ class ReferenceInfo(Document):
     scores: str | None = None
     """The output that holds class scores, where the task is classification."""
     framework_error: float | None = None
+    source_sha256: str = ""
     notes: list[str] = []
 
 

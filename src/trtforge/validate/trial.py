@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trtforge.batching import Interface, chunks, join
 from trtforge.config.limits import Tolerance
-from trtforge.datasets.description import EVALUATION
 from trtforge.samples import Infer, Sample, SampleSet, infer_each
 from trtforge.tensors import Arrays
 from trtforge.validate.compare import apply_metric, compare
@@ -35,17 +34,26 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.info = ReferenceInfo.load(self.reference)
+        self._main = self.info.dataset.sets[0]
+
+    def first_feed(self) -> Arrays:
+        samples = SampleSet(self.dataset / self._main).first(self.batch)
+        return self.interface.typed(join(self.interface.inputs, samples, self.batch))
+
+    def measure(self, infer: Infer) -> Accuracy:
+        """The comparison with the reference alone, on the main set."""
+        return self._on(self._main, infer)
 
     def judge(self, infer: Infer, repeats: int = 1) -> Accuracy:
         """The figures are those of the evaluation set. The problems come from every set."""
-        accuracy = self._on(EVALUATION, infer)
+        accuracy = self.measure(infer)
         if not accuracy.outputs:  # An output is missing or misshapen.
             return accuracy
         for end in self.info.dataset.sets[1:]:
             for problem in self._on(end, infer).problems:
                 accuracy.problems.append(f"At the {end} shape: {problem}")
                 accuracy.fails_at_an_end = True
-        samples = SampleSet(self.dataset / EVALUATION).first(self.batch + 1)
+        samples = SampleSet(self.dataset / self._main).first(self.batch + 1)
         found = check_consistency(
             infer, samples, self.interface, self.batch, self.tolerance, repeats
         )
@@ -69,8 +77,8 @@ class Trial:
         with tempfile.TemporaryDirectory() as scratch:
             actual = SampleSet(Path(scratch))
             actual.write(infer_each(infer, samples, inputs, outputs, self.batch))
-            accuracy = compare(actual, expected, self.info, self.tolerance, name == EVALUATION)
-            if self.metric and name == EVALUATION:
+            accuracy = compare(actual, expected, self.info, self.tolerance, name == self._main)
+            if self.metric and name == self._main:
                 apply_metric(self.metric, actual, expected, self.tolerance.default, accuracy)
         return accuracy
 

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from trtforge.datasets.description import DatasetInfo
 from trtforge.engine.manifest import Manifest
 from trtforge.precision.shares import Shares
+from trtforge.search.record import Attempt
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy
 
@@ -30,6 +31,8 @@ class Validation(Document):
     dataset: DatasetInfo
     model_notes: list[str] = []
     notes: list[str] = []
+    attempts: list[Attempt] = []
+    source_sha256: str = ""
 
 
 def whose_fault(engine: Accuracy, emulation: Accuracy) -> Fault:

@@ -1,0 +1,33 @@
+"""Throughput with several execution contexts of one engine running at once."""
+
+from trtforge.benchmark.gpu import time_on_gpu
+from trtforge.benchmark.statistics import Throughput, summarize
+from trtforge.config.params import Benchmark
+from trtforge.engine.runner import Runner
+from trtforge.errors import UnsupportedError
+from trtforge.tensors import Arrays, portable, relative_error
+
+SAME = 1e-2
+
+
+def sweep_streams(first: Runner, feed: Arrays, batch: int, method: Benchmark) -> list[Throughput]:
+    """For each count above one. An engine whose streams disturb each other is refused."""
+    warm = method.model_copy(update={"cold_l2": False, "export_times": False})
+    runners, sweep, expected = [first], [], first.run(feed)
+    for count in sorted(set(method.streams) - {1}):
+        while len(runners) < count:
+            runners.append(Runner(first.plan))
+            runners[-1].run(feed)
+        trace = time_on_gpu(runners, warm)
+        for outputs in (runner.fetch() for runner in runners):
+            for name, array in expected.items():
+                if relative_error(portable(outputs[name]), portable(array)) > SAME:
+                    raise UnsupportedError(f'Output "{name}" changes when {count} streams run.')
+        sweep.append(
+            Throughput(
+                streams=count,
+                samples_per_second=batch * len(trace.gpu_ms) / trace.seconds,
+                latency_ms=summarize(trace.gpu_ms),
+            )
+        )
+    return sweep

@@ -1,0 +1,24 @@
+"""`trtforge compare`."""
+
+from trtforge.errors import TrtforgeError
+from trtforge.project.current import check_up_to_date, current_results
+from trtforge.project.revisions import stored_results
+from trtforge.report import regressions
+
+
+def compare(revision: str, latency_noise: float) -> int:
+    now, before = current_results(), stored_results(revision)
+    check_up_to_date(now)
+    found = regressions.compare(before, now, latency_noise)
+    if not found.cells and not before.groups().keys() & now.groups().keys():
+        raise TrtforgeError(
+            f"{revision} has no model and batch size in common with today's results.",
+            "Name a revision that has.",
+        )
+    for line in found.not_compared:
+        print(f"Not compared: {line}")
+    for line in found.regressions:
+        print(f"Regression: {line}")
+    verdict = f"Regressions: {len(found.regressions)}" if found.regressions else "No regression"
+    print(f"{verdict}. Cells in common with {revision}: {found.cells}.")
+    return 1 if found.regressions else 0

@@ -1,0 +1,47 @@
+"""One engine with all that a serving machine needs to know of it."""
+
+import shutil
+from pathlib import Path
+from typing import ClassVar
+
+from trtforge.config.settings import Machine
+from trtforge.datasets.description import PREPROCESSING, DatasetInfo
+from trtforge.engine import integrity
+from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.errors import TrtforgeError
+from trtforge.report.results import ModelSummary, Results, Row
+from trtforge.stored import Document
+
+LABELS = "labels.txt"
+
+
+class Record(Document):
+    """How the engine was validated, and on what."""
+
+    FILE: ClassVar[str] = integrity.RECORD
+
+    result: Row
+    data: ModelSummary
+    machine: Machine
+    versions: dict[str, str]
+
+
+def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
+    if row.status != "passed" or row.engine is None:
+        raise TrtforgeError(f"{row.model} {row.precision} did not pass, so it is not packaged.")
+    folder = Path(row.engine).parent
+    manifest = Manifest.load(folder)
+    if manifest.sha256.get(ENGINE) != row.engine_sha256:
+        raise TrtforgeError(f"{row.engine} is not the engine that passed.", "Run `dvc repro`.")
+    out.mkdir(parents=True)
+    for name in (*manifest.sha256, Manifest.FILE):
+        shutil.copyfile(folder / name, out / name)
+    manifest.read_engine(out)
+    if (dataset / PREPROCESSING).exists():
+        shutil.copytree(dataset / PREPROCESSING, out / PREPROCESSING, copy_function=shutil.copyfile)
+    if classes := DatasetInfo.load(dataset).classes:
+        lines = (" ".join(name.splitlines()) + "\n" for name in classes)
+        (out / LABELS).write_text("".join(lines), "utf-8")
+    data = results.models[row.model]
+    Record(result=row, data=data, machine=results.machine, versions=results.versions).save(out)
+    integrity.write_checksums(out)

@@ -1,0 +1,77 @@
+"""A bundle as one model of a Triton repository.
+
+Triton's TensorRT backend loads only classic TensorRT's engines. Those of TensorRT-RTX go through
+its Python backend, and `trtforge.Engine`.
+"""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from google.protobuf.text_encoding import CEscape
+
+from trtforge.engine.manifest import ENGINE, Manifest, Tensor
+from trtforge.errors import UnsupportedError
+
+TYPES = {
+    "bool": "BOOL", "uint8": "UINT8", "int8": "INT8", "int32": "INT32", "int64": "INT64",
+    "float16": "FP16", "float32": "FP32",
+}  # fmt: skip
+BACKEND = Path(__file__).with_name("triton_model.py")
+
+
+def write_model(bundle: Path, out: Path) -> None:
+    manifest, version = Manifest.load(bundle), out / "1"
+    text = config(manifest, out.name)
+    version.mkdir(parents=True)
+    (out / "config.pbtxt").write_text(text)
+    if _is_classic(manifest):
+        shutil.copyfile(bundle / ENGINE, version / "model.plan")
+        for plugin in manifest.plugins(bundle):
+            shutil.copyfile(plugin, version / plugin.name)
+    else:
+        shutil.copytree(bundle, version / "bundle")
+        shutil.copyfile(BACKEND, version / "model.py")
+
+
+def config(manifest: Manifest, name: str) -> str:
+    interface, (least, most) = manifest.interface, manifest.batch_range
+    classic = _is_classic(manifest)
+    axes = [port.batch_axis for port in interface.inputs.values()]
+    axes += [None if port.squeezed else port.batch_axis for port in interface.outputs.values()]
+    # Triton joins requests along axis 0, into batches of any size up to the largest.
+    batches = set(axes) == {0} and (least == 1 < most or not classic)
+    lines = [
+        f"name: {_quoted(name)}",
+        f'backend: "{"tensorrt" if classic else "python"}"',
+        f"max_batch_size: {most if batches else 0}",
+    ]
+    for (kind, port, tensor), axis in zip(_ports(manifest), axes, strict=True):
+        # trtforge.Engine takes any number of samples.
+        dims = [-1 if i == axis and not classic else n for i, n in enumerate(tensor.shape)]
+        if tensor.dtype not in TYPES or not dims:
+            what = tensor.dtype if dims else "a scalar"
+            raise UnsupportedError(f'{kind} "{port}" is {what}, which Triton cannot pass.')
+        dims = dims[1:] if batches else dims
+        size = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+        typed = f"name: {_quoted(port)} data_type: TYPE_{TYPES[tensor.dtype]}"
+        lines.append(f"{kind} {{ {typed} {size} }}")
+    lines += ["dynamic_batching {}"] if batches and classic else []
+    return "\n".join([*lines, "instance_group { kind: KIND_GPU gpus: [0] }", ""])
+
+
+def _ports(manifest: Manifest) -> Iterator[tuple[str, str, Tensor]]:
+    for name, port in manifest.interface.inputs.items():
+        low, _, high = manifest.shapes[name]
+        shape = tuple(a if a == b else -1 for a, b in zip(low, high, strict=True))
+        yield "input", name, Tensor(dtype=port.dtype, shape=shape)
+    for name in manifest.interface.outputs:
+        yield "output", name, manifest.outputs[name]
+
+
+def _is_classic(manifest: Manifest) -> bool:
+    return manifest.settings.target.runtime.name == "tensorrt"
+
+
+def _quoted(text: str) -> str:
+    return f'"{CEscape(text.encode(), as_utf8=False)}"'

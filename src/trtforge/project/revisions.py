@@ -1,0 +1,21 @@
+"""Results that are not today's: in a file, a git revision or a DVC experiment."""
+
+from pathlib import Path
+
+from trtforge.errors import explained
+from trtforge.inputs import existing_file
+from trtforge.project.layout import REPORTS
+from trtforge.report.results import Results
+
+
+def stored_results(name: str) -> Results:
+    if name.lower().endswith(".json"):
+        file = existing_file(name, "the results")
+        with explained(f"cannot read {file}.", f"Name a copy of a {Results.FILE}."):
+            return Results.parse(file.read_bytes(), name)
+    import dvc.api
+
+    path = Path(REPORTS, Results.FILE).as_posix()
+    way_out = f"Name a git revision in which {path} is committed, or a DVC experiment."
+    with explained(f'cannot read {path} of "{name}".', way_out):
+        return Results.parse(dvc.api.read(path, rev=name, mode="rb"), f"{path} of {name}")

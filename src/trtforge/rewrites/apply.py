@@ -1,0 +1,41 @@
+"""Applying a rewrite by name, with proof that it keeps the outputs."""
+
+from collections.abc import Callable, Sequence
+
+from onnx import ModelProto
+
+from trtforge.config.params import Rewrite
+from trtforge.errors import UnsupportedError
+from trtforge.graph.batch_axes import alike
+from trtforge.graph.observe import values_of
+from trtforge.graph.prepare import SAME_AS_FULL
+from trtforge.rewrites import attention, convolutions, fusions, tokens
+from trtforge.rewrites.draft import Draft
+from trtforge.tensors import Arrays
+
+# In the order in which they are applied: each can open the way for a later one.
+REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
+    "layernorm": fusions.fuse_layernorm,
+    "gelu": fusions.fuse_gelu,
+    "attention": attention.fuse_attention,
+    "tokens": tokens.drop_unused_tokens,
+    "patches": convolutions.patches_as_product,
+    "stem": convolutions.fold_stem,
+    "channels": convolutions.pad_channels,
+}
+
+
+def rewritten(
+    model: ModelProto, name: Rewrite, feed: Arrays, libraries: Sequence[str] = ()
+) -> ModelProto | None:
+    """None where the rewrite finds nothing to do."""
+    draft = Draft(model, feed, libraries)
+    REWRITES[name](draft)
+    if (new := draft.finish()) is None:
+        return None
+    outputs = [output.name for output in model.graph.output]
+    expected, actual = (values_of(each, outputs, feed, libraries) for each in (model, new))
+    for output in outputs:
+        if not alike(actual[output], expected[output], SAME_AS_FULL):
+            raise UnsupportedError(f'The rewrite "{name}" changes output "{output}".')
+    return new

@@ -1,0 +1,80 @@
+"""Convolutions over few channels, which leave most of a tensor core idle, in wider forms."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from trtforge.graph.walk import attribute
+from trtforge.rewrites.draft import Draft, ints
+from trtforge.tensors import Array
+
+LANES = 8  # Tensor cores read 16-bit channels this many at a time.
+
+
+def patches_as_product(draft: Draft) -> None:
+    """A kernel as large as its stride cuts the image into patches, and multiplies each."""
+    for node, weight in _plain_convolutions(draft):
+        filters, channels, tall, wide = weight.shape
+        height, width = _sides(draft, node)
+        tiles = attribute(node, "strides") == [tall, wide] and not any(attribute(node, "pads", ()))
+        if not (tiles and tall > 2 and height and width) or height % tall or width % wide:
+            continue
+        rows, columns = height // tall, width // wide
+        x = draft.add("Reshape", node.input[0], ints(0, channels, rows, tall, columns, wide))
+        x = draft.add("Transpose", x, perm=[0, 2, 4, 1, 3, 5])
+        x = draft.add("Reshape", x, ints(0, rows * columns, channels * tall * wide))
+        x = draft.add("MatMul", x, weight.reshape(filters, -1).T, name=node.name)
+        for bias in filter(None, node.input[2:]):
+            x = draft.add("Add", x, bias)
+        x = draft.add("Transpose", x, perm=[0, 2, 1])
+        draft.add("Reshape", x, ints(0, filters, rows, columns))
+        draft.replace(node)
+
+
+def fold_stem(draft: Draft) -> None:
+    """Stride 2 over an image is stride 1 over its 2 x 2 blocks, with four times the channels."""
+    for node, weight in _plain_convolutions(draft):
+        filters, channels, *kernel = weight.shape
+        sides, pads = _sides(draft, node), attribute(node, "pads", [0] * 4)
+        even = all(side and side % 2 == 0 for side in sides)
+        if not (even and channels < LANES and attribute(node, "strides") == [2, 2]):
+            continue
+        # Zeros before the kernel make its padding even, and zeros after it make its size even.
+        margins = [(pad % 2, (pad + size) % 2) for pad, size in zip(pads, kernel, strict=False)]
+        padded = np.pad(weight, [(0, 0), (0, 0), *margins])
+        tall, wide = (size // 2 for size in padded.shape[2:])
+        blocks = padded.reshape(filters, channels, tall, 2, wide, 2).transpose(0, 3, 5, 1, 2, 4)
+        before = [(pad + 1) // 2 for pad in pads[:2]]
+        after = [
+            (sides[i] + pads[i] + pads[i + 2] - kernel[i]) // 2 + size - sides[i] // 2 - before[i]
+            for i, size in enumerate((tall, wide))
+        ]
+        if min(after) >= 0:
+            x = draft.add("SpaceToDepth", node.input[0], blocksize=2)
+            folded = blocks.reshape(filters, 4 * channels, tall, wide)
+            draft.add("Conv", x, folded, *node.input[2:], name=node.name, pads=before + after)
+            draft.replace(node)
+
+
+def pad_channels(draft: Draft) -> None:
+    for node, weight in _plain_convolutions(draft):
+        if extra := -weight.shape[1] % LANES:
+            x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
+            wider = np.pad(weight, [(0, 0), (0, extra), (0, 0), (0, 0)])
+            own = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+            draft.add("Conv", x, wider, *node.input[2:], name=node.name, **own)
+            draft.replace(node)
+
+
+def _plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
+    for node in draft.nodes("Conv"):
+        plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
+        explicit = attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
+        weight = draft.constant(node.input[1])
+        if plain and explicit and weight is not None and weight.ndim == 4:
+            yield node, weight
+
+
+def _sides(draft: Draft, node: NodeProto) -> list[int]:
+    return draft.fixed_sizes(node.input[0])[2:] or [0, 0]

@@ -1,0 +1,122 @@
+"""A graph that is being rewritten, with what a rewrite needs to look up in it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from trtforge.graph import edit
+from trtforge.graph.normalize import at_least_opset, tidied
+from trtforge.graph.observe import shapes_of, values_of
+from trtforge.graph.walk import consumers, declared_inputs, producers
+from trtforge.tensors import Array, Arrays, Shape
+
+
+class Draft:
+    """Look-ups show the graph as it was. Changes take effect in `finish`."""
+
+    def __init__(self, model: ModelProto, feed: Arrays, libraries: Sequence[str] = ()) -> None:
+        self.model, self._feed, self._libraries = model, feed, libraries
+        self.readers = consumers(model.graph)
+        self._made_by = producers(model.graph)
+        self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._replacements: dict[str, list[NodeProto]] = {}
+        self._staged: list[NodeProto] = []
+        self._constants: Arrays = {}
+        self._count = 0
+        self.needs_opset = 0
+
+    def nodes(self, *operators: str) -> list[NodeProto]:
+        return [node for node in self.model.graph.node if node.op_type in operators]
+
+    def source(self, name: str, *operators: str) -> NodeProto | None:
+        """The node that makes a tensor, if it is one of these."""
+        node = self._made_by.get(name)
+        return node if node and node.op_type in operators else None
+
+    def constant(self, name: str) -> Array | None:
+        return numpy_helper.to_array(self._weights[name]) if name in self._weights else None
+
+    def scalar(self, name: str) -> float | None:
+        single = name in self._weights and all(size == 1 for size in self._weights[name].dims)
+        return float(numpy_helper.to_array(self._weights[name]).item()) if single else None
+
+    def unscaled(self, name: str) -> tuple[str, float]:
+        """The tensor behind one Mul or Div by a constant number, and the factor."""
+        if node := self.source(name, "Mul", "Div"):
+            left, right = node.input
+            if factor := self.scalar(right):
+                return left, factor if node.op_type == "Mul" else 1 / factor
+            if node.op_type == "Mul" and (factor := self.scalar(left)):
+                return right, factor
+        return name, 1.0
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Every tensor's shape in one run."""
+        names = [name for name, kind in edit.element_types(self.model).items() if kind]
+        own = {*self._made_by, *self._feed}
+        weights = {name: tuple(tensor.dims) for name, tensor in self._weights.items()}
+        seen = shapes_of(self.model, own.intersection(names), self._feed, self._libraries)
+        return weights | seen
+
+    def fixed_sizes(self, name: str) -> list[int]:
+        """A tensor's sizes, with 0 for any that can vary."""
+        value = self._inferred.get(name)
+        return [dim.dim_value for dim in value.type.tensor_type.shape.dim] if value else []
+
+    @property
+    def only_batch_varies(self) -> bool:
+        ports = declared_inputs(self.model).values()
+        return all(isinstance(d, int) or d == "batch" for port in ports for d in port.dims or ())
+
+    def values(self, names: Iterable[str]) -> Arrays:
+        return values_of(self.model, names, self._feed, self._libraries)
+
+    def add(self, operator: str, *inputs: str | Array, name: str = "", **attributes: Any) -> str:
+        """Stage a node for the next `replace`, and return its output. Arrays become weights."""
+        names = [x if isinstance(x, str) else self._weight(x) for x in inputs]
+        result = self._fresh(operator)
+        self._staged.append(
+            helper.make_node(operator, names, [result], name or result, **attributes)
+        )
+        return result
+
+    def replace(self, node: NodeProto) -> None:
+        """Put the staged nodes in a node's place. The last of them makes its output."""
+        self._staged[-1].output[0] = node.output[0]
+        self._replacements[node.output[0]], self._staged = self._staged, []
+
+    def finish(self) -> ModelProto | None:
+        """The new graph, or None if nothing was replaced."""
+        if not self._replacements:
+            return None
+        model = at_least_opset(self.model, self.needs_opset)
+        graph = model.graph
+        edit.set_nodes(
+            graph, [new for n in graph.node for new in self._replacements.get(n.output[0], [n])]
+        )
+        graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in self._constants.items())
+        edit.prune(graph)
+        return tidied(model)
+
+    @cached_property
+    def _inferred(self) -> dict[str, Any]:
+        return edit.inferred(self.model)
+
+    def _weight(self, array: Array) -> str:
+        self._constants[name := self._fresh("constant")] = np.ascontiguousarray(array).reshape(
+            array.shape
+        )
+        return name
+
+    def _fresh(self, stem: str) -> str:
+        self._count += 1
+        name = f"rewritten/{stem}_{self._count}"
+        return self._fresh(stem) if name in self._made_by or name in self._weights else name
+
+
+def ints(*values: int) -> Array:
+    return np.array(values, np.int64)

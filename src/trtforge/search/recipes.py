@@ -1,0 +1,99 @@
+"""A recipe to the graph that it describes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from onnx import ModelProto
+
+from trtforge.batching import Interface
+from trtforge.config.params import InputType, Recipe, Rewrite
+from trtforge.datasets.description import CalibrationInfo
+from trtforge.errors import UnsupportedError, listed
+from trtforge.precision.lower import Lowered, Lowering
+from trtforge.precision.quantizers import quantized_nodes, quantized_types
+from trtforge.rewrites.apply import REWRITES, rewritten
+from trtforge.rewrites.interface import with_input_type
+
+MOST_GROUPS = 4
+
+
+class Maker:
+    """Remembers the last rewritten graph and its calibrations, which many recipes share."""
+
+    def __init__(
+        self,
+        plain: Lowering,
+        support: Mapping[str, Mapping[str, str]],
+        input_type: InputType | None,
+    ) -> None:
+        self.plain, self._support, self._input_type = plain, support, input_type
+        self._rewrites: list[Rewrite] = []
+        self._graph = plain.source
+        self._lowerings: dict[tuple[str, str], Lowering] = {}
+
+    def make(self, recipe: Recipe) -> tuple[Lowered, Interface]:
+        lowering, interface = self.lowering(recipe), self.plain.interface
+        lowered = lowering.lower(keep_16bit=lowering.matching("keep_16bit", recipe.keep_16bit))
+        if self._input_type:
+            pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels
+            lowered.model, interface = with_input_type(
+                lowered.model, interface, self._input_type, pixels
+            )
+            lowered.notes.append(
+                f"The engine takes {self._input_type} where the model took floats."
+            )
+        return lowered, interface
+
+    def lowering(self, recipe: Recipe) -> Lowering:
+        plain = self.plain
+        if recipe.rewrites != self._rewrites:
+            graph = plain.source
+            for name in (name for name in REWRITES if name in recipe.rewrites):
+                graph = self._rewritten(graph, name) or graph
+            self._rewrites, self._graph, self._lowerings = recipe.rewrites, graph, {}
+        key = recipe.precision, recipe.calibration or plain.settings.calibration
+        if key not in self._lowerings:
+            kept = {"keep_fp32": plain.kept_fp32, "keep_16bit": plain.kept_16bit}
+            settings = plain.settings.model_copy(
+                update={"precision": key[0], "calibration": key[1], **kept}
+            )
+            support = self._support.get(recipe.precision, {})
+            self._lowerings[key] = Lowering(
+                self._graph, plain.interface, plain.calibration, settings, support
+            )
+        return self._lowerings[key]
+
+    def applicable(self) -> list[Rewrite]:
+        """The rewrites that change the graph and keep its outputs, when applied in turn."""
+        graph, found = self.plain.source, list[Rewrite]()
+        for name in () if quantized_types(graph) else REWRITES:
+            try:
+                if new := self._rewritten(graph, name):
+                    graph, found = new, [*found, name]
+            except UnsupportedError:
+                continue
+        self._rewrites, self._graph, self._lowerings = found, graph, {}
+        return found
+
+    def groups(self, recipe: Recipe) -> list[list[str]]:
+        """Whether 8 bits pay depends on a product's shape, so like shapes go together.
+
+        Nodes with no weights, and the shapes with the least work, make up the last group.
+        """
+        lowering = self.lowering(recipe)
+        sizes = {t.name: tuple(t.dims) for t in lowering.source.graph.initializer}
+        shapes = {n.name: sizes.get(n.input[1]) for n in self._graph.graph.node if n.input[1:]}
+        alike = defaultdict(list)
+        for node in quantized_nodes(lowering.quantized[0]):
+            alike[shapes.get(node.name)].append(node.name)
+        groups = sorted(alike.values(), key=lambda g: -sum(lowering.costs.get(n, 0) for n in g))
+        rest = [layer for group in groups[MOST_GROUPS - 1 :] for layer in group]
+        return [*groups[: MOST_GROUPS - 1], *filter(None, [rest])]
+
+    def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
+        plain = self.plain
+        new = rewritten(graph, name, next(plain.feeds()), plain.settings.onnxruntime_ops)
+        names = {node.name for node in (new or graph).graph.node}
+        if lost := {*plain.kept_fp32, *plain.kept_16bit} - names:
+            raise UnsupportedError(f'The rewrite "{name}" would remove {listed(sorted(lost))}.')
+        return new

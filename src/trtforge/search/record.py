@@ -1,0 +1,27 @@
+"""What a search tried, and what it chose."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from trtforge.config.params import Recipe
+
+Fate = Literal["chosen", "slower", "within noise", "inaccurate", "unsupported", "out of time"]
+
+
+class Attempt(BaseModel):
+    recipe: Recipe
+    fate: Fate = "slower"
+    reason: str = ""
+    relative_error: float | None = None
+    latency_ms: float | None = None
+    """The median of a short run."""
+    alternated_ms: float | None = None
+    """For a finalist, the median over rounds in which the finalists took turns."""
+    seconds: float = 0.0
+
+
+class Search(BaseModel):
+    recipe: Recipe
+    attempts: list[Attempt] = []
+    """Empty where `params.yaml` gave the recipe."""
