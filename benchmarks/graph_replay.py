@@ -14,6 +14,7 @@ import torch
 from trtforge.batching import join
 from trtforge.engine.engine import open_runner
 from trtforge.engine.manifest import Manifest
+from trtforge.isolation import isolated
 from trtforge.project import Cell
 from trtforge.project.current import current_results
 from trtforge.report.results import Row
@@ -31,23 +32,24 @@ def bare_replay_ms(row: Row) -> float:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.graph(graph, stream=stream):
         runner.context.execute_async_v3(stream.cuda_stream)
-    times = []
-    for _ in range(ROUNDS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(REPLAYS):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / REPLAYS)
-    return statistics.median(times)
+    return statistics.median(replay_ms(graph) for _ in range(ROUNDS))
+
+
+def replay_ms(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(REPLAYS):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / REPLAYS
 
 
 def main() -> int:
     worst = 0.0
     for row in current_results().results:
-        if row.latency_ms:
-            ours, bare = row.latency_ms.median, bare_replay_ms(row)
+        if row.latency_ms:  # An fp32 engine needs a process of its own.
+            ours, bare = row.latency_ms.median, isolated("TensorRT", bare_replay_ms, row)
             worst = max(worst, abs(ours / bare - 1))
             print(
                 f"{row.model} {row.precision} {row.batch}: {ours:.4f} ms, bare {bare:.4f} ms, "

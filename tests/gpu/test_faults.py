@@ -11,7 +11,9 @@ from graphs import convnet, graph, normal
 
 from trtforge.cli.diagnose import diagnose
 from trtforge.engine.machine import find_machine, target_for
+from trtforge.graph import edit
 from trtforge.graph.session import Session
+from trtforge.precision import lower, quantizers
 from trtforge.tensors import relative_error
 from trtforge.validate.conformance import node_cases, run_cases
 
@@ -46,7 +48,11 @@ def test_a_long_int8_product_stays_finite(project):
 
 def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsys, tmp_path):
     """With fp16 scales, which is how ModelOpt leaves a product, its raw sums are kept in fp16."""
-    from trtforge.precision import lower
+
+    def all_but_the_wide_product(model):
+        others = edit.copy(model)
+        quantizers.unquantize(others, lambda node, _: node.name == "wide_node")
+        return quantizers.integer_products(others)
 
     text = """(float[batch, 32, 768] x) => (float[batch, 32, 64] y) {
         squashed = Tanh(x)
@@ -64,7 +70,7 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
     )
     project.configure(precisions=["int8"]).give(model, x=normal(24, 32, 768))
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(project.folder):
-        patch.setattr(lower, "integer_products", lambda model: [])
+        patch.setattr(lower, "integer_products", all_but_the_wide_product)
         row = project.run()["int8", 4]
         if row["status"] == "passed":
             pytest.skip("this runtime scales the sums before it stores them")

@@ -35,10 +35,10 @@ def with_int4_weights(source: ModelProto) -> ModelProto:
             scales = _scales(numpy_helper.to_array(weight), axis, block)
             graph.initializer.append(numpy_helper.from_array(scales, scale))
             how: dict[str, Any] = {"axis": axis, "block_size": block}
-            to_int4 = {"output_dtype": TensorProto.INT4}
+            to_int4: dict[str, Any] = how | {"output_dtype": TensorProto.INT4}
             rewritten += [
                 helper.make_node(
-                    "QuantizeLinear", [weight.name, scale], [packed], packed, **how | to_int4
+                    "QuantizeLinear", [weight.name, scale], [packed], packed, **to_int4
                 ),
                 helper.make_node("DequantizeLinear", [packed, scale], [restored], restored, **how),
             ]

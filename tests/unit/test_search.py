@@ -1,0 +1,104 @@
+"""The search's decisions, against a table of times and errors in place of engines."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trtforge.config.params import Recipe
+from trtforge.search.auto import search
+from trtforge.search.record import Attempt
+
+GROUPS = [["a1", "a2"], ["b"], ["c"]]
+ALL = ["fp16", "bf16", "fp8", "int8"]
+
+
+@dataclass
+class Table:
+    """`gains` are in ms: of a precision, a rewrite, or a layer in 8 bits."""
+
+    gains: dict
+    inaccurate: tuple = ()
+    lucky: tuple = ()
+    timed: bool = True
+    now: float = 0
+    tried: list = field(default_factory=list)
+
+    def parts(self, recipe):
+        layers = itertools.chain(*GROUPS) if recipe.precision == "fp8" else ()
+        return {recipe.precision, *recipe.rewrites, *set(layers) - set(recipe.keep_16bit)}
+
+    def ms(self, recipe):
+        return 10 - sum(self.gains.get(part, 0) for part in self.parts(recipe))
+
+    def attempt(self, recipe):
+        self.now += 10
+        self.tried.append(str(recipe))
+        if recipe.precision == "int8":
+            return Attempt(recipe=recipe, fate="unsupported")
+        parts = self.parts(recipe)
+        ms = self.ms(recipe) - len(parts & set(self.lucky))
+        fate = "inaccurate" if parts & set(self.inaccurate) else "slower"
+        return Attempt(recipe=recipe, fate=fate, latency_ms=ms if self.timed else None)
+
+    def race(self, recipes):
+        noise = np.random.default_rng(0).normal(1, 0.004, (len(recipes), 9))
+        return [list(self.ms(recipe) * row) for recipe, row in zip(recipes, noise, strict=True)]
+
+    def rewrites(self):
+        return ["attention", "stem"]
+
+    def groups(self, recipe):
+        return GROUPS
+
+    def layers_to_keep(self, recipe):
+        return [layer for layer in itertools.chain(*GROUPS) if layer in self.inaccurate]
+
+    def search(self, seconds=1000):
+        return search(self, ALL, seconds, lambda: self.now)
+
+
+def test_each_gain_is_kept_and_each_loss_left_out():
+    table = Table({"bf16": 0.5, "attention": 2, "stem": -1, "fp8": -3})
+    found = table.search()
+    assert found.recipe == Recipe(precision="bf16", rewrites=["attention"])
+    assert [str(each.recipe) for each in found.attempts] == table.tried
+    assert len(set(table.tried)) == len(table.tried)
+    assert [each.recipe for each in found.attempts if each.fate == "chosen"] == [found.recipe]
+
+
+def test_8_bits_go_only_where_they_are_faster():
+    for loss in (-0.5, -5):  # All of it in 8 bits is first a gain, and then a loss.
+        recipe = Table({"a1": 1, "a2": 1, "b": loss, "c": 0.5}).search().recipe
+        assert (recipe.precision, recipe.keep_16bit) == ("fp8", ["b"])
+
+
+def test_a_fast_but_inaccurate_recipe_is_repaired_and_never_chosen_as_it_is():
+    table = Table({"a1": 1, "a2": 1, "b": 1, "c": 1, "bf16": 9}, inaccurate=("a2", "bf16"))
+    recipe = table.search().recipe
+    assert (recipe.precision, recipe.keep_16bit) == ("fp8", ["a2"])
+
+
+def test_a_gain_that_does_not_survive_alternation_is_no_gain():
+    found = Table({"stem": 0.03}, lucky=("stem",)).search()
+    assert found.recipe == Recipe()
+    assert "within noise" in [each.fate for each in found.attempts]
+
+
+def test_the_time_budget_holds_and_what_it_cut_is_listed():
+    table = Table({"attention": 2})
+    found = table.search(seconds=40)
+    assert table.now <= 40
+    assert "attention" in found.recipe.rewrites
+    assert "out of time" in [each.fate for each in found.attempts]
+
+
+def test_with_no_timings_the_first_accurate_recipe_is_taken():
+    table = Table({}, inaccurate=("fp16",), timed=False)
+    assert table.search().recipe == Recipe(precision="bf16")
+    assert len(table.tried) == 2
+
+
+def test_if_nothing_is_accurate_nothing_is_called_chosen():
+    found = Table({}, inaccurate=("fp16", "bf16", "tf32", "fp8")).search()
+    assert {each.fate for each in found.attempts} == {"inaccurate", "unsupported"}
