@@ -46,8 +46,10 @@ def replay_ms(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def main() -> int:
-    worst = 0.0
-    for row in current_results().results:
+    worst, rows = 0.0, current_results().results
+    if not any(row.latency_ms for row in rows):
+        raise SystemExit("The report has no timed engine.")
+    for row in rows:
         if row.latency_ms:  # An fp32 engine needs a process of its own.
             ours, bare = row.latency_ms.median, isolated("TensorRT", bare_replay_ms, row)
             worst = max(worst, abs(ours / bare - 1))

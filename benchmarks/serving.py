@@ -20,6 +20,7 @@ from trtforge.benchmark.streams import sweep_streams
 from trtforge.config.params import Benchmark
 from trtforge.engine.engine import open_runner
 from trtforge.engine.manifest import Manifest
+from trtforge.isolation import isolated
 from trtforge.project import Cell
 from trtforge.project.current import current_results
 from trtforge.report.results import Row
@@ -59,4 +60,4 @@ if __name__ == "__main__":
     if not rows:
         raise SystemExit("The report has no timed engine at batch size 1.")
     for each in rows:
-        measure(each)
+        isolated("TensorRT", measure, each)  # An fp32 engine needs a process of its own.

@@ -122,6 +122,8 @@ def measure(folder: Path, name: str) -> Iterator[float]:
             build_by_hand(Manifest.load(cell.engine), engine)
             seconds = sum(trial["seconds"] for trial in row["trials"])
             print(f"{name} {batch}: {row['status']}, {seconds:.0f} s of trials, {row['recipe']}")
+            if row["status"] != "passed":
+                raise SystemExit(f"Only an accurate engine counts: {row['reason']}")
             if row["validated_on"] != "engine":
                 print("  Not timed.")
                 continue

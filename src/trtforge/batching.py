@@ -50,6 +50,8 @@ class Input(BaseModel):
 class Output(BaseModel):
     batch_axis: int | None
     """The axis that splits into equal parts, one per sample."""
+    rows: int = 1
+    """The size of each sample's part."""
     squeezed: bool = False
     """The batch axis vanishes at batch size 1."""
     per_batch: bool = False
@@ -72,6 +74,10 @@ class Interface(BaseModel):
     def typed(self, feed: Arrays) -> Arrays:
         """Stored samples in the graph's own types, which may be narrower than the source's."""
         return {name: port.typed(feed[name]) for name, port in self.inputs.items()}
+
+    def batch_range(self, wanted: tuple[int, int] | None, batch: int) -> tuple[int, int]:
+        """The sizes of one engine: a dynamic profile's, if the model can take more than one."""
+        return (not self.only_batch and wanted) or (batch, batch)
 
     def refusal(self, batch: int) -> str | None:
         """Why the model cannot run at this batch size, if it cannot."""

@@ -16,7 +16,7 @@ def test_streams_cold_cache_raw_times_and_history(project):
     method = QUICK | {"iterations": 20, "streams": [1, 3], "cold_l2": True, "export_times": True}
     project.configure(benchmark=method).give(mlp(), x=normal(20, 16))
     row = project.run()["fp16", 4]
-    assert [each["streams"] for each in row["streams"]] == [3]
+    assert [each["streams"] for each in row["streams"]] == [1, 3]
     assert project.results()["models"]["net"]["serving"]["batch"] == 4
     times = project.read("results/timing/net/fp16/4/times.json")
     assert max(entry["computeMs"] for entry in times) == row["latency_ms"]["max"]

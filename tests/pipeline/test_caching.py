@@ -130,6 +130,19 @@ def test_a_run_that_stops_early_leaves_no_report_to_be_believed(project):
     assert project.rows()["fp32", 4]["status"] == "passed"
 
 
+def test_results_that_a_partial_run_leaves_behind_are_not_reported(project):
+    project.give(mlp(seed=1)).repro("export")
+    skipped = project.command("dvc", "repro", "--downstream", "report")
+    assert "has not run since models/export/net changed" in skipped.stdout
+    stages = project.folder / "dvc.yaml"
+    stages.write_text(
+        stages.read_text().replace("  validate:\n", "  validate:\n    frozen: true\n")
+    )
+    frozen = project.give(mlp()).model(accuracy={"relative_error": 1e-12}).command("dvc", "repro")
+    assert "validate@net-fp32-4 has not run since models/keys/validate" in frozen.stdout
+    assert not (project.folder / "reports/results.json").exists()
+
+
 def test_the_gate_fails_every_run_until_there_is_an_engine_to_ship(project):
     project.configure(gate={"max_engine_mib": 0.0001})
     for _ in range(2):

@@ -1,5 +1,7 @@
 """auto, repair and int4 through the stages, with real builds."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from conftest import no_gpu_reason
@@ -7,6 +9,12 @@ from graphs import convnet, graph, mlp, normal
 from PIL import Image
 
 from trtforge import TrtforgeError
+from trtforge.config.params import Recipe
+from trtforge.engine.support import Support
+from trtforge.project import Cell
+from trtforge.search.recipes import Maker
+from trtforge.steps.lower import open_lowering
+from trtforge.steps.records import AUTO_INPUTS
 
 ENGINE = "engines/net/auto/4"
 
@@ -42,6 +50,28 @@ def test_a_narrower_input_is_opt_in_and_validated(project, dtype):
     for folder, expected in ((ENGINE, dtype), ("engines/net/fp16/4", "float32")):
         inputs = project.read(f"{folder}/manifest.json")["interface"]["inputs"]
         assert inputs["image"]["dtype"] == expected
+
+
+def test_layers_are_grouped_by_shape_under_names_that_a_recipe_can_keep(project):
+    """Only a timed search asks for groups, so they are asked for here."""
+    model = graph(
+        """(float[batch, 64] x) => (float[batch, 32] y) {
+            first = MatMul(x, w1) bent = Tanh(first) y = MatMul(bent, w2) }""",
+        w1=normal(64, 64, scale=0.12),
+        w2=normal(64, 32, scale=0.12),
+    )
+    project.configure(precisions=["auto"]).give(model, x=normal(40, 64)).until("reference")
+    project.stage("support", "", "auto")
+    project.stage("lower", "net", "auto")
+    with contextlib.chdir(project.folder):
+        cell, recipe = Cell("net", "auto"), Recipe(precision="int8")
+        prepared, calibration, support = (cell.lowered / name for name in AUTO_INPUTS)
+        plain = open_lowering(cell.settings("build").search.lower, prepared, calibration, support)
+        maker = Maker(plain, Support.load(support).others, None)
+        most, least = maker.groups(recipe)
+        shares = maker.make(Recipe(precision="int8", keep_16bit=least))[0].shares
+    assert (most, least) == (["first_node"], ["y_node"])
+    assert shares.multiply_adds["int8"] == pytest.approx(2 / 3, abs=1e-3)
 
 
 def test_repair_keeps_the_one_sensitive_layer(project):

@@ -514,6 +514,19 @@ def test_a_dynamic_profile_is_one_engine_for_every_batch_size(project):
     assert project.read("engines/net/fp16/1/manifest.json")["batch_range"] == [1, 8]
 
 
+def test_a_dynamic_engine_fails_with_another_build_of_itself(project):
+    """As on a second machine, whose builder need not give the same bytes."""
+    project.configure(batch_sizes=[1, 3], build={"profile": "dynamic"}).give(mlp(), x=X).run()
+    for name in ("validation", "timing"):
+        file = project.folder / f"models/results/{name}/net/fp16/3/{name}.json"
+        text = file.read_text().replace(project.rows()["fp16", 3]["engine_sha256"], "0" * 64)
+        file.write_text(text.replace('"passed"', '"failed"'))
+    project.stage("report")
+    row = project.rows()["fp16", 1]
+    assert (row["status"], row["recommended"]) == ("failed", False)
+    assert "validated only at batch size 1." in row["notes"][-1]
+
+
 def test_a_plugin_library_is_loaded_and_travels_with_the_engine(project):
     library = project.folder / "data/libmine.so"
     library.write_bytes(b"not a library")

@@ -9,13 +9,15 @@ import sys
 import tomllib
 
 import pytest
+import transformers
 from conftest import no_gpu_reason
 from google.protobuf import text_format
-from graphs import convnet, normal
+from graphs import convnet, graph, normal
 from PIL import Image
 from projects import ROOT, Project, command
 
 from trtforge import Engine, TrtforgeError
+from trtforge.datasets.preprocessing import Encoder, Preprocessing
 from trtforge.engine.integrity import check_bundle
 from trtforge.engine.manifest import Manifest
 from trtforge.package import triton
@@ -57,7 +59,7 @@ def packaged(tmp_path_factory):
 @pytest.fixture
 def copy(packaged, tmp_path):
     project = Project(shutil.copytree(packaged.folder, tmp_path / "copy"))
-    return project.configure(**packaged.params)
+    return project.configure(**json.loads(json.dumps(packaged.params)))
 
 
 def test_a_bundle_holds_what_serving_needs(packaged):
@@ -124,6 +126,23 @@ def test_an_engine_that_changed_after_validation_is_not_packaged(copy):
         copy.stage("package")
 
 
+@pytest.mark.parametrize("processor", [False, True])
+def test_a_uint8_bundles_preprocessing_stops_at_pixels(copy, processor):
+    if processor:
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+        transformers.ResNetForImageClassification(config).save_pretrained(copy.folder / "hub")
+        transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained(
+            copy.folder / "hub"
+        )
+        copy.model(source="hf:hub", classes=None)
+    else:
+        copy.model(preprocess={"mean": [0.5, 0.4, 0.3], "std": 0.2})
+    package(copy.configure(precisions=["auto"]).model(input_type="uint8", recipes={4: {}}))
+    folder, picture = copy.folder / BUNDLE / "preprocessing", Image.new("RGB", (9, 9), (9, 99, 199))
+    (pixels,) = Encoder(Preprocessing.load(folder), folder).image(picture, 8, 8).values()
+    assert pixels[0, :, 4, 4].tolist() == [9, 99, 199]
+
+
 @pytest.fixture(scope="module")
 def parse():
     """With Triton's own schema. Importing it as a module would need gRPC."""
@@ -161,3 +180,23 @@ def test_triton_batches_only_what_the_engine_can(
     config = parse(triton.config(manifest, "net"))
     assert (config.backend, config.max_batch_size) == (backend, max_batch)
     assert (config.input[0].name, config.input[0].dims) == (name, dims)
+
+
+@pytest.mark.parametrize(
+    ("node", "batch", "max_batch", "dims"),
+    [
+        ("Squeeze(x)", 1, 1, [3, 5]),
+        ("Squeeze(x)", 4, 4, [3, 5]),
+        ("Flatten<axis=2>(x)", 4, 0, [-1, 5]),
+    ],
+)
+def test_triton_is_told_the_shape_that_the_engine_returns(
+    project, parse, node, batch, max_batch, dims
+):
+    model = graph(f"(float[batch, 3, 5] x) => (float[?, ?] y) {{ y = {node} }}")
+    project.configure(precisions=["fp32"], batch_sizes=[batch]).give(model, x=normal(20, 3, 5))
+    engine = project.folder / project.run()["fp32", batch]["engine"]
+    manifest = Manifest.load(engine.parent)
+    manifest.settings.target.runtime.name = "tensorrt-rtx"
+    config = parse(triton.config(manifest, "net"))
+    assert (config.max_batch_size, config.output[0].dims) == (max_batch, dims)

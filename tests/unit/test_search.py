@@ -85,6 +85,14 @@ def test_a_gain_that_does_not_survive_alternation_is_no_gain():
     assert "within noise" in [each.fate for each in found.attempts]
 
 
+def test_finalists_that_cannot_race_are_judged_by_their_trials():
+    table = Table({"attention": 2, "bf16": 0.01, "stem": -1, "fp8": -3})
+    table.race = lambda recipes: None
+    (chosen,) = (each for each in table.search().attempts if each.fate == "chosen")
+    assert chosen.recipe == Recipe(rewrites=["attention"])
+    assert "could not be timed in turns" in chosen.reason
+
+
 def test_the_time_budget_holds_and_what_it_cut_is_listed():
     table = Table({"attention": 2})
     found = table.search(seconds=40)

@@ -11,10 +11,13 @@ SAME = 1e-2
 
 
 def sweep_streams(first: Runner, feed: Arrays, batch: int, method: Benchmark) -> list[Throughput]:
-    """For each count above one. An engine whose streams disturb each other is refused."""
+    """An engine whose streams disturb each other is refused."""
+    counts = set(method.streams) - {1}
+    if counts and method.cold_l2:  # Streams run warm, so they need a warm one to compare with.
+        counts.add(1)
     warm = method.model_copy(update={"cold_l2": False, "export_times": False})
     runners, sweep, expected = [first], [], first.run(feed)
-    for count in sorted(set(method.streams) - {1}):
+    for count in sorted(counts):
         while len(runners) < count:
             runners.append(Runner(first.plan))
             runners[-1].run(feed)

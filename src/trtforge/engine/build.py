@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from pydantic import BaseModel
 from trtforge import cache, tensors
 from trtforge.batching import Interface
 from trtforge.config.settings import BuildSettings
-from trtforge.engine import runtime
+from trtforge.engine import cuda, runtime
+from trtforge.engine.lock import gpu_lock
 from trtforge.engine.manifest import Tensor
 from trtforge.engine.network import parse, suspects
 from trtforge.errors import UnsupportedError, explained
@@ -68,9 +69,10 @@ def _build_to_file(
         # A portable engine needs no GPU, so it is the same whichever machine builds it.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     runtime.load(settings.target.runtime.name)
-    start = time.perf_counter()
-    serialized, outputs = _build(file, shapes, settings, tf32, sys.stdout.isatty())
-    seconds = time.perf_counter() - start
+    with gpu_lock(cuda.bus_id(), exclusive=False) if settings.target.gpu else nullcontext():
+        start = time.perf_counter()
+        serialized, outputs = _build(file, shapes, settings, tf32, sys.stdout.isatty())
+        seconds = time.perf_counter() - start
     out.write_bytes(serialized)
     return Built(seconds=seconds, outputs=outputs)
 

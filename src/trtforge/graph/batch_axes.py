@@ -62,8 +62,7 @@ def find_outputs(
     found = {}
     for name, array in batches[5].items():
         squeezed = alone[0][name].ndim == array.ndim - 1
-        options = [Output(batch_axis=axis, squeezed=squeezed) for axis in range(array.ndim)]
-        fitting = (port for port in [*options, Output(batch_axis=None)] if explains(name, port))
+        fitting = (port for port in _options(array, 5, squeezed) if explains(name, port))
         if port := next(fitting, None):
             found[name] = port
         elif name in ragged:
@@ -90,8 +89,16 @@ def find_outputs_at(
 
     found = {}
     for name, array in mixed.items():
-        options = [Output(batch_axis=axis) for axis in (*range(array.ndim), None)]
-        if not (port := next((port for port in options if explains(name, port)), None)):
+        fitting = (port for port in _options(array, batch) if explains(name, port))
+        if not (port := next(fitting, None)):
             raise MixedSamples(name)
         found[name] = port
     return found
+
+
+def _options(array: Array, batch: int, squeezed: bool = False) -> list[Output]:
+    along = (
+        Output(batch_axis=axis, rows=size // batch, squeezed=squeezed)
+        for axis, size in enumerate(array.shape)
+    )
+    return [*along, Output(batch_axis=None)]

@@ -5,7 +5,7 @@ import onnx_ir
 from onnx import ModelProto, TensorProto
 from onnx_ir.passes import common as passes
 
-from trtforge.errors import TrtforgeError, explained
+from trtforge.errors import TrtforgeError, UnsupportedError, explained
 from trtforge.graph import edit, files, repairs
 from trtforge.graph.walk import describe, nodes, opset
 from trtforge.graph.widen import HALVES, float_types, restore_interface, widened
@@ -73,7 +73,8 @@ def tidied(model: ModelProto) -> ModelProto:
 def with_opset(model: ModelProto, version: int) -> ModelProto:
     bare, large = files.skeleton(model)
     way_out = f"Export the model again at opset {version} or later."
-    with explained(f"cannot convert the graph from opset {opset(model)} to {version}.", way_out):
+    what = f"cannot convert the graph from opset {opset(model)} to {version}."
+    with explained(what, way_out, UnsupportedError):
         return files.with_weights(onnx.version_converter.convert_version(bare, version), large)
 
 

@@ -1,11 +1,13 @@
 """One engine with all that a serving machine needs to know of it."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import ClassVar
 
 from trtforge.config.settings import Machine
 from trtforge.datasets.description import PREPROCESSING, DatasetInfo
+from trtforge.datasets.preprocessing import Preprocessing
 from trtforge.engine import integrity
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.errors import TrtforgeError
@@ -39,9 +41,25 @@ def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
     manifest.read_engine(out)
     if (dataset / PREPROCESSING).exists():
         shutil.copytree(dataset / PREPROCESSING, out / PREPROCESSING, copy_function=shutil.copyfile)
+        if any(port.pixels for port in manifest.interface.inputs.values()):
+            _stop_at_pixels(out / PREPROCESSING)
     if classes := DatasetInfo.load(dataset).classes:
         lines = (" ".join(name.splitlines()) + "\n" for name in classes)
         (out / LABELS).write_text("".join(lines), "utf-8")
     data = results.models[row.model]
     Record(result=row, data=data, machine=results.machine, versions=results.versions).save(out)
     integrity.write_checksums(out)
+
+
+def _stop_at_pixels(folder: Path) -> None:
+    """The engine scales and normalises, so its caller must not."""
+    how = Preprocessing.load(folder)
+    if how.image:
+        how.image.scale, how.image.mean, how.image.std = 1, [0], [1]
+        how.save(folder)
+    else:
+        file = folder / "preprocessor_config.json"
+        config = json.loads(file.read_bytes()) | {"do_rescale": False, "do_normalize": False}
+        if "include_top" in config:  # A second normalisation, which some processors have.
+            config["include_top"] = False
+        file.write_text(json.dumps(config, indent=1) + "\n")

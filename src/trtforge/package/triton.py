@@ -37,10 +37,13 @@ def write_model(bundle: Path, out: Path) -> None:
 def config(manifest: Manifest, name: str) -> str:
     interface, (least, most) = manifest.interface, manifest.batch_range
     classic = _is_classic(manifest)
+    outputs = interface.outputs.values()
     axes = [port.batch_axis for port in interface.inputs.values()]
-    axes += [None if port.squeezed else port.batch_axis for port in interface.outputs.values()]
-    # Triton joins requests along axis 0, into batches of any size up to the largest.
-    batches = set(axes) == {0} and (least == 1 < most or not classic)
+    axes += [port.batch_axis for port in outputs]
+    # Triton joins requests along axis 0, a row for each sample, up to the largest batch size.
+    joinable = set(axes) == {0} and all(port.rows == 1 for port in outputs)
+    any_size = least == 1 < most and not any(port.squeezed for port in outputs)
+    batches = joinable and (any_size or not classic)
     lines = [
         f"name: {_quoted(name)}",
         f'backend: "{"tensorrt" if classic else "python"}"',
@@ -65,8 +68,12 @@ def _ports(manifest: Manifest) -> Iterator[tuple[str, str, Tensor]]:
         low, _, high = manifest.shapes[name]
         shape = tuple(a if a == b else -1 for a, b in zip(low, high, strict=True))
         yield "input", name, Tensor(dtype=port.dtype, shape=shape)
-    for name in manifest.interface.outputs:
-        yield "output", name, manifest.outputs[name]
+    restores = manifest.batch_range == (1, 1) and not _is_classic(manifest)
+    for name, output in manifest.interface.outputs.items():
+        dims = list(manifest.outputs[name].shape)
+        if restores and output.squeezed:  # trtforge.Engine puts the batch axis back.
+            dims.insert(output.batch_axis or 0, 1)
+        yield "output", name, Tensor(dtype=manifest.outputs[name].dtype, shape=tuple(dims))
 
 
 def _is_classic(manifest: Manifest) -> bool:

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from trtforge.project.checksums import Checksums
+from trtforge.project.layout import LOCK
 
 # As DVC writes an artifact's entry. Parsing as YAML would take seconds in a large project.
 ARTIFACT = re.compile(rb"path: (models/[\w/-]+)\s+hash: md5\s+md5: ([0-9a-f]{32}\.dir)")
-LOCK = Path("dvc.lock")
 
 
 def drop_damaged_artifacts() -> None:

@@ -32,6 +32,7 @@ SEARCHING = (*LOWERING, "polygraphy")
 FRAMEWORKS = {"timm": ("timm",), "hf": ("transformers",), "keras": ("keras",)}
 DECODERS = {"photos": ("scikit-image", "pillow"), "images": ("pillow",), "random": ("numpy",)}
 REPORTED = ("trtforge", "polygraphy", "nvidia-modelopt", "onnx", "onnxruntime", "torch")
+NOT_IMPORTED = {"report": "report/templates/*", "package": "package/triton_model.py"}
 # Keys that only some kinds of source have a use for.
 ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
 
@@ -257,7 +258,7 @@ def _key(
 @functools.cache
 def _stage_code(stage: str) -> str:
     files = imported_files(f"trtforge.steps.{stage}", LIBRARY.parent, installed=True)
-    files += sorted((LIBRARY / "report/templates").iterdir()) if stage == "report" else []
+    files += sorted(LIBRARY.glob(NOT_IMPORTED[stage])) if stage in NOT_IMPORTED else []
     return digest([sha256(file) for file in files])
 
 

@@ -15,6 +15,7 @@ from trtforge.config import settings
 from trtforge.errors import explained
 
 PARAMS = Path("params.yaml")
+LOCK = Path("dvc.lock")
 MODELS = Path("models")
 REPORTS = Path("reports")
 KEYS = MODELS / "keys"

@@ -39,17 +39,21 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         versions=settings.versions,
         inputs_digest=settings.inputs_digest,
     )
+    dynamic: dict[tuple[str, str], list[Row]] = {}
     for model, batch, precision in product(
         settings.models, settings.batch_sizes, settings.precisions
     ):
         places = folders(model, precision, batch)
         validation = Validation.load(places.validation)
         results.results.append(_row(validation, Timing.load(places.timing), batch, places.engine))
+        if len(set(validation.manifest.batch_range)) > 1:
+            dynamic.setdefault((model, precision), []).append(results.results[-1])
         _summarize(results.models, model, validation)
         if precision == settings.precisions[0]:
             timing = Timing.load(places.baseline)
             results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
-    _share_engines(results.results)
+    for rows in dynamic.values():
+        _share_engine([row for row in rows if row.engine])
     for rows in results.groups().values():
         if best := recommend(rows, settings.budgets):
             best.recommended = True
@@ -81,10 +85,10 @@ def most_throughput(rows: Sequence[Row], max_p99_ms: float | None) -> Serving | 
             p99_ms=latency.p99,
         )
         for row in rows
-        for streams, rate, latency in [
-            (1, row.samples_per_second, row.latency_ms),
-            *((each.streams, each.samples_per_second, each.latency_ms) for each in row.streams),
-        ]
+        for streams, (rate, latency) in {
+            1: (row.samples_per_second, row.latency_ms),
+            **{each.streams: (each.samples_per_second, each.latency_ms) for each in row.streams},
+        }.items()
         if rate and latency and (max_p99_ms is None or latency.p99 <= max_p99_ms)
     ]
     most = max((way.samples_per_second for way in ways), default=0)
@@ -148,16 +152,18 @@ def _summarize(models: dict[str, ModelSummary], name: str, validation: Validatio
                 names[number] = data.classes[number]
 
 
-def _share_engines(rows: Sequence[Row]) -> None:
-    """Rows with one dynamic engine name one file, and it is good only if it is good in all."""
-    sharing: dict[tuple[str, str, str], list[Row]] = {}
+def _share_engine(rows: Sequence[Row]) -> None:
+    """The rows of a dynamic engine name one file, and it is good only if it is good in all."""
+    bad = next((row for row in rows if row.status != "passed"), None)
     for row in rows:
-        if row.engine_sha256:
-            sharing.setdefault((row.model, row.precision, row.engine_sha256), []).append(row)
-    for group in sharing.values():
-        bad = next((row for row in group if row.status != "passed"), None)
-        for row in group:
-            row.engine = group[0].engine
-            if bad and row.status == "passed":
-                row.status, row.fault = bad.status, bad.fault
-                row.reason = f"This engine also serves batch size {bad.batch}, where: {bad.reason}"
+        twins = [other for other in rows if other.engine_sha256 == row.engine_sha256]
+        row.engine = twins[0].engine
+        if len(twins) < len(rows):
+            sizes = ", ".join(str(twin.batch) for twin in twins)
+            row.notes.append(
+                f"This file was validated only at batch size {sizes}. The others were validated "
+                "on another build of the same graph."
+            )
+        if bad and row.status == "passed":
+            row.status, row.fault = bad.status, bad.fault
+            row.reason = f"This engine also serves batch size {bad.batch}, where: {bad.reason}"

@@ -18,8 +18,8 @@ class Bench(Protocol):
     def attempt(self, recipe: Recipe) -> Attempt:
         """Build, validate and time. An accurate one has the fate `slower` until it wins."""
 
-    def race(self, recipes: Sequence[Recipe]) -> list[list[float]]:
-        """For each recipe, its time in every round."""
+    def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
+        """For each recipe, its time in every round. None if they cannot run side by side."""
 
     def rewrites(self) -> list[Rewrite]:
         """Those that apply to the model."""
@@ -85,8 +85,7 @@ class _Run:
         return result
 
     def is_faster(self, result: Attempt) -> bool:
-        ours, best = result.latency_ms, self.best and self.best.latency_ms
-        return bool(ours and best and ours * (1 + NOISE) < best)
+        return self.best is not None and _beaten(self.best, result)
 
     def improve(self, halves: Sequence[str], quantized: Sequence[str]) -> None:
         """The changes that usually gain most come first, because time may run out."""
@@ -125,6 +124,11 @@ class _Run:
                 kept = keep
 
 
+def _beaten(attempt: Attempt, rival: Attempt) -> bool:
+    ours, theirs = attempt.latency_ms, rival.latency_ms
+    return bool(ours and theirs and theirs * (1 + NOISE) < ours)
+
+
 def _changed(recipe: Recipe, **changes: Any) -> Recipe:
     return recipe.model_copy(update=changes)
 
@@ -137,6 +141,10 @@ def _final(bench: Bench, attempts: Sequence[Attempt]) -> Attempt:
     if len(finalists) == 1:
         return finalists[0]
     rounds = bench.race([each.recipe for each in finalists])
+    if rounds is None:
+        for each in finalists:
+            each.reason = "The finalists could not be timed in turns."
+        return next(each for each in finalists if not _beaten(each, fastest[0]))
     leader, tied = min(rounds, key=statistics.median), []
     for each, times in zip(finalists, rounds, strict=True):
         each.alternated_ms = statistics.median(times)

@@ -27,6 +27,8 @@ from trtforge.validate.findings import Accuracy
 from trtforge.validate.trial import Trial
 
 SHORT = Benchmark(duration_s=0.5)
+# These end a trial, and not the search. Running out of memory is none of them.
+SETBACKS = (UnsupportedError, GraphError, CrashError, cuda.CudaError)
 
 
 @dataclasses.dataclass
@@ -43,7 +45,7 @@ class EngineBench:
     def attempt(self, recipe: Recipe) -> Attempt:
         try:
             accuracy, ms = self._measure(recipe)
-        except (UnsupportedError, GraphError, CrashError, cuda.CudaError) as error:
+        except SETBACKS as error:
             return Attempt(recipe=recipe, fate="unsupported", reason=" ".join(str(error).split()))
         return Attempt(
             recipe=recipe,
@@ -53,20 +55,29 @@ class EngineBench:
             latency_ms=ms,
         )
 
-    def race(self, recipes: Sequence[Recipe]) -> list[list[float]]:
+    def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
         engines = [self._engines[str(recipe)] for recipe in recipes]
-        return isolated("TensorRT", _race, engines, self.settings.target, self._typed)
+        try:
+            return isolated("TensorRT", _race, engines, self.settings.target, self._typed)
+        except SETBACKS:
+            return None
 
     def rewrites(self) -> list[Rewrite]:
         return self.maker.applicable()
 
     def groups(self, recipe: Recipe) -> list[list[str]]:
-        return self.maker.groups(recipe)
+        try:
+            return self.maker.groups(recipe)
+        except SETBACKS:
+            return []
 
     def layers_to_keep(self, recipe: Recipe) -> list[str] | None:
         lowering = self.maker.lowering(recipe)
         judge = functools.partial(repair.emulated_accuracy, lowering, self.trial)
-        return repair.layers_to_keep(lowering, judge)
+        try:
+            return repair.layers_to_keep(lowering, judge)
+        except SETBACKS:
+            return None
 
     def _measure(self, recipe: Recipe) -> tuple[Accuracy, float | None]:
         lowered, interface = self.maker.make(recipe)

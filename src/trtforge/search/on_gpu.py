@@ -28,7 +28,8 @@ def run_once(
 
 
 def judge(model: ModelProto, trial: Trial, settings: BuildSettings) -> Accuracy:
-    shapes = shapes_for(trial.interface, *(settings.batch_range or (trial.batch, trial.batch)))
+    sizes = trial.interface.batch_range(settings.batch_range, trial.batch)
+    shapes = shapes_for(trial.interface, *sizes)
     return _with_engine(model, shapes, settings, True, _judge, trial)
 
 

@@ -9,6 +9,7 @@ from trtforge.batching import Interface
 from trtforge.config.params import InputType, Recipe, Rewrite
 from trtforge.datasets.description import CalibrationInfo
 from trtforge.errors import UnsupportedError, listed
+from trtforge.graph.session import GraphError
 from trtforge.precision.lower import Lowered, Lowering
 from trtforge.precision.quantizers import quantized_nodes, quantized_types
 from trtforge.rewrites.apply import REWRITES, rewritten
@@ -92,7 +93,10 @@ class Maker:
 
     def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
         plain = self.plain
-        new = rewritten(graph, name, next(plain.feeds()), plain.settings.onnxruntime_ops)
+        try:
+            new = rewritten(graph, name, next(plain.feeds()), plain.settings.onnxruntime_ops)
+        except GraphError as error:
+            raise UnsupportedError(f'The rewrite "{name}" failed: {error}') from error
         names = {node.name for node in (new or graph).graph.node}
         if lost := {*plain.kept_fp32, *plain.kept_16bit} - names:
             raise UnsupportedError(f'The rewrite "{name}" would remove {listed(sorted(lost))}.')

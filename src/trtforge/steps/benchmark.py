@@ -53,11 +53,11 @@ def _measure(engine: Path, samples: Path, batch: int, method: Benchmark, out: Pa
     manifest = Manifest.load(engine)
     interface = manifest.interface
     feed = interface.typed(join(interface.inputs, SampleSet(samples).first(batch), batch))
-    free, started = cuda.free_bytes(), time.perf_counter()
-    with gpu_lock(cuda.bus_id(), exclusive=False):
+    with gpu_lock(cuda.bus_id(), exclusive=True):  # Another job's memory would count as ours.
+        free, started = cuda.free_bytes(), time.perf_counter()
         runner = open_runner(engine, manifest)
         runner.run(feed)
-    load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
+        load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
     served = Engine(runner, manifest)
     shorter = method.model_copy(update={"duration_s": method.duration_s * END_TO_END_SHARE})
     with gpu_lock(cuda.bus_id(), exclusive=True):

@@ -9,9 +9,9 @@ from pathlib import Path
 from trtforge import cache
 from trtforge.config.params import allows_tf32
 from trtforge.config.settings import BuildStageSettings
+from trtforge.engine import runtime
 from trtforge.engine.build import Built, build_safely, shapes_for
 from trtforge.engine.manifest import ENGINE, Manifest
-from trtforge.engine.runtime import environment_for
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
 from trtforge.steps.records import CHOSEN, LoweredInfo
@@ -20,7 +20,7 @@ from trtforge.stored import digest, sha256
 
 def run(stage: BuildStageSettings, model: str, batch: int, *, lowered: Path, out: Path) -> None:
     settings, info = stage.engine, LoweredInfo.load(lowered)
-    least, most = (not info.interface.only_batch and settings.batch_range) or (batch, batch)
+    least, most = info.interface.batch_range(settings.batch_range, batch)
     if stage.search and not info.interface.refusal(batch):
         # Imported by name, so that its code is in the cache key only of the cells that use it.
         tune = importlib.import_module("trtforge.steps.tune")
@@ -38,7 +38,7 @@ def run(stage: BuildStageSettings, model: str, batch: int, *, lowered: Path, out
         shapes=shapes_for(interface, least, most),
         recipe=info.search.recipe if info.search else None,
         tf32=allows_tf32(info.precision),
-        environment=environment_for(settings.target.runtime, allows_tf32(info.precision)),
+        environment=runtime.environment_for(settings.target.runtime, allows_tf32(info.precision)),
         input_sha256=_checksums(lowered),
         versions={name: metadata.version(name) for name in ("trtforge", "polygraphy", "onnx")},
         unsupported=info.unsupported or interface.refusal(batch),
@@ -68,7 +68,8 @@ def _build(manifest: Manifest, graph: Path, engine: Path) -> Built:
     shared = manifest.batch_range[0] < manifest.batch_range[1]
     slot = [str(Path.cwd()), manifest.model, manifest.precision]
     plugins = [sha256(Path(plugin)) for plugin in manifest.settings.target.plugins]
-    key = digest([manifest.model_dump(mode="json"), plugins])
+    code = _checksums(Path(runtime.__file__).parent)
+    key = digest([manifest.model_dump(mode="json"), plugins, code])
     if shared and (stored := cache.read("dynamic engines", slot)):
         header, serialized = stored.split(b"\n", 1)
         if json.loads(header)["key"] == key:

@@ -100,8 +100,8 @@ def run(
 
 
 def _judge_engine(trial: Trial, engine: Path) -> Accuracy:
-    runner = open_runner(engine, Manifest.load(engine))
     with gpu_lock(cuda.bus_id(), exclusive=False):
+        runner = open_runner(engine, Manifest.load(engine))
         accuracy = trial.judge_engine(runner.run)
     runner.plan.keep_kernels()
     return accuracy
