@@ -162,6 +162,13 @@ def test_labels_that_the_model_does_not_know_are_not_guessed():
         number_labels(["tensh"], classes)
 
 
+@pytest.mark.parametrize("typed", ["Cat", "cat.", "\uff43\uff41\uff54"])
+def test_a_label_typed_another_way_is_no_new_class(typed):
+    assert number_labels([typed, "dog"], [["dog"], ["cat"]]).numbers == {typed: 1, "dog": 0}
+    with pytest.raises(TrtforgeError, match="Spell each one way"):
+        number_labels([typed, "cat", "dog"], [])
+
+
 def test_a_broken_or_huge_image_is_named(project, monkeypatch):
     file = with_images(project, NAMES).folder / "data/my photos" / NAMES[3]
     file.write_bytes(file.read_bytes()[:50])

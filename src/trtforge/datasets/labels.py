@@ -60,7 +60,7 @@ def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
         )
     if len({_plain(label) for label in distinct}) < len(distinct):
         raise TrtforgeError(
-            f"some labels differ only in case or spacing: {listed(distinct)}.",
+            f"some labels differ only in case, spacing or a full stop: {listed(distinct)}.",
             "Spell each one way.",
         )
     return Labelling(
@@ -71,4 +71,5 @@ def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
 
 
 def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()
+    return " ".join(words).removesuffix(".")
