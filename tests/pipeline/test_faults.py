@@ -18,6 +18,8 @@ from trtforge.project.owner import OWNER
 
 KILLS = int(os.environ.get("TRTFORGE_TEST_KILLS", "3"))
 ENGINE = "models/engines/net/fp32/4/model.engine"
+# DVC writes these in place, and reads them before any stage runs.
+DVC_LOCKS = ["dvc.lock", ".dvc/tmp/rwlock"]
 SETTINGS = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
 
 
@@ -74,18 +76,20 @@ def test_a_kill_at_any_moment(finished, tmp_path, seed):
         if run.returncode is None:
             (os.kill if seed % 2 else os.killpg)(run.pid, signal.SIGKILL)
     done = project.command("dvc", "repro")
-    if done.returncode:  # DVC writes its lock file in place, and reads it before any stage runs.
-        assert "dvc.lock" in done.stdout, done.stdout
-        print("dvc.lock was cut short")
-        (project.folder / "dvc.lock").unlink()
+    if done.returncode:
+        refused = [name for name in DVC_LOCKS if f"{name}'" in done.stdout]
+        assert len(refused) == 1, done.stdout
+        print(f"cut short: {refused[0]}")
+        (project.folder / refused[0]).unlink()
         project.repro()
     assert outcome(project) == outcome(finished)
 
 
-def test_a_lock_file_that_was_cut_short_is_deleted_at_no_cost(project, finished):
-    lock = project.folder / "dvc.lock"
+@pytest.mark.parametrize("name", DVC_LOCKS)
+def test_a_lock_file_that_was_cut_short_is_deleted_at_no_cost(project, finished, name):
+    lock = project.folder / name
     lock.write_text(lock.read_text().partition("hash:")[0] + "ha")
-    assert "dvc.lock" in project.command("dvc", "repro").stdout
+    assert f"{name}'" in project.command("dvc", "repro").stdout
     lock.unlink()
     assert project.repro() <= {"probe", "report", "gate", "package"}
     assert outcome(project) == outcome(finished)
@@ -148,6 +152,17 @@ def test_a_run_between_two_stages_still_owns_the_project(project):
     assert "another run is at work" in project.command("dvc", "repro").stdout
     assert (project.folder / "reports/results.json").exists()
     assert (project.folder / "models/keys/report.json").exists()
+
+
+def test_a_stage_that_outlives_dvc_at_its_start_claims_nothing(project, finished):
+    """The shell stands for DVC, and has ended by the time that the stage starts."""
+    stage = "DVC_ROOT=. exec trtforge stage stages/probe.py"
+    with start(project, "sh", "-c", f"(until [ -e go ]; do sleep 0.1; done; {stage}) &") as run:
+        run.wait()
+        (project.folder / "go").touch()
+        assert "the run that started this stage has ended" in run.communicate()[0]
+    project.repro()
+    assert outcome(project) == outcome(finished)
 
 
 def builders(run):

@@ -14,6 +14,10 @@ def claim_project() -> None:
     """Make the DVC process that started this stage the project's owner, until it ends."""
     if "DVC_ROOT" not in os.environ:
         return
+    # DVC keeps a stage in its own process group. Any other parent adopted it when DVC was killed,
+    # and, being init or the like, would own the project for good.
+    if os.getpgid(os.getppid()) != os.getpgrp():
+        raise TrtforgeError("the run that started this stage has ended.", "Run `dvc repro` again.")
     MODELS.mkdir(exist_ok=True)
     with OWNER.open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -23,7 +27,8 @@ def claim_project() -> None:
         if owner and owner != ours and owner == _identity(pid):
             raise TrtforgeError(
                 f"another run is at work in this project (process {pid}).",
-                "Wait for it to end. To queue runs, use `dvc exp run --queue`.",
+                "Wait for it to end. To queue runs, use `dvc exp run --queue`. "
+                f"If that process is not DVC, delete {OWNER}.",
             )
         file.truncate(0)
         file.write(ours)
