@@ -43,19 +43,25 @@ MODELS = {
 }
 
 
-def resnet50() -> Any:
+def seeded(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Biases and gains get noise: the exporter drops those of a new model, which do nothing."""
     torch.manual_seed(0)
-    return timm.create_model("resnet50", zero_init_last=False).eval()
+    model = make(*args, **options).eval()
+    for vector in (weight for weight in model.parameters() if weight.ndim == 1):
+        vector.data += 0.02 * torch.randn_like(vector)
+    return model
+
+
+def resnet50() -> Any:
+    return seeded(timm.create_model, "resnet50", zero_init_last=False)
 
 
 def vit() -> Any:
-    torch.manual_seed(0)
-    return timm.create_model("vit_base_patch16_224").eval()
+    return seeded(timm.create_model, "vit_base_patch16_224")
 
 
 def bert() -> Any:
-    torch.manual_seed(0)
-    return transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False).eval()
+    return seeded(transformers.BertModel, transformers.BertConfig(), add_pooling_layer=False)
 
 
 def images() -> Iterator[Any]:
