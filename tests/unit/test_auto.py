@@ -67,7 +67,7 @@ def test_layers_are_grouped_by_shape_under_names_that_a_recipe_can_keep(project)
         cell, recipe = Cell("net", "auto"), Recipe(precision="int8")
         prepared, calibration, support = (cell.lowered / name for name in AUTO_INPUTS)
         plain = open_lowering(cell.settings("build").search.lower, prepared, calibration, support)
-        maker = Maker(plain, Support.load(support).others, None)
+        maker = Maker(plain, Support.load(support).others, None, 4)
         most, least = maker.groups(recipe)
         shares = maker.make(Recipe(precision="int8", keep_16bit=least))[0].shares
     assert (most, least) == (["first_node"], ["y_node"])

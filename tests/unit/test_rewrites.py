@@ -128,6 +128,103 @@ def test_patches_and_channels():
     assert operators_after("channels", convolution(3, 1, [0] * 4, 8), x=(8, 16, 12)) is None
 
 
+def test_gelu_by_tanh_is_within_half_a_thousandth():
+    model = graph("(float[batch, 800] x) => (float[batch, 800] y) { y = Gelu(x) }", opset=20)
+    feed = {"x": np.linspace(-8, 8, 1600, dtype="f").reshape(2, 800)}
+    new = rewritten(model, "tanh", feed)
+    assert 1e-4 < np.abs(Session(new)(feed)["y"] - Session(model)(feed)["y"]).max() < 5e-4
+    assert rewritten(new, "tanh", feed) is None
+
+
+@pytest.mark.parametrize(
+    ("shortcut", "outputs", "merged"),
+    [
+        ("b = Conv<strides=[2, 2]>(x, w2)", "", True),
+        ("p = MaxPool<kernel_shape=[1, 1], strides=[2, 2]>(x) b = Conv(p, w2, bias)", "", True),
+        ("p = GlobalMaxPool(x) b = Conv(p, w2)", "", False),
+        ("b = Conv<strides=[2, 2]>(x, w2)", ", float[batch, 4, 4, 3] b", False),
+    ],
+)
+def test_shortcuts(shortcut, outputs, merged):
+    model = graph(
+        f"""(float[batch, 3, 7, 6] x) => (float[batch, 4, 4, 3] y{outputs}) {{
+            inner = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, w0) a = Conv(inner, w1, bias)
+            {shortcut} y = Add(a, b) }}""",
+        w0=normal(5, 3, 3, 3, scale=0.2),
+        w1=normal(4, 5, 1, 1),
+        w2=normal(4, 3, 1, 1),
+        bias=normal(4),
+    )
+    operators = operators_after("shortcuts", model, x=(3, 7, 6))
+    assert operators.count("Conv") == 2 if merged else operators is None
+
+
+@pytest.mark.parametrize("shape", [(2048,), (5, 2048)])
+def test_a_long_sum_is_split_only_where_it_has_few_results(shape):
+    dims = ", ".join(map(str, ("batch", *shape[:-1])))
+    model = graph(
+        f"(float[{dims}, 2048] x) => (float[{dims}, 24] y) {{ y = MatMul(x, w) }}",
+        w=normal(2048, 24, scale=0.02),
+    )
+    assert "ReduceSum" in operators_after("split", model, x=shape)
+    assert rewritten(model, "split", {"x": normal(2, *shape)}, growth=10_000) is None
+
+
+def self_attention(projections, call="Attention<scale=0.3>(q, k, v)", inputs=""):
+    return graph(
+        f"""(float[batch, 5, 16] x{inputs}) => (float[batch, 5, 16] y) {{
+            norm = LayerNormalization<epsilon=0.01>(x, gain, shift) {projections}
+            heads = {call} tokens = Transpose<perm=[0, 2, 1, 3]>(heads)
+            joined = Reshape(tokens, flat) y = Add(joined, norm) }}""",
+        opset=23,
+        gain=normal(16),
+        shift=normal(16, seed=1),
+        **{f"w{n}": normal(16, 16, seed=i, scale=0.2) for i, n in enumerate("qkv")},
+        **{f"b{n}": normal(16, seed=i + 2) for i, n in enumerate("qkv")},
+        w=normal(16, 48, scale=0.2),
+        b=normal(48),
+        flat=ints(0, 0, 16),
+        two=ints(0, 0, 2, 8),
+        six=ints(0, 0, 6, 8),
+        interleaved=ints(0, 0, 2, 24),
+    )
+
+
+APART = " ".join(
+    f"{n}1 = MatMul(norm, w{n}) {n}2 = Add(b{n}, {n}1) {n}3 = Reshape({n}2, two) "
+    f"{n} = Transpose<perm=[0, 2, 1, 3]>({n}3)"
+    for n in "qkv"
+)
+TOGETHER = """raw = MatMul(norm, w) all = Add(raw, b) cut = Reshape(all, six)
+    turned = Transpose<perm=[0, 2, 1, 3]>(cut) v, q, k = Split<axis=1, num_outputs=3>(turned)"""
+
+
+@pytest.mark.parametrize(
+    "projections", [APART, TOGETHER, APART.replace("Add(bk, k1)", "Reshape(k1, flat)")]
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_projections_lose_their_biases(projections, masked):
+    mask = ("Attention(q, k, v, mask)", ", float[batch, 1, 5, 5] mask") if masked else ()
+    shapes = {"x": (5, 16)} | ({"mask": (1, 5, 5)} if masked else {})
+    operators = operators_after("projections", self_attention(projections, *mask), **shapes)
+    assert "Attention" not in operators
+    assert operators.count("Add") == 2 + masked  # The norm's shift, and the residual.
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        self_attention(APART, "Attention<is_causal=1>(q, k, v)"),
+        self_attention(APART.replace("MatMul(norm, wk)", "MatMul(x, wk)")),
+        self_attention(APART.replace("Add(bq, q1)", "Tanh(q1)")),
+        self_attention(TOGETHER.replace("six", "interleaved").replace("axis=1", "axis=3")),
+    ],
+    ids=["causal", "cross", "not linear", "interleaved"],
+)
+def test_other_attention_keeps_its_projections(model):
+    assert operators_after("projections", model, x=(5, 16)) is None
+
+
 def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):
     def wrong(draft):
         draft.add("Abs", "x")

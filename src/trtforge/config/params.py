@@ -24,7 +24,10 @@ MAX_STREAMS = 32
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4", "auto"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 QUANTIZED = ("int8", "fp8", "int4")
-Rewrite = Literal["layernorm", "gelu", "attention", "tokens", "patches", "stem", "channels"]
+Rewrite = Literal[
+    "layernorm", "gelu", "tanh", "attention", "tokens", "patches", "stem", "channels", "shortcuts",
+    "split", "projections",
+]  # fmt: skip
 Calibration = Literal["max", "entropy"]
 
 

@@ -59,6 +59,7 @@ class Lowering:
         self.precision = settings.precision
         self.half = "bf16" if self.precision == "bf16" else "fp16"
         self.tf32 = allows_tf32(self.precision)
+        self.batch = interface.only_batch or CALIBRATION_BATCH
         self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
         self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
 
@@ -91,10 +92,9 @@ class Lowering:
         return Lowering(self.source, self.interface, self.calibration, settings, self.support)
 
     def feeds(self) -> Iterator[Arrays]:
-        batch = self.interface.only_batch or CALIBRATION_BATCH
-        for chunk in chunks(self.calibration, batch):
+        for chunk in chunks(self.calibration, self.batch):
             yield self.interface.typed(
-                join(self.interface.inputs, [s.arrays for s in chunk], batch)
+                join(self.interface.inputs, [s.arrays for s in chunk], self.batch)
             )
 
     @cached_property

@@ -9,7 +9,7 @@ from trtforge.errors import UnsupportedError
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.observe import values_of
 from trtforge.graph.prepare import SAME_AS_FULL
-from trtforge.rewrites import attention, convolutions, fusions, tokens
+from trtforge.rewrites import attention, convolutions, fusions, products, projections, tokens
 from trtforge.rewrites.draft import Draft
 from trtforge.tensors import Arrays
 
@@ -17,22 +17,33 @@ from trtforge.tensors import Arrays
 REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
     "layernorm": fusions.fuse_layernorm,
     "gelu": fusions.fuse_gelu,
+    "tanh": fusions.gelu_by_tanh,
     "attention": attention.fuse_attention,
     "tokens": tokens.drop_unused_tokens,
     "patches": convolutions.patches_as_product,
     "stem": convolutions.fold_stem,
     "channels": convolutions.pad_channels,
+    "shortcuts": convolutions.merge_shortcuts,
+    "split": products.split_long_sums,
+    "projections": projections.fold_projections,
 }
+# These are close and not equal, so only validation can judge them.
+APPROXIMATE = {"tanh"}
 
 
 def rewritten(
-    model: ModelProto, name: Rewrite, feed: Arrays, libraries: Sequence[str] = ()
+    model: ModelProto,
+    name: Rewrite,
+    feed: Arrays,
+    libraries: Sequence[str] = (),
+    growth: float = 1,
+    proved: bool = False,
 ) -> ModelProto | None:
-    """None where the rewrite finds nothing to do."""
-    draft = Draft(model, feed, libraries)
+    """None where the rewrite finds nothing to do. The engine's batch is `growth` feeds large."""
+    draft = Draft(model, feed, libraries, growth)
     REWRITES[name](draft)
-    if (new := draft.finish()) is None:
-        return None
+    if (new := draft.finish()) is None or proved or name in APPROXIMATE:
+        return new
     outputs = [output.name for output in model.graph.output]
     expected, actual = (values_of(each, outputs, feed, libraries) for each in (model, new))
     for output in outputs:

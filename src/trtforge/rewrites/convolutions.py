@@ -10,6 +10,7 @@ from trtforge.rewrites.draft import Draft, ints
 from trtforge.tensors import Array
 
 LANES = 8  # Tensor cores read 16-bit channels this many at a time.
+END = 2**31 - 1
 
 
 def patches_as_product(draft: Draft) -> None:
@@ -65,6 +66,37 @@ def pad_channels(draft: Draft) -> None:
             own = {item.name: helper.get_attribute_value(item) for item in node.attribute}
             draft.add("Conv", x, wider, *node.input[2:], name=node.name, **own)
             draft.replace(node)
+
+
+def merge_shortcuts(draft: Draft) -> None:
+    """The sum of two 1 x 1 convolutions is one, over both inputs, and writes half as much."""
+    pointwise = {
+        node.output[0]: (node, weight)
+        for node, weight in _plain_convolutions(draft)
+        if weight.shape[2:] == (1, 1)
+        and not any(attribute(node, "pads", ()))
+        and all(draft.weight_shape(bias) for bias in node.input[2:] if bias)
+        and draft.is_private(node.output[0])
+    }
+    for add in draft.nodes("Add"):
+        if not set(add.input) <= pointwise.keys():
+            continue
+        sizes = [draft.fixed_sizes(name)[1:] for name in add.input]
+        if sizes[0] != sizes[1] or draft.shapes[add.input[0]] != draft.shapes[add.input[1]]:
+            continue  # One is broadcast over the other.
+        nodes, weights = zip(*(pointwise[name] for name in add.input), strict=True)
+        x = draft.add("Concat", *(_sampled(draft, node) for node in nodes), axis=1)
+        biases = [draft.constant(bias) for node in nodes for bias in node.input[2:] if bias]
+        bias = sum(map(np.asarray, biases), np.zeros(len(weights[0]), "f"))
+        draft.add("Conv", x, np.concatenate(weights, axis=1), bias, name=nodes[0].name)
+        draft.replace(add)
+
+
+def _sampled(draft: Draft, node: NodeProto) -> str:
+    """The pixels that a 1 x 1 convolution reads."""
+    if (strides := attribute(node, "strides", [1, 1])) == [1, 1]:
+        return node.input[0]
+    return draft.add("Slice", node.input[0], ints(0, 0), ints(END, END), ints(2, 3), ints(*strides))
 
 
 def _plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:

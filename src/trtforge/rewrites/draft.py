@@ -17,8 +17,10 @@ from trtforge.tensors import Array, Arrays, Shape
 class Draft:
     """Look-ups show the graph as it was. Changes take effect in `finish`."""
 
-    def __init__(self, model: ModelProto, feed: Arrays, libraries: Sequence[str] = ()) -> None:
-        self.model, self._feed, self._libraries = model, feed, libraries
+    def __init__(
+        self, model: ModelProto, feed: Arrays, libraries: Sequence[str] = (), growth: float = 1
+    ) -> None:
+        self.model, self._feed, self._libraries, self.growth = model, feed, libraries, growth
         self.readers = consumers(model.graph)
         self._made_by = producers(model.graph)
         self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -38,6 +40,14 @@ class Draft:
 
     def constant(self, name: str) -> Array | None:
         return numpy_helper.to_array(self._weights[name]) if name in self._weights else None
+
+    def weight_shape(self, name: str) -> Shape:
+        return tuple(self._weights[name].dims) if name in self._weights else ()
+
+    def is_private(self, name: str) -> bool:
+        """One node reads it, and it is no output."""
+        is_output = any(output.name == name for output in self.model.graph.output)
+        return len(self.readers[name]) == 1 and not is_output
 
     def scalar(self, name: str) -> float | None:
         single = name in self._weights and all(size == 1 for size in self._weights[name].dims)

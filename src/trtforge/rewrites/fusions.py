@@ -37,6 +37,14 @@ def fuse_gelu(draft: Draft) -> None:
                 break
 
 
+def gelu_by_tanh(draft: Draft) -> None:
+    """Within 0.0005 of the exact GELU. A GPU has an instruction for tanh, and none for erf."""
+    for node in draft.nodes("Gelu"):
+        if attribute(node, "approximate", b"none") == b"none":
+            draft.add("Gelu", node.input[0], name=node.name, approximate="tanh")
+            draft.replace(node)
+
+
 def fuse_layernorm(draft: Draft) -> None:
     """(x - mean) / sqrt(variance + epsilon) over the last axis, with the scale and shift after."""
     for divide in draft.nodes("Div"):

@@ -91,11 +91,11 @@ class _Run:
         """The changes that usually gain most come first, because time may run out."""
         rewrites = self.bench.rewrites()
         self.attempt(_changed(self.recipe, rewrites=rewrites))
-        for precision in halves:
-            self.attempt(_changed(self.recipe, precision=precision))
         for name in reversed(rewrites):
             toggled = {*self.recipe.rewrites} ^ {name}
             self.attempt(_changed(self.recipe, rewrites=[n for n in rewrites if n in toggled]))
+        for precision in halves:
+            self.attempt(_changed(self.recipe, precision=precision))
         in_16_bits = self.recipe
         for precision in quantized:
             self._quantize(_changed(in_16_bits, precision=precision))

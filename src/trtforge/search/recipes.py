@@ -26,8 +26,11 @@ class Maker:
         plain: Lowering,
         support: Mapping[str, Mapping[str, str]],
         input_type: InputType | None,
+        batch: int,
     ) -> None:
         self.plain, self._support, self._input_type = plain, support, input_type
+        self._growth = batch / plain.batch
+        self._proved: set[Rewrite] = set()
         self._rewrites: list[Rewrite] = []
         self._graph = plain.source
         self._lowerings: dict[tuple[str, str], Lowering] = {}
@@ -92,12 +95,14 @@ class Maker:
         return [*groups[: MOST_GROUPS - 1], *filter(None, [rest])]
 
     def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
-        plain = self.plain
+        plain, feed = self.plain, next(self.plain.feeds())
+        libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
         try:
-            new = rewritten(graph, name, next(plain.feeds()), plain.settings.onnxruntime_ops)
+            new = rewritten(graph, name, feed, libraries, self._growth, proved)
         except GraphError as error:
             raise UnsupportedError(f'The rewrite "{name}" failed: {error}') from error
         names = {node.name for node in (new or graph).graph.node}
         if lost := {*plain.kept_fp32, *plain.kept_16bit} - names:
             raise UnsupportedError(f'The rewrite "{name}" would remove {listed(sorted(lost))}.')
+        self._proved.update([name] if new else [])
         return new

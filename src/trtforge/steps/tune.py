@@ -31,7 +31,7 @@ def choose_graph(
     """Write to `out` what the lower step writes for any other precision."""
     prepared, calibration, support = (lowered / name for name in AUTO_INPUTS)
     plain = open_lowering(wanted.lower, prepared, calibration, support)
-    maker = Maker(plain, Support.load(support).others, wanted.input_type)
+    maker = Maker(plain, Support.load(support).others, wanted.input_type, sizes[1])
     info = LoweredInfo.load(lowered)
     if pinned := wanted.recipes.get(sizes[1]):
         info.search, notes = Search(recipe=pinned), [f"The recipe is from params.yaml: {pinned}"]
