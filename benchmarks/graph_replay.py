@@ -35,6 +35,10 @@ def bare_replay_ms(row: Row) -> float:
     return statistics.median(replay_ms(graph) for _ in range(ROUNDS))
 
 
+def replay_each(rows: list[Row]) -> list[float]:
+    return [bare_replay_ms(row) for row in rows]
+
+
 def replay_ms(graph: torch.cuda.CUDAGraph) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
@@ -49,9 +53,10 @@ def main() -> int:
     worst, rows = 0.0, current_results().results
     if not any(row.latency_ms for row in rows):
         raise SystemExit("The report has no timed engine.")
-    for row in rows:
-        if row.latency_ms:  # An fp32 engine needs a process of its own.
-            ours, bare = row.latency_ms.median, isolated("TensorRT", bare_replay_ms, row)
+    for exact in (True, False):  # fp32 engines need a process of their own.
+        timed = [row for row in rows if row.latency_ms and (row.precision == "fp32") == exact]
+        for row, bare in zip(timed, isolated("TensorRT", replay_each, timed), strict=True):
+            ours = row.latency_ms.median
             worst = max(worst, abs(ours / bare - 1))
             print(
                 f"{row.model} {row.precision} {row.batch}: {ours:.4f} ms, bare {bare:.4f} ms, "

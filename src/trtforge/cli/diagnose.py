@@ -87,6 +87,10 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
             if getattr(found, key):
                 print(f"    {key}: {json.dumps(layers, ensure_ascii=False)}")
     elif found.problems:
+        if found.unrepaired:
+            suspects = ", ".join([*found.keep_fp32, *found.keep_16bit])
+            print(f"\nThe layers at fault are {suspects}. The last engine to keep any still fails:")
+            print(*found.unrepaired, sep="\n")
         print(f"\nNo choice of layers to keep makes {precision} pass. Use a higher precision.")
 
 

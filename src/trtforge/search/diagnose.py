@@ -36,6 +36,8 @@ class Diagnosis:
     repaired: bool = False
     """Validation was run with those layers kept, and passed."""
     share_left: float | None = None
+    unrepaired: list[str] = field(default_factory=list)
+    """What was still wrong with the last engine in which layers were kept."""
     piece: Piece | None = None
 
 
@@ -73,17 +75,17 @@ def diagnose_engine(
     found = Diagnosis(failed.problems)
     feed = join(trial.interface.inputs, _telling_samples(trial, failed)[: trial.batch], trial.batch)
     tolerance = trial.tolerance.default.relative_error
-    while not found.repaired:
+    while True:
         try:
             lowered = lowering.lower(found.keep_fp32, found.keep_16bit)
         except UnsupportedError:
             break
-        if found.piece and not judge(lowered.model).problems:
-            found.repaired, found.share_left = (
-                True,
-                lowered.shares.multiply_adds.get(lowering.precision),
-            )
-            break
+        if found.piece:
+            found.unrepaired = judge(lowered.model).problems
+            if not found.unrepaired:
+                found.repaired = True
+                found.share_left = lowered.shares.multiply_adds.get(lowering.precision)
+                break
         piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(execute, tolerance)
         found.piece = found.piece or piece
         keep = found.keep_16bit if lowering.precision in QUANTIZED else found.keep_fp32
