@@ -1,17 +1,20 @@
 """`auto` against the by-hand fp16 engine and torch.compile, in turns on one GPU.
 
-    python benchmarks/speed.py FOLDER [resnet50|vit|bert ...]
+    python benchmarks/speed.py FOLDER [--models resnet50 vit bert] [--jobs 1]
 
 By hand is ModelOpt's AutoCast at its defaults on the opset 20 export, in one static engine per
 batch size. Weights and data are seeded random ones. The targets are a geometric mean of 1.15
 against by hand, no cell slower, and a search under 180 s for ResNet-50. With no GPU, the engines
-are built and nothing is timed.
+are built and nothing is timed. Jobs take turns on the GPU, which leaves each search less time.
 """
 
+import argparse
 import contextlib
+import itertools
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +26,10 @@ from graph_replay import replay_ms
 
 from trtforge.batching import join
 from trtforge.benchmark.gpu import ROUNDS, TURN, time_on_gpu
+from trtforge.engine import cuda
 from trtforge.engine.build import build_safely
 from trtforge.engine.engine import open_runner
+from trtforge.engine.lock import gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
@@ -74,13 +79,11 @@ def tokens() -> Iterator[Any]:
 
 def build_by_hand(manifest: Manifest, engine: Path) -> None:
     export = (Cell("net").export / files.MODEL).resolve()
-    graph = Path("by hand") / files.MODEL
-    if not graph.exists():
-        with modelopt.sandbox("AutoCast failed."):
-            from modelopt.onnx.autocast import convert_to_mixed_precision
+    with modelopt.sandbox("AutoCast failed."):
+        from modelopt.onnx.autocast import convert_to_mixed_precision
 
-            converted = convert_to_mixed_precision(str(export), "fp16", keep_io_types=True)
-        files.save(converted, graph.parent)
+        converted = convert_to_mixed_precision(str(export), "fp16", keep_io_types=True)
+    graph = files.save(converted, Path("by hand"))
     settings = Cell("net", "auto").settings("build").engine
     build_safely(graph, manifest.shapes, settings, True, engine)
 
@@ -107,47 +110,61 @@ def in_turns(name: str, cell: Cell, by_hand: Path) -> list[float]:
     manifest = Manifest.load(cell.engine)
     samples = SampleSet(cell.evaluation).first(cell.batch)
     feed = join(manifest.interface.inputs, samples, cell.batch)
-    theirs = Runner(Plan(by_hand.read_bytes(), manifest.settings.target.runtime))
-    runners, torch_ms = [open_runner(cell.engine, manifest), theirs], compiled(name, feed)
-    for runner in runners:
-        runner.run(feed)
-    rounds = [
-        [*(statistics.median(time_on_gpu([r], TURN).gpu_ms) for r in runners), torch_ms()]
-        for _ in range(ROUNDS)
-    ]
+    with gpu_lock(cuda.bus_id(), exclusive=False):
+        theirs = Runner(Plan(by_hand.read_bytes(), manifest.settings.target.runtime))
+        runners, torch_ms = [open_runner(cell.engine, manifest), theirs], compiled(name, feed)
+        for runner in runners:
+            runner.run(feed)
+    with gpu_lock(cuda.bus_id(), exclusive=True):
+        rounds = [
+            [*(statistics.median(time_on_gpu([r], TURN).gpu_ms) for r in runners), torch_ms()]
+            for _ in range(ROUNDS)
+        ]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def measure(folder: Path, name: str) -> Iterator[float]:
+def measure(folder: Path, name: str, batch: int) -> float | None:
+    """How many times the by-hand engine's speed ours has. None where there is no GPU."""
     inputs, data = MODELS[name]
-    project = Project(folder, precisions=["auto"], batch_sizes=BATCHES)
-    rows = project.model(source=f"speed:{name}", data=f"speed:{data}", inputs=inputs).run()
-    for (_, batch), row in rows.items():
-        cell, engine = Cell("net", "auto", batch), folder / f"by hand {batch}.engine"
-        with contextlib.chdir(folder):
-            build_by_hand(Manifest.load(cell.engine), engine)
-            seconds = sum(trial["seconds"] for trial in row["trials"])
-            print(f"{name} {batch}: {row['status']}, {seconds:.0f} s of trials, {row['recipe']}")
-            if row["status"] != "passed":
-                raise SystemExit(f"Only an accurate engine counts: {row['reason']}")
-            if row["validated_on"] != "engine":
-                print("  Not timed.")
-                continue
-            ours, by_hand, torch_ms = in_turns(name, cell, engine)
-        print(
-            f"  auto {ours:.3f} ms; by hand {by_hand:.3f} ms, {by_hand / ours:.2f} times; "
-            f"torch.compile {torch_ms:.3f} ms, {torch_ms / ours:.2f} times"
-        )
-        yield by_hand / ours
+    project = Project(folder, precisions=["auto"], batch_sizes=[batch], benchmark={})
+    project.model(source=f"speed:{name}", data=f"speed:{data}", inputs=inputs)
+    row, cell, engine = (
+        project.run()["auto", batch],
+        Cell("net", "auto", batch),
+        Path("by hand.engine"),
+    )
+    seconds = sum(trial["seconds"] for trial in row["trials"])
+    print(f"{name} {batch}: {row['status']}, {seconds:.0f} s of trials, {row['recipe']}")
+    if row["status"] != "passed":
+        raise SystemExit(f"Only an accurate engine counts: {row['reason']}")
+    with contextlib.chdir(folder):
+        build_by_hand(Manifest.load(cell.engine), engine)
+        if row["validated_on"] != "engine":
+            return None
+        ours, by_hand, torch_ms = in_turns(name, cell, engine)
+    print(
+        f"{name} {batch}: {ours:.3f} ms; by hand {by_hand:.3f} ms, {by_hand / ours:.2f} times; "
+        f"torch.compile {torch_ms:.3f} ms, {torch_ms / ours:.2f} times"
+    )
+    return by_hand / ours
 
 
-def main(folder: str, *names: str) -> int:
-    ratios = [r for name in names or MODELS for r in measure(Path(folder, name).resolve(), name)]
-    if not ratios:
-        return 1
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--jobs", type=int, default=1)
+    given = parser.parse_args()
+    with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool:
+        cells = [
+            pool.submit(measure, given.folder.resolve() / f"{name}-{batch}", name, batch)
+            for batch, name in itertools.product(BATCHES, given.models)
+        ]
+    if not all(ratios := [cell.result() for cell in cells]):
+        raise SystemExit("The engines are built, and there is no GPU to time them.")
     print(f"Against by hand: {statistics.geometric_mean(ratios):.2f} times in geometric mean.")
     return int(statistics.geometric_mean(ratios) < 1.15 or min(ratios) < 0.99)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())
