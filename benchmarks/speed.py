@@ -9,10 +9,11 @@ are built and nothing is timed. Jobs take turns on the GPU, which leaves each se
 """
 
 import argparse
-import contextlib
 import itertools
+import os
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -39,6 +40,8 @@ from trtforge.project import Cell
 from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
+Timer = Callable[[], float]
+BY_HAND = Path("by hand.engine")
 BATCHES, SAMPLES = [1, 32], 64
 IMAGES = {"x": ["batch", 3, 224, 224]}
 MODELS = {
@@ -88,7 +91,7 @@ def build_by_hand(manifest: Manifest, engine: Path) -> None:
     build_safely(graph, manifest.shapes, settings, True, engine)
 
 
-def compiled(name: str, feed: Arrays) -> Callable[[], float]:
+def compiled(name: str, feed: Arrays) -> Timer:
     """Compiled for this one shape, and replayed as a CUDA graph."""
     torch.compiler.reset()
     model = torch.compile(globals()[name]().cuda().half(), dynamic=False)
@@ -106,47 +109,59 @@ def compiled(name: str, feed: Arrays) -> Callable[[], float]:
     return lambda alive=run: replay_ms(graph)
 
 
-def in_turns(name: str, cell: Cell, by_hand: Path) -> list[float]:
+def in_turns(cell: Cell, make_rival: Callable[[Manifest, Arrays], Timer]) -> list[float]:
+    """Our time and the rival's, each the median of rounds in which they alternate."""
     manifest = Manifest.load(cell.engine)
     samples = SampleSet(cell.evaluation).first(cell.batch)
     feed = join(manifest.interface.inputs, samples, cell.batch)
     with gpu_lock(cuda.bus_id(), exclusive=False):
-        theirs = Runner(Plan(by_hand.read_bytes(), manifest.settings.target.runtime))
-        runners, torch_ms = [open_runner(cell.engine, manifest), theirs], compiled(name, feed)
-        for runner in runners:
-            runner.run(feed)
+        timers = timer(open_runner(cell.engine, manifest), feed), make_rival(manifest, feed)
     with gpu_lock(cuda.bus_id(), exclusive=True):
-        rounds = [
-            [*(statistics.median(time_on_gpu([r], TURN).gpu_ms) for r in runners), torch_ms()]
-            for _ in range(ROUNDS)
-        ]
+        rounds = [[once() for once in timers] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def measure(folder: Path, name: str, batch: int) -> float | None:
-    """How many times the by-hand engine's speed ours has. None where there is no GPU."""
+def timer(runner: Runner, feed: Arrays) -> Timer:
+    runner.run(feed)
+    return lambda: statistics.median(time_on_gpu([runner], TURN).gpu_ms)
+
+
+def by_hand(manifest: Manifest, feed: Arrays) -> Timer:
+    return timer(Runner(Plan(BY_HAND.read_bytes(), manifest.settings.target.runtime)), feed)
+
+
+class TimedProject(Project):
+    def stage(self, name: str, *cell: Any) -> None:
+        started = time.monotonic()
+        super().stage(name, *cell)
+        if name == "build":
+            self.build_seconds = time.monotonic() - started
+
+
+def against_by_hand(folder: Path, name: str, batch: int) -> float:
     inputs, data = MODELS[name]
-    project = Project(folder, precisions=["auto"], batch_sizes=[batch], benchmark={})
+    project = TimedProject(folder, precisions=["auto"], batch_sizes=[batch], benchmark={})
     project.model(source=f"speed:{name}", data=f"speed:{data}", inputs=inputs)
-    row, cell, engine = (
-        project.run()["auto", batch],
-        Cell("net", "auto", batch),
-        Path("by hand.engine"),
-    )
-    seconds = sum(trial["seconds"] for trial in row["trials"])
-    print(f"{name} {batch}: {row['status']}, {seconds:.0f} s of trials, {row['recipe']}")
+    row, cell = project.run()["auto", batch], Cell("net", "auto", batch)
+    print(f"{name} {batch}: {project.build_seconds:.0f} s to search and build {row['recipe']}")
     if row["status"] != "passed":
         raise SystemExit(f"Only an accurate engine counts: {row['reason']}")
-    with contextlib.chdir(folder):
-        build_by_hand(Manifest.load(cell.engine), engine)
-        if row["validated_on"] != "engine":
-            return None
-        ours, by_hand, torch_ms = in_turns(name, cell, engine)
-    print(
-        f"{name} {batch}: {ours:.3f} ms; by hand {by_hand:.3f} ms, {by_hand / ours:.2f} times; "
-        f"torch.compile {torch_ms:.3f} ms, {torch_ms / ours:.2f} times"
-    )
-    return by_hand / ours
+    os.chdir(folder)
+    build_by_hand(Manifest.load(cell.engine), BY_HAND)
+    if row["validated_on"] != "engine":
+        raise SystemExit("The engines are built, and there is no GPU to time them.")
+    return ratio(f"{name} {batch}: by hand", *in_turns(cell, by_hand))
+
+
+def against_torch(folder: Path, name: str, batch: int) -> float:
+    os.chdir(folder)
+    times = in_turns(Cell("net", "auto", batch), lambda _, feed: compiled(name, feed))
+    return ratio(f"{name} {batch}: torch.compile", *times)
+
+
+def ratio(rival: str, ours: float, theirs: float) -> float:
+    print(f"{rival} {theirs:.3f} ms, auto {ours:.3f} ms, {theirs / ours:.2f} times", flush=True)
+    return theirs / ours
 
 
 def main() -> int:
@@ -155,14 +170,18 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
-    with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool:
-        cells = [
-            pool.submit(measure, given.folder.resolve() / f"{name}-{batch}", name, batch)
-            for batch, name in itertools.product(BATCHES, given.models)
-        ]
-    if not all(ratios := [cell.result() for cell in cells]):
-        raise SystemExit("The engines are built, and there is no GPU to time them.")
-    print(f"Against by hand: {statistics.geometric_mean(ratios):.2f} times in geometric mean.")
+
+    def in_every_cell(compare: Callable[[Path, str, int], float]) -> list[float]:
+        with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool:
+            cells = [
+                pool.submit(compare, given.folder.resolve() / f"{name}-{batch}", name, batch)
+                for batch, name in itertools.product(BATCHES, given.models)
+            ]
+        ratios = [cell.result() for cell in cells]
+        print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f} times.", flush=True)
+        return ratios
+
+    ratios, _ = map(in_every_cell, (against_by_hand, against_torch))
     return int(statistics.geometric_mean(ratios) < 1.15 or min(ratios) < 0.99)
 
 

@@ -57,17 +57,10 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
     text = """(float[batch, 32, 768] x) => (float[batch, 32, 64] y) {
         squashed = Tanh(x)
         wide = MatMul(squashed, w1)
-        active = Abs(wide)
-        narrow = Slice(active, start, end, axis)
-        y = MatMul(narrow, w2)
+        other = MatMul(x, w2)
+        y = Add(wide, other)
     }"""
-    slices = {"start": [0], "end": [16], "axis": [2]}
-    model = graph(
-        text,
-        w1=normal(768, 64, scale=0.02),
-        w2=normal(16, 64) * np.eye(16, 64, dtype="f"),
-        **slices,
-    )
+    model = graph(text, w1=normal(768, 64, scale=0.02), w2=normal(768, 64, seed=1, scale=0.02))
     project.configure(precisions=["int8"]).give(model, x=normal(24, 32, 768))
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(project.folder):
         patch.setattr(lower, "integer_products", all_but_the_wide_product)

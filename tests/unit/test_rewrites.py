@@ -170,6 +170,17 @@ def test_a_long_sum_is_split_only_where_it_has_few_results(shape):
     assert rewritten(model, "split", {"x": normal(2, *shape)}, growth=10_000) is None
 
 
+@pytest.mark.parametrize(("channels", "stride", "parts"), [(256, 1, 4), (1024, 2, 8), (128, 1, 0)])
+def test_a_deep_convolution_is_split_into_groups(channels, stride, parts):
+    model = graph(
+        f"""(float[batch, {channels}, 5, 4] x) => (float[batch, 6, h, w] y) {{
+            y = Conv<strides=[{stride}, {stride}], pads=[1, 1, 1, 1]>(x, weight, bias) }}""",
+        weight=normal(6, channels, 3, 3, scale=0.01),
+        bias=normal(6),
+    )
+    assert (operators_after("split", model, x=(channels, 5, 4)) or []).count("Slice") == parts
+
+
 def self_attention(projections, call="Attention<scale=0.3>(q, k, v)", inputs=""):
     return graph(
         f"""(float[batch, 5, 16] x{inputs}) => (float[batch, 5, 16] y) {{

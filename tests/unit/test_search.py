@@ -101,6 +101,11 @@ def test_the_time_budget_holds_and_what_it_cut_is_listed():
     assert "out of time" in [each.fate for each in found.attempts]
 
 
+def test_the_rewrites_are_tried_while_any_time_is_left():
+    assert "attention" in Table({"attention": 2}).search(seconds=15).recipe.rewrites
+    assert Table({"attention": 2}).search(seconds=10).recipe.rewrites == []
+
+
 def test_with_no_timings_the_first_accurate_recipe_is_taken():
     table = Table({}, inaccurate=("fp16",), timed=False)
     assert table.search().recipe == Recipe(precision="bf16")

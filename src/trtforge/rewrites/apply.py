@@ -9,7 +9,7 @@ from trtforge.errors import UnsupportedError
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.observe import values_of
 from trtforge.graph.prepare import SAME_AS_FULL
-from trtforge.rewrites import attention, convolutions, fusions, products, projections, tokens
+from trtforge.rewrites import attention, convolutions, fusions, projections, sums, tokens
 from trtforge.rewrites.draft import Draft
 from trtforge.tensors import Arrays
 
@@ -24,7 +24,7 @@ REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
     "stem": convolutions.fold_stem,
     "channels": convolutions.pad_channels,
     "shortcuts": convolutions.merge_shortcuts,
-    "split": products.split_long_sums,
+    "split": sums.split_long_sums,
     "projections": projections.fold_projections,
 }
 # These are close and not equal, so only validation can judge them.

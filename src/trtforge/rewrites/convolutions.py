@@ -15,7 +15,7 @@ END = 2**31 - 1
 
 def patches_as_product(draft: Draft) -> None:
     """A kernel as large as its stride cuts the image into patches, and multiplies each."""
-    for node, weight in _plain_convolutions(draft):
+    for node, weight in plain_convolutions(draft):
         filters, channels, tall, wide = weight.shape
         height, width = _sides(draft, node)
         tiles = attribute(node, "strides") == [tall, wide] and not any(attribute(node, "pads", ()))
@@ -35,7 +35,7 @@ def patches_as_product(draft: Draft) -> None:
 
 def fold_stem(draft: Draft) -> None:
     """Stride 2 over an image is stride 1 over its 2 x 2 blocks, with four times the channels."""
-    for node, weight in _plain_convolutions(draft):
+    for node, weight in plain_convolutions(draft):
         filters, channels, *kernel = weight.shape
         sides, pads = _sides(draft, node), attribute(node, "pads", [0] * 4)
         even = all(side and side % 2 == 0 for side in sides)
@@ -59,7 +59,7 @@ def fold_stem(draft: Draft) -> None:
 
 
 def pad_channels(draft: Draft) -> None:
-    for node, weight in _plain_convolutions(draft):
+    for node, weight in plain_convolutions(draft):
         if extra := -weight.shape[1] % LANES:
             x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
             wider = np.pad(weight, [(0, 0), (0, extra), (0, 0), (0, 0)])
@@ -72,7 +72,7 @@ def merge_shortcuts(draft: Draft) -> None:
     """The sum of two 1 x 1 convolutions is one, over both inputs, and writes half as much."""
     pointwise = {
         node.output[0]: (node, weight)
-        for node, weight in _plain_convolutions(draft)
+        for node, weight in plain_convolutions(draft)
         if weight.shape[2:] == (1, 1)
         and not any(attribute(node, "pads", ()))
         and all(draft.weight_shape(bias) for bias in node.input[2:] if bias)
@@ -99,7 +99,7 @@ def _sampled(draft: Draft, node: NodeProto) -> str:
     return draft.add("Slice", node.input[0], ints(0, 0), ints(END, END), ints(2, 3), ints(*strides))
 
 
-def _plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
+def plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
     for node in draft.nodes("Conv"):
         plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
         explicit = attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")

@@ -67,13 +67,12 @@ class _Run:
 
     @property
     def has_time(self) -> bool:
-        usual = statistics.median(a.seconds for a in self.attempts if a.fate != "out of time")
-        return self.clock() + usual < self.deadline
+        return self.clock() + max(each.seconds for each in self.attempts) < self.deadline
 
-    def attempt(self, recipe: Recipe) -> Attempt:
+    def attempt(self, recipe: Recipe, may_overrun: bool = False) -> Attempt:
         if tried := next((each for each in self.attempts if each.recipe == recipe), None):
             return tried
-        if self.best and not self.has_time:
+        if self.best and not (self.clock() < self.deadline if may_overrun else self.has_time):
             result = Attempt(recipe=recipe, fate="out of time")
         else:
             started = self.clock()
@@ -90,7 +89,7 @@ class _Run:
     def improve(self, halves: Sequence[str], quantized: Sequence[str]) -> None:
         """The changes that usually gain most come first, because time may run out."""
         rewrites = self.bench.rewrites()
-        self.attempt(_changed(self.recipe, rewrites=rewrites))
+        self.attempt(_changed(self.recipe, rewrites=rewrites), may_overrun=True)
         for name in reversed(rewrites):
             toggled = {*self.recipe.rewrites} ^ {name}
             self.attempt(_changed(self.recipe, rewrites=[n for n in rewrites if n in toggled]))

@@ -1,0 +1,65 @@
+"""A product with few results and long sums keeps few of a GPU's cores busy.
+
+Each part of such a sum becomes a product of its own, and the parts run side by side.
+"""
+
+import math
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from trtforge.rewrites.convolutions import LANES, plain_convolutions
+from trtforge.rewrites.draft import Draft, ints
+
+LONG_SUM = 1536
+FEW_RESULTS = 2**18  # 64 tiles of 64 x 64, each of which one core computes.
+CHANNELS_IN_A_PART = 64
+MOST_PARTS = 8
+
+
+def split_long_sums(draft: Draft) -> None:
+    _halve_products(draft)
+    _group_convolutions(draft)
+
+
+def _halve_products(draft: Draft) -> None:
+    for node in draft.nodes("MatMul"):
+        x, shape = node.input[0], draft.weight_shape(node.input[1])
+        if len(shape) != 2 or shape[0] % (2 * LANES) or not _pays(draft, node, shape[0]):
+            continue
+        length, columns = shape[0] // 2, shape[1]
+        weight = np.asarray(draft.constant(node.input[1])).reshape(2, length, columns)
+        halves = draft.add(
+            "Transpose", draft.add("Reshape", x, ints(-1, 2, length)), perm=[1, 0, 2]
+        )
+        total = draft.add("ReduceSum", draft.add("MatMul", halves, weight, name=node.name), ints(0))
+        sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
+        draft.add("Reshape", total, sizes)
+        draft.replace(node)
+
+
+def _group_convolutions(draft: Draft) -> None:
+    for node, weight in plain_convolutions(draft):
+        filters, channels, *kernel = weight.shape
+        parts = min(channels // CHANNELS_IN_A_PART, MOST_PARTS)
+        if kernel == [1, 1] or parts < 2 or channels % (parts * LANES):
+            continue
+        if not _pays(draft, node, weight[0].size):
+            continue
+        own = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        stacked = np.concatenate(np.split(weight, parts, axis=1))
+        wide = draft.add("Conv", node.input[0], stacked, name=node.name, **own | {"group": parts})
+        total, *terms = (
+            draft.add("Slice", wide, ints(start), ints(start + filters), ints(1))
+            for start in range(0, len(stacked), filters)
+        )
+        terms += [draft.add("Reshape", bias, ints(-1, 1, 1)) for bias in node.input[2:] if bias]
+        for term in terms:
+            total = draft.add("Add", total, term)
+        draft.replace(node)
+
+
+def _pays(draft: Draft, node: NodeProto, terms: int) -> bool:
+    return (
+        terms >= LONG_SUM and math.prod(draft.shapes[node.output[0]]) * draft.growth <= FEW_RESULTS
+    )
