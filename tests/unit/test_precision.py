@@ -7,6 +7,7 @@ from trtforge.engine.support import Support
 from trtforge.graph import files
 from trtforge.graph.edit import element_types
 from trtforge.precision.emulate import emulator
+from trtforge.precision.modelopt import to_half
 from trtforge.precision.quantizers import integer_products
 
 
@@ -34,6 +35,34 @@ def test_tf32_emulation_rounds_operands_to_ten_bits():
     model = graph("(float[8, 4] x) => (float[8, 4] y) { y = MatMul(x, w) }", w=np.eye(4, dtype="f"))
     x = 1 + np.abs(normal(8, 4))
     np.testing.assert_array_equal(emulator(model, tf32=True)({"x": x})["y"], x.astype("f2"))
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16")])
+def test_a_weight_that_a_kept_node_shares_stays_exact_for_that_node(precision, dtype):
+    text = """(float[32, 32] x) => (float[32, 32] kept, float[32, 32] half) {
+        kept = MatMul(x, w)
+        half = MatMul(x, w)
+    }"""
+    w = normal(32, 32)
+    model = to_half(graph(text, opset=22, w=w), precision, ["kept_node"])
+    assert [value.name for value in model.graph.input] == ["x"]
+    outputs = emulator(model)({"x": np.eye(32, dtype="f")})
+    np.testing.assert_array_equal(outputs["kept"], w)
+    np.testing.assert_array_equal(outputs["half"], w.astype(dtype).astype("f"))
+
+
+def test_a_weight_that_only_a_branch_reads_survives_conversion():
+    text = """(float[32, 32] x, bool flag) => (float[32, 32] y) {
+        y = If(flag) <
+            then_branch = yes () => (float[32, 32] product) { product = MatMul(x, w) },
+            else_branch = no () => (float[32, 32] same) { same = Identity(x) }
+        >
+    }"""
+    w = normal(32, 32)
+    model = to_half(graph(text, w=w), "fp16", [])
+    assert [value.name for value in model.graph.input] == ["x", "flag"]
+    outputs = emulator(model)({"x": np.eye(32, dtype="f"), "flag": np.array(True)})
+    np.testing.assert_allclose(outputs["y"], w, rtol=2**-10, atol=2**-24)
 
 
 def test_shares_count_multiply_adds_and_weights(project):
