@@ -4,11 +4,15 @@ vars:
   - run: env PATH="$PATH:.venv/bin" trtforge stage
 
 stages:
-  # These two make no stage. DVC would crash on a value that is not a list; this names it first.
-  precisions must be a list that is not empty, such as [fp32, fp16]:
+  # These three make no stage. DVC reads these keys before trtforge can, and quotes the name of the
+  # first stage that it cannot make, so each name is a message.
+  "\n\nparams.yaml needs the key `models`, with a block for each model.\n\n":
+    matrix: {first: ["${models}"], none: []}
+    cmd: "true"
+  "\n\nparams.yaml needs the key `precisions`, with a list such as [fp32, fp16].\n\n":
     matrix: {first: ["${precisions[0]}"], none: []}
     cmd: "true"
-  batch_sizes must be a list that is not empty, such as [1, 8]:
+  "\n\nparams.yaml needs the key `batch_sizes`, with a list such as [1, 8].\n\n":
     matrix: {first: ["${batch_sizes[0]}"], none: []}
     cmd: "true"
 
