@@ -39,7 +39,8 @@ def paste_and_rerun(project, precision, capsys, reduce=None):
     capsys.readouterr()
     with contextlib.chdir(project.folder):
         diagnose("net", precision.upper(), reduce)
-    printed = capsys.readouterr().out
+    printed, progress = capsys.readouterr()
+    assert "Ranking the layers.\n  Trying with the worst " in progress
     lines = YAML(typ="safe").load(printed.split("in params.yaml:\n")[1])
     assert project.model(**lines).run()[precision, 4]["status"] == "passed"
     return printed, lines

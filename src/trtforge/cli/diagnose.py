@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,12 +61,12 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
         print(f"Bisecting {model} at {precision}, batch size {row.batch}, with engines.")
         execute = functools.partial(on_gpu.run_once, settings=build, tf32=lowering.tf32)
         judge = functools.partial(on_gpu.judge, trial=trial, settings=build)
-        found = diagnose_engine(lowering, trial, row.accuracy, execute, judge)
+        found = diagnose_engine(lowering, trial, row.accuracy, execute, judge, _progress)
     else:
         print(
             f"Lowering the layers of {model} to {precision} one at a time, by emulation on the CPU."
         )
-        found = diagnose_precision(lowering, trial)
+        found = diagnose_precision(lowering, trial, _progress)
         if row.status == "failed" and not found.problems:
             print(
                 "Emulation passes, narrowly, where the engine fails. Try keeping the first "
@@ -91,7 +92,15 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
             suspects = ", ".join([*found.keep_fp32, *found.keep_16bit])
             print(f"\nThe layers at fault are {suspects}. The last engine to keep any still fails:")
             print(*found.unrepaired, sep="\n")
-        print(f"\nNo choice of layers to keep makes {precision} pass. Use a higher precision.")
+        print(
+            f"\nNo choice of layers to keep makes the cell pass and leaves any in {precision}. "
+            "Use a higher precision."
+        )
+
+
+def _progress(text: str) -> None:
+    sys.stdout.flush()
+    print(f"  {text}", file=sys.stderr)
 
 
 def _show_findings(found: Diagnosis, by_engine: bool) -> None:

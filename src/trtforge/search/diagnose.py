@@ -15,7 +15,7 @@ from trtforge.precision.quantizers import quantized_types
 from trtforge.precision.ranges import peaks
 from trtforge.samples import SampleSet
 from trtforge.search.bisect import Cutter, Execute, Piece
-from trtforge.search.keeping import Judge, fewest_to_keep
+from trtforge.search.keeping import Judge, Say, fewest_to_keep, silent
 from trtforge.search.sensitivity import Sensitivity
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
@@ -41,24 +41,27 @@ class Diagnosis:
     piece: Piece | None = None
 
 
-def diagnose_precision(lowering: Lowering, trial: Trial) -> Diagnosis:
+def diagnose_precision(lowering: Lowering, trial: Trial, say: Say = silent) -> Diagnosis:
     """For a graph that is inaccurate even when emulated."""
     libraries = lowering.settings.onnxruntime_ops
 
     def judge(model: ModelProto) -> Accuracy:
         return trial.judge(emulator(model, lowering.tf32, libraries))
 
+    say("Validating the whole graph.")
     lowered = lowering.lower().model
     before = judge(lowered)
     found = Diagnosis(before.problems)
     if not _adjustable(lowering):
         return found
+    say("Looking for overflow.")
     found.overflow, found.keep_fp32 = _overflows(lowering, trial)
     feeds = _feeds(trial, before)
     kept = {*found.keep_fp32, *lowering.kept_fp32, *lowering.kept_16bit}
+    say("Ranking the layers.")
     found.ranking = Sensitivity(lowering, feeds, kept).ranking()
     order = [layer for layer, _ in found.ranking]
-    if found.problems and (fix := fewest_to_keep(lowering, judge, order, found.keep_fp32)):
+    if found.problems and (fix := fewest_to_keep(lowering, judge, order, found.keep_fp32, say)):
         found.keep_fp32, found.keep_16bit = fix.fp32, fix.half
         found.repaired, found.share_left = True, fix.share_left
     culprit = found.overflow[0] if found.overflow else next(iter(found.ranking), ("",))[0]
@@ -69,7 +72,12 @@ def diagnose_precision(lowering: Lowering, trial: Trial) -> Diagnosis:
 
 
 def diagnose_engine(
-    lowering: Lowering, trial: Trial, failed: Accuracy, execute: Execute, judge: Judge
+    lowering: Lowering,
+    trial: Trial,
+    failed: Accuracy,
+    execute: Execute,
+    judge: Judge,
+    say: Say = silent,
 ) -> Diagnosis:
     """For an engine that is worse than its emulation. Each culprit may hide another."""
     found = Diagnosis(failed.problems)
@@ -81,11 +89,13 @@ def diagnose_engine(
         except UnsupportedError:
             break
         if found.piece:
+            say(f"Trying with {', '.join([*found.keep_fp32, *found.keep_16bit])} kept.")
             found.unrepaired = judge(lowered.model).problems
             if not found.unrepaired:
                 found.repaired = True
                 found.share_left = lowered.shares.multiply_adds.get(lowering.precision)
                 break
+        say("Cutting the graph short.")
         piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(execute, tolerance)
         found.piece = found.piece or piece
         keep = found.keep_16bit if lowering.precision in QUANTIZED else found.keep_fp32

@@ -15,6 +15,7 @@ from trtforge.precision.lower import Lowering
 from trtforge.validate.findings import Accuracy
 
 Judge = Callable[[ModelProto], Accuracy]
+Say = Callable[[str], None]
 
 
 @dataclass
@@ -25,8 +26,16 @@ class Kept:
     """Of the multiply-adds, in the precision."""
 
 
+def silent(progress: str) -> None:
+    """For callers that show no progress."""
+
+
 def fewest_to_keep(
-    lowering: Lowering, judge: Judge, order: Sequence[str], overflowing: Sequence[str] = ()
+    lowering: Lowering,
+    judge: Judge,
+    order: Sequence[str],
+    overflowing: Sequence[str] = (),
+    say: Say = silent,
 ) -> Kept | None:
     """Double the run until it passes, then bisect. None if only keeping every layer would do."""
 
@@ -39,6 +48,7 @@ def fewest_to_keep(
     @cache
     def share_if_passes(count: int) -> float | None:
         """-1 where nothing is left at the precision, which is no repair but ends the search."""
+        say(f"Trying with the worst {count} of {len(order)} layers kept.")
         try:
             lowered = lowering.lower(*keeping(count))
         except UnsupportedError:
