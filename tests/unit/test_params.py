@@ -59,6 +59,11 @@ def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, text):
         ("net:", "a;rm -rf b:", "a model's name becomes a folder"),
         ("    data: sample:photos\n", "", "models.net.data: this key is required"),
         ("0.001", "'0,001'", "relative_error: it must be a valid number"),
+        (
+            "[1, 8]\n",
+            "[1]\ngate: {min_top1: 0.95}",
+            "min_top1: it is in percent. For 95%, write 95",
+        ),
         ("    source", "\tsource", "cannot read"),
     ],
 )

@@ -65,6 +65,12 @@ def _distinct(values: list[Any]) -> list[Any]:
     return values
 
 
+def _percent(value: float) -> float:
+    if 0 < value <= 1:
+        raise ValueError(f"it is in percent. For {value * 100:g}%, write {value * 100:g}")
+    return value
+
+
 def _model_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
         raise ValueError(
@@ -277,7 +283,7 @@ class Gate(Section):
     max_engine_mib: Positive | None = None
     max_relative_error: Positive | None = None
     min_agreement: Fraction | None = None
-    min_top1: Annotated[float, Field(ge=0, le=100)] | None = None
+    min_top1: Annotated[float, Field(ge=0, le=100), AfterValidator(_percent)] | None = None
     max_top1_drop: NotNegative | None = None
 
 
