@@ -1,6 +1,7 @@
 """First checks on the files that users name."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 
 from trtforge.errors import TrtforgeError, nearest
@@ -13,13 +14,20 @@ def existing(path: str | Path, what: str) -> Path:
     path = Path(path).expanduser()
     if path.exists():
         return path
-    if path.with_name(f"{path.name}.dvc").exists():
+    beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    if f"{path.name}.dvc" in beside:
         advice = "Run `dvc pull`."
-    elif path.parent.is_dir() and (others := [entry.name for entry in path.parent.iterdir()]):
+    elif others := [name for name in beside if _may_be_meant(name, path)]:
         advice = nearest(path.name, others)
     else:
         advice = "Paths start from the project's folder, and use /."
     raise TrtforgeError(f"cannot find {what}: {path} does not exist.", advice)
+
+
+def _may_be_meant(name: str, missing: Path) -> bool:
+    """A name that is much like the missing one, or is of its kind."""
+    same_kind = missing.suffix != "" and Path(name).suffix.lower() == missing.suffix.lower()
+    return same_kind or bool(get_close_matches(missing.name.lower(), [name]))
 
 
 def existing_file(path: str | Path, what: str) -> Path:

@@ -128,6 +128,7 @@ def test_a_run_that_stops_early_leaves_no_report_to_be_believed(project):
     assert (project.folder / "reports/stale/results.json").exists()
     project.give(x=normal(20, 16)).repro()
     assert project.rows()["fp32", 4]["status"] == "passed"
+    assert not (project.folder / "reports/stale").exists()
 
 
 def test_results_that_a_partial_run_leaves_behind_are_not_reported(project):
@@ -155,9 +156,9 @@ def test_the_gate_fails_every_run_until_there_is_an_engine_to_ship(project):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"precisions": "fp16"}, "precisions must be a list"),
-        ({"precisions": []}, "precisions must be a list that is not empty"),
-        ({"batch_sizes": 8}, "batch_sizes must be a list"),
+        ({"precisions": "fp16"}, "params.yaml needs the key `precisions`, with a list"),
+        ({"precisions": []}, "params.yaml needs the key `precisions`, with a list"),
+        ({"batch_sizes": 8}, "params.yaml needs the key `batch_sizes`, with a list"),
         ({"batch_sizes": [4, 4]}, "4 is listed twice"),
         ({"models": "net"}, "expected list/dictionary"),
         ({"models": None}, "expected list/dictionary"),
@@ -170,3 +171,11 @@ def test_a_bad_list_stops_with_its_name(project, change, message):
     assert message in " ".join(done.stdout.split())
     assert "Traceback" not in done.stdout
     assert not (project.folder / "hit").exists()
+
+
+@pytest.mark.parametrize("key", ["models", "precisions", "batch_sizes"])
+def test_a_misspelt_list_stops_with_its_name_on_a_line_of_its_own(project, key):
+    project.params[key[:-1]] = project.params.pop(key)
+    done = project.configure().command("dvc", "repro")
+    assert done.returncode != 0
+    assert f"\nparams.yaml needs the key `{key}`" in done.stdout

@@ -125,6 +125,11 @@ def test_names_stay_text_in_markdown_and_csv(reported, tmp_path):
         assert next(csv.DictReader(file))["reason"].startswith("'=cmd()")
 
 
+def test_the_next_step_is_shown_as_a_command(reported):
+    assert " `trtforge diagnose net bf16` " in (reported / "report.md").read_text()
+    assert "<code>trtforge diagnose net bf16</code>" in (reported / "report.html").read_text()
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 @pytest.mark.parametrize("timed", [False, True])
 def test_the_page_draws_and_sorts_offline_with_no_errors(reported, tmp_path, timed):

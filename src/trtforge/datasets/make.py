@@ -31,7 +31,8 @@ CALIBRATION_SHARE = 4  # At most a quarter of the data.
 SAMPLES_AT_EACH_END = 50
 CAVEATS = {
     "sample:photos": "sample:photos has no labels, so it measures agreement with the reference, "
-    "not accuracy.",
+    "not accuracy. Many of its crops show no ImageNet class, so their top class flips easily: "
+    "judge 8 bits on your own data.",
     "sample:random": "The data is RANDOM. It shows that an engine runs, and says little about its "
     "accuracy on real inputs.",
 }

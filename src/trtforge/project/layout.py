@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ PARAMS = Path("params.yaml")
 LOCK = Path("dvc.lock")
 MODELS = Path("models")
 REPORTS = Path("reports")
+STALE = REPORTS / "stale"
 KEYS = MODELS / "keys"
 SCRATCH = MODELS / ".scratch"
 PACKAGE = MODELS / "package"
@@ -77,7 +78,10 @@ class Cell:
             folder.mkdir(exist_ok=True)
             for name in REPORT_FILES:
                 shutil.move(partial / name, folder / name)
+                (STALE / name).unlink(missing_ok=True)
             partial.rmdir()
+            with suppress(OSError):  # It is not there, or holds something of the user's.
+                STALE.rmdir()
         else:
             shutil.rmtree(folder, ignore_errors=True)
             folder.parent.mkdir(parents=True, exist_ok=True)

@@ -9,9 +9,16 @@ from trtforge.config.load import load_params
 from trtforge.engine.machine import find_machine
 from trtforge.project.healing import drop_damaged_artifacts
 from trtforge.project.keys import all_keys
-from trtforge.project.layout import KEYS, PACKAGE, PARAMS, REPORT_FILES, REPORTS, SCRATCH, Cell
-
-STALE = REPORTS / "stale"
+from trtforge.project.layout import (
+    KEYS,
+    PACKAGE,
+    PARAMS,
+    REPORT_FILES,
+    REPORTS,
+    SCRATCH,
+    STALE,
+    Cell,
+)
 
 
 def run(cell: Cell) -> None:

@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from trtforge.report import words
 from trtforge.report.beside import Others, side_by_side
 from trtforge.report.charts import charts
 from trtforge.report.results import Results
+
+# Only a model's name, which is letters, digits, "_" and "-", is the user's in this command.
+COMMAND = re.compile(r"`(trtforge diagnose [\w-]+ \w+)`")
 
 
 def write_markdown(results: Results, file: Path, beside: Others = ()) -> None:
@@ -35,12 +39,20 @@ def _environment(**options: Any) -> Environment:
         **options,
     )
     environment.globals |= {"words": words, "side_by_side": side_by_side}
+    environment.filters["with_commands"] = _html_with_commands
     return environment
 
 
+def _html_with_commands(text: str) -> Markup:
+    return Markup(COMMAND.sub(r"<code>\1</code>", str(escape(text))))
+
+
 def _markdown_text(value: object) -> str:
+    parts = COMMAND.split(" ".join(str(value).split()))
+    return "".join(f"`{part}`" if at % 2 else _plain(part) for at, part in enumerate(parts))
+
+
+def _plain(text: str) -> str:
     """Names from models and data must not become markup, links or mentions."""
-    text = re.sub(
-        r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split())
-    )
-    return re.sub(r"@|(?<=:)/(?=/)|(?<=www)\.", "\u2060\\g<0>\u2060", text)
+    text = re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    return re.sub(r"@(?! )|(?<=:)/(?=/)|(?<=www)\.", "\u2060\\g<0>\u2060", text)

@@ -29,6 +29,7 @@ def compare(before: Results, now: Results, latency_noise: float) -> Comparison:
     timed = bool(gpu) and gpu == old_gpu and same_method
     if not timed:
         hardware = f"then on {old_gpu or 'no GPU'}, now on {gpu or 'no GPU'}"
+        hardware = hardware if gpu or old_gpu else "neither run had a GPU"
         found.not_compared.append(f"timings: {hardware if same_method else 'cold_l2 differs'}.")
     same_data = {
         name: summary.samples_sha256 == before.models[name].samples_sha256
