@@ -38,7 +38,7 @@ ROWS = [
     row("fp16", 2.01, 1e-3),
     row("bf16", 2, 1e-2),
     row("fp8", 3, 0.05),
-    row("int8", 1, 0.5, "failed"),
+    row("int8", 0.4, 0.5, "failed"),
 ]
 
 
@@ -163,7 +163,11 @@ def test_the_page_draws_and_sorts_offline_with_no_errors(reported, tmp_path, tim
             "fp32",
             "ONNX Runtime",
         ]
-        if not timed:
+        if timed:
+            ticks = [float(text) for text in charts[0].locator(".xtick").all_text_contents()]
+            assert ticks == sorted(set(ticks))
+            assert 0.5 in ticks
+        else:
             assert HOSTILE in tab.locator(".samples").first.text_content()
             assert tab.locator(".samples img[src^='data:image/jpeg']").count() > 0
     assert problems == []

@@ -64,6 +64,7 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
             customdata=[row.status for row in group],
             mode="markers+text",
             textposition="top center",
+            cliponaxis=False,
             name=precision,
             marker={
                 "color": COLOURS.get(precision, OTHER),
@@ -75,10 +76,10 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
             },
             hovertemplate="batch %{text}, %{customdata}<br>%{x:.3f} ms, error %{y:.1e}",
         )
-    title = "Error against GPU time (numbers are batch sizes; a cross failed)"
-    return _finish(
-        title, figure, {"title": "ms per batch", "type": "log", "dtick": "D2"}, _error_axis()
-    )
+    title = "Error against GPU time, by batch size (a cross failed)"
+    # With no format, Plotly labels both 0.2 and 2 as "2".
+    times = {"title": "ms per batch", "type": "log", "dtick": "D2", "tickformat": "~g"}
+    return _finish(title, figure, times, _error_axis())
 
 
 def _by_batch(
@@ -158,7 +159,7 @@ def _finish(title: str, figure: Any, x: dict[str, Any], y: dict[str, Any]) -> Ch
 
 
 def _error_axis() -> dict[str, Any]:
-    return {"title": "relative error", "type": "log", "exponentformat": "e", "dtick": 1}
+    return {"title": "relative error", "type": "log", "tickformat": ".0e", "dtick": 1}
 
 
 def _by_precision(rows: Sequence[Row]) -> dict[str, list[Row]]:
