@@ -419,7 +419,14 @@ def test_a_graph_that_cannot_batch_is_built_only_at_size_one(project, case):
         project.stage("gate")
 
 
+def classical():
+    model = graph(HEAD + "{ y = ai.onnx.ml.Binarizer(x) }", opset=1)
+    model.opset_import[0].domain = "ai.onnx.ml"
+    return model
+
+
 REFUSED = {
+    "no standard operator": (classical(), '"y_node" .Binarizer.: it has no such operator'),
     "random": (
         graph(HEAD + "{ noise = RandomUniformLike(x)  y = Add(x, noise) }"),
         '"noise_node" .RandomUniformLike',

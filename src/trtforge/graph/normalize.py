@@ -22,6 +22,8 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
     notes = []
     with explained("the graph is not valid ONNX.", "Export the model again."):
         plain = tidied(model)
+    if not opset(plain):  # Every node is of another domain, as in a scikit-learn export.
+        plain.opset_import.add(domain="", version=MIN_OPSET)
     if opset(plain) < MIN_OPSET:
         notes.append(f"Converted from opset {opset(plain)} to {MIN_OPSET}.")
         plain = tidied(with_opset(plain, MIN_OPSET))
