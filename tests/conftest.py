@@ -4,12 +4,23 @@ import os
 import pytest
 from projects import Project
 
+from trtforge.engine.lock import gpu_lock
+
 
 @functools.cache
 def no_gpu_reason():
     from trtforge.engine.machine import find_machine
 
     return find_machine().no_gpu_reason
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test that fills the GPU's memory waits for those in other workers, and they for it."""
+    if no_gpu_reason():
+        return (yield)
+    with gpu_lock("tests", exclusive=item.get_closest_marker("alone") is not None):
+        return (yield)
 
 
 def pytest_runtest_setup(item):

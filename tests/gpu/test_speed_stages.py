@@ -33,6 +33,7 @@ def test_auto_times_every_recipe_that_builds(project):
     assert all(trial["latency_ms"] > 0 for trial in built)
 
 
+@pytest.mark.alone
 def test_gpu_memory_running_out_fails_the_stage_and_is_not_stored(project):
     project.give(mlp(), x=normal(20, 16)).run()
     stored = project.read("results/validation/net/fp16/4/validation.json")
