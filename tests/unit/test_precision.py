@@ -110,3 +110,22 @@ def test_int8_products_have_fp32_results(project):
 def test_a_range_from_a_handful_of_samples_does_not_clip_the_rest(project):
     row = project.configure(precisions=["int8"]).give(mlp(), x=normal(32, 16)).run()["int8", 4]
     assert row["accuracy"]["relative_error"] < 0.04
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_attentions_own_products_stay_in_fp16_however_it_is_written(project, precision):
+    """PyTorch exports a guard against NaN after the Softmax."""
+    model = graph(
+        """(float[batch, 32, 32] x) => (float[batch, 32, 32] y) {
+            q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)
+            turned = Transpose<perm = [0, 2, 1]>(k) scores = MatMul(q, turned)
+            masked = Add(scores, mask) soft = Softmax(masked) bad = IsNaN(soft)
+            safe = Where(bad, zero, soft) mixed = MatMul(safe, v) y = MatMul(mixed, wo) }""",
+        **{f"w{n}": normal(32, 32, seed=ord(n), scale=0.1) for n in "qkvo"},
+        mask=normal(32, 32),
+        zero=np.float32(0),
+    )
+    info = lower(project.give(model, x=normal(20, 32, 32)), precision, MatMul="full")
+    in_fp16 = {name for name, kind in info["shares"]["products"].items() if kind != precision}
+    assert in_fp16 == {"scores_node", "mixed_node"}
+    assert info["shares"]["multiply_adds"] == pytest.approx({precision: 2 / 3, "fp16": 1 / 3})

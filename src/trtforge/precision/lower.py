@@ -20,6 +20,7 @@ from trtforge.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.precision.masks import FILL, with_small_fills
 from trtforge.precision.quantizers import (
     integer_products,
+    products_of_activations,
     quantized_nodes,
     quantized_types,
     unquantize,
@@ -130,6 +131,9 @@ class Lowering:
         model = tidied(
             modelopt.to_eight_bits(source, self.precision, self.settings.calibration, self.feeds)
         )
+        # ModelOpt spares attention only where it is written in one of the ways that it knows.
+        spared = products_of_activations(model)
+        unquantize(model, lambda node, _: node.name in spared)
         used = {FAMILY.get(node.op_type) for node in quantized_nodes(model)}
         lacking = {
             op: level for op, level in self.support.items() if level != "full" and op in used
