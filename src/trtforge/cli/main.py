@@ -71,9 +71,9 @@ def diagnose(
 @app.command()
 def conformance(
     model: Annotated[
-        str | None, Option(help="Only the operators of this model: its name, or an .onnx file.")
+        str | None, Option(help="Test the operators of this model: its name, or an .onnx file.")
     ] = None,
-    operator: Annotated[list[str] | None, Option(help="Only this operator; repeatable.")] = None,
+    operator: Annotated[list[str] | None, Option(help="Test this operator; repeatable.")] = None,
     runtime: Runtime = "auto",
     jobs: Annotated[int, Option(min=1, help="How many tests to run at once.")] = 2,
     as_json: Json = False,
