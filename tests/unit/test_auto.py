@@ -29,11 +29,23 @@ def test_auto_reports_its_trials_and_says_if_it_could_not_measure(project):
 
 
 def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project):
-    recipe = {"precision": "bf16", "rewrites": ["channels"], "optimization_level": 1}
+    recipe = {"precision": "bf16", "rewrites": ["gelu", "channels"], "optimization_level": 1}
     project.configure(precisions=["auto"]).give(convnet(), image=normal(20, 3, 8, 8))
     row = project.model(recipes={4: recipe}, accuracy={"relative_error": 1e-4}).run()["auto", 4]
     assert (row["status"], row["trials"], row["multiply_add_share"]) == ("failed", [], {"bf16": 1})
     assert project.read(f"{ENGINE}/manifest.json")["settings"]["optimization_level"] == 1
+    assert "These rewrites changed nothing: gelu." in row["notes"]
+    assert "Remove the recipe" in (project.folder / "reports/report.md").read_text()
+
+
+def test_a_search_that_finds_nothing_accurate_says_so(project):
+    project.configure(precisions=["auto"], auto={"precisions": ["fp16"]})
+    project.give(mlp(), x=normal(40, 16)).model(accuracy={"relative_error": 1e-9})
+    assert project.run()["auto", 4]["status"] == "failed"
+    text = (project.folder / "reports/report.md").read_text()
+    assert "No recipe was accurate" in text
+    assert "No recipe met the budget" in text
+    assert "is accurate" not in text
 
 
 @pytest.mark.parametrize("dtype", ["float16", "uint8"])

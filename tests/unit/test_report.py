@@ -2,7 +2,7 @@ import csv
 import shutil
 
 import pytest
-from graphs import convnet, graph, normal
+from graphs import convnet, graph, mlp, normal
 from PIL import Image
 from projects import Project
 
@@ -14,8 +14,8 @@ from trtforge.report.collect import recommend
 from trtforge.report.gate import failures
 from trtforge.report.results import Results, Row
 from trtforge.report.tables import write_csv
-from trtforge.report.words import shares
-from trtforge.validate.findings import Accuracy
+from trtforge.report.words import cost, shares
+from trtforge.validate.findings import Accuracy, Change
 
 HOSTILE = '<img src=x onerror="alert(1)"> | *x*'
 
@@ -53,6 +53,33 @@ def test_a_budget_that_was_not_measured_does_not_hold():
     assert recommend(emulated, Gate()) is emulated[0]
     assert recommend(emulated, Gate(require_engine=True)) is None
     assert recommend(emulated, Gate(max_latency_ms=100)) is None
+
+
+def test_the_report_names_the_budget_that_refuses_a_passing_engine(project):
+    project.configure(precisions=["fp32", "bf16"], gate={"max_relative_error": 1e-4})
+    rows = project.give(mlp(), x=normal(20, 16)).run()
+    assert [r["status"] for r in rows.values()] == ["passed", "passed"]
+    assert ["gate refuses" in " ".join(r["notes"]) for r in rows.values()] == [False, True]
+    for name in ("report.md", "report.html"):
+        assert (
+            "gate.max_relative_error is 0.0001" in (project.folder / "reports" / name).read_text()
+        )
+
+
+@pytest.mark.parametrize(("top1", "doubted"), [(1.1, True), (50, True), (80.2, False)])
+def test_a_reference_that_is_no_better_than_guessing_is_pointed_out(top1, doubted):
+    best = row("fp16", 1, 1e-3)
+    best.accuracy.top1 = Change(reference=top1, actual=top1, change=0, interval=(-1, 1))
+    assert (f"The reference itself scores only {top1:.1f}%" in cost(best)) == doubted
+
+
+def test_an_embedder_shows_its_least_cosine(project, reported):
+    rows = project.give(mlp(), x=normal(20, 16)).model(task="embedding").run()
+    cosine = rows["fp16", 4]["accuracy"]["outputs"]["y"]["min_cosine"]
+    text = (project.folder / "reports/report.md").read_text()
+    headings, _, cells, *_ = (line.split(" | ") for line in text.splitlines() if line[:1] == "|")
+    assert cells[headings.index("Least cosine")] == f"{cosine:.5f}"
+    assert "Least cosine" not in (reported / "report.md").read_text()
 
 
 def test_statistics():

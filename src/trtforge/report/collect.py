@@ -54,6 +54,9 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
             results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
     for rows in dynamic.values():
         _share_engine([row for row in rows if row.engine])
+    for row in results.results:
+        if row.status == "passed" and (why := over_budget(row, settings.budgets)):
+            row.notes.append(f"The gate refuses this engine. {why}")
     for rows in results.groups().values():
         if best := recommend(rows, settings.budgets):
             best.recommended = True

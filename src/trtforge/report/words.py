@@ -7,11 +7,12 @@ from trtforge.report.results import Results, Row
 from trtforge.validate.findings import Accuracy
 
 HEADINGS = (
-    "Precision", "Batch", "Status", "Checked on", "Error", "Agreement", "Top-1", "GPU ms",
-    "End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights",
+    "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
+    "GPU ms", "End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights",
 )  # fmt: skip
 FULL = ("fp32", "tf32")
 BASELINE = "ONNX Runtime"
+DOUBTFUL_TOP1 = 60  # A little above guessing between two classes.
 
 
 @dataclass
@@ -22,13 +23,13 @@ class Table:
 
 def table(results: Results, model: str) -> Table:
     """One model's rows, without the columns that are empty in all of them."""
-    lines = []
+    lines, embeds = [], results.models[model].task == "embedding"
     for baseline in (b for b in results.baselines if b.model == model):
-        lines += [_cells(row) for row in results.groups()[model, baseline.batch]]
+        lines += [_cells(row, embeds) for row in results.groups()[model, baseline.batch]]
         if baseline.end_to_end_ms:
             speed = [ms(baseline.end_to_end_ms.median), f"{baseline.samples_per_second:,.0f}"]
             lines.append(
-                [BASELINE, str(baseline.batch), "baseline", "CPU", *[""] * 4, *speed, "", "", ""]
+                [BASELINE, str(baseline.batch), "baseline", "CPU", *[""] * 5, *speed, "", "", ""]
             )
     used = [index for index in range(len(HEADINGS)) if any(line[index] for line in lines)]
     return Table([HEADINGS[i] for i in used], [[line[i] for i in used] for line in lines])
@@ -144,11 +145,21 @@ def cost(best: Row) -> str:
     else:
         least = min((output.agreement or 0 for output in accuracy.outputs.values()), default=0)
         text = f"{least:.1%} of values agree with the reference"
-    return f"{text}{', by emulation' if best.validated_on == 'emulation' else ''}."
+    text += ", by emulation." if best.validated_on == "emulation" else "."
+    if accuracy.top1 and accuracy.top1.reference < DOUBTFUL_TOP1:
+        text += (
+            f" The reference itself scores only {accuracy.top1.reference:.1f}%: check the labels, "
+            "classes and preprocess."
+        )
+    return text
 
 
 def next_step(row: Row) -> str:
     if row.precision == "auto" and row.fault:
+        if not row.trials:
+            return "Remove the recipe from params.yaml to search for another."
+        if all(trial.fate != "chosen" for trial in row.trials):
+            return "No recipe met the budget, so use fp32 or a wider budget."
         return "Raise dataset.calibration_samples, on which the search judges, or pin a recipe."
     diagnose = f"`trtforge diagnose {row.model} {row.precision}`"
     if row.fault == "precision":
@@ -193,9 +204,11 @@ def shares(by_type: dict[str, float]) -> str:
     return ", ".join(f"{percent(share)} {kind}" for kind, share in by_type.items())
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, embeds: bool) -> list[str]:
     accuracy = row.accuracy
     top1 = accuracy and accuracy.top1
+    outputs = accuracy.outputs.values() if accuracy and embeds else ()
+    cosines = [output.min_cosine for output in outputs if output.min_cosine is not None]
     return [
         row.precision,
         str(row.batch),
@@ -204,6 +217,7 @@ def _cells(row: Row) -> list[str]:
         f"{accuracy.relative_error:.1e}"
         if accuracy and accuracy.relative_error is not None
         else "",
+        f"{min(cosines):.5f}" if cosines else "",
         f"{accuracy.agreement:.1%}" if accuracy and accuracy.agreement is not None else "",
         f"{top1.actual:.1f}% ({top1.change:+.1f})" if top1 else "",
         ms(row.latency_ms.median) if row.latency_ms else "",

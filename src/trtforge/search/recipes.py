@@ -32,12 +32,15 @@ class Maker:
         self._growth = batch / plain.batch
         self._proved: set[Rewrite] = set()
         self._rewrites: list[Rewrite] = []
+        self._idle: list[Rewrite] = []
         self._graph = plain.source
         self._lowerings: dict[tuple[str, str], Lowering] = {}
 
     def make(self, recipe: Recipe) -> tuple[Lowered, Interface]:
         lowering, interface = self.lowering(recipe), self.plain.interface
         lowered = lowering.lower(keep_16bit=lowering.matching("keep_16bit", recipe.keep_16bit))
+        if self._idle:
+            lowered.notes.append(f"These rewrites changed nothing: {', '.join(self._idle)}.")
         if self._input_type:
             pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels
             lowered.model, interface = with_input_type(
@@ -51,10 +54,13 @@ class Maker:
     def lowering(self, recipe: Recipe) -> Lowering:
         plain = self.plain
         if recipe.rewrites != self._rewrites:
-            graph = plain.source
+            graph, idle = plain.source, []
             for name in (name for name in REWRITES if name in recipe.rewrites):
-                graph = self._rewritten(graph, name) or graph
-            self._rewrites, self._graph, self._lowerings = recipe.rewrites, graph, {}
+                if new := self._rewritten(graph, name):
+                    graph = new
+                else:
+                    idle.append(name)
+            self._start_from(graph, recipe.rewrites, idle)
         key = recipe.precision, recipe.calibration or plain.settings.calibration
         if key not in self._lowerings:
             kept = {"keep_fp32": plain.kept_fp32, "keep_16bit": plain.kept_16bit}
@@ -76,7 +82,7 @@ class Maker:
                     graph, found = new, [*found, name]
             except UnsupportedError:
                 continue
-        self._rewrites, self._graph, self._lowerings = found, graph, {}
+        self._start_from(graph, found, [])
         return found
 
     def groups(self, recipe: Recipe) -> list[list[str]]:
@@ -93,6 +99,9 @@ class Maker:
         groups = sorted(alike.values(), key=lambda g: -sum(lowering.costs.get(n, 0) for n in g))
         rest = [layer for group in groups[MOST_GROUPS - 1 :] for layer in group]
         return [*groups[: MOST_GROUPS - 1], *filter(None, [rest])]
+
+    def _start_from(self, graph: ModelProto, asked: list[Rewrite], idle: list[Rewrite]) -> None:
+        self._graph, self._rewrites, self._idle, self._lowerings = graph, asked, idle, {}
 
     def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
         plain, feed = self.plain, next(self.plain.feeds())

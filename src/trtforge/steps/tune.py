@@ -20,9 +20,10 @@ from trtforge.stored import sha256
 from trtforge.validate.held_out import held_out_trial
 
 UNMEASURED = (
-    "auto could not measure, because there is no GPU. This is the first recipe that builds and "
-    "is accurate in emulation, and not the fastest."
+    "The search could not measure, because there is no GPU. This is the first recipe that builds "
+    "and is accurate in emulation, and not the fastest."
 )
+NONE_ACCURATE = "No recipe was accurate on the calibration samples. This is the first that builds."
 
 
 def choose_graph(
@@ -44,7 +45,10 @@ def choose_graph(
         else:
             info.search = _search(wanted, build, sizes, maker, prepared)
             cache.write("recipes", key, info.search.model_dump_json().encode())
-        notes = [] if wanted.gpu else [UNMEASURED]
+        if all(attempt.fate != "chosen" for attempt in info.search.attempts):
+            notes = [NONE_ACCURATE]
+        else:
+            notes = [] if wanted.gpu else [UNMEASURED]
         notes.append(f"The recipe is {info.search.recipe}")
     try:
         made, info.interface = maker.make(info.search.recipe)
