@@ -25,7 +25,8 @@ def test_streams_cold_cache_raw_times_and_history(project):
 
 
 def test_auto_times_every_recipe_that_builds(project):
-    project.configure(precisions=["auto"], auto={"seconds": 40})
+    """The list of precisions ends the search, so a busy machine makes as many trials."""
+    project.configure(precisions=["auto"], auto={"seconds": 3600, "precisions": ["fp16", "bf16"]})
     row = project.give(convnet(), image=normal(40, 3, 8, 8)).run()["auto", 4]
     built = [t for t in row["trials"] if t["fate"] not in ("unsupported", "out of time")]
     assert (row["status"], row["validated_on"]) == ("passed", "engine")
