@@ -2,12 +2,18 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install repro test lint
+.PHONY: install repro generate test test-unit lint
 
 install: .venv/installed
 
 repro: install
-	$(BIN)/dvc repro
+	$(BIN)/trtforge run
+
+generate: install
+	$(BIN)/trtforge upgrade
+
+test-unit: install
+	$(BIN)/pytest tests/unit
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4

@@ -29,6 +29,7 @@ stages:
   export:
     foreach: ${models} # Unlike a matrix, this reports a value that is not a block.
     do:
+      desc: "Export a model to ONNX."
       cmd: ${run} stages/export.py --model ${key}
       deps:
         - stages/export.py
@@ -39,6 +40,7 @@ stages:
   check:
     matrix:
       model: ${models}
+    desc: "Check that TensorRT can import the model."
     cmd: ${run} stages/check.py --model ${item.model}
     deps:
       - stages/check.py
@@ -50,6 +52,7 @@ stages:
   dataset:
     matrix:
       model: ${models}
+    desc: "Turn the data into calibration and evaluation samples."
     cmd: ${run} stages/dataset.py --model ${item.model}
     deps:
       - stages/dataset.py
@@ -62,6 +65,7 @@ stages:
   prepare:
     matrix:
       model: ${models}
+    desc: "Convert the graph to a form that TensorRT takes, and find its batch axes."
     cmd: ${run} stages/prepare.py --model ${item.model}
     deps:
       - stages/prepare.py
@@ -75,6 +79,7 @@ stages:
   reference:
     matrix:
       model: ${models}
+    desc: "Compute the outputs that engines are compared with."
     cmd: ${run} stages/reference.py --model ${item.model}
     deps:
       - stages/reference.py
@@ -88,6 +93,7 @@ stages:
   support:
     matrix:
       precision: ${precisions}
+    desc: "Find what this TensorRT builds at one precision."
     cmd: ${run} stages/support.py --precision ${item.precision}
     deps:
       - stages/support.py
@@ -99,6 +105,7 @@ stages:
     matrix:
       model: ${models}
       precision: ${precisions}
+    desc: "Lower the graph to one precision."
     cmd: ${run} stages/lower.py --model ${item.model} --precision ${item.precision}
     deps:
       - stages/lower.py
@@ -109,16 +116,34 @@ stages:
     outs:
       - models/lowered/${item.model}/${item.precision}
 
+  search:
+    matrix:
+      model: ${models}
+      precision: ${precisions}
+      batch: ${batch_sizes}
+    desc: "For auto, find the fastest recipe that is accurate. For other precisions it is idle."
+    cmd: ${run} stages/search.py --model ${item.model} --precision ${item.precision} --batch ${item.batch}
+    deps:
+      - stages/search.py
+      - models/keys/search-${item.model}-${item.precision}-${item.batch}.json
+      - models/prepared/${item.model}
+      - models/dataset/${item.model}/calibration
+      - models/support/${item.precision}
+    outs:
+      - models/search/${item.model}/${item.precision}/${item.batch}
+
   build:
     matrix:
       model: ${models}
       precision: ${precisions}
       batch: ${batch_sizes}
+    desc: "Build one engine."
     cmd: ${run} stages/build.py --model ${item.model} --precision ${item.precision} --batch ${item.batch}
     deps:
       - stages/build.py
       - models/keys/build-${item.model}-${item.precision}.json
       - models/lowered/${item.model}/${item.precision}
+      - models/search/${item.model}/${item.precision}/${item.batch}
     outs:
       - models/engines/${item.model}/${item.precision}/${item.batch}
 
@@ -127,6 +152,7 @@ stages:
       model: ${models}
       precision: ${precisions}
       batch: ${batch_sizes}
+    desc: "Compare one engine with the reference."
     cmd: ${run} stages/validate.py --model ${item.model} --precision ${item.precision} --batch ${item.batch}
     deps:
       - stages/validate.py
@@ -135,6 +161,7 @@ stages:
       - models/prepared/${item.model}
       - models/reference/${item.model}
       - models/lowered/${item.model}/${item.precision}
+      - models/search/${item.model}/${item.precision}/${item.batch}
       - models/engines/${item.model}/${item.precision}/${item.batch}
     outs:
       - models/results/validation/${item.model}/${item.precision}/${item.batch}
@@ -144,6 +171,7 @@ stages:
       model: ${models}
       precision: ${precisions}
       batch: ${batch_sizes}
+    desc: "Time one engine."
     cmd: ${run} stages/benchmark.py --model ${item.model} --precision ${item.precision} --batch ${item.batch}
     deps:
       - stages/benchmark.py
@@ -157,6 +185,7 @@ stages:
     matrix:
       model: ${models}
       batch: ${batch_sizes}
+    desc: "Time the model in ONNX Runtime on the CPU."
     cmd: ${run} stages/baseline.py --model ${item.model} --batch ${item.batch}
     deps:
       - stages/baseline.py
@@ -167,25 +196,27 @@ stages:
       - models/results/baseline/${item.model}/${item.batch}
 
   report:
+    desc: "Write the report."
     cmd: ${run} stages/report.py
     deps:
       - stages/report.py
       - models/keys/report.json
       - models/results
     outs:
-      - reports/results.json:
+      - reports/report.html
+      - reports/report.md:
           cache: false
       - reports/results.csv:
           cache: false
       - reports/metrics.json:
           cache: false
-      - reports/report.md:
-          cache: false
       - reports/junit.xml:
           cache: false
-      - reports/report.html
+      - reports/results.json:
+          cache: false
 
   gate:
+    desc: "Fail unless there is an engine to ship."
     cmd: ${run} stages/gate.py
     deps:
       - stages/gate.py
@@ -195,12 +226,13 @@ stages:
       - models/gate
 
   package:
+    desc: "Bundle the recommended engines."
     cmd: ${run} stages/package.py
     deps:
       - stages/package.py
       - models/keys/package.json
-      - models/gate
       - reports/results.json
+      - models/gate
     outs:
       - models/package
 
@@ -218,3 +250,5 @@ plots:
       x: latency_median_ms
       y:
         reports/results.csv: cell
+
+# Written by trtforge (2f0fbaed53ee). `trtforge upgrade` renews it.

@@ -18,10 +18,10 @@ from common import Project
 from trtforge.graph import files
 from trtforge.precision import modelopt
 from trtforge.precision.emulate import emulator
+from trtforge.precision.lower import open_lowering
 from trtforge.project import Cell
 from trtforge.search import on_gpu
-from trtforge.steps.lower import open_lowering
-from trtforge.steps.validate import open_trial
+from trtforge.steps.validate import open_validator
 from trtforge.validate.verdict import whose_fault
 
 INPUTS = {
@@ -71,16 +71,16 @@ def main(name: str) -> None:
                 output_path="by_hand.onnx",
             )
             by_hand = files.load(scratch / "by_hand.onnx")
-        trial = open_trial(
+        validator = open_validator(
             cell.settings("validate"), 4, cell.dataset, cell.prepared, cell.reference
         )
-        emulated = trial.judge(emulator(by_hand))
+        emulated = validator.judge(emulator(by_hand))
         print(
             f"{name}, trtforge: {ours['status']} on {ours['validated_on']}, error "
             f"{ours['accuracy']['relative_error']}"
         )
         print(f"{name}, by hand, emulated: error {emulated.relative_error}")
-        engine = on_gpu.judge(by_hand, trial, cell.settings("build").engine)
+        engine = on_gpu.judge(by_hand, validator, cell.settings("build").engine)
         print(
             f"{name}, by hand, engine: {engine.problems}; the fault is "
             f"{whose_fault(engine, emulated)}'s"

@@ -17,7 +17,7 @@ from trtforge.batching import join
 from trtforge.benchmark.gpu import time_on_gpu
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.streams import sweep_streams
-from trtforge.config.params import Benchmark
+from trtforge.config.timing import Benchmark
 from trtforge.engine.engine import open_runner
 from trtforge.engine.manifest import Manifest
 from trtforge.isolation import isolated

@@ -80,6 +80,11 @@ def tokens() -> Iterator[Any]:
     yield torch.randint(30_000, (SAMPLES, 128), generator=torch.manual_seed(0))
 
 
+def many_tokens() -> Iterator[Any]:
+    """Enough for the default of 64 calibration samples."""
+    yield torch.randint(30_000, (4 * SAMPLES, 128), generator=torch.manual_seed(0))
+
+
 def build_by_hand(manifest: Manifest, engine: Path) -> None:
     export = (Cell("net").export / files.MODEL).resolve()
     with modelopt.sandbox("AutoCast failed."):
@@ -131,11 +136,13 @@ def by_hand(manifest: Manifest, feed: Arrays) -> Timer:
 
 
 class TimedProject(Project):
+    build_seconds = 0.0
+
     def stage(self, name: str, *cell: Any) -> None:
         started = time.monotonic()
         super().stage(name, *cell)
-        if name == "build":
-            self.build_seconds = time.monotonic() - started
+        if name in ("search", "build"):
+            self.build_seconds += time.monotonic() - started
 
 
 def against_by_hand(folder: Path, name: str, batch: int) -> float:

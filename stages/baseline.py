@@ -1,17 +1,13 @@
-"""Time the model in ONNX Runtime."""
+"""Time the model in ONNX Runtime on the CPU.
+
+The work is in trtforge.steps.baseline.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import baseline
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.baseline) as out:
-        baseline.run(
-            cell.settings("baseline"),
-            cell.model,
-            cell.batch,
-            samples=cell.evaluation,
-            prepared=cell.prepared,
-            history=cell.history,
-            out=out,
-        )
+    cell.run("baseline")
+
+
+# Written by trtforge (f878ff7db765). `trtforge upgrade` renews it.

@@ -1,16 +1,13 @@
-"""Time one engine."""
+"""Time one engine.
+
+The work is in trtforge.steps.benchmark.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import benchmark
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.timing) as out:
-        benchmark.run(
-            cell.settings("benchmark"),
-            cell.batch,
-            samples=cell.evaluation,
-            engine=cell.engine,
-            history=cell.history,
-            out=out,
-        )
+    cell.run("benchmark")
+
+
+# Written by trtforge (ff21395a8467). `trtforge upgrade` renews it.

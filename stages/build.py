@@ -1,9 +1,13 @@
-"""Build one engine."""
+"""Build one engine.
+
+The work is in trtforge.steps.build.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import build
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.engine) as out:
-        build.run(cell.settings("build"), cell.model, cell.batch, lowered=cell.lowered, out=out)
+    cell.run("build")
+
+
+# Written by trtforge (05783a9a6729). `trtforge upgrade` renews it.

@@ -1,9 +1,13 @@
-"""Check that TensorRT can import the model."""
+"""Check that TensorRT can import the model.
+
+The work is in trtforge.steps.check.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import check
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.check) as out:
-        check.run(cell.settings("check"), export=cell.export, out=out)
+    cell.run("check")
+
+
+# Written by trtforge (6a0e36d22159). `trtforge upgrade` renews it.

@@ -1,9 +1,13 @@
-"""Turn the data into calibration and evaluation samples."""
+"""Turn the data into calibration and evaluation samples.
+
+The work is in trtforge.steps.dataset.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import dataset
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.dataset) as out:
-        dataset.run(cell.settings("dataset"), export=cell.export, out=out)
+    cell.run("dataset")
+
+
+# Written by trtforge (02c7352f45e2). `trtforge upgrade` renews it.

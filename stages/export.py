@@ -1,9 +1,13 @@
-"""Export a model to ONNX."""
+"""Export a model to ONNX.
+
+The work is in trtforge.steps.export.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import export
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.export) as out:
-        export.run(cell.settings("export"), out=out)
+    cell.run("export")
+
+
+# Written by trtforge (92e7ffb2fd0a). `trtforge upgrade` renews it.

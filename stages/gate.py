@@ -1,9 +1,13 @@
-"""Fail unless there is an engine to ship."""
+"""Fail unless there is an engine to ship.
+
+The work is in trtforge.steps.gate.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import gate
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.gate) as out:
-        gate.run(cell.settings("gate"), results=cell.reports, out=out)
+    cell.run("gate")
+
+
+# Written by trtforge (c445f7db5c79). `trtforge upgrade` renews it.

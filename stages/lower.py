@@ -1,15 +1,13 @@
-"""Lower the graph to one precision."""
+"""Lower the graph to one precision.
+
+The work is in trtforge.steps.lower.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import lower
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.lowered) as out:
-        lower.run(
-            cell.settings("lower"),
-            prepared=cell.prepared,
-            calibration=cell.calibration,
-            support=cell.support,
-            out=out,
-        )
+    cell.run("lower")
+
+
+# Written by trtforge (dc788e884252). `trtforge upgrade` renews it.

@@ -1,9 +1,13 @@
-"""Bundle the recommended engines."""
+"""Bundle the recommended engines.
+
+The work is in trtforge.steps.package.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import package
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.package) as out:
-        package.run(cell.settings("package"), Cell, results=cell.reports, gate=cell.gate, out=out)
+    cell.run("package")
+
+
+# Written by trtforge (c3d5f621fca8). `trtforge upgrade` renews it.

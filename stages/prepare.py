@@ -1,15 +1,13 @@
-"""Repair the graph, and find its batch axes."""
+"""Convert the graph to a form that TensorRT takes, and find its batch axes.
+
+The work is in trtforge.steps.prepare.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import prepare
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.prepared) as out:
-        prepare.run(
-            cell.settings("prepare"),
-            export=cell.export,
-            check=cell.check,
-            calibration=cell.calibration,
-            out=out,
-        )
+    cell.run("prepare")
+
+
+# Written by trtforge (24b22524cad9). `trtforge upgrade` renews it.

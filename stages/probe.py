@@ -5,3 +5,6 @@ from trtforge.project import Cell, probe
 
 def main(cell: Cell) -> None:
     probe.run(cell)
+
+
+# Written by trtforge (3cd0b584010a). `trtforge upgrade` renews it.

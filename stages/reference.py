@@ -1,15 +1,13 @@
-"""Compute the outputs that engines are compared with."""
+"""Compute the outputs that engines are compared with.
+
+The work is in trtforge.steps.reference.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import reference
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.reference) as out:
-        reference.run(
-            cell.settings("reference"),
-            export=cell.export,
-            dataset=cell.dataset,
-            prepared=cell.prepared,
-            out=out,
-        )
+    cell.run("reference")
+
+
+# Written by trtforge (2df50e609e46). `trtforge upgrade` renews it.

@@ -1,12 +1,13 @@
-"""Write the report."""
+"""Write the report.
 
-from trtforge.project import Cell, lineage, revisions
-from trtforge.steps import report
+The work is in trtforge.steps.report.
+"""
+
+from trtforge.project import Cell
 
 
 def main(cell: Cell) -> None:
-    settings = cell.settings("report")
-    lineage.check(settings)
-    beside = [(name, revisions.stored_results(name)) for name in settings.report.beside]
-    with cell.writing(cell.reports) as out:
-        report.run(settings, Cell, beside=beside, out=out)
+    cell.run("report")
+
+
+# Written by trtforge (d3e711a6174a). `trtforge upgrade` renews it.

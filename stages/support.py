@@ -1,9 +1,13 @@
-"""Find what this TensorRT builds at one precision."""
+"""Find what this TensorRT builds at one precision.
+
+The work is in trtforge.steps.support.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import support
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.support) as out:
-        support.run(cell.settings("support"), out=out)
+    cell.run("support")
+
+
+# Written by trtforge (e37e58271fdc). `trtforge upgrade` renews it.

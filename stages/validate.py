@@ -1,18 +1,13 @@
-"""Compare one engine with the reference."""
+"""Compare one engine with the reference.
+
+The work is in trtforge.steps.validate.
+"""
 
 from trtforge.project import Cell
-from trtforge.steps import validate
 
 
 def main(cell: Cell) -> None:
-    with cell.writing(cell.validation) as out:
-        validate.run(
-            cell.settings("validate"),
-            cell.batch,
-            dataset=cell.dataset,
-            prepared=cell.prepared,
-            reference=cell.reference,
-            lowered=cell.lowered,
-            engine=cell.engine,
-            out=out,
-        )
+    cell.run("validate")
+
+
+# Written by trtforge (1a2ba1434eae). `trtforge upgrade` renews it.

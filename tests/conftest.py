@@ -6,6 +6,8 @@ from projects import Project
 
 from trtforge.engine.lock import gpu_lock
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, before any fork.
+
 
 @functools.cache
 def no_gpu_reason():

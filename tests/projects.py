@@ -7,7 +7,6 @@ import re
 import runpy
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +15,11 @@ from ruamel.yaml import YAML
 
 from trtforge.config.load import load_params
 from trtforge.project import Cell
+from trtforge.project.declared import PIPELINE
+from trtforge.run.jobs import plan
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"warmup_ms": 0, "duration_s": 0, "iterations": 2}
-PER_MODEL = ("export", "check", "dataset", "prepare", "reference")
 
 
 class Project:
@@ -51,28 +51,17 @@ class Project:
             runpy.run_path(str(ROOT / f"stages/{name}.py"))["main"](Cell(*cell))
 
     def until(self, last):
-        """Run the per-model stages, without the check unless a later one needs it."""
+        """The probe, then in this process every stage that is declared up to and with `last`."""
         self.stage("probe")
-        for name in PER_MODEL[: PER_MODEL.index(last) + 1]:
-            if name != "check" or last != "dataset":
-                for model in self.params["models"]:
-                    self.stage(name, model)
+        names = list(PIPELINE)
+        for job in plan(PIPELINE, load_params(self.folder / "params.yaml")):
+            if names.index(job.stage.name) <= names.index(last):
+                self.stage(job.stage.name, job.cell.model, job.cell.precision, job.cell.batch)
         return self
 
     def run(self):
         """Every stage up to the report. Returns the rows by precision and batch size."""
-        self.until("reference")
-        params = load_params(self.folder / "params.yaml")
-        for precision in params.precisions:
-            self.stage("support", "", precision)
-        for model, precision in product(params.models, params.precisions):
-            self.stage("lower", model, precision)
-            for batch, name in product(params.batch_sizes, ("build", "validate", "benchmark")):
-                self.stage(name, model, precision, batch)
-        for model, batch in product(params.models, params.batch_sizes):
-            self.stage("baseline", model, "", batch)
-        self.stage("report")
-        return self.rows()
+        return self.until("report").rows()
 
     def rows(self):
         return {(row["precision"], row["batch"]): row for row in self.results()["results"]}
@@ -90,7 +79,32 @@ class Project:
         """The names of the stages that really ran."""
         done = self.command("dvc", "repro", *flags, **environment)
         assert done.returncode == 0, done.stdout
-        return set(re.findall(r"Running stage '(.+)':", done.stdout))
+        return stages_run(done.stdout)
+
+    def fast(self, *flags, **environment):
+        """The same for `trtforge run`, which does not list the probe."""
+        done = self.command("trtforge", "run", *flags, **environment)
+        assert done.returncode == 0, done.stdout
+        return stages_run(done.stdout)
+
+    def start(self, *words, **environment):
+        return start(*words, cwd=self.folder, **environment)
+
+
+def stages_run(printed):
+    return set(re.findall(r"Running stage '(.+?)'", printed))
+
+
+def start(*words, cwd=None, **environment):
+    return subprocess.Popen(
+        list(map(str, words)),
+        cwd=cwd,
+        env=environment_with(**environment),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
 
 
 def new_dvc_project(folder, **params):

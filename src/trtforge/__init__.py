@@ -1,19 +1,21 @@
 """trtforge: a build system for TensorRT engines."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from trtforge.errors import TrtforgeError
 
 if TYPE_CHECKING:
+    from trtforge.api.optimize import optimize
     from trtforge.engine.engine import Engine
 
-__all__ = ["Engine", "TrtforgeError"]
+__all__ = ["Engine", "TrtforgeError", "optimize"]
+
+# Every stage imports this package, and a serving machine has only what Engine needs.
+_HOMES = {"Engine": "trtforge.engine.engine", "optimize": "trtforge.api.optimize"}
 
 
 def __getattr__(name: str) -> Any:
-    # Every stage imports this package, and most never touch CUDA.
-    if name == "Engine":
-        from trtforge.engine.engine import Engine
-
-        return Engine
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

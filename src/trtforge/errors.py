@@ -1,6 +1,7 @@
 """The errors that reach users. Each names the thing, the cause and the way out."""
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,10 @@ class UnsupportedError(TrtforgeError):
     """This model or runtime cannot do it, and a second try would not help: a cell's result."""
 
 
+class ExhaustedError(TrtforgeError):
+    """Memory or disk ran out, which says nothing about the model: never a cell's result."""
+
+
 @contextmanager
 def explained(what: str, way_out: str, kind: type[TrtforgeError] = TrtforgeError) -> Iterator[None]:
     """Turn whatever another library raises into an error of ours.
@@ -36,11 +41,25 @@ def explained(what: str, way_out: str, kind: type[TrtforgeError] = TrtforgeError
         raise
     except Exception as error:
         if is_exhaustion(str(error)):
-            raise TrtforgeError(what, brief(error), FREE_UP) from error
+            raise ExhaustedError(what, brief(error), FREE_UP) from error
         # A file that cannot be read says nothing about what the model or runtime can do.
         raise (TrtforgeError if isinstance(error, OSError) else kind)(
             what, brief(error), way_out
         ) from error
+
+
+def for_users(error: Exception) -> TrtforgeError:
+    """Any exception as the message that a command ends with."""
+    if isinstance(error, TrtforgeError):
+        return error
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if full or isinstance(error, MemoryError):
+        return ExhaustedError(brief(error), FREE_UP)
+    if isinstance(error, OSError):
+        return TrtforgeError(str(error))
+    return TrtforgeError(
+        brief(error), "This is a fault in trtforge. Set TRTFORGE_TRACEBACK=1 to see where."
+    )
 
 
 def is_exhaustion(message: str) -> bool:
@@ -71,3 +90,11 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     quoted = [f'"{name}"' for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return (", ".join(quoted[:most]) or "none") + rest
+
+
+class GraphError(TrtforgeError):
+    """ONNX Runtime refuses the graph."""
+
+
+class RunError(GraphError):
+    """The graph loaded, but does not run on these inputs."""

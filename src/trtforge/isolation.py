@@ -6,72 +6,107 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trtforge.errors import FREE_UP, TrtforgeError, is_exhaustion
+import pebble
+
+from trtforge.errors import FREE_UP, ExhaustedError, TrtforgeError, is_exhaustion
 
 T = TypeVar("T")
 CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 PR_SET_PDEATHSIG = 1
+THREAD = "isolated"
+CALLER = "TRTFORGE_CALLER"  # The process number of a program that called `trtforge.optimize`.
 
 
 class CrashError(TrtforgeError):
     """Native code ended the process, or hung."""
 
 
-def isolated(what: str, function: Callable[..., T], *args: Any) -> T:
-    """Call `function(*args)` in a new process. What native code prints there is dropped."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
+class HangError(CrashError):
+    """The time limit ended the process."""
+
+
+def isolated(
+    what: str,
+    function: Callable[..., T],
+    *args: Any,
+    seconds: float | None = None,
+    quiet: bool = True,
+) -> T:
+    """Call `function(*args)` in a new process. With `quiet`, what native code prints is dropped."""
     with tempfile.NamedTemporaryFile() as log:
-        process = context.Process(target=_child, args=(sender, log.name, function, args))
-        process.start()
-        sender.close()
+        start = pebble.concurrent.process(
+            name=THREAD, daemon=False, timeout=seconds, mp_context=process_context()
+        )(_child)
+        future = start(os.getpid(), log.name if quiet else None, function, args)
         try:
-            raised, value = receiver.recv()
-        except EOFError:
-            process.join()
-            raise _death(what, process.exitcode or 0, Path(log.name)) from None
+            raised, value = future.result()
+        except TimeoutError:
+            raise HangError(f"{what} did not finish in {seconds:g} s.") from None
+        except pebble.ProcessExpired as death:
+            raise _death(what, death.exitcode or 0, Path(log.name)) from None
         finally:
-            process.kill()
-            process.join()
+            future.cancel()
     if raised:
         raise value
     return value
 
 
-def die_with_parent() -> None:
+def process_context() -> Any:
+    """Forking keeps the imports, and is safe unless there are other threads or CUDA is in use."""
+    threads = [thread for thread in threading.enumerate() if thread.name != THREAD]
+    return multiprocessing.get_context("spawn" if threads[1:] or _has_opened_a_gpu() else "fork")
+
+
+def die_with_parent(parent: int) -> None:
     """Have Linux kill this process when its parent goes, so that no orphan keeps writing."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It went before we asked.
+        os._exit(1)
 
 
-def _child(sender: Connection, log: str, function: Callable[..., Any], args: Any) -> None:
-    die_with_parent()
-    os.environ.pop("NVIDIA_TF32_OVERRIDE", None)  # Each engine says what it needs.
-    sys.stdout = os.fdopen(os.dup(1), "w")
-    for descriptor in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+def _has_opened_a_gpu() -> bool:
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if str(descriptor.readlink()).startswith(("/dev/nvidia", "/dev/dxg")):
+                return True
+    return False
+
+
+def _child(parent: int, log: str | None, function: Callable[..., Any], args: Any) -> Any:
+    die_with_parent(parent)
+    for number in (signal.SIGALRM, signal.SIGTERM):  # Native code would never run a handler.
+        signal.signal(number, signal.SIG_DFL)
+    if log:
+        os.environ.pop("NVIDIA_TF32_OVERRIDE", None)  # Each engine says what it needs.
+        sys.stdout = os.fdopen(os.dup(1), "w")
+        for descriptor in (1, 2):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     try:
-        outcome = (False, function(*args))
+        return False, function(*args)
     except Exception as error:
-        outcome = (True, error)
-    sys.stdout.flush()
-    sender.send(outcome)
+        if os.environ.get("TRTFORGE_TRACEBACK"):
+            raise  # pebble then brings the traceback along.
+        return True, error
+    finally:
+        sys.stdout.flush()
 
 
 def _death(what: str, code: int, log: Path) -> TrtforgeError:
     last_words = " ".join(log.read_text(errors="replace").split())[-300:]
     if is_exhaustion(last_words):
-        return TrtforgeError(f"{what} stopped: {last_words}", FREE_UP)
+        return ExhaustedError(f"{what} stopped: {last_words}", FREE_UP)
     if -code == signal.SIGALRM:
-        return CrashError(f"{what} did not finish in time.")
+        return HangError(f"{what} did not finish in time.")
     if code >= 0 or -code in CRASHES:
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         return CrashError(f"{what} crashed ({how}).", last_words)
-    return TrtforgeError(
+    return ExhaustedError(
         f"{what} was killed ({signal.Signals(-code).name}), as happens when memory runs out.",
         "Free some memory and run again.",
     )

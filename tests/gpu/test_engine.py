@@ -12,12 +12,12 @@ from onnx import helper
 from projects import Project
 
 from trtforge import Engine, TrtforgeError
-from trtforge.config.limits import limits_for
-from trtforge.config.settings import BuildSettings
+from trtforge.config.budgets import limits_for
 from trtforge.engine.build import build
-from trtforge.engine.machine import find_machine, target_for
+from trtforge.engine.machine import find_machine
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Buffer, Runner
+from trtforge.engine.settings import BuildSettings
 from trtforge.graph import files
 from trtforge.graph.session import Session
 from trtforge.tensors import relative_error
@@ -37,7 +37,7 @@ def is_close(actual, expected):
 
 
 def runner_for(model, folder, **shapes):
-    target = target_for(find_machine())
+    target = find_machine().target()
     bounds = {name: (shape,) * 3 for name, shape in shapes.items()}
     serialized = build(files.save(model, folder), bounds, BuildSettings(target=target))
     return Runner(Plan(serialized, target.runtime))

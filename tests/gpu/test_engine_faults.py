@@ -10,7 +10,7 @@ import pytest
 from graphs import convnet, graph, normal
 
 from trtforge.cli.diagnose import diagnose
-from trtforge.engine.machine import find_machine, target_for
+from trtforge.engine.machine import find_machine
 from trtforge.graph import edit
 from trtforge.graph.session import Session
 from trtforge.precision import lower, quantizers
@@ -79,5 +79,5 @@ def test_conformance_tells_right_from_wrong():
     relu, again = node_cases({"Relu"}) * 2
     upper = next(case for case in node_cases({"Trilu"}) if case.name == "test_triu")
     again = type(relu)(**vars(relu) | {"name": "z", "expected": {"y": relu.feed["x"]}})
-    outcomes = run_cases([relu, again, upper], target_for(find_machine()), has_gpu=True, jobs=1)
+    outcomes = run_cases([relu, again, upper], find_machine().target(), has_gpu=True, jobs=1)
     assert [outcome.verdict for outcome in outcomes] == ["right", "wrong", "right"]

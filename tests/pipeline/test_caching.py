@@ -10,12 +10,17 @@ from projects import Project, new_dvc_project
 
 import trtforge
 from trtforge.engine import runtime
+from trtforge.project.declared import PIPELINE
 
 FAN_IN = {"probe", "report", "gate", "package"}
 
 
 def cell(precision, batch):
-    return {f"{stage}@net-{precision}-{batch}" for stage in ("build", "validate", "benchmark")}
+    return {
+        f"{name}@net-{precision}-{batch}"
+        for name, stage in PIPELINE.items()
+        if len(stage.over) == 3
+    }
 
 
 def kinds(stages):

@@ -1,4 +1,4 @@
-"""Each example in the docs, with its real weights, through `dvc repro` and `predict`."""
+"""Each example in the docs, with its real weights, through `trtforge run` and `predict`."""
 
 import json
 import re
@@ -64,7 +64,7 @@ def test_an_example_passes_at_fp32_and_fp16_and_predicts(tmp_path, name, item, l
     write_data(project.folder / "data")
     if name == "colours":
         write_keras_model(project)
-    project.repro()
+    project.fast()
     assert [row["status"] for row in project.rows().values()] == ["passed", "passed"]
     done = project.command("trtforge", "predict", name, item, "--json")
     result = json.loads(done.stdout)

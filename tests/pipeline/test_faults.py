@@ -1,7 +1,10 @@
 """Each fault ends in a message and no false artifact, and the next `dvc repro` recovers."""
 
+import contextlib
+import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -11,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 from graphs import mlp, normal
-from projects import Project, environment_with, new_dvc_project
+from projects import Project, new_dvc_project
 
 from trtforge.engine.manifest import Manifest
 from trtforge.project.owner import OWNER
@@ -21,6 +24,27 @@ ENGINE = "models/engines/net/fp32/4/model.engine"
 # DVC writes these in place, and reads them before any stage runs.
 DVC_LOCKS = ["dvc.lock", ".dvc/tmp/rwlock"]
 SETTINGS = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
+# The builder's process stops dead, as native code that hangs would.
+HANG = """import os, signal
+from trtforge.engine import build
+real = build._build
+def hanging(file, shapes, settings, tf32, progress):
+    if tf32:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return real(file, shapes, settings, tf32, progress)
+build._build = hanging
+"""
+KILLED_ONCE = """import os, time
+plain = main
+def main(cell):
+    while cell.precision != "tf32" and not os.path.exists("killed"):
+        time.sleep(0.05)
+    if cell.precision == "tf32" and not os.path.exists("killed"):
+        time.sleep(1)
+        open("killed", "w").close()
+        os.kill(os.getpid(), 9)
+    plain(cell)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +52,7 @@ def finished(tmp_path_factory):
     project = new_dvc_project(tmp_path_factory.mktemp("faults") / "project", **SETTINGS)
     project.give(mlp(), x=normal(20, 16))
     shutil.copytree(project.folder, project.folder.with_name("fresh"))
-    started = time.monotonic()
-    project.repro()
-    project.seconds = time.monotonic() - started
+    project.fast()
     return project
 
 
@@ -54,39 +76,127 @@ def outcome(project):
 
 
 def start(project, *words):
-    return subprocess.Popen(
-        words or ["dvc", "repro"],
-        cwd=project.folder,
-        env=environment_with(),
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
+    return project.start(*(words or ["dvc", "repro"]))
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
-def test_a_kill_at_any_moment(finished, tmp_path, seed):
+def wait_for_stage(run, number):
+    """Read a run's output until it has started so many stages."""
+    started = 0
+    for line in run.stdout:
+        started += line.startswith("Running stage")
+        if started >= number:
+            return
+    pytest.fail("the run ended before the kill")
+
+
+def processes_in(folder):
+    found = psutil.process_iter(["cwd", "cmdline"])
+    return [p.info["cmdline"] for p in found if (p.info["cwd"] or "").startswith(str(folder))]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_kill_of_dvc_at_any_moment(finished, tmp_path, seed):
     """Odd seeds kill DVC alone, which leaves its child behind. Even ones kill them all."""
     fresh = shutil.copytree(finished.folder.with_name("fresh"), tmp_path / "fresh")
-    project = Project(fresh, **SETTINGS)
+    project, chance = Project(fresh, **SETTINGS), random.Random(seed)
     with start(project) as run:
-        time.sleep(random.Random(seed).uniform(0.02, 0.9) * finished.seconds)
-        print("killed" if run.poll() is None else "ended before the kill")
-        if run.returncode is None:
-            (os.kill if seed % 2 else os.killpg)(run.pid, signal.SIGKILL)
+        wait_for_stage(run, chance.randint(1, 12))
+        time.sleep(chance.uniform(0, 0.5))
+        (os.kill if seed % 2 else os.killpg)(run.pid, signal.SIGKILL)
+    assert run.returncode == -signal.SIGKILL
     done = project.command("dvc", "repro")
     if done.returncode:
         refused = [name for name in DVC_LOCKS if f"{name}'" in done.stdout]
         assert len(refused) == 1, done.stdout
-        print(f"cut short: {refused[0]}")
         (project.folder / refused[0]).unlink()
         project.repro()
     assert outcome(project) == outcome(finished)
 
 
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_a_kill_of_trtforge_run_at_any_moment(finished, tmp_path, seed):
+    """The coordinator alone, or every process at once. Either command then recovers unaided."""
+    fresh = shutil.copytree(finished.folder.with_name("fresh"), tmp_path / "fresh")
+    project, chance = Project(fresh, **SETTINGS), random.Random(seed)
+    with start(project, "trtforge", "run") as run:
+        wait_for_stage(run, 1 + seed * 5 % 12)
+        time.sleep(chance.uniform(0, 0.25))
+        family = psutil.Process(run.pid).children(recursive=True) if seed % 2 else []
+        for process in (psutil.Process(run.pid), *family):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert run.returncode == -signal.SIGKILL
+    assert not (project.folder / "models/package").exists(), "the kill came too late"
+    (project.repro if seed % 3 == 2 else project.fast)()
+    assert outcome(project) == outcome(finished)
+    assert processes_in(project.folder) == []
+
+
+def test_ctrl_c_leaves_no_process_and_loses_no_finished_stage(finished, tmp_path):
+    fresh = shutil.copytree(finished.folder.with_name("fresh"), tmp_path / "fresh")
+    project = Project(fresh, **SETTINGS)
+    script = project.folder / "stages/build.py"
+    stall = "import os, subprocess\nif not os.path.exists('go'):\n    print('stalled')\n"
+    script.write_text(f"{script.read_text()}\n{stall}    subprocess.run(['sleep', '600'])\n")
+    with start(project, "trtforge", "run") as run:
+        printed = "".join(itertools.takewhile(lambda line: "stalled" not in line, run.stdout))
+        os.killpg(run.pid, signal.SIGINT)
+        printed += run.communicate()[0]
+    assert (run.returncode, processes_in(project.folder)) == (130, []), printed
+    assert "Traceback" not in printed
+    done = set(re.findall(r"\] (\S+) took", printed))
+    assert done >= {"export@net", "lower@net-fp32"}
+    (project.folder / "go").touch()
+    assert project.repro().isdisjoint(done)
+    assert outcome(project) == outcome(finished)
+
+
+def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, finished):
+    lock = project.folder / "dvc.lock"
+    lock.write_text(lock.read_text().partition("hash:")[0] + "ha")
+    assert project.fast() == {"report"}
+    assert project.repro() == {"probe"}
+    assert outcome(project) == outcome(finished)
+
+
+def test_a_builder_that_hangs_costs_its_own_cell(project):
+    script = project.folder / "stages/build.py"
+    script.write_text(f"{script.read_text()}\n{HANG}")
+    project.configure(precisions=["fp32", "tf32"], build={"timeout_s": 10}).fast()
+    good, hung = project.rows().values()
+    assert (good["status"], hung["status"]) == ("passed", "unsupported")
+    assert "did not finish in 10 s" in hung["reason"]
+    assert "build.timeout_s" in hung["reason"]
+
+
+def test_a_stage_that_runs_out_of_memory_in_company_is_run_alone(project):
+    script = project.folder / "stages/lower.py"
+    script.write_text(f"{script.read_text()}\n{KILLED_ONCE}")
+    project.configure(precisions=["fp32", "tf32", "fp16"])
+    done = project.command("trtforge", "run", "--jobs", "3")
+    assert done.returncode == 0, done.stdout
+    assert "lower@net-tf32 ran out of room beside other stages, and will run alone" in done.stdout
+
+
+@pytest.mark.parametrize("shell", ["", "/bin/bash"])
+def test_a_stage_ends_with_dvc_whichever_shell_started_it(project, shell):
+    script = project.folder / "stages/lower.py"
+    script.write_text(
+        f"{script.read_text()}\nprint('held', flush=True)\n__import__('time').sleep(600)\n"
+    )
+    with project.start(
+        "env", *([f"SHELL={shell}"] if shell else ["-u", "SHELL"]), "dvc", "repro"
+    ) as run:
+        assert any(line == "held\n" for line in run.stdout)
+        assert (project.folder / OWNER).read_text().startswith(f"{run.pid} ")
+        run.kill()
+        run.communicate(timeout=60)  # Ends once no process holds the pipe.
+    assert processes_in(project.folder) == []
+
+
 @pytest.mark.parametrize("name", DVC_LOCKS)
 def test_a_lock_file_that_was_cut_short_is_deleted_at_no_cost(project, finished, name):
+    project.repro()  # `trtforge run` writes only the first.
     lock = project.folder / name
     lock.write_text(lock.read_text().partition("hash:")[0] + "ha")
     assert f"{name}'" in project.command("dvc", "repro").stdout
@@ -169,11 +279,9 @@ def builders(run):
     """The processes that a stage has started for TensorRT."""
     found = []
     for child in psutil.Process(run.pid).children(recursive=True):
-        try:
-            if "spawn_main" in " ".join(child.cmdline()):
+        with contextlib.suppress(psutil.Error):
+            if any("tensorrt" in mapped.path for mapped in child.memory_maps()):
                 found.append(child)
-        except psutil.Error:
-            continue
     return found
 
 

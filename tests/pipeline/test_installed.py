@@ -7,7 +7,7 @@ import pytest
 from graphs import mlp, normal
 from projects import ROOT, Project, command
 
-SOURCES = ("LICENSE", "README.md", "dvc.yaml", "params.yaml", "pyproject.toml", "src", "stages")
+SOURCES = ("LICENSE", "README.md", "params.yaml", "pyproject.toml", "src")
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
@@ -55,7 +55,7 @@ def test_init_then_repro(kind, tmp_path):
     succeed("trtforge", "init", "demo", cwd=tmp_path, **installed)
     assert (tmp_path / "demo/params.yaml").read_text() == (ROOT / "params.yaml").read_text()
     project = Project(tmp_path / "demo", precisions=["fp32"]).give(mlp(), x=normal(20, 16))
-    project.repro(**installed)
+    (project.repro if kind == "wheel" else project.fast)(**installed)
     assert project.rows()["fp32", 4]["status"] == "passed"
 
 

@@ -36,7 +36,7 @@ def commit(project):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     project = new_dvc_project(tmp_path_factory.mktemp("shared") / "first", precisions=["fp32"])
-    project.give(mlp(), x=normal(20, 16)).repro()
+    project.give(mlp(), x=normal(20, 16)).fast()
     commit(project)
     return project
 

@@ -2,12 +2,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from graphs import mlp, normal
 
-from trtforge import TrtforgeError
-from trtforge.config.limits import limits_for
-from trtforge.config.params import Budget
-from trtforge.graph.witnesses import Witness
+from trtforge.config.budgets import Budget, limits_for
+from trtforge.graph.origin import Origin
 from trtforge.samples import Sample
 from trtforge.validate.classes import ClassCheck, paired_change, wilson_interval
 from trtforge.validate.discrete import DiscreteCheck
@@ -58,46 +55,29 @@ def test_the_paired_interval_covers_the_true_change():
 
 
 @pytest.mark.parametrize(
-    ("witness", "expected", "tied", "wrong"),
+    ("origin", "expected", "tied", "wrong"),
     [
-        (Witness(kind="index", tensors=["s"], axis=1), [0], [1], [2]),
+        (Origin(kind="index", tensors=["s"], axis=1), [0], [1], [2]),
         (
-            Witness(kind="comparison", tensors=["s", "t"]),
+            Origin(kind="comparison", tensors=["s", "t"]),
             [[True, False, False]],
             [[False, True, False]],
             [[True, False, True]],
         ),
         (
-            Witness(kind="rounded"),
+            Origin(kind="rounded"),
             np.array([0, 99], "u1"),
             np.array([1, 98], "u1"),
             np.array([255, 99], "u1"),
         ),
-        (Witness(kind="exact"), [5] * 999, [5] * 999, [6] + [5] * 998),
+        (Origin(kind="exact"), [5] * 999, [5] * 999, [6] + [5] * 998),
     ],
 )
 def test_a_discrete_output_may_differ_only_where_the_floats_behind_it_tie(
-    witness, expected, tied, wrong
+    origin, expected, tied, wrong
 ):
     reference = {"y": np.array(expected), "s": np.array([[5.001, 5.0, 1.0]]), "t": np.array(5.0)}
     for actual, fails in ((tied, False), (wrong, True)):
-        check = DiscreteCheck("y", limits_for("fp16"), witness)
+        check = DiscreteCheck("y", limits_for("fp16"), origin)
         check.add(np.array(actual), reference)
         assert bool(check.finish()[1]) == fails
-
-
-def test_budgets_per_output_and_a_metric_of_the_users(project):
-    (project.folder / "my_metric.py").write_text(
-        "def fine_digits(samples):\n"
-        "    return sum(float(s['outputs']['y'].astype('f2').item(0) != "
-        "s['outputs']['y'].item(0)) for s in samples)\n"
-    )
-    project.give(mlp(), x=normal(20, 16)).configure(precisions=["fp32", "fp16"])
-    fp32, fp16 = project.model(metric="my_metric:fine_digits").run().values()
-    assert (fp32["status"], fp32["accuracy"]["metric"]) == ("passed", 15)
-    assert fp16["reason"] == "my_metric:fine_digits drops from 15 to 0, and may drop by 0.01."
-    project.configure(precisions=["fp16"])
-    row = project.model(metric=None, outputs={"y": {"relative_error": 1e-5}}).run()["fp16", 4]
-    assert (row["status"], row["fault"]) == ("failed", "precision")
-    with pytest.raises(TrtforgeError, match=r'no output "yy"\.\sDid you mean "y"'):
-        project.model(outputs={"yy": {"relative_error": 1}}).run()

@@ -2,9 +2,9 @@ import pytest
 from projects import ROOT
 
 from trtforge import TrtforgeError
-from trtforge.config.limits import limits_for
+from trtforge.config.budgets import Budget, limits_for
 from trtforge.config.load import load_params
-from trtforge.config.params import Budget, Params
+from trtforge.config.params import Params
 
 CLEAN = """\
 models:

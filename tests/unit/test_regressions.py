@@ -9,12 +9,12 @@ import pytest
 from trtforge.benchmark import history
 from trtforge.benchmark.statistics import Conditions, Throughput, Timing, summarize
 from trtforge.benchmark.trace import Trace
-from trtforge.config.params import Gate
-from trtforge.config.settings import Gpu, Machine, Runtime
+from trtforge.config.release import Gate
+from trtforge.engine.settings import Gpu, Machine, Runtime
 from trtforge.report import junit
-from trtforge.report.beside import side_by_side
 from trtforge.report.collect import most_throughput
 from trtforge.report.gate import over_budget
+from trtforge.report.other_machines import side_by_side
 from trtforge.report.regressions import compare
 from trtforge.report.results import ModelSummary, Results, Row
 from trtforge.validate.findings import Accuracy, Change

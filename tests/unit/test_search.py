@@ -1,13 +1,16 @@
 """The search's decisions, against a table of times and errors in place of engines."""
 
 import itertools
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
-from trtforge.config.params import Recipe
+from trtforge.config.recipe import Recipe
 from trtforge.search.auto import search
-from trtforge.search.record import Attempt
+from trtforge.search.record import Trial
 
 GROUPS = [["a1", "a2"], ["b"], ["c"]]
 ALL = ["fp16", "bf16", "fp8", "int8"]
@@ -21,6 +24,7 @@ class Table:
     inaccurate: tuple = ()
     lucky: tuple = ()
     timed: bool = True
+    width: int = 1
     now: float = 0
     tried: list = field(default_factory=list)
 
@@ -31,15 +35,20 @@ class Table:
     def ms(self, recipe):
         return 10 - sum(self.gains.get(part, 0) for part in self.parts(recipe))
 
-    def attempt(self, recipe):
+    def start(self, recipe):
+        future = Future()
+        future.set_result(self.trial(recipe).model_copy(update={"seconds": 10}))
+        return future
+
+    def trial(self, recipe):
         self.now += 10
         self.tried.append(str(recipe))
         if recipe.precision == "int8":
-            return Attempt(recipe=recipe, fate="unsupported")
+            return Trial(recipe=recipe, fate="unsupported")
         parts = self.parts(recipe)
         ms = self.ms(recipe) - len(parts & set(self.lucky))
         fate = "inaccurate" if parts & set(self.inaccurate) else "slower"
-        return Attempt(recipe=recipe, fate=fate, latency_ms=ms if self.timed else None)
+        return Trial(recipe=recipe, fate=fate, latency_ms=ms if self.timed else None)
 
     def race(self, recipes):
         noise = np.random.default_rng(0).normal(1, 0.004, (len(recipes), 9))
@@ -62,9 +71,9 @@ def test_each_gain_is_kept_and_each_loss_left_out():
     table = Table({"bf16": 0.5, "attention": 2, "stem": -1, "fp8": -3})
     found = table.search()
     assert found.recipe == Recipe(precision="bf16", rewrites=["attention"])
-    assert [str(each.recipe) for each in found.attempts] == table.tried
+    assert [str(each.recipe) for each in found.trials] == table.tried
     assert len(set(table.tried)) == len(table.tried)
-    assert [each.recipe for each in found.attempts if each.fate == "chosen"] == [found.recipe]
+    assert [each.recipe for each in found.trials if each.fate == "chosen"] == [found.recipe]
 
 
 def test_8_bits_go_only_where_they_are_faster():
@@ -82,13 +91,13 @@ def test_a_fast_but_inaccurate_recipe_is_repaired_and_never_chosen_as_it_is():
 def test_a_gain_that_does_not_survive_alternation_is_no_gain():
     found = Table({"stem": 0.03}, lucky=("stem",)).search()
     assert found.recipe == Recipe()
-    assert "within noise" in [each.fate for each in found.attempts]
+    assert "within noise" in [each.fate for each in found.trials]
 
 
 def test_finalists_that_cannot_race_are_judged_by_their_trials():
     table = Table({"attention": 2, "bf16": 0.01, "stem": -1, "fp8": -3})
     table.race = lambda recipes: None
-    (chosen,) = (each for each in table.search().attempts if each.fate == "chosen")
+    (chosen,) = (each for each in table.search().trials if each.fate == "chosen")
     assert chosen.recipe == Recipe(rewrites=["attention"])
     assert "could not be timed in turns" in chosen.reason
 
@@ -98,7 +107,8 @@ def test_the_time_budget_holds_and_what_it_cut_is_listed():
     found = table.search(seconds=40)
     assert table.now <= 40
     assert "attention" in found.recipe.rewrites
-    assert "out of time" in [each.fate for each in found.attempts]
+    assert "out of time" in [each.fate for each in found.trials]
+    assert (found.cut_short, Table({"attention": 2}).search().cut_short) == (True, False)
 
 
 def test_the_rewrites_are_tried_while_any_time_is_left():
@@ -114,4 +124,36 @@ def test_with_no_timings_the_first_accurate_recipe_is_taken():
 
 def test_if_nothing_is_accurate_nothing_is_called_chosen():
     found = Table({}, inaccurate=("fp16", "bf16", "tf32", "fp8")).search()
-    assert {each.fate for each in found.attempts} == {"inaccurate", "unsupported"}
+    assert {each.fate for each in found.trials} == {"inaccurate", "unsupported"}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_with_any_number_of_cores_independent_gains_are_all_found(seed):
+    random = np.random.default_rng(seed)
+    parts = ["bf16", "attention", "stem", "a1", "b", "c"]
+    gains = dict(zip(parts, random.choice([-0.9, -0.5, 0.5, 0.9], 6), strict=True))
+    table = Table(gains, width=int(random.choice([1, 3, 16])))
+    rewrites, layers = (sum(max(0, gains[p]) for p in some) for some in (parts[1:3], parts[3:]))
+    best = 10 - rewrites - max(layers, gains["bf16"])
+    assert table.ms(table.search().recipe) == pytest.approx(best, rel=0.02)  # Closer is a tie.
+    assert len(set(table.tried)) == len(table.tried)
+
+
+def test_trials_run_side_by_side_and_no_more_than_the_width():
+    table, lock, counts = Table({"attention": 2}, width=4), threading.Lock(), [0]
+    full = threading.Event()
+
+    def slowly(recipe):
+        with lock:
+            counts.append(counts[-1] + 1)
+            if counts[-1] == 4:
+                full.set()
+        assert full.wait(30)
+        with lock:
+            counts.append(counts[-1] - 1)
+        return table.trial(recipe)
+
+    with ThreadPoolExecutor(32) as pool:
+        table.start = lambda recipe: pool.submit(slowly, recipe)
+        assert "attention" in table.search().recipe.rewrites
+    assert max(counts) == 4

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from trtforge.benchmark.host import enough
 from trtforge.benchmark.trace import Trace
-from trtforge.config.params import Benchmark
+from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
 from trtforge.engine.runner import Runner
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from trtforge.config.params import Benchmark
+from trtforge.config.timing import Benchmark
 
 # Enough for any percentile, however fast the call is.
 MAX_ITERATIONS = 200_000

@@ -86,6 +86,7 @@ class Timing(Document):
     reason: str | None = None
     """Why nothing was timed."""
     engine_sha256: str | None = None
+    gpu: str | None = None
     latency_ms: Latency | None = None
     end_to_end_ms: Latency | None = None
     samples_per_second: float | None = None

@@ -2,7 +2,7 @@
 
 from trtforge.benchmark.gpu import time_on_gpu
 from trtforge.benchmark.statistics import Throughput, summarize
-from trtforge.config.params import Benchmark
+from trtforge.config.timing import Benchmark
 from trtforge.engine.runner import Runner
 from trtforge.errors import UnsupportedError
 from trtforge.tensors import Arrays, portable, relative_error

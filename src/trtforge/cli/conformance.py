@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from trtforge.engine.machine import find_machine, target_for
+from trtforge.engine.machine import find_machine
 from trtforge.errors import TrtforgeError, listed
 from trtforge.graph import files
 from trtforge.graph.walk import nodes
 from trtforge.inputs import existing_file
-from trtforge.project.layout import Cell
+from trtforge.project.cell import Cell
 from trtforge.validate.conformance import node_cases, run_cases
 
 
@@ -27,7 +27,7 @@ def conformance(
         raise TrtforgeError(
             f"ONNX has no node test for {listed(untested)}.", "Names are as in ONNX, such as Relu."
         )
-    outcomes = run_cases(cases, target_for(machine), machine.gpu is not None, min(jobs, len(cases)))
+    outcomes = run_cases(cases, machine.target(), machine.gpu is not None, min(jobs, len(cases)))
     totals: Counter[str] = Counter(outcome.verdict for outcome in outcomes)
     if as_json:
         tests = [outcome.model_dump() for outcome in outcomes]

@@ -12,13 +12,14 @@ from tabulate import tabulate
 from trtforge.engine.machine import find_machine
 from trtforge.errors import TrtforgeError, nearest
 from trtforge.graph import edit
+from trtforge.logs import log
+from trtforge.precision.lower import open_lowering
+from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
-from trtforge.project.layout import Cell
 from trtforge.search import on_gpu
 from trtforge.search.bisect import Piece
 from trtforge.search.diagnose import Diagnosis, diagnose_engine, diagnose_precision
-from trtforge.steps.lower import open_lowering
-from trtforge.steps.validate import open_trial
+from trtforge.steps.validate import open_validator
 from trtforge.tensors import portable
 
 SHOWN = 10
@@ -48,7 +49,7 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
     cell = Cell(model, spelled[precision], row.batch)
     settings = cell.settings("lower")
     lowering = open_lowering(settings, cell.prepared, cell.calibration, cell.support)
-    trial = open_trial(
+    validator = open_validator(
         cell.settings("validate"), row.batch, cell.dataset, cell.prepared, cell.reference
     )
     if row.fault == "tensorrt":
@@ -60,13 +61,13 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
             )
         print(f"Bisecting {model} at {precision}, batch size {row.batch}, with engines.")
         execute = functools.partial(on_gpu.run_once, settings=build, tf32=lowering.tf32)
-        judge = functools.partial(on_gpu.judge, trial=trial, settings=build)
-        found = diagnose_engine(lowering, trial, row.accuracy, execute, judge, _progress)
+        judge = functools.partial(on_gpu.judge, validator=validator, settings=build)
+        found = diagnose_engine(lowering, validator, row.accuracy, execute, judge, _progress)
     else:
         print(
             f"Lowering the layers of {model} to {precision} one at a time, by emulation on the CPU."
         )
-        found = diagnose_precision(lowering, trial, _progress)
+        found = diagnose_precision(lowering, validator, _progress)
         if row.status == "failed" and not found.problems:
             print(
                 "Emulation passes, narrowly, where the engine fails. Try keeping the first "
@@ -100,7 +101,7 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
 
 def _progress(text: str) -> None:
     sys.stdout.flush()
-    print(f"  {text}", file=sys.stderr)
+    log.info(f"  {text}")
 
 
 def _show_findings(found: Diagnosis, by_engine: bool) -> None:

@@ -5,9 +5,10 @@ from importlib import metadata
 
 from tabulate import tabulate
 
-from trtforge.config.params import PRECISIONS
-from trtforge.engine.machine import find_machine, target_for
+from trtforge.engine.machine import find_machine
 from trtforge.engine.support import SHAPES, probe_support
+from trtforge.logs import log
+from trtforge.precisions import PRECISIONS
 
 BUILT = [precision for precision in PRECISIONS if precision != "auto"]
 LEVELS = {"full": "builds", "weights": "weights only", "none": "does not build"}
@@ -26,12 +27,11 @@ def doctor(runtime: str) -> None:
         print(f"GPU:     none usable: {machine.no_gpu_reason}")
         print("Engines are built here, their graphs are validated by emulation, and none is timed.")
     if len(found := sorted(set(metadata.packages_distributions().get("onnxruntime", ())))) > 1:
-        print(
-            f"warning: {' and '.join(found)} overwrite each other. Uninstall both, then install "
-            "one."
+        log.warning(
+            f"{' and '.join(found)} overwrite each other. Uninstall both, then install one."
         )
     with ThreadPoolExecutor(2) as pool:
-        supports = pool.map(lambda precision: probe_support(precision, target_for(machine)), BUILT)
+        supports = pool.map(lambda precision: probe_support(precision, machine.target()), BUILT)
     lines = [
         [p, *(LEVELS[s.operators[op]] for op in SHAPES)]
         for p, s in zip(BUILT, supports, strict=True)

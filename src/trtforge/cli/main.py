@@ -1,6 +1,5 @@
 """The commands. Each imports its work only when it is called."""
 
-import errno
 import os
 import sys
 from pathlib import Path
@@ -9,19 +8,51 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from trtforge.errors import FREE_UP, TrtforgeError, brief
+from trtforge.errors import TrtforgeError, for_users
+from trtforge.logs import log, show_progress
 
 Model = Annotated[str, Argument(help="A model's name in params.yaml.")]
 Runtime = Annotated[Literal["auto", "tensorrt", "tensorrt-rtx"], Option(help="Which TensorRT.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Jobs = Annotated[
+    int | None, Option("--jobs", "-j", min=1, help="How many cores to use. [default: all]")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show only warnings and errors.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show more of the progress.")]
 
 app = typer.Typer(
-    help="Build, validate and benchmark TensorRT engines. Edit params.yaml, then run `dvc repro`.",
+    help="Build, validate and benchmark TensorRT engines. Edit params.yaml, then `trtforge run`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"trtforge {metadata.version('trtforge')}")
+        raise typer.Exit
+
+
+def _set_level(quiet: bool, verbose: bool) -> None:
+    if quiet and verbose:
+        raise TrtforgeError("--quiet and --verbose contradict each other.", "Give one.")
+    show_progress("WARNING" if quiet else "DEBUG" if verbose else None)
+
+
+@app.callback()
+def options(
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """The options that come before any command."""
+    _set_level(quiet, verbose)
 
 
 @app.command()
@@ -30,7 +61,70 @@ def init(folder: Annotated[Path, Argument(help="Where to make it.")]) -> None:
     from trtforge.project.scaffold import init_project
 
     init_project(folder)
-    print(f"Made {folder}. Edit its params.yaml, then run `dvc repro` there.")
+    print(f"Made {folder}. Edit its params.yaml, then `trtforge run` there.")
+
+
+@app.command()
+def run(
+    jobs: Jobs = None,
+    scheduler: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Use the workers of a scheduler, started here if need be."),
+    ] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="With --scheduler: how many workers to wait for.")
+    ] = None,
+    force: Annotated[bool, Option("--force", "-f", help="Run every stage again.")] = False,
+    redo: Annotated[
+        list[str] | None, Option(metavar="STAGE", help="Run this stage again; repeatable.")
+    ] = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Do what `dvc repro` does, on every core and GPU."""
+    from trtforge.run.cluster import Cluster
+    from trtforge.run.command import run_project
+    from trtforge.run.fleet import Fleet
+
+    _set_level(quiet, verbose)
+    if scheduler and jobs:
+        raise TrtforgeError(
+            "--jobs is for this machine alone.", "Give it to each `trtforge worker`."
+        )
+    if workers and not scheduler:
+        raise TrtforgeError("--workers goes with --scheduler.", "For this machine, use --jobs.")
+    try:
+        run_project(
+            Fleet(scheduler, workers or 1) if scheduler else Cluster(jobs), force, redo or []
+        )
+    except KeyboardInterrupt:
+        log.warning("stopped. The stages that had finished are kept.")
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def worker(
+    address: Annotated[str, Argument(help="The scheduler's HOST:PORT, or tls://HOST:PORT.")],
+    jobs: Jobs = None,
+    listen: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Where the scheduler can reach this worker.")
+    ] = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Lend this machine to `trtforge run --scheduler`, until stopped."""
+    from trtforge.run.worker import lend_machine
+
+    _set_level(quiet, verbose)
+    lend_machine(address, jobs, listen)
+
+
+@app.command()
+def upgrade() -> None:
+    """Renew this project's dvc.yaml and stages/. Its params.yaml stays as it is."""
+    from trtforge.project.scaffold import upgrade_project
+
+    print("\n".join(upgrade_project()) or "The project is up to date.")
 
 
 @app.command()
@@ -100,28 +194,22 @@ def compare(
 @app.command(hidden=True)
 def stage(script: Path, model: str = "", precision: str = "", batch: int = 0) -> None:
     """Run a stage script. dvc.yaml calls this."""
-    from trtforge.project.layout import Cell
-    from trtforge.project.stage import run_stage
+    from trtforge.project.cell import Cell
+    from trtforge.project.owner import serve_dvc
+    from trtforge.project.script import run_script
 
-    run_stage(script, Cell(model, precision, batch))
+    serve_dvc()
+    run_script(script, Cell(model, precision, batch))
 
 
 def main() -> None:
+    """The `trtforge` command."""
+    # ONNX Runtime's telemetry keeps a thread, whose locks a fork could copy while they are held.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         app()
     except Exception as error:
         if os.environ.get("TRTFORGE_TRACEBACK"):
             raise
         sys.stdout.flush()
-        sys.exit(f"error: {_message(error)}")
-
-
-def _message(error: Exception) -> str:
-    if isinstance(error, TrtforgeError):
-        return str(error)
-    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if full or isinstance(error, MemoryError):
-        return f"{brief(error)}\n{FREE_UP}"
-    if isinstance(error, OSError):
-        return f"{error}"
-    return f"{brief(error)}\nThis is a fault in trtforge. Set TRTFORGE_TRACEBACK=1 to see where."
+        sys.exit(f"error: {for_users(error)}")

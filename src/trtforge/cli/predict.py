@@ -21,12 +21,12 @@ from trtforge.graph import files
 from trtforge.graph.session import Session
 from trtforge.graph.widen import widened
 from trtforge.inputs import existing, existing_file, files_under
+from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
-from trtforge.project.layout import Cell
 from trtforge.report.results import Row
 from trtforge.samples import Sample
 from trtforge.tensors import Arrays, portable
-from trtforge.validate.reference import ReferenceInfo
+from trtforge.validate.records import ReferenceInfo
 
 
 def predict(model: str, items: Sequence[str], top: int, as_json: bool) -> None:

@@ -6,19 +6,26 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 
-from trtforge.config.params import Params, UnknownKey
+from trtforge.config.fields import UnknownKey
+from trtforge.config.params import Params
 from trtforge.errors import TrtforgeError, explained
 
 
 def load_params(file: Path) -> Params:
+    """Read and check the file."""
     way_out = "It must be YAML, saved as UTF-8. `trtforge init DIR` writes an example."
     with explained(f"cannot read {file}.", way_out):
         document = YAML(typ="safe", pure=True).load(file.read_text(encoding="utf-8-sig"))
+    return checked_params(document, str(file))
+
+
+def checked_params(document: Any, name: str) -> Params:
+    """Parameters from plain values. An error lists every problem, under `name`."""
     try:
         return Params.model_validate(document)
     except ValidationError as error:
         problems = dict.fromkeys(map(_describe, error.errors()))
-        raise TrtforgeError(f"{file} is not valid.", *problems) from None
+        raise TrtforgeError(f"{name} is not valid.", *problems) from None
 
 
 def _describe(problem: Any) -> str:

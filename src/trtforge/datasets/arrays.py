@@ -15,9 +15,8 @@ from trtforge.datasets.axes import named_batch_axis
 from trtforge.datasets.labels import number_labels
 from trtforge.datasets.preprocessing import Sizes
 from trtforge.datasets.reader import Context, Reader, check_count
-from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.errors import RunError, TrtforgeError, explained, listed
 from trtforge.graph.batch_axes import MixedSamples, find_outputs
-from trtforge.graph.session import RunError
 from trtforge.samples import Sample
 from trtforge.tensors import Array, Arrays, Shape
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trtforge.config.params import Range
+from trtforge.config.data import Range
 from trtforge.datasets.reader import Context
 from trtforge.errors import TrtforgeError, nearest
 from trtforge.graph.walk import Declared

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from trtforge.batching import Input, Pixels
-from trtforge.config.params import Task
+from trtforge.config.data import Task
 from trtforge.stored import Document
 
 CALIBRATION = "calibration"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from trtforge.config.params import ImagePreprocess
+from trtforge.config.data import ImagePreprocess
 from trtforge.datasets.axes import size_of
 from trtforge.datasets.labels import LABEL_HEADINGS, number_labels
 from trtforge.datasets.preprocessing import Encoder, Preprocessing, Sizes, open_image

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trtforge.batching import Input
-from trtforge.config.params import Range, Task
+from trtforge.config.data import Range, Task
 from trtforge.datasets import arrays, feeds, generated, images, text
 from trtforge.datasets.axes import Axis, resolve_shapes
 from trtforge.datasets.description import (

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtforge.batching import Pixels
-from trtforge.config.params import ImagePreprocess
+from trtforge.config.data import ImagePreprocess
 from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.inputs import existing_file
 from trtforge.stored import Document

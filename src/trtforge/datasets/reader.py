@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trtforge.config.params import MAX_SAMPLES
-from trtforge.config.settings import DatasetSettings
+from trtforge.config.data import MAX_SAMPLES
 from trtforge.datasets.preprocessing import Preprocessing, Sizes
+from trtforge.datasets.settings import DatasetSettings
 from trtforge.errors import TrtforgeError
 from trtforge.graph.walk import Declared
 from trtforge.samples import Infer, Sample

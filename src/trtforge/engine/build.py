@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from pydantic import BaseModel
 
 from trtforge import cache, tensors
 from trtforge.batching import Interface
-from trtforge.config.settings import BuildSettings
-from trtforge.engine import cuda, runtime
+from trtforge.engine import runtime
 from trtforge.engine.lock import gpu_lock
 from trtforge.engine.manifest import Tensor
 from trtforge.engine.network import parse, suspects
+from trtforge.engine.settings import BuildSettings
 from trtforge.errors import UnsupportedError, explained
-from trtforge.isolation import CrashError, isolated
+from trtforge.isolation import CrashError, HangError, isolated
 from trtforge.tensors import Shape
 
 Shapes = Mapping[str, tuple[Shape, Shape, Shape]]
@@ -46,20 +46,24 @@ def shapes_for(
 def build_safely(
     file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
 ) -> Built:
-    """Build in a process of its own.
+    """Build in a process of its own, within the time limit.
 
     A builder that crashes twice will crash again, so that is a result and not a passing fault.
     """
     job = ("TensorRT's builder", _build_to_file, file, shapes, settings, tf32, out)
-    try:
-        return isolated(*job)
-    except CrashError:
+    # A build that uses the GPU starts its own clock, once it has the GPU's lock.
+    seconds = None if settings.target.gpu else settings.timeout_s
+    for _ in range(2):
         try:
-            return isolated(*job)
-        except CrashError as crash:
+            return isolated(*job, seconds=seconds)
+        except HangError:
             raise UnsupportedError(
-                str(crash), "Try another precision or TensorRT version."
+                f"TensorRT's builder did not finish in {settings.timeout_s:g} s.",
+                "If it is slow rather than stuck, raise build.timeout_s in params.yaml.",
             ) from None
+        except CrashError as error:
+            crash = error
+    raise UnsupportedError(str(crash), "Try another precision or TensorRT version.")
 
 
 def _build_to_file(
@@ -69,7 +73,12 @@ def _build_to_file(
         # A portable engine needs no GPU, so it is the same whichever machine builds it.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     runtime.load(settings.target.runtime.name)
-    with gpu_lock(cuda.bus_id(), exclusive=False) if settings.target.gpu else nullcontext():
+    with ExitStack() as held:
+        if settings.target.gpu:
+            from trtforge.engine.cuda import bus_id
+
+            # Classic TensorRT chooses its kernels by timing them, and remembers those timings.
+            held.enter_context(gpu_lock(bus_id(), exclusive=True, seconds=settings.timeout_s))
         start = time.perf_counter()
         serialized, outputs = _build(file, shapes, settings, tf32, sys.stdout.isatty())
         seconds = time.perf_counter() - start

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from trtforge.config.settings import Gpu
-from trtforge.errors import TrtforgeError
+from trtforge.engine.settings import Gpu
+from trtforge.errors import ExhaustedError, TrtforgeError
 
 DEVICE = 0  # The first of CUDA_VISIBLE_DEVICES.
 
@@ -26,7 +27,7 @@ class NoGpuError(TrtforgeError):
 def check(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise TrtforgeError(
+        raise ExhaustedError(
             "the GPU is out of memory.",
             "Stop other programs that use it, or lower the batch size, and run again.",
         )
@@ -36,14 +37,15 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def find_gpu() -> Gpu:
+def find_gpu(index: int = DEVICE) -> Gpu:
+    """One of the GPUs that CUDA_VISIBLE_DEVICES leaves in sight."""
     try:
         (status,) = driver.cuInit(0)
     except Exception:  # The bindings raise a type of their own where there is no libcuda.
         raise NoGpuError("no NVIDIA driver is installed.") from None
     if status != driver.CUresult.CUDA_SUCCESS:
         raise NoGpuError(f"the NVIDIA driver shows no GPU ({status.name}).")
-    device = check(driver.cuDeviceGet(DEVICE))
+    device = check(driver.cuDeviceGet(index))
     kinds = driver.CUdevice_attribute
     major = check(
         driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
@@ -58,6 +60,14 @@ def find_gpu() -> Gpu:
         memory_mib=check(driver.cuDeviceTotalMem(device)) // 2**20,
         driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
     )
+
+
+def gpus_like_the_first() -> list[str]:
+    """For each GPU of the first one's kind, the CUDA_VISIBLE_DEVICES that shows it alone."""
+    first, count = find_gpu(), check(driver.cuDeviceGetCount())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else list(map(str, range(count)))
+    return [names[index].strip() for index in range(count) if find_gpu(index) == first]
 
 
 def bus_id() -> str:

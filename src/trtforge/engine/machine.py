@@ -3,13 +3,11 @@
 import os
 import platform
 import re
-import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from trtforge import cache
-from trtforge.config.settings import BuildSettings, Gpu, Machine, Runtime, Target
 from trtforge.engine import cuda, runtime
+from trtforge.engine.settings import Gpu, Machine, Runtime
 from trtforge.errors import UnsupportedError
 from trtforge.isolation import CrashError, isolated
 
@@ -23,11 +21,6 @@ def find_machine(wanted_runtime: str = "auto") -> Machine:
     if gpu and (refusal := _refusal(gpu, chosen)):
         return Machine(cpu=cpu(), runtime=chosen, gpu=None, no_gpu_reason=refusal, gpu_refused=True)
     return Machine(cpu=cpu(), runtime=chosen, gpu=gpu, no_gpu_reason=reason)
-
-
-def target_for(machine: Machine, plugins: Sequence[str] = ()) -> Target:
-    gpu = machine.gpu if machine.runtime.name == "tensorrt" else None
-    return Target(runtime=machine.runtime, gpu=gpu, plugins=list(plugins))
 
 
 def cpu() -> str:
@@ -53,8 +46,10 @@ def _refusal(gpu: Gpu, chosen: Runtime) -> str | None:
     key = [gpu.model_dump(), str(chosen)]
     if cache.read("accepted", key):
         return None
+    from trtforge.engine.tiny_engine import run_tiny_engine
+
     try:
-        isolated("TensorRT", _run_tiny_engine, Target(runtime=chosen, gpu=gpu))
+        isolated("TensorRT", run_tiny_engine, chosen)
     except (UnsupportedError, CrashError, cuda.CudaError) as error:
         return (
             f"{chosen} does not run on {gpu.name} (compute capability {gpu.compute_capability}). "
@@ -62,19 +57,3 @@ def _refusal(gpu: Gpu, chosen: Runtime) -> str | None:
         )
     cache.write("accepted", key, b"yes")
     return None
-
-
-def _run_tiny_engine(target: Target) -> None:
-    import numpy as np
-
-    from trtforge.engine.build import build
-    from trtforge.engine.plan import Plan
-    from trtforge.engine.runner import Runner
-    from trtforge.engine.support import SHAPES, tiny_graph
-    from trtforge.graph import files
-
-    shape = SHAPES["MatMul"][0]
-    with tempfile.TemporaryDirectory() as scratch:
-        file = files.save(tiny_graph("MatMul", "fp32"), Path(scratch))
-        serialized = build(file, {"x": (shape, shape, shape)}, BuildSettings(target=target))
-    Runner(Plan(serialized, target.runtime)).run({"x": np.ones(shape, np.float32)})

@@ -6,8 +6,8 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from trtforge.batching import Interface
-from trtforge.config.params import Recipe
-from trtforge.config.settings import BuildSettings, Gpu, Runtime
+from trtforge.config.recipe import Recipe
+from trtforge.engine.settings import BuildSettings, Gpu, Runtime
 from trtforge.errors import TrtforgeError, explained
 from trtforge.stored import Document, sha256
 from trtforge.tensors import Shape

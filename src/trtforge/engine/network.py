@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtforge.config.settings import Target
 from trtforge.engine import runtime
+from trtforge.engine.settings import Target
 from trtforge.errors import UnsupportedError
 from trtforge.graph import edit, files
 from trtforge.graph.batch_axes import DATA_DEPENDENT

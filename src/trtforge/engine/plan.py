@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from trtforge import cache, tensors
-from trtforge.config.settings import Runtime
 from trtforge.engine import cuda, runtime
+from trtforge.engine.settings import Runtime
 from trtforge.errors import UnsupportedError
 
 

@@ -10,9 +10,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trtforge.config.params import RuntimeName
-from trtforge.config.settings import Runtime
-from trtforge.errors import FREE_UP, TrtforgeError, UnsupportedError, explained, is_exhaustion
+from trtforge.engine.settings import Runtime, RuntimeName
+from trtforge.errors import (
+    FREE_UP,
+    ExhaustedError,
+    TrtforgeError,
+    UnsupportedError,
+    explained,
+    is_exhaustion,
+)
 
 INSTALL = {"tensorrt": "pip install 'tensorrt>=10.12'", "tensorrt-rtx": "pip install tensorrt-rtx"}
 OLDEST_CLASSIC = (10, 12)
@@ -114,7 +120,7 @@ class TensorRT:
         said, self.errors[:] = list(dict.fromkeys(self.errors)), []
         quote = " ".join(list(filter(None, map(plain, said)))[:2])[:600]
         if any(map(is_exhaustion, said)):
-            return TrtforgeError(what, quote, FREE_UP)
+            return ExhaustedError(what, quote, FREE_UP)
         return UnsupportedError(what, quote)
 
 

@@ -2,31 +2,20 @@
 
 import tempfile
 from pathlib import Path
-from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from trtforge.config.settings import BuildSettings, Target
 from trtforge.engine.build import build_safely
+from trtforge.engine.settings import BuildSettings, Target
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
-from trtforge.stored import Document
+from trtforge.precision.records import Support
 
 EIGHT_BIT = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
 COMPUTE = {"fp32": TensorProto.FLOAT, "tf32": TensorProto.FLOAT, "bf16": TensorProto.BFLOAT16}
 SHAPES = {"Conv": ((2, 32, 8, 8), (32, 32, 3, 3)), "MatMul": ((32, 64), (64, 64))}
-
-
-class Support(Document):
-    """Per operator: `full`, `weights` (quantised weights with 16-bit activations) or `none`."""
-
-    FILE: ClassVar[str] = "support.json"
-
-    operators: dict[str, str] = {}
-    others: dict[str, dict[str, str]] = {}
-    """For `auto`, the same for each quantised precision."""
 
 
 def probe_support(precision: str, target: Target) -> Support:

@@ -6,7 +6,7 @@ from onnx import ModelProto, TensorProto
 from onnx_ir.passes import common as passes
 
 from trtforge.errors import TrtforgeError, UnsupportedError, explained
-from trtforge.graph import edit, files, repairs
+from trtforge.graph import conversions, edit, files
 from trtforge.graph.walk import describe, nodes, opset
 from trtforge.graph.widen import HALVES, float_types, restore_interface, widened
 
@@ -29,16 +29,16 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
         plain = tidied(with_opset(plain, MIN_OPSET))
     if found := float_types(plain):
         wide = widened(plain)
-        repairs.skip_idle_casts(wide)
+        conversions.skip_idle_casts(wide)
         restore_interface(wide, plain, keep=HALVES)
         plain = tidied(wide)
         if TensorProto.DOUBLE in found:
             notes.append("TensorRT has no float64, so those tensors, inputs included, are float32.")
         if found.intersection(HALVES):
             notes.append("The source holds 16-bit values: fp32 widens them and adds no accuracy.")
-    notes += repairs.cast_pixels_first(plain)
-    repairs.spell_out_defaults(plain)
-    repairs.give_subgraphs_their_weights(plain)
+    notes += conversions.cast_pixels_first(plain)
+    conversions.spell_out_defaults(plain)
+    conversions.give_subgraphs_their_weights(plain)
     return plain, notes
 
 
@@ -68,7 +68,7 @@ def tidied(model: ModelProto) -> ModelProto:
     tidy.ir_version = max(tidy.ir_version, 9)
     del tidy.graph.value_info[:]
     recorded = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
-    repairs.type_custom_results(tidy, recorded)
+    conversions.type_custom_results(tidy, recorded)
     return tidy
 
 

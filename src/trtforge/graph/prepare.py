@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, numpy_helper
 
 from trtforge.batching import Input, Interface, Output, chunks, join
-from trtforge.errors import TrtforgeError, listed
+from trtforge.errors import GraphError, RunError, TrtforgeError, listed
 from trtforge.graph import edit
 from trtforge.graph.batch_axes import (
     MixedSamples,
@@ -17,7 +17,7 @@ from trtforge.graph.batch_axes import (
     find_outputs_at,
 )
 from trtforge.graph.normalize import normalized
-from trtforge.graph.session import GraphError, RunError, Session
+from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, declared_inputs
 from trtforge.graph.widen import HALVES, float_types, widened
 from trtforge.tensors import Arrays, relative_error

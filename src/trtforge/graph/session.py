@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto
 
-from trtforge.errors import TrtforgeError, explained
+from trtforge.errors import GraphError, RunError, explained
 from trtforge.graph import files
 from trtforge.graph.walk import declared_inputs
 from trtforge.tensors import Arrays
@@ -54,11 +54,3 @@ class Session:
         way_out = "Check that the data, and `shapes` in params.yaml, suit the model."
         with explained(f"the model does not run on {shapes}.", way_out, RunError):
             return dict(zip(self.outputs, self._session.run(self.outputs, typed), strict=True))
-
-
-class GraphError(TrtforgeError):
-    """ONNX Runtime refuses the graph."""
-
-
-class RunError(GraphError):
-    """The graph loaded, but does not run on these inputs."""

@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 from typing import ClassVar
 
-from trtforge.config.settings import Machine
 from trtforge.datasets.description import PREPROCESSING, DatasetInfo
 from trtforge.datasets.preprocessing import Preprocessing
 from trtforge.engine import integrity
 from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.engine.settings import Machine
 from trtforge.errors import TrtforgeError
 from trtforge.report.results import ModelSummary, Results, Row
 from trtforge.stored import Document

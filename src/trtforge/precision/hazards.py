@@ -57,7 +57,7 @@ def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> li
 
 def never_lowered(model: ModelProto) -> list[str]:
     """Arithmetic on shapes, which 16 bits would round; operators of unknown types; and loops and
-    branches, whose bodies ModelOpt leaves half converted."""
+    branches, whose bodies stay as they are."""
     graph = model.graph
     sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
     derived = downstream(graph, sizes) - activations(graph)

@@ -5,16 +5,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 
 from onnx import ModelProto, NodeProto
 
 from trtforge.batching import Interface, chunks, join
-from trtforge.config.params import QUANTIZED, Calibration, allows_tf32
-from trtforge.config.settings import LowerSettings
+from trtforge.config.recipe import Calibration
 from trtforge.datasets.description import CalibrationInfo
 from trtforge.errors import TrtforgeError, UnsupportedError, listed, nearest
-from trtforge.graph import edit
+from trtforge.graph import edit, files
 from trtforge.graph.normalize import tidied
+from trtforge.graph.records import PreparedInfo
 from trtforge.precision import hazards, modelopt
 from trtforge.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.precision.masks import FILL, with_small_fills
@@ -27,12 +28,17 @@ from trtforge.precision.quantizers import (
     widen_thin_ranges,
 )
 from trtforge.precision.ranges import peaks
-from trtforge.precision.shares import Shares, count_multiply_adds, measure_shares
+from trtforge.precision.records import Shares, Support
+from trtforge.precision.settings import LowerSettings
+from trtforge.precision.shares import count_multiply_adds, measure_shares
+from trtforge.precision.sixteen_bit import to_half
+from trtforge.precisions import FULL_WIDTH, QUANTIZED, allows_tf32
 from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
 # ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
 CALIBRATION_BATCH = 2
+FEW_FEEDS = 4
 FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
 
 
@@ -53,7 +59,10 @@ class Lowering:
         calibration: SampleSet,
         settings: LowerSettings,
         support: Mapping[str, str],
+        like: "Lowering | None" = None,
     ) -> None:
+        """`like` is the lowering of a graph that computes the same, whose ranges are reused."""
+        self.like = like
         self.source, self.interface = source, interface
         self.calibration = SampleSet(calibration.folder.resolve())  # ModelOpt runs elsewhere.
         self.settings, self.support = settings, support
@@ -76,7 +85,7 @@ class Lowering:
                     "Give trtforge the float model to compare precisions.",
                 )
             model, notes = self.source, ["The source is already quantised, and keeps its scales."]
-        elif self.precision in ("fp32", "tf32"):
+        elif self.precision in FULL_WIDTH:
             model, notes = self.source, []
         else:
             model, notes = self._below_32_bits(keep_fp32, keep_16bit)
@@ -88,11 +97,15 @@ class Lowering:
             )
         return Lowered(model, shares, notes)
 
-    def calibrated_by(self, method: Calibration) -> "Lowering":
+    def calibrated_by(self, method: Calibration, samples: SampleSet | None = None) -> "Lowering":
+        """The same graph and precision, with scales from another method or other samples."""
         settings = self.settings.model_copy(update={"calibration": method})
-        return Lowering(self.source, self.interface, self.calibration, settings, self.support)
+        return Lowering(
+            self.source, self.interface, samples or self.calibration, settings, self.support, self
+        )
 
     def feeds(self) -> Iterator[Arrays]:
+        """The calibration samples, in batches."""
         for chunk in chunks(self.calibration, self.batch):
             yield self.interface.typed(
                 join(self.interface.inputs, [s.arrays for s in chunk], self.batch)
@@ -105,14 +118,25 @@ class Lowering:
     @cached_property
     def unmasked(self) -> tuple[ModelProto, list[str]]:
         """The fp32 graph that lowering starts from, and the mask constants clamped in it."""
-        feeds = list(islice(self.feeds(), 4))
+        feeds = list(islice(self.feeds(), FEW_FEEDS))
         return with_small_fills(self.source, feeds, self.settings.onnxruntime_ops)
 
     @cached_property
+    def peaks(self) -> dict[str, float]:
+        """The largest magnitude in each float tensor."""
+        model, libraries = self.unmasked[0], self.settings.onnxruntime_ops
+        if self.like is None:
+            return peaks(model, self.feeds(), libraries)
+        if self.like.source is self.source:
+            return self.like.peaks
+        # A rewrite leaves most tensors as they were, and a few samples show the size of the rest.
+        own = peaks(model, islice(self.feeds(), FEW_FEEDS), libraries)
+        return {name: max(peak, self.like.peaks.get(name, 0)) for name, peak in own.items()}
+
+    @cached_property
     def out_of_range(self) -> list[str]:
-        model = self.unmasked[0]
-        found = peaks(model, self.feeds(), self.settings.onnxruntime_ops)
-        return hazards.out_of_range(model, found, self.half)
+        """The nodes that must stay in fp32."""
+        return hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
 
     @cached_property
     def quantized(self) -> tuple[ModelProto, list[str]]:
@@ -183,7 +207,7 @@ class Lowering:
             notes += said
             full.update(integer_products(model) if self.precision == "int8" else ())
         full.update(hazards.never_lowered(model))
-        return tidied(modelopt.to_half(model, self.half, full)), notes
+        return tidied(to_half(model, self.half, full)), notes
 
     def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
         names = [node.name for node in self.source.graph.node]
@@ -196,3 +220,12 @@ class Lowering:
                 )
             matched += found
         return matched
+
+
+def open_lowering(
+    settings: LowerSettings, prepared: Path, calibration: Path, support: Path
+) -> Lowering:
+    """The lowering of a prepared graph, from the folders of the stages before it."""
+    source, interface = files.load(prepared / files.MODEL), PreparedInfo.load(prepared).interface
+    operators = Support.load(support).operators
+    return Lowering(source, interface, SampleSet(calibration), settings, operators)

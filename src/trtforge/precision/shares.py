@@ -5,32 +5,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from onnx import ModelProto, NodeProto
-from pydantic import BaseModel
 
 from trtforge.graph import edit
 from trtforge.graph.observe import shapes_of
 from trtforge.graph.walk import activations, attribute, graphs, nodes
 from trtforge.precision.emulate import TENSOR_CORE_OPS
 from trtforge.precision.quantizers import TYPE_NAMES
+from trtforge.precision.records import Shares
 from trtforge.tensors import Arrays, Shape
 
 RECURRENT = {"GRU", "LSTM", "RNN"}
 MULTIPLIERS = {*TENSOR_CORE_OPS, *RECURRENT, "Attention"}
 LAYOUT_OPS = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-
-
-class Shares(BaseModel):
-    multiply_adds: dict[str, float] = {}
-    weights: dict[str, float] = {}
-    products: dict[str, str] = {}
-    """The type that each node multiplies in."""
-    nodes: dict[str, int] = {}
-    """How many nodes, casts aside, give a result of each type."""
-
-    def has(self, precision: str) -> bool:
-        if self.multiply_adds or self.weights:
-            return precision in self.multiply_adds or precision in self.weights
-        return precision in self.nodes
 
 
 def count_multiply_adds(

@@ -1,5 +1,5 @@
-"""A project's folders and cache keys. No other package knows where anything lives."""
+"""A project's stages, folders and cache keys. No package below it knows where anything lives."""
 
-from trtforge.project.layout import Cell
+from trtforge.project.cell import Cell
 
 __all__ = ["Cell"]

@@ -3,42 +3,35 @@
 A frozen stage, or a run of one target, leaves old results where the report would find them.
 """
 
-import hashlib
+import functools
 from itertools import product
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
-from trtforge.config.settings import ReportSettings
 from trtforge.errors import TrtforgeError
-from trtforge.project.layout import LOCK, Cell
+from trtforge.project.cell import Cell
+from trtforge.project.checksums import Checksums
+from trtforge.project.layout import LOCK
+from trtforge.project.lockfile import read_entries
+from trtforge.report.settings import ReportSettings
 
 
 def check(settings: ReportSettings) -> None:
     """Each stage behind a result has read its key, its script and what the others last made."""
-    if not LOCK.exists():
-        return
-    stages = YAML(typ="safe").load(LOCK)["stages"]
-    made = {
-        out["path"]: (name, out.get("md5"))
-        for name, stage in stages.items()
-        for out in stage.get("outs", ())
-    }
+    entries, checksums = read_entries(LOCK) or {}, Checksums("lineage", "md5")
+    made = {path: (name, md5) for name, each in entries.items() for path, md5 in each.outs.items()}
     cells = (Cell(*c) for c in product(settings.models, settings.precisions, settings.batch_sizes))
     results = [str(path) for c in cells for path in (c.validation, c.timing, c.baseline)]
     pending, seen = {made[path][0] for path in results if path in made}, set[str]()
+    on_disk = functools.cache(checksums.as_dvc)
     while pending:
         seen.add(name := pending.pop())
-        for read in stages[name].get("deps", ()):
-            if read["path"] in made:
-                maker, now = made[read["path"]]
-                pending |= {maker} - seen
-            elif Path(read["path"]).is_file():
-                now = hashlib.md5(Path(read["path"]).read_bytes()).hexdigest()
-            else:  # A part of the dataset, of which validation reads the whole.
-                continue
-            if now != read.get("md5"):
+        for path, then in entries[name].deps.items():
+            # A part of the dataset is no stage's whole output, and nor is a key or a script.
+            maker, now = made.get(path) or (name, on_disk(Path(path)))
+            pending |= {maker} - seen
+            if now != then:
                 raise TrtforgeError(
-                    f"the stage {name} has not run since {read['path']} changed.",
+                    f"the stage {name} has not run since {path} changed.",
                     "Run `dvc repro`, with no target and no frozen stage.",
                 )
+    checksums.save()

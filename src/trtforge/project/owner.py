@@ -1,8 +1,12 @@
-"""One `dvc repro` at a time in a project. DVC's own locks let two take turns, stage by stage."""
+"""One run at a time in a project. DVC's own locks let two take turns, stage by stage."""
 
 import fcntl
 import os
+import signal
+import time
 from pathlib import Path
+
+import psutil
 
 from trtforge.errors import TrtforgeError
 from trtforge.project.layout import MODELS
@@ -10,34 +14,62 @@ from trtforge.project.layout import MODELS
 OWNER = MODELS / ".owner"
 
 
-def claim_project() -> None:
-    """Make the DVC process that started this stage the project's owner, until it ends."""
-    if "DVC_ROOT" not in os.environ:
-        return
-    # DVC keeps a stage in its own process group. Any other parent adopted it when DVC was killed,
-    # and, being init or the like, would own the project for good.
-    if os.getpgid(os.getppid()) != os.getpgrp():
-        raise TrtforgeError("the run that started this stage has ended.", "Run `dvc repro` again.")
+def claim_project(pid: int) -> None:
+    """Make this process the project's owner, until it ends."""
     MODELS.mkdir(exist_ok=True)
     with OWNER.open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        owner, ours = file.read(), _identity(str(os.getppid()))
-        pid = owner.partition(" ")[0]
-        if owner and owner != ours and owner == _identity(pid):
-            raise TrtforgeError(
-                f"another run is at work in this project (process {pid}).",
-                "Wait for it to end. To queue runs, use `dvc exp run --queue`. "
-                f"If that process is not DVC, delete {OWNER}.",
-            )
+        refuse_if_owned(Path(), pid)
         file.truncate(0)
-        file.write(ours)
+        file.write(_identity(pid))
 
 
-def _identity(pid: str) -> str:
+def refuse_if_owned(project: Path, ours: int = 0) -> None:
+    """Stop if a process other than `ours` is at work in the project."""
+    owner = (project / OWNER).read_text() if (project / OWNER).exists() else ""
+    pid = owner.partition(" ")[0]
+    if pid.isdecimal() and int(pid) != ours and owner == _identity(int(pid), project):
+        raise TrtforgeError(
+            f"another run is at work in this project (process {pid}).",
+            "Wait for it to end. To queue runs, use `dvc exp run --queue`. "
+            f"If that process is neither DVC nor trtforge, delete {project / OWNER}.",
+        )
+
+
+def serve_dvc() -> None:
+    """In a stage that DVC started: claim the project for DVC, and end when it does."""
+    if "DVC_ROOT" not in os.environ:
+        return
+    from trtforge.isolation import die_with_parent
+
+    parent = dvc = psutil.Process(os.getppid())
+    die_with_parent(parent.pid)
+    # Some shells, such as the one that DVC uses when SHELL is unset, stay between it and us.
+    while "-c" in (words := dvc.cmdline()) and "trtforge stage" in words[-1]:
+        dvc = psutil.Process(dvc.ppid())
+    # DVC keeps a stage in its own process group. Any other parent adopted it when DVC was killed,
+    # and, being init or the like, would own the project for good.
+    if os.getpgid(dvc.pid) != os.getpgrp():
+        raise TrtforgeError("the run that started this stage has ended.", "Run `dvc repro` again.")
+    claim_project(dvc.pid)
+    stage = os.getpid()
+    if dvc is not parent and os.fork() == 0:
+        try:
+            die_with_parent(stage)
+            while _identity(dvc.pid):
+                time.sleep(0.05)
+            os.kill(stage, signal.SIGKILL)
+        finally:
+            os._exit(0)
+
+
+def _identity(pid: int, project: Path = Path()) -> str:
     """A live process, told apart from a later one of its number, and from a copy of its project."""
     try:
-        state, *fields = Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()
-    except OSError:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return ""
+        started = process.create_time() - psutil.boot_time()  # Setting the clock moves both.
+    except psutil.Error:
         return ""
-    return "" if state == "Z" else f"{pid} {fields[18]} {MODELS.stat().st_ino}"
+    return f"{pid} {started:.2f} {(project / MODELS).stat().st_ino}"

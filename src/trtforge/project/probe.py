@@ -2,45 +2,44 @@
 
 import json
 import shutil
-import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
+
+import psutil
 
 from trtforge.config.load import load_params
 from trtforge.engine.machine import find_machine
-from trtforge.project.healing import drop_damaged_artifacts
+from trtforge.engine.settings import Machine
+from trtforge.logs import log
+from trtforge.project.cell import Cell
+from trtforge.project.damaged import drop_damaged_artifacts
+from trtforge.project.generated import project_pipeline
 from trtforge.project.keys import all_keys
-from trtforge.project.layout import (
-    KEYS,
-    PACKAGE,
-    PARAMS,
-    REPORT_FILES,
-    REPORTS,
-    SCRATCH,
-    STALE,
-    Cell,
-)
+from trtforge.project.layout import KEYS, PACKAGE, PARAMS, REPORT_FILES, REPORTS, SCRATCH, STALE
+
+MACHINE_FINDER: ContextVar[Callable[[str], Machine]] = ContextVar("finder", default=find_machine)
 
 
 def run(cell: Cell) -> None:
+    """Write the keys for this machine or, under `trtforge run`, for its workers."""
     current = None
     try:
         _clear_abandoned_scratch()
         drop_damaged_artifacts()
         params = load_params(PARAMS)
-        machine = find_machine(params.build.runtime)
-        keys = all_keys(params, machine)
+        machine = MACHINE_FINDER.get()(params.build.runtime)
+        keys = all_keys(project_pipeline(), params, machine)
         with cell.writing(KEYS) as out:
             for path, key in keys.items():
-                (out / path.name).write_text(json.dumps(key, indent=1) + "\n")
-        current = keys[cell.key("report")]["settings"]["inputs_digest"]
+                (out / Path(path).name).write_text(json.dumps(key, indent=1) + "\n")
+        current = keys[str(cell.key("report"))]["settings"]["inputs_digest"]
     finally:
         _retire_report_unless(current)
     if machine.gpu_refused:
-        print(f"warning: {machine.no_gpu_reason}", file=sys.stderr)
-    print(
-        f"{machine.runtime} on "
-        f"{machine.gpu.name if machine.gpu else 'no GPU: validating by emulation'}."
-    )
+        log.warning(machine.no_gpu_reason)
+    where = machine.gpu.name if machine.gpu else "no GPU: validating by emulation"
+    log.info(f"{machine.runtime} on {where}.")
 
 
 def _retire_report_unless(current: str | None) -> None:
@@ -57,5 +56,5 @@ def _retire_report_unless(current: str | None) -> None:
 
 def _clear_abandoned_scratch() -> None:
     for folder in SCRATCH.glob("*"):
-        if not Path("/proc", folder.name).exists():
+        if not (folder.name.isdecimal() and psutil.pid_exists(int(folder.name))):
             shutil.rmtree(folder, ignore_errors=True)

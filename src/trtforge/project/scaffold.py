@@ -1,18 +1,25 @@
-"""`trtforge init`: a new project, with git and DVC set up."""
+"""`trtforge init` and `trtforge upgrade`: writing a project's files."""
 
+import os
 import shutil
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import trtforge
 from trtforge.errors import TrtforgeError, listed
+from trtforge.project.generated import generated_files, is_unedited
+from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS
+from trtforge.project.owner import claim_project
+from trtforge.stored import write_atomically
 
 TEMPLATES = ("dvc.yaml", "params.yaml", "stages")
 IGNORED = ("/models/", "/reports/stale/", "/.venv/", "__pycache__/")
 
 
 def init_project(folder: Path) -> None:
+    """Make a new project, with git and DVC set up."""
     if folder.exists() and not folder.is_dir():
         raise TrtforgeError(f"{folder} is a file.", "Name a folder.")
     if taken := [name for name in (*TEMPLATES, "models", "reports") if (folder / name).exists()]:
@@ -25,20 +32,42 @@ def init_project(folder: Path) -> None:
     if not (folder / ".dvc").exists():
         _run(folder, sys.executable, "-m", "dvc", "init", "--quiet")
         (folder / ".dvc/config").write_text('[cache]\n    type = "reflink,hardlink,copy"\n')
-    templates = _templates()
-    for file in (templates / "dvc.yaml", templates / "params.yaml", *templates.glob("stages/*.py")):
-        target = folder / file.relative_to(templates)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, target)
+    for path, text in generated_files().items():
+        write_atomically(folder / path, text.encode())
+    shutil.copyfile(_example_params(), folder / PARAMS)
     (folder / "data").mkdir(exist_ok=True)
     with (folder / ".gitignore").open("a") as ignore:
         ignore.write("\n" * bool(ignore.tell()) + "\n".join(IGNORED) + "\n")
 
 
-def _templates() -> Path:
-    """The wheel's copy of the repository's own files or, in a checkout, those files."""
+def upgrade_project() -> list[str]:
+    """Renew dvc.yaml and the scripts in this folder, and say what was done to each."""
+    if not (DVC_YAML.exists() and (SCRIPTS / "probe.py").exists()):
+        raise TrtforgeError(
+            "this folder is no trtforge project.",
+            "Run this beside its dvc.yaml, or make one with `trtforge init`.",
+        )
+    claim_project(os.getpid())
+    done = []
+    for path, text in generated_files().items():
+        own = path.read_text("utf-8-sig", "replace") if path.exists() else None
+        if own == text:
+            continue
+        if own is None or is_unedited(own):
+            done.append(f"Wrote {path}.")
+        else:
+            names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
+            kept = shutil.copyfile(path, next(name for name in names if not name.exists()))
+            done.append(f"Wrote {path}. You had edited it: copy your changes over from {kept}.")
+        write_atomically(path, text.encode())
+    return done
+
+
+def _example_params() -> Path:
+    """The wheel's copy of the repository's own file or, in a checkout, that file."""
     library = Path(trtforge.__file__).parent
-    return library / "templates" if (library / "templates").is_dir() else library.parents[1]
+    packaged = library / "project/templates" / PARAMS
+    return packaged if packaged.exists() else library.parents[1] / PARAMS
 
 
 def _run(folder: Path, *command: str) -> None:

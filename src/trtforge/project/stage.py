@@ -1,31 +1,149 @@
-"""Running one of a project's stage scripts."""
+"""What it takes to declare a stage. The declarations are in `trtforge.project.declared`."""
 
-import os
-import runpy
-import shutil
-import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from trtforge.errors import TrtforgeError
-from trtforge.inputs import existing_file
-from trtforge.isolation import die_with_parent
-from trtforge.project.layout import Cell, scratch
-from trtforge.project.owner import claim_project
+from trtforge.project.layout import KEYS, SCRIPTS
+
+if TYPE_CHECKING:
+    from trtforge.config.params import Params
+    from trtforge.project.context import Context
+
+MODEL, PRECISION, BATCH = "model", "precision", "batch"
+COMMAND = 'env PATH="$PATH:.venv/bin" trtforge stage'
+GRAPH_LIBRARIES = ("onnx", "onnx-ir", "onnxruntime")
 
 
-def run_stage(script: Path, cell: Cell) -> None:
-    """Call the script's `main(cell)`."""
-    die_with_parent()  # Killing DVC would leave this process writing under the next run.
-    claim_project()
-    shutil.rmtree(scratch())
-    folder = scratch()
-    tempfile.tempdir = str(folder)
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    try:
-        runpy.run_path(str(existing_file(script, "the stage script")))["main"](cell)
-    except TrtforgeError as error:
-        raise TrtforgeError(
-            f'model "{cell.model}": {error}' if cell.model else str(error)
-        ) from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+@dataclass(frozen=True)
+class Place:
+    """A model, a precision and a batch size, of which a stage has those that it needs."""
+
+    model: str = ""
+    precision: str = ""
+    batch: int = 0
+
+    def along(self, axes: Iterable[str]) -> list[str]:
+        """Its value on each of these axes."""
+        return [str(getattr(self, axis)) for axis in axes]
+
+
+class Needs(Enum):
+    """Where a stage can run. One whose key has `uses_gpu=False` makes do with a core."""
+
+    CPU = auto()
+    CPU_ALONE = auto()
+    """A machine on which nothing else of ours runs."""
+    GPU = auto()
+    GPU_ALONE = auto()
+    """A GPU on which no other stage times anything."""
+    PROJECT = auto()
+    """The project's own folder, with its git history and every artifact."""
+
+
+@dataclass
+class Key:
+    """All that a stage's result depends on, besides its code and the folders that it reads."""
+
+    settings: Any
+    """Anything JSON-like. The stage gets it as the type of its first parameter."""
+    libraries: Sequence[str] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Checksums of the user's files."""
+    code: Sequence[str] = ()
+    """Modules that the stage imports by name, and patterns for other files of trtforge's."""
+    uses_gpu: bool = False
+    shares_work: bool = False
+    """The cells of one model and precision reuse each other's work, if on one machine."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A folder inside a stage's output, so that a change to the rest reruns nothing."""
+
+    stage: "Stage"
+    name: str
+
+    def path(self, at: Place) -> Path:
+        """The folder, for one cell."""
+        return self.stage.path(at) / self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One step of the pipeline, done by `run` in the module `trtforge.steps.NAME`.
+
+    That function gets the settings, a folder for each name in `reads`, an empty folder as `out`,
+    and `model` and `batch` if it asks for them.
+    """
+
+    name: str
+    summary: str
+    over: tuple[str, ...]
+    """The stage runs once for each combination of these."""
+    folder: Path
+    key: Callable[["Context"], Key | None]
+    """None where a cell has no use for the stage, which is then idle."""
+    reads: Mapping[str, "Stage | Part"] = field(default_factory=dict)
+    also_reads: Sequence["Stage | Path"] = ()
+    """These rerun the stage too, and are not passed to it."""
+    key_over: tuple[str, ...] | None = None
+    """What the key varies with, if with less than `over`."""
+    files: tuple[str, ...] = ()
+    """Where the output is these files and not the whole folder. Git keeps all but the first."""
+    arguments: Callable[[Any], Mapping[str, Any]] = lambda settings: {}
+    """Further arguments for `run`."""
+
+    # The rest only helps `trtforge run` to plan.
+    needs: Needs = Needs.CPU
+    after: Sequence["Stage"] = ()
+    """Stages that are best finished first, though this one reads nothing of theirs."""
+    cores: int = 1
+    copies: float = 4
+    """The memory that it takes, as a multiple of the weights that it reads."""
+    seconds: float = 3
+    """A first guess at its length."""
+    heavy_imports: Callable[["Params", Place], tuple[str, ...]] = lambda params, at: ()
+
+    def __truediv__(self, name: str) -> Part:
+        return Part(self, name)
+
+    @property
+    def module(self) -> str:
+        """The name of the module that does the work."""
+        return f"trtforge.steps.{self.name}"
+
+    @property
+    def script(self) -> Path:
+        """The project's file that DVC runs."""
+        return SCRIPTS / f"{self.name}.py"
+
+    def path(self, at: Place) -> Path:
+        """The folder that the stage writes."""
+        return self.folder.joinpath(*at.along(self.over))
+
+    def key_file(self, at: Place) -> Path:
+        """Where the probe writes the stage's key."""
+        axes = self.over if self.key_over is None else self.key_over
+        return KEYS / f"{'-'.join([self.name, *at.along(axes)])}.json"
+
+    def command(self, at: Place, prefix: str = COMMAND) -> str:
+        """The line that DVC gives the shell."""
+        flags = (f"--{axis} {getattr(at, axis)}" for axis in self.over)
+        return " ".join([prefix, str(self.script), *flags])
+
+    def deps(self, at: Place) -> list[Path]:
+        """The files and folders whose change reruns the stage."""
+        found = [self.script, self.key_file(at)]
+        for read in (*self.reads.values(), *self.also_reads):
+            if isinstance(read, Stage):
+                found.append(read.outs(at)[-1])
+            else:
+                found.append(read.path(at) if isinstance(read, Part) else read)
+        return found
+
+    def outs(self, at: Place) -> list[Path]:
+        """What DVC tracks of the stage's output."""
+        return [self.path(at) / name for name in self.files] or [self.path(at)]

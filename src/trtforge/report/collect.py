@@ -6,16 +6,14 @@ from pathlib import Path
 from typing import Protocol
 
 from trtforge.benchmark.statistics import NOISE, Layer, Timing
-from trtforge.config.params import Gate
-from trtforge.config.settings import ReportSettings
+from trtforge.config.release import Gate
 from trtforge.engine.manifest import ENGINE
 from trtforge.errors import TrtforgeError
+from trtforge.precisions import PRECISIONS
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, Results, Row, Serving
+from trtforge.report.settings import ReportSettings
 from trtforge.validate.verdict import Validation
-
-# With nothing timed: 16 bits are reliably faster than 32, and 8 bits often are not.
-LIKELY_FASTEST = ("fp16", "auto", "bf16", "tf32", "fp32", "int8", "fp8", "int4")
 
 
 class CellFolders(Protocol):
@@ -71,7 +69,7 @@ def recommend(rows: Sequence[Row], budgets: Gate) -> Row | None:
     passed = [row for row in rows if row.status == "passed" and not over_budget(row, budgets)]
     timed = [(row.latency_ms.median, row) for row in passed if row.latency_ms]
     if not timed:
-        return min(passed, key=lambda row: LIKELY_FASTEST.index(row.precision), default=None)
+        return min(passed, key=lambda row: PRECISIONS[row.precision].rank, default=None)
     fastest = min(median for median, _ in timed)
     tied = [row for median, row in timed if median <= fastest * (1 + NOISE)]
     return min(tied, key=lambda row: (row.accuracy and row.accuracy.relative_error) or 0)
@@ -125,7 +123,8 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         streams=timing.streams,
         conditions=timing.conditions,
         recipe=manifest.recipe,
-        trials=validation.attempts,
+        trials=validation.trials,
+        gpu=timing.gpu or validation.gpu,
         device_memory_bytes=timing.device_memory_bytes,
         load_seconds=timing.load_seconds,
         multiply_add_share=validation.shares.multiply_adds,

@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from trtforge.config.params import Gate
+from trtforge.config.release import Gate
 from trtforge.report.results import Results, Row
-from trtforge.report.words import next_step
+from trtforge.report.text import next_step
 from trtforge.validate.findings import Accuracy
 
 

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from trtforge.config.params import Gate
+from trtforge.config.release import Gate
 from trtforge.report.gate import closed_by, fault
 from trtforge.report.results import Results
-from trtforge.report.words import recommendation
+from trtforge.report.text import recommendation
 
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

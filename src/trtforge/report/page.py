@@ -8,9 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from trtforge.report import words
-from trtforge.report.beside import Others, side_by_side
+from trtforge.report import text
 from trtforge.report.charts import charts
+from trtforge.report.other_machines import Others, side_by_side
 from trtforge.report.results import Results
 
 # Only a model's name, which is letters, digits, "_" and "-", is the user's in this command.
@@ -19,14 +19,14 @@ COMMAND = re.compile(r"`(trtforge diagnose [\w-]+ \w+)`")
 
 def write_markdown(results: Results, file: Path, beside: Others = ()) -> None:
     environment = _environment(autoescape=False, finalize=_markdown_text)
-    text = environment.get_template("report.md").render(results=results, beside=beside)
-    file.write_text(text, "utf-8")
+    page = environment.get_template("report.md").render(results=results, beside=beside)
+    file.write_text(page, "utf-8")
 
 
 def write_html(results: Results, file: Path, beside: Others = ()) -> None:
     template = _environment(autoescape=True).get_template("report.html")
-    text = template.render(results=results, beside=beside, charts=charts, plotly=get_plotlyjs())
-    file.write_text(text, "utf-8")
+    page = template.render(results=results, beside=beside, charts=charts, plotly=get_plotlyjs())
+    file.write_text(page, "utf-8")
 
 
 def _environment(**options: Any) -> Environment:
@@ -38,7 +38,7 @@ def _environment(**options: Any) -> Environment:
         keep_trailing_newline=True,
         **options,
     )
-    environment.globals |= {"words": words, "side_by_side": side_by_side}
+    environment.globals |= {"text": text, "side_by_side": side_by_side}
     environment.filters["with_commands"] = _html_with_commands
     return environment
 

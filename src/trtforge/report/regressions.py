@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trtforge.report.results import Results, Row
-from trtforge.report.words import ms
+from trtforge.report.text import ms
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.verdict import COMPARABLE
 

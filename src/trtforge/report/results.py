@@ -5,9 +5,11 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from trtforge.benchmark.statistics import Conditions, Latency, Layer, Throughput
-from trtforge.config.params import Benchmark, Recipe, Task
-from trtforge.config.settings import Machine
-from trtforge.search.record import Attempt
+from trtforge.config.data import Task
+from trtforge.config.recipe import Recipe
+from trtforge.config.timing import Benchmark
+from trtforge.engine.settings import Machine
+from trtforge.search.record import Trial
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy
 
@@ -19,6 +21,8 @@ class Row(BaseModel):
     status: Literal["passed", "failed", "unsupported"]
     reason: str | None = None
     validated_on: Literal["engine", "emulation"] | None = None
+    gpu: str | None = None
+    """The one that validated and timed the engine, as it named itself then."""
     fault: Literal["precision", "tensorrt"] | None = None
     recommended: bool = False
     engine: str | None = None
@@ -38,7 +42,7 @@ class Row(BaseModel):
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
     recipe: Recipe | None = None
-    trials: list[Attempt] = []
+    trials: list[Trial] = []
     layers: list[Layer] = Field(default=[], exclude=True)
     """For the page only."""
     notes: list[str] = []

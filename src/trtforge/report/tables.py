@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.report.results import Results, Row
-from trtforge.report.words import shares
+from trtforge.report.text import shares
 
 STATISTICS = ("median", "min", "max", "mean", "p90", "p95", "p99")
 METRICS = (

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnx import ModelProto
 
-from trtforge.config.params import Rewrite
+from trtforge.config.recipe import Rewrite
 from trtforge.errors import UnsupportedError
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.observe import values_of

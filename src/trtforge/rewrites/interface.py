@@ -4,7 +4,7 @@ import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
 from trtforge.batching import Interface, Pixels
-from trtforge.config.params import InputType
+from trtforge.config.recipe import InputType
 from trtforge.errors import TrtforgeError
 from trtforge.graph import edit
 from trtforge.graph.widen import FLOAT, cast

@@ -1,21 +1,38 @@
-"""The search for the fastest recipe that is accurate: one change at a time, keeping each gain."""
+"""The search for the fastest recipe that is accurate.
+
+It climbs: every recipe that is one change away from the best so far is tried, side by side, and the
+gains are then combined.
+"""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Protocol
 
 from trtforge.benchmark.statistics import NOISE
-from trtforge.config.params import QUANTIZED, Recipe, Rewrite
-from trtforge.search.record import Attempt, Search
+from trtforge.config.recipe import Recipe, Rewrite
+from trtforge.logs import log
+from trtforge.precisions import QUANTIZED
+from trtforge.search.record import Search, Trial
 
 FINALISTS = 3
 HIGHEST_LEVEL = 5
 RACE_SHARE = 0.1  # Of the time, kept back for the finalists.
 
 
-class Bench(Protocol):
-    def attempt(self, recipe: Recipe) -> Attempt:
+class Trials(Protocol):
+    """Where recipes are tried."""
+
+    @property
+    def width(self) -> int:
+        """How many can be tried at once."""
+
+    @property
+    def timed(self) -> bool:
+        """Whether there is a GPU to time them on."""
+
+    def start(self, recipe: Recipe) -> "Future[Trial]":
         """Build, validate and time. An accurate one has the fate `slower` until it wins."""
 
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
@@ -32,99 +49,163 @@ class Bench(Protocol):
 
 
 def search(
-    bench: Bench,
+    trials: Trials,
     precisions: Sequence[str],
     seconds: float,
     clock: Callable[[], float] = time.monotonic,
 ) -> Search:
-    """If no recipe is accurate, the first that builds is chosen, for validation to fail."""
-    run = _Run(bench, clock() + seconds * (1 - RACE_SHARE), clock)
+    """If no recipe is accurate, the closest that builds is chosen, for validation to fail."""
+    run = _Run(trials, clock() + seconds * (1 - RACE_SHARE), clock)
     halves = [precision for precision in precisions if precision not in QUANTIZED]
     quantized = [precision for precision in precisions if precision in QUANTIZED]
     # The last are for a source that is quantised already, and so builds at nothing else.
-    for precision in (*halves, "tf32", *quantized):
+    plain = [Recipe(precision=precision) for precision in (*halves, "tf32", *quantized)]
+    if trials.timed and trials.width > 1 and halves:
+        # The first is nearly always accurate, so idle cores go on as if it were.
+        run.start_early(plain[: len(halves)])
+        run.start_early(run.first_wave(plain[0], halves, quantized))
+    for recipe in plain:
         if run.best is None:
-            run.attempt(Recipe.model_validate({"precision": precision}))
+            run.try_all([recipe])
+    if run.best and run.best.latency_ms is not None and run.best.recipe.precision not in QUANTIZED:
+        run.improve(run.best.recipe, halves, quantized)
+    tried = run.finish()
     if run.best is None:
-        built = [each for each in run.attempts if each.fate == "inaccurate"] or run.attempts
-        return Search(recipe=built[0].recipe, attempts=run.attempts)
-    if run.best.latency_ms is not None and run.best.recipe.precision not in QUANTIZED:
-        run.improve(halves, quantized)
-    winner = _final(bench, run.attempts)
+        built = [each for each in tried if each.fate == "inaccurate"] or tried
+        closest = min(built, key=lambda each: each.relative_error or float("inf"))
+        return Search(recipe=closest.recipe, trials=tried)
+    winner = _final(trials, tried)
     winner.fate = "chosen"
-    return Search(recipe=winner.recipe, attempts=run.attempts)
+    return Search(recipe=winner.recipe, trials=tried, cut_short=run.cut_short)
 
 
 class _Run:
-    def __init__(self, bench: Bench, deadline: float, clock: Callable[[], float]) -> None:
-        self.bench, self.deadline, self.clock = bench, deadline, clock
-        self.attempts: list[Attempt] = []
-        self.best: Attempt | None = None
+    def __init__(self, trials: Trials, deadline: float, clock: Callable[[], float]) -> None:
+        self.trials, self.deadline, self.clock = trials, deadline, clock
+        self.started: dict[str, Future[Trial]] = {}
+        self.tried: dict[str, Trial] = {}
+        self.best: Trial | None = None
+        self.cut_short = False
 
-    @property
-    def recipe(self) -> Recipe:
-        return self.best.recipe if self.best else Recipe()
+    def start_early(self, recipes: Iterable[Recipe]) -> None:
+        for recipe in recipes:
+            if str(recipe) not in self.started and len(self._running()) < self.trials.width:
+                self.started[str(recipe)] = self.trials.start(recipe)
 
-    @property
-    def has_time(self) -> bool:
-        return self.clock() + max(each.seconds for each in self.attempts) < self.deadline
+    def try_all(self, recipes: Sequence[Recipe], overruns: int = 0) -> list[Trial]:
+        """The first `overruns` start while any time is left, and others only if they can end."""
+        for number, recipe in enumerate(recipes):
+            if str(recipe) in self.started or str(recipe) in self.tried:
+                continue
+            while len(running := self._running()) >= self.trials.width:
+                wait(running, return_when=FIRST_COMPLETED)
+            if self.best is None or self._has_time(for_a_whole_trial=number >= overruns):
+                self.started[str(recipe)] = self.trials.start(recipe)
+            else:
+                self.tried[str(recipe)] = Trial(recipe=recipe, fate="out of time")
+                self.cut_short = True
+        return [self._result(str(recipe)) for recipe in recipes]
 
-    def attempt(self, recipe: Recipe, may_overrun: bool = False) -> Attempt:
-        if tried := next((each for each in self.attempts if each.recipe == recipe), None):
-            return tried
-        if self.best and not (self.clock() < self.deadline if may_overrun else self.has_time):
-            result = Attempt(recipe=recipe, fate="out of time")
-        else:
-            started = self.clock()
-            result = self.bench.attempt(recipe)
-            result.seconds = self.clock() - started
-        self.attempts.append(result)
-        if result.fate == "slower" and (self.best is None or self.is_faster(result)):
-            self.best = result
-        return result
+    def finish(self) -> list[Trial]:
+        for name in self.started:
+            self._result(name)
+        return list(self.tried.values())
 
-    def is_faster(self, result: Attempt) -> bool:
-        return self.best is not None and _beaten(self.best, result)
+    def first_wave(
+        self, plain: Recipe, halves: Sequence[str], quantized: Sequence[str]
+    ) -> list[Recipe]:
+        """All the rewrites together usually gain most, so the climb starts from there."""
+        rewritten = _changed(plain, rewrites=self.trials.rewrites())
+        in_8_bits = [_changed(rewritten, precision=precision) for precision in quantized]
+        return [rewritten, *self._neighbours(rewritten, halves), *in_8_bits]
 
-    def improve(self, halves: Sequence[str], quantized: Sequence[str]) -> None:
-        """The changes that usually gain most come first, because time may run out."""
-        rewrites = self.bench.rewrites()
-        self.attempt(_changed(self.recipe, rewrites=rewrites), may_overrun=True)
-        for name in reversed(rewrites):
-            toggled = {*self.recipe.rewrites} ^ {name}
-            self.attempt(_changed(self.recipe, rewrites=[n for n in rewrites if n in toggled]))
-        for precision in halves:
-            self.attempt(_changed(self.recipe, precision=precision))
-        in_16_bits = self.recipe
+    def improve(self, plain: Recipe, halves: Sequence[str], quantized: Sequence[str]) -> None:
+        wave = self.first_wave(plain, halves, quantized)
+        centre, *others = self.try_all(wave, overruns=1)
+        while (leader := self._fastest(lambda precision: precision not in QUANTIZED)) is not centre:
+            gains = [
+                each.recipe
+                for each in others
+                if each.fate == "slower" and each.recipe.precision not in QUANTIZED
+                if _beaten(centre, each)
+            ]
+            together = [_combined(centre.recipe, gains, self.trials.rewrites())] if gains else []
+            self.try_all(together)
+            centre = self._fastest(lambda precision: precision not in QUANTIZED)
+            others = self.try_all(self._neighbours(centre.recipe, halves))
+        around = "fp16" if "fp16" in halves else leader.recipe.precision
         for precision in quantized:
-            self._quantize(_changed(in_16_bits, precision=precision))
-        self.attempt(_changed(self.recipe, optimization_level=HIGHEST_LEVEL))
+            self._quantize(_changed(leader.recipe, precision=precision), around)
 
-    def _quantize(self, whole: Recipe) -> None:
+    def _neighbours(self, recipe: Recipe, halves: Sequence[str]) -> list[Recipe]:
+        order = self.trials.rewrites()
+        toggled = ({*recipe.rewrites} ^ {name} for name in reversed(order))
+        return [
+            *(_changed(recipe, rewrites=[n for n in order if n in names]) for names in toggled),
+            *(_changed(recipe, precision=other) for other in halves if other != recipe.precision),
+            _changed(
+                recipe, optimization_level=None if recipe.optimization_level else HIGHEST_LEVEL
+            ),
+        ]
+
+    def _quantize(self, whole: Recipe, around: str) -> None:
         """Every layer; then, if that is fast but inaccurate, a repair; then group by group."""
-        result = self.attempt(whole)
+        (result,) = self.try_all([whole])
         if result.fate in ("unsupported", "out of time"):
             return
+        if not self._has_time():
+            self.cut_short = True
+            return
         sensitive: list[str] = []
-        if result.fate == "inaccurate" and self.is_faster(result) and self.has_time:
-            sensitive = self.bench.layers_to_keep(whole) or []
-            self.attempt(_changed(whole, keep_16bit=sensitive))
-        groups = self.bench.groups(whole)
+        if result.fate == "inaccurate" and self.best and _beaten(self.best, result):
+            sensitive = self.trials.layers_to_keep(whole) or []
+        groups = self.trials.groups(whole)
         layers = [layer for group in groups for layer in group]
-        # From whichever end is ahead: take groups out of 8 bits, or put them in.
-        ahead = self.recipe.precision == whole.precision
-        kept = set(self.recipe.keep_16bit if ahead else layers)
-        for group in reversed(groups) if ahead else groups:
-            keep = (kept | {*group} if ahead else kept - {*group}) | {*sensitive}
-            if keep.issuperset(layers):
-                continue
-            names = [name for name in dict.fromkeys([*sensitive, *layers]) if name in keep]
-            if self.attempt(_changed(whole, keep_16bit=names)) is self.best:
-                kept = keep
+
+        def with_only(chosen: Sequence[list[str]]) -> list[Recipe]:
+            quantized = {layer for group in chosen for layer in group} - {*sensitive}
+            keep = [name for name in dict.fromkeys([*sensitive, *layers]) if name not in quantized]
+            return [_changed(whole, keep_16bit=keep)] if quantized else []
+
+        # Each group alone in 8 bits, against the fp16 around it; then those that gained, together.
+        alone = [(group, recipe) for group in groups for recipe in with_only([group])]
+        with_none = _changed(whole, precision=around)
+        base, *results = self.try_all([with_none, *(each for _, each in alone), *with_only(groups)])
+        pairs = zip(alone, results, strict=False)
+        self.try_all(
+            with_only([g for (g, _), r in pairs if r.fate == "slower" and _beaten(base, r)])
+        )
+
+    def _fastest(self, among: Callable[[str], bool]) -> Trial:
+        """Of the accurate trials, the earliest that no later one beats beyond noise."""
+        best, *later = (
+            each
+            for each in self.tried.values()
+            if each.fate == "slower" and among(each.recipe.precision)
+        )
+        for each in later:
+            best = each if _beaten(best, each) else best
+        return best
+
+    def _running(self) -> list["Future[Trial]"]:
+        return [future for future in self.started.values() if not future.done()]
+
+    def _has_time(self, for_a_whole_trial: bool = True) -> bool:
+        lengths = [future.result().seconds for future in self.started.values() if future.done()]
+        return self.clock() + for_a_whole_trial * statistics.median(lengths or [0]) < self.deadline
+
+    def _result(self, name: str) -> Trial:
+        if name not in self.tried:
+            trial = self.tried[name] = self.started[name].result()
+            timing = f"{trial.latency_ms:.3f} ms" if trial.latency_ms else "accurate"
+            log.info(f"Tried {name}: {timing if trial.fate == 'slower' else trial.fate}.")
+            if trial.fate == "slower":
+                self.best = self._fastest(lambda precision: True)
+        return self.tried[name]
 
 
-def _beaten(attempt: Attempt, rival: Attempt) -> bool:
-    ours, theirs = attempt.latency_ms, rival.latency_ms
+def _beaten(trial: Trial, rival: Trial) -> bool:
+    ours, theirs = trial.latency_ms, rival.latency_ms
     return bool(ours and theirs and theirs * (1 + NOISE) < ours)
 
 
@@ -132,14 +213,22 @@ def _changed(recipe: Recipe, **changes: Any) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-def _final(bench: Bench, attempts: Sequence[Attempt]) -> Attempt:
+def _combined(centre: Recipe, neighbours: Sequence[Recipe], order: Sequence[Rewrite]) -> Recipe:
+    """`centre`, with the change that each of its neighbours makes."""
+    toggled = {name for each in neighbours for name in {*each.rewrites} ^ {*centre.rewrites}}
+    changes = {key: v for each in neighbours for key, v in each if v != getattr(centre, key)}
+    changes["rewrites"] = [name for name in order if name in {*centre.rewrites} ^ toggled]
+    return _changed(centre, **changes)
+
+
+def _final(trials: Trials, tried: Sequence[Trial]) -> Trial:
     """The earliest, and so the plainest, recipe that the fastest does not beat beyond noise."""
-    accurate = [each for each in attempts if each.fate == "slower"]
+    accurate = [each for each in tried if each.fate == "slower"]
     fastest = sorted(accurate, key=lambda each: each.latency_ms or 0)[:FINALISTS]
     finalists = [each for each in accurate if each is accurate[0] or each in fastest]
     if len(finalists) == 1:
         return finalists[0]
-    rounds = bench.race([each.recipe for each in finalists])
+    rounds = trials.race([each.recipe for each in finalists])
     if rounds is None:
         for each in finalists:
             each.reason = "The finalists could not be timed in turns."

@@ -6,20 +6,20 @@ from itertools import islice
 from onnx import ModelProto
 
 from trtforge.batching import chunks, join
-from trtforge.config.params import QUANTIZED
 from trtforge.datasets.description import EVALUATION
 from trtforge.errors import UnsupportedError
 from trtforge.precision.emulate import emulator
 from trtforge.precision.lower import Lowering
 from trtforge.precision.quantizers import quantized_types
 from trtforge.precision.ranges import peaks
+from trtforge.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.samples import SampleSet
 from trtforge.search.bisect import Cutter, Execute, Piece
-from trtforge.search.keeping import Judge, Say, fewest_to_keep, silent
+from trtforge.search.kept_layers import Judge, Say, fewest_to_keep, silent
 from trtforge.search.sensitivity import Sensitivity
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
-from trtforge.validate.trial import Trial
+from trtforge.validate.validator import Validator
 
 LARGEST = {"fp16": 65504.0, "bf16": 3.38e38}
 RANKING_SAMPLES = 8
@@ -41,12 +41,12 @@ class Diagnosis:
     piece: Piece | None = None
 
 
-def diagnose_precision(lowering: Lowering, trial: Trial, say: Say = silent) -> Diagnosis:
+def diagnose_precision(lowering: Lowering, validator: Validator, say: Say = silent) -> Diagnosis:
     """For a graph that is inaccurate even when emulated."""
     libraries = lowering.settings.onnxruntime_ops
 
     def judge(model: ModelProto) -> Accuracy:
-        return trial.judge(emulator(model, lowering.tf32, libraries))
+        return validator.judge(emulator(model, lowering.tf32, libraries))
 
     say("Validating the whole graph.")
     lowered = lowering.lower().model
@@ -55,8 +55,8 @@ def diagnose_precision(lowering: Lowering, trial: Trial, say: Say = silent) -> D
     if not _adjustable(lowering):
         return found
     say("Looking for overflow.")
-    found.overflow, found.keep_fp32 = _overflows(lowering, trial)
-    feeds = _feeds(trial, before)
+    found.overflow, found.keep_fp32 = _overflows(lowering, validator)
+    feeds = _feeds(validator, before)
     kept = {*found.keep_fp32, *lowering.kept_fp32, *lowering.kept_16bit}
     say("Ranking the layers.")
     found.ranking = Sensitivity(lowering, feeds, kept).ranking()
@@ -73,7 +73,7 @@ def diagnose_precision(lowering: Lowering, trial: Trial, say: Say = silent) -> D
 
 def diagnose_engine(
     lowering: Lowering,
-    trial: Trial,
+    validator: Validator,
     failed: Accuracy,
     execute: Execute,
     judge: Judge,
@@ -81,8 +81,12 @@ def diagnose_engine(
 ) -> Diagnosis:
     """For an engine that is worse than its emulation. Each culprit may hide another."""
     found = Diagnosis(failed.problems)
-    feed = join(trial.interface.inputs, _telling_samples(trial, failed)[: trial.batch], trial.batch)
-    tolerance = trial.tolerance.default.relative_error
+    feed = join(
+        validator.interface.inputs,
+        _telling_samples(validator, failed)[: validator.batch],
+        validator.batch,
+    )
+    tolerance = validator.tolerance.default.relative_error
     while True:
         try:
             lowered = lowering.lower(found.keep_fp32, found.keep_16bit)
@@ -107,20 +111,22 @@ def diagnose_engine(
 
 
 def _adjustable(lowering: Lowering) -> bool:
-    return lowering.precision not in ("fp32", "tf32") and not quantized_types(lowering.source)
+    return lowering.precision not in FULL_WIDTH and not quantized_types(lowering.source)
 
 
-def _overflows(lowering: Lowering, trial: Trial) -> tuple[tuple[str, float] | None, list[str]]:
+def _overflows(
+    lowering: Lowering, validator: Validator
+) -> tuple[tuple[str, float] | None, list[str]]:
     """Lowering saw only the calibration samples, and the others may go higher."""
     model, inputs, batch = (
         lowering.unmasked[0],
-        trial.interface.inputs,
-        trial.interface.only_batch or 4,
+        validator.interface.inputs,
+        validator.interface.only_batch or 4,
     )
     feeds = (
         join(inputs, [sample.arrays for sample in chunk], batch)
-        for name in trial.info.dataset.sets
-        for chunk in chunks(SampleSet(trial.dataset / name), batch)
+        for name in validator.info.dataset.sets
+        for chunk in chunks(SampleSet(validator.dataset / name), batch)
     )
     found = peaks(model, feeds, lowering.settings.onnxruntime_ops)
     kept = {*lowering.out_of_range, *lowering.kept_fp32}
@@ -133,21 +139,21 @@ def _overflows(lowering: Lowering, trial: Trial) -> tuple[tuple[str, float] | No
     return ((over[0], highest[over[0]]) if over else None), over
 
 
-def _telling_samples(trial: Trial, accuracy: Accuracy) -> list[Arrays]:
+def _telling_samples(validator: Validator, accuracy: Accuracy) -> list[Arrays]:
     """The samples that came out worst, then the first ones."""
     wanted = [
         output.worst_sample
         for output in accuracy.outputs.values()
         if output.worst_sample is not None
     ]
-    samples = islice(SampleSet(trial.dataset / EVALUATION), max([RANKING_SAMPLES, *wanted]) + 1)
+    samples = islice(SampleSet(validator.dataset / EVALUATION), max([RANKING_SAMPLES, *wanted]) + 1)
     chosen = {i: s.arrays for i, s in enumerate(samples) if i < RANKING_SAMPLES or i in wanted}
     return [chosen[i] for i in dict.fromkeys([*wanted, *chosen])][:RANKING_SAMPLES]
 
 
-def _feeds(trial: Trial, accuracy: Accuracy) -> list[Arrays]:
-    batch = trial.interface.only_batch or RANKING_SAMPLES
+def _feeds(validator: Validator, accuracy: Accuracy) -> list[Arrays]:
+    batch = validator.interface.only_batch or RANKING_SAMPLES
     return [
-        join(trial.interface.inputs, rows, batch)
-        for rows in chunks(_telling_samples(trial, accuracy), batch)
+        join(validator.interface.inputs, rows, batch)
+        for rows in chunks(_telling_samples(validator, accuracy), batch)
     ]

@@ -7,17 +7,17 @@ from typing import Any
 
 from onnx import ModelProto
 
-from trtforge.config.settings import BuildSettings
 from trtforge.engine import cuda
 from trtforge.engine.build import Shapes, build, shapes_for
 from trtforge.engine.lock import gpu_lock
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
+from trtforge.engine.settings import BuildSettings
 from trtforge.graph import files
 from trtforge.isolation import isolated
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
-from trtforge.validate.trial import Trial
+from trtforge.validate.validator import Validator
 
 
 def run_once(
@@ -27,10 +27,10 @@ def run_once(
     return _with_engine(model, shapes, settings, tf32, _run, feed)
 
 
-def judge(model: ModelProto, trial: Trial, settings: BuildSettings) -> Accuracy:
-    sizes = trial.interface.batch_range(settings.batch_range, trial.batch)
-    shapes = shapes_for(trial.interface, *sizes)
-    return _with_engine(model, shapes, settings, True, _judge, trial)
+def judge(model: ModelProto, validator: Validator, settings: BuildSettings) -> Accuracy:
+    sizes = validator.interface.batch_range(settings.batch_range, validator.batch)
+    shapes = shapes_for(validator.interface, *sizes)
+    return _with_engine(model, shapes, settings, True, _judge, validator)
 
 
 def _with_engine(
@@ -54,7 +54,7 @@ def _build_and_use(
     use: Callable[..., Any],
     item: Any,
 ) -> Any:
-    with gpu_lock(cuda.bus_id(), exclusive=False):
+    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=settings.timeout_s):
         return use(
             Runner(Plan(build(file, shapes, settings, tf32), settings.target.runtime, tf32)), item
         )
@@ -64,5 +64,5 @@ def _run(runner: Runner, feed: Arrays) -> Arrays:
     return runner.run(feed, poison=0xFF)
 
 
-def _judge(runner: Runner, trial: Trial) -> Accuracy:
-    return trial.judge_engine(runner.run)
+def _judge(runner: Runner, validator: Validator) -> Accuracy:
+    return validator.judge_engine(runner.run)

@@ -2,23 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
 
 from onnx import ModelProto
 
 from trtforge.batching import Interface
-from trtforge.config.params import InputType, Recipe, Rewrite
+from trtforge.config.recipe import InputType, Recipe, Rewrite
 from trtforge.datasets.description import CalibrationInfo
-from trtforge.errors import UnsupportedError, listed
-from trtforge.graph.session import GraphError
+from trtforge.errors import GraphError, UnsupportedError, listed
+from trtforge.graph import files
 from trtforge.precision.lower import Lowered, Lowering
 from trtforge.precision.quantizers import quantized_nodes, quantized_types
 from trtforge.rewrites.apply import REWRITES, rewritten
 from trtforge.rewrites.interface import with_input_type
+from trtforge.samples import SampleSet
 
 MOST_GROUPS = 4
 
 
-class Maker:
+class GraphFromRecipe:
     """Remembers the last rewritten graph and its calibrations, which many recipes share."""
 
     def __init__(
@@ -30,29 +33,36 @@ class Maker:
     ) -> None:
         self.plain, self._support, self._input_type = plain, support, input_type
         self._growth = batch / plain.batch
-        self._proved: set[Rewrite] = set()
+        self.proved: frozenset[Rewrite] = frozenset()
+        """The rewrites that have been seen to keep the outputs."""
         self._rewrites: list[Rewrite] = []
         self._idle: list[Rewrite] = []
         self._graph = plain.source
-        self._lowerings: dict[tuple[str, str], Lowering] = {}
+        self._lowerings: dict[tuple[str, str, Path], Lowering] = {}
 
-    def make(self, recipe: Recipe) -> tuple[Lowered, Interface]:
-        lowering, interface = self.lowering(recipe), self.plain.interface
+    @cached_property
+    def interface(self) -> Interface:
+        """How every recipe's engine is called."""
+        if not self._input_type:
+            return self.plain.interface
+        return self._with_input_type(files.skeleton(self.plain.source)[0], self._input_type)[1]
+
+    def make(self, recipe: Recipe, samples: SampleSet | None = None) -> tuple[Lowered, Interface]:
+        """Scales come from `samples`, or else from all the calibration samples."""
+        lowering = self.lowering(recipe, samples)
         lowered = lowering.lower(keep_16bit=lowering.matching("keep_16bit", recipe.keep_16bit))
         if self._idle:
             lowered.notes.append(f"These rewrites changed nothing: {', '.join(self._idle)}.")
         if self._input_type:
-            pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels
-            lowered.model, interface = with_input_type(
-                lowered.model, interface, self._input_type, pixels
-            )
+            lowered.model = self._with_input_type(lowered.model, self._input_type)[0]
             lowered.notes.append(
                 f"The engine takes {self._input_type} where the model took floats."
             )
-        return lowered, interface
+        return lowered, self.interface
 
-    def lowering(self, recipe: Recipe) -> Lowering:
-        plain = self.plain
+    def lowering(self, recipe: Recipe, samples: SampleSet | None = None) -> Lowering:
+        """The lowering of the graph that the recipe's rewrites give."""
+        plain, samples = self.plain, samples or self.plain.calibration
         if recipe.rewrites != self._rewrites:
             graph, idle = plain.source, []
             for name in (name for name in REWRITES if name in recipe.rewrites):
@@ -61,7 +71,7 @@ class Maker:
                 else:
                     idle.append(name)
             self._start_from(graph, recipe.rewrites, idle)
-        key = recipe.precision, recipe.calibration or plain.settings.calibration
+        key = recipe.precision, recipe.calibration or plain.settings.calibration, samples.folder
         if key not in self._lowerings:
             kept = {"keep_fp32": plain.kept_fp32, "keep_16bit": plain.kept_16bit}
             settings = plain.settings.model_copy(
@@ -69,10 +79,11 @@ class Maker:
             )
             support = self._support.get(recipe.precision, {})
             self._lowerings[key] = Lowering(
-                self._graph, plain.interface, plain.calibration, settings, support
+                self._graph, plain.interface, samples, settings, support, like=plain
             )
         return self._lowerings[key]
 
+    @cached_property
     def applicable(self) -> list[Rewrite]:
         """The rewrites that change the graph and keep its outputs, when applied in turn."""
         graph, found = self.plain.source, list[Rewrite]()
@@ -85,12 +96,12 @@ class Maker:
         self._start_from(graph, found, [])
         return found
 
-    def groups(self, recipe: Recipe) -> list[list[str]]:
+    def groups(self, recipe: Recipe, samples: SampleSet | None = None) -> list[list[str]]:
         """Whether 8 bits pay depends on a product's shape, so like shapes go together.
 
         Nodes with no weights, and the shapes with the least work, make up the last group.
         """
-        lowering = self.lowering(recipe)
+        lowering = self.lowering(recipe, samples)
         sizes = {t.name: tuple(t.dims) for t in lowering.source.graph.initializer}
         shapes = {n.name: sizes.get(n.input[1]) for n in self._graph.graph.node if n.input[1:]}
         alike = defaultdict(list)
@@ -100,12 +111,16 @@ class Maker:
         rest = [layer for group in groups[MOST_GROUPS - 1 :] for layer in group]
         return [*groups[: MOST_GROUPS - 1], *filter(None, [rest])]
 
+    def _with_input_type(self, model: ModelProto, dtype: InputType) -> tuple[ModelProto, Interface]:
+        pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels
+        return with_input_type(model, self.plain.interface, dtype, pixels)
+
     def _start_from(self, graph: ModelProto, asked: list[Rewrite], idle: list[Rewrite]) -> None:
         self._graph, self._rewrites, self._idle, self._lowerings = graph, asked, idle, {}
 
     def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
         plain, feed = self.plain, next(self.plain.feeds())
-        libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
+        libraries, proved = plain.settings.onnxruntime_ops, name in self.proved
         try:
             new = rewritten(graph, name, feed, libraries, self._growth, proved)
         except GraphError as error:
@@ -113,5 +128,5 @@ class Maker:
         names = {node.name for node in (new or graph).graph.node}
         if lost := {*plain.kept_fp32, *plain.kept_16bit} - names:
             raise UnsupportedError(f'The rewrite "{name}" would remove {listed(sorted(lost))}.')
-        self._proved.update([name] if new else [])
+        self.proved |= {name} if new else set()
         return new

@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
-from trtforge.config.params import Recipe
+from trtforge.config.recipe import Recipe
 
 Fate = Literal["chosen", "slower", "within noise", "inaccurate", "unsupported", "out of time"]
 
 
-class Attempt(BaseModel):
+class Trial(BaseModel):
     recipe: Recipe
     fate: Fate = "slower"
     reason: str = ""
@@ -23,5 +23,7 @@ class Attempt(BaseModel):
 
 class Search(BaseModel):
     recipe: Recipe
-    attempts: list[Attempt] = []
+    trials: list[Trial] = Field([], validation_alias=AliasChoices("trials", "attempts"))
     """Empty where `params.yaml` gave the recipe."""
+    cut_short: bool = False
+    """The time ran out before every recipe worth trying was tried."""

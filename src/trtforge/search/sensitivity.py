@@ -7,18 +7,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtforge.config.params import QUANTIZED
 from trtforge.graph import edit
+from trtforge.graph.discrete_outputs import find_origins
 from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, producers
 from trtforge.graph.widen import EXACT, FLOAT, cast, widened
-from trtforge.graph.witnesses import find_witnesses
 from trtforge.precision.lower import Lowering
 from trtforge.precision.quantizers import quantized_nodes
+from trtforge.precision.sixteen_bit import HALF_TYPES
+from trtforge.precisions import QUANTIZED
 from trtforge.tensors import Arrays, is_float, relative_error
 
 GATES = "trtforge/gates"
-HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 # Up to this many layers are each tried. Past it, groups are split until the worst are found.
 TRY_ALL = 80
 RANKED = 32
@@ -32,7 +32,7 @@ class Sensitivity:
     ) -> None:
         quantizes = lowering.precision in QUANTIZED
         model = widened(lowering.quantized[0] if quantizes else lowering.unmasked[0])
-        edit.add_outputs(model, (n for w in find_witnesses(model).values() for n in w.tensors))
+        edit.add_outputs(model, (n for w in find_origins(model).values() for n in w.tensors))
         skipped = {*kept, *lowering.out_of_range}
         if quantizes:
             self.layers = _gate_quantizers(model, skipped)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from onnx import ModelProto
 
-from trtforge.config.params import ImagePreprocess, Task
+from trtforge.config.data import ImagePreprocess, Task
 from trtforge.stored import Document
 
 PROCESSOR = "processor"

@@ -9,12 +9,12 @@ import transformers
 from PIL import Image
 from transformers.utils import cached_file
 
-from trtforge.config.params import Range
-from trtforge.config.settings import ExportSettings
+from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.sources.exported import Exported, ExportInfo
 from trtforge.sources.images import export_image_model
 from trtforge.sources.kinds import hub_file
+from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import Tensors, export_checked
 
 DEFAULT_SEQUENCE = 128

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from trtforge.config.params import ImagePreprocess
-from trtforge.config.settings import ExportSettings
+from trtforge.config.data import ImagePreprocess
 from trtforge.errors import TrtforgeError, explained
 from trtforge.sources.exported import Exported, ExportInfo
+from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import Tensors, export_checked
 
 

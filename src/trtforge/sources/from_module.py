@@ -1,16 +1,16 @@
 """`module:function`: a PyTorch model made by the user's own code."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from trtforge.config.params import TorchInput
-from trtforge.config.settings import ExportSettings
+from trtforge.config.data import TorchInput
 from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.sources.exported import Exported, ExportInfo
-from trtforge.sources.torch_onnx import Tensors, export_checked, load_checkpoint, load_weights
+from trtforge.sources.settings import ExportSettings
+from trtforge.sources.torch_onnx import Axes, Tensors, export_checked, load_checkpoint, load_weights
 from trtforge.usercode import load_function
 
 
@@ -32,6 +32,7 @@ class ByName(torch.nn.Module):
 
 
 def export_module(settings: ExportSettings) -> Exported:
+    """Call the user's function, and export what it returns."""
     if not settings.inputs:
         raise TrtforgeError(
             f"the inputs of {settings.source} are not given.",
@@ -48,6 +49,11 @@ def export_module(settings: ExportSettings) -> Exported:
         )
     if settings.checkpoint:
         load_weights(module, load_checkpoint(settings.checkpoint), settings.checkpoint)
+    return export_torch(module, settings)
+
+
+def feed_maker(settings: ExportSettings) -> tuple[Callable[[int, str], Tensors], Axes]:
+    """What makes up inputs for a batch size at `min`, `opt` or `max`; and the open axes."""
     axes = {
         name: {axis: dim for axis, dim in enumerate(port.shape) if isinstance(dim, str)}
         for name, port in settings.inputs.items()
@@ -65,6 +71,12 @@ def export_module(settings: ExportSettings) -> Exported:
         }
         return {name: _example(port, sizes) for name, port in settings.inputs.items()}
 
+    return make_feed, axes
+
+
+def export_torch(module: Any, settings: ExportSettings) -> Exported:
+    """A module to ONNX. It is left on the CPU, in fp32 and in evaluation mode."""
+    make_feed, axes = feed_maker(settings)
     wrapped = ByName(module.cpu().float().eval(), list(settings.inputs))
     with (
         torch.no_grad(),

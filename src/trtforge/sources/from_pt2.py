@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from trtforge.config.settings import ExportSettings
 from trtforge.errors import TrtforgeError, explained
 from trtforge.sources.exported import Exported, ExportInfo
+from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import check_export, to_onnx
 
 

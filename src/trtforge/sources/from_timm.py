@@ -5,12 +5,12 @@ from typing import Any
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 
-from trtforge.config.params import ImagePreprocess
-from trtforge.config.settings import ExportSettings
+from trtforge.config.data import ImagePreprocess
 from trtforge.errors import explained
 from trtforge.sources.exported import Exported, ExportInfo
 from trtforge.sources.images import export_image_model
 from trtforge.sources.kinds import hub_file
+from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import load_checkpoint, load_weights
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from trtforge.config.settings import ExportSettings
 from trtforge.sources.exported import Exported, ExportInfo
+from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import Tensors, export_checked
 
 SIDES = {2: "height", 3: "width"}

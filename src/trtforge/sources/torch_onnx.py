@@ -26,18 +26,21 @@ EXPORT_BATCH = 2  # torch.export takes a size of 1 to be fixed.
 CHECK_BATCHES = (1, 3)
 
 
+def trace_options(module: Any, example: Tensors, axes: Axes) -> dict[str, Any]:
+    """The arguments with which `torch.export` keeps the named axes dynamic."""
+    shapes, args = torch.export.ShapesCollection(), tuple(example.values())
+    for name, tensor in example.items():
+        shapes[tensor] = dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO)
+    return {"args": args, "dynamic_shapes": shapes.dynamic_shapes(module, args)}
+
+
 def to_onnx(
     program: Any, example: Tensors, axes: Axes, opset: int, outputs: Sequence[str] | None = None
 ) -> ModelProto:
     """Export a module, or an ExportedProgram, with the named axes dynamic."""
     options: dict[str, Any] = {}
     if not isinstance(program, torch.export.ExportedProgram):
-        auto = torch.export.Dim.AUTO
-        shapes = torch.export.ShapesCollection()
-        for name, tensor in example.items():
-            shapes[tensor] = dict.fromkeys(axes.get(name, ()), auto)
-        options["args"] = tuple(example.values())
-        options["dynamic_shapes"] = shapes.dynamic_shapes(program, options["args"])
+        options = trace_options(program, example, axes)
     way_out = "Make `torch.export.export` accept it, or export it yourself and give the .onnx file."
     with (
         tempfile.TemporaryDirectory() as scratch,

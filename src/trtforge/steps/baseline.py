@@ -6,12 +6,19 @@ from trtforge.batching import join
 from trtforge.benchmark.history import append
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.statistics import Timing, summarize
-from trtforge.config.settings import BaselineSettings
+from trtforge.config.timing import Benchmark
+from trtforge.errors import GraphError
 from trtforge.graph import files
-from trtforge.graph.session import GraphError, Session
+from trtforge.graph.records import GraphSettings, PreparedInfo
+from trtforge.graph.session import Session
 from trtforge.graph.widen import widened
+from trtforge.logs import log
 from trtforge.samples import SampleSet
-from trtforge.steps.records import PreparedInfo
+
+
+class BaselineSettings(GraphSettings):
+    method: Benchmark = Benchmark()
+    cpu: str
 
 
 def run(
@@ -24,6 +31,7 @@ def run(
     history: Path,
     out: Path,
 ) -> None:
+    """Write the timing at one batch size, or why there is none."""
     interface = PreparedInfo.load(prepared).interface
     timing = Timing(reason=interface.refusal(batch))
     if not timing.reason:
@@ -38,4 +46,4 @@ def run(
     timing.save(out)
     append(history, f"{model} ONNX Runtime", batch, timing, f"CPU: {settings.cpu}")
     median = timing.end_to_end_ms and timing.end_to_end_ms.median
-    print(f"{median:.3f} ms per batch on the CPU." if median else "Not timed.")
+    log.info(f"{median:.3f} ms per batch on the CPU." if median else "Not timed.")

@@ -1,34 +1,54 @@
 """A lowered graph to an engine and its manifest."""
 
 import importlib
-import json
 import shutil
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from trtforge import cache
-from trtforge.config.params import allows_tf32
-from trtforge.config.settings import BuildStageSettings
+from trtforge.config.fields import Settings
 from trtforge.engine import runtime
 from trtforge.engine.build import Built, build_safely, shapes_for
 from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.engine.settings import BuildSettings
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
-from trtforge.steps.records import CHOSEN, LoweredInfo
-from trtforge.stored import digest, sha256
+from trtforge.logs import log
+from trtforge.precision.records import CHOSEN, LoweredInfo, graph_folder
+from trtforge.precisions import allows_tf32
+from trtforge.stored import sha256
 
 
-def run(stage: BuildStageSettings, model: str, batch: int, *, lowered: Path, out: Path) -> None:
-    settings, info = stage.engine, LoweredInfo.load(lowered)
-    least, most = info.interface.batch_range(settings.batch_range, batch)
-    if stage.search and not info.interface.refusal(batch):
+class BuildStageSettings(Settings):
+    engine: BuildSettings
+    fingerprint: str = ""
+    searches: dict[int, Any] = {}
+    """For a project with no search stage, that stage's settings at each batch size."""
+
+
+def run(
+    stage: BuildStageSettings,
+    model: str,
+    batch: int,
+    *,
+    lowered: Path,
+    out: Path,
+    searched: Path | None = None,
+) -> None:
+    """Write the engine, or a manifest that says why there is none."""
+    if stage.searches:
         # Imported by name, so that its code is in the cache key only of the cells that use it.
-        tune = importlib.import_module("trtforge.steps.tune")
-        tune.choose_graph(stage.search, settings, (least, most), lowered, out / CHOSEN)
-        lowered, info = out / CHOSEN, LoweredInfo.load(out / CHOSEN)
-    if info.search:
-        settings = settings.following(info.search.recipe)
-    interface = info.interface
+        first_release = importlib.import_module("trtforge.steps.first_release")
+        searched = out / CHOSEN
+        first_release.search_first(
+            stage.searches[batch], stage.fingerprint, batch, lowered, searched
+        )
+    lowered = graph_folder(searched, lowered)
+    info = LoweredInfo.load(lowered)
+    interface, recipe = info.interface, info.search.recipe if info.search else None
+    settings = stage.engine.at_level(recipe.optimization_level if recipe else None)
+    least, most = interface.batch_range(settings.batch_range, batch)
     manifest = Manifest(
         model=model,
         precision=info.precision,
@@ -36,7 +56,7 @@ def run(stage: BuildStageSettings, model: str, batch: int, *, lowered: Path, out
         interface=interface,
         batch_range=(least, most),
         shapes=shapes_for(interface, least, most),
-        recipe=info.search.recipe if info.search else None,
+        recipe=recipe,
         tf32=allows_tf32(info.precision),
         environment=runtime.environment_for(settings.target.runtime, allows_tf32(info.precision)),
         input_sha256=_checksums(lowered),
@@ -45,7 +65,7 @@ def run(stage: BuildStageSettings, model: str, batch: int, *, lowered: Path, out
     )
     if not manifest.unsupported:
         try:
-            built = _build(manifest, lowered / files.MODEL, out / ENGINE)
+            built = _build(manifest, lowered / files.MODEL, out / ENGINE, stage.fingerprint)
         except UnsupportedError as error:
             manifest.unsupported = str(error)
         else:
@@ -56,27 +76,25 @@ def run(stage: BuildStageSettings, model: str, batch: int, *, lowered: Path, out
             manifest.engine_bytes = (out / ENGINE).stat().st_size
     manifest.save(out)
     size = (manifest.engine_bytes or 0) / 2**20
-    print(manifest.unsupported or f"Built {size:.1f} MiB in {manifest.build_seconds:.1f} s.")
+    log.info(manifest.unsupported or f"Built {size:.1f} MiB in {manifest.build_seconds:.1f} s.")
 
 
 def _checksums(folder: Path) -> dict[str, str]:
     return {file.name: sha256(file) for file in sorted(folder.iterdir()) if file.is_file()}
 
 
-def _build(manifest: Manifest, graph: Path, engine: Path) -> Built:
+def _build(manifest: Manifest, graph: Path, engine: Path, fingerprint: str) -> Built:
     """A dynamic engine is built once, and the cells of its other batch sizes get its bytes."""
-    shared = manifest.batch_range[0] < manifest.batch_range[1]
-    slot = [str(Path.cwd()), manifest.model, manifest.precision]
-    plugins = [sha256(Path(plugin)) for plugin in manifest.settings.target.plugins]
-    code = _checksums(Path(runtime.__file__).parent)
-    key = digest([manifest.model_dump(mode="json"), plugins, code])
-    if shared and (stored := cache.read("dynamic engines", slot)):
-        header, serialized = stored.split(b"\n", 1)
-        if json.loads(header)["key"] == key:
+    job = (graph, manifest.shapes, manifest.settings, manifest.tf32, engine)
+    if manifest.batch_range[0] == manifest.batch_range[1]:
+        return build_safely(*job)
+    key = [manifest.model_dump(mode="json"), fingerprint]
+    with cache.turn("dynamic engine", key):
+        if stored := cache.read("dynamic engine", key):
+            header, serialized = stored.split(b"\n", 1)
             engine.write_bytes(serialized)
-            return Built.model_validate(json.loads(header)["built"])
-    built = build_safely(graph, manifest.shapes, manifest.settings, manifest.tf32, engine)
-    if shared:
-        header = json.dumps({"key": key, "built": built.model_dump()}).encode()
-        cache.write("dynamic engines", slot, header + b"\n" + engine.read_bytes())
+            return Built.model_validate_json(header)
+        built = build_safely(*job)
+        header = built.model_dump_json().encode()
+        cache.write("dynamic engine", key, header + b"\n" + engine.read_bytes())
     return built

@@ -4,17 +4,19 @@ import tempfile
 from pathlib import Path
 
 from trtforge import tensors
-from trtforge.config.settings import Target
+from trtforge.engine.lock import HANG_S
 from trtforge.engine.network import shape_inputs
+from trtforge.engine.settings import Target
 from trtforge.errors import TrtforgeError
 from trtforge.graph import files
 from trtforge.graph.normalize import normalized
+from trtforge.graph.records import CheckInfo
 from trtforge.graph.walk import declared, declared_inputs
 from trtforge.isolation import isolated
-from trtforge.steps.records import CheckInfo
 
 
 def run(target: Target, *, export: Path, out: Path) -> None:
+    """Parse the graph, and note the inputs whose values set a shape."""
     model = normalized(files.load(export / files.MODEL))[0]
     ports = declared_inputs(model)
     for name, port in (ports | {v.name: declared(v) for v in model.graph.output}).items():
@@ -34,5 +36,5 @@ def run(target: Target, *, export: Path, out: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             file = files.save(model, Path(scratch))
             del model
-            found = isolated("TensorRT's parser", shape_inputs, file, target, dims)
+            found = isolated("TensorRT's parser", shape_inputs, file, target, dims, seconds=HANG_S)
     CheckInfo(shape_inputs=found).save(out)

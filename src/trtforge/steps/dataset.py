@@ -4,19 +4,21 @@ import functools
 import tempfile
 from pathlib import Path
 
-from trtforge.config.settings import DatasetSettings
 from trtforge.datasets.labels import read_classes
 from trtforge.datasets.make import make_dataset
 from trtforge.datasets.reader import Context
+from trtforge.datasets.settings import DatasetSettings
 from trtforge.graph import edit, files
 from trtforge.graph.normalize import normalized
 from trtforge.graph.session import Session
 from trtforge.graph.walk import declared_inputs
 from trtforge.graph.widen import widened
+from trtforge.logs import log
 from trtforge.sources.exported import ExportInfo
 
 
 def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
+    """Write the sample sets, and what is known of them."""
     info = ExportInfo.load(export)
 
     @functools.cache
@@ -42,4 +44,4 @@ def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
     counts = (
         f"{made.evaluation_samples} samples to evaluate, {made.calibration_samples} to calibrate."
     )
-    print(counts, *made.notes, sep="\n")
+    log.info("\n".join([counts, *made.notes]))

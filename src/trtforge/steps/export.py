@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-from trtforge.config.settings import ExportSettings
 from trtforge.graph import files
+from trtforge.graph.conversions import name_outputs_apart
 from trtforge.graph.normalize import refuse_randomness
-from trtforge.graph.repairs import name_outputs_apart
+from trtforge.logs import log
 from trtforge.sources.export import export
 from trtforge.sources.exported import PROCESSOR
+from trtforge.sources.settings import ExportSettings
 
 
 def run(settings: ExportSettings, *, out: Path) -> None:
+    """Write the ONNX graph, with its processor and class names if it has any."""
     exported = export(settings)
     refuse_randomness(exported.model)
     exported.info.notes += name_outputs_apart(exported.model)
@@ -20,4 +22,4 @@ def run(settings: ExportSettings, *, out: Path) -> None:
         exported.processor.save_pretrained(out / PROCESSOR)
     exported.info.save(out)
     if (error := exported.info.framework_error) is not None:
-        print(f"The export matches its framework to a relative error of {error:.1e}.")
+        log.info(f"The export matches its framework to a relative error of {error:.1e}.")

@@ -2,15 +2,22 @@
 
 from pathlib import Path
 
-from trtforge.config.settings import GateSettings
+from trtforge.config.fields import Settings
+from trtforge.config.release import Gate
 from trtforge.errors import TrtforgeError
+from trtforge.logs import log
 from trtforge.report.gate import failures
 from trtforge.report.results import Results
 from trtforge.stored import sha256
 
 
+class GateSettings(Settings):
+    budgets: Gate
+
+
 def run(settings: GateSettings, *, results: Path, out: Path) -> None:
+    """Write the checksum of the report that passed."""
     if found := failures(Results.load(results), settings.budgets):
         raise TrtforgeError("the gate is closed.", *found)
     (out / "passed").write_text(sha256(results / Results.FILE) + "\n")
-    print("Every model has a passing engine at every batch size.")
+    log.info("Every model has a passing engine at every batch size.")

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from trtforge.config.settings import PackageSettings
+from trtforge.config.fields import Settings
+from trtforge.config.release import Package
 from trtforge.errors import TrtforgeError, UnsupportedError
+from trtforge.logs import log
 from trtforge.package import triton
 from trtforge.package.bundle import write_bundle
 from trtforge.report.results import Results
@@ -14,6 +16,10 @@ from trtforge.stored import sha256
 EMULATED = (
     "only emulation has checked it. Run on a GPU, or set package.allow_emulated in params.yaml."
 )
+
+
+class PackageSettings(Settings):
+    package: Package
 
 
 class ModelFolders(Protocol):
@@ -29,6 +35,7 @@ def run(
     gate: Path,
     out: Path,
 ) -> None:
+    """Write a bundle for each recommended engine that may ship."""
     report, lines, served = Results.load(results), [], set()
     if (gate / "passed").read_text().strip() != sha256(results / Results.FILE):
         raise TrtforgeError("the gate has not passed this report.", "Run `dvc repro`.")
@@ -47,4 +54,4 @@ def run(
             except UnsupportedError as error:
                 lines.append(f"{name} has no Triton model: {error}")
     (out / "contents.txt").write_text("\n".join(lines) + "\n", "utf-8")
-    print(*lines, sep="\n")
+    log.info("\n".join(lines))

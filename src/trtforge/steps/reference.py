@@ -6,18 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from trtforge.batching import Interface
-from trtforge.config.settings import GraphSettings
 from trtforge.datasets.description import EVALUATION, DatasetInfo
 from trtforge.errors import TrtforgeError
 from trtforge.graph import files
+from trtforge.graph.records import GraphSettings, PreparedInfo
 from trtforge.samples import Sample, SampleSet
 from trtforge.sources.exported import ExportInfo
-from trtforge.steps.records import PreparedInfo
 from trtforge.stored import digest, sha256
-from trtforge.validate.reference import Reference, ReferenceInfo, checked
+from trtforge.validate.records import ReferenceInfo
+from trtforge.validate.reference import Reference, checked
 
 
 def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path, out: Path) -> None:
+    """Write the outputs that every cell of this model is compared with."""
     data, exported, fitted = (
         DatasetInfo.load(dataset),
         ExportInfo.load(export),
@@ -29,7 +30,7 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
     info = ReferenceInfo(
         dataset=data,
         outputs=list(fitted.interface.outputs),
-        witnesses=reference.witnesses,
+        origins=reference.origins,
         rounding=reference.rounding,
         framework_error=exported.framework_error,
         source_sha256=digest([sha256(export / name) for name in (files.MODEL, files.WEIGHTS)]),

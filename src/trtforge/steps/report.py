@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trtforge.config.settings import ReportSettings
 from trtforge.report import junit, page, tables, terminal
-from trtforge.report.beside import Others
 from trtforge.report.collect import CellFolders, collect
+from trtforge.report.other_machines import Others
+from trtforge.report.settings import ReportSettings
 
 
 def run(
@@ -16,6 +16,7 @@ def run(
     beside: Others,
     out: Path,
 ) -> None:
+    """Write the report's files, and show its tables."""
     results = collect(settings, folders)
     tables.write_csv(results, out / "results.csv")
     tables.write_metrics(results, out / "metrics.json")

@@ -2,16 +2,25 @@
 
 from pathlib import Path
 
-from trtforge.config.params import QUANTIZED
-from trtforge.config.settings import SupportSettings
-from trtforge.engine.support import Support, probe_support
+from trtforge.config.fields import Settings
+from trtforge.engine.settings import Target
+from trtforge.precision.records import Support
+from trtforge.precisions import QUANTIZED
+
+
+class SupportSettings(Settings):
+    precision: str
+    target: Target
 
 
 def run(settings: SupportSettings, *, out: Path) -> None:
-    # Only quantising has a choice to make. For the rest, the build itself tells.
+    """Only quantising has a choice to make. For the rest, the build itself tells."""
     support = Support()
-    if settings.precision in QUANTIZED:
-        support = probe_support(settings.precision, settings.target)
-    elif settings.precision == "auto":
-        support.others = {p: probe_support(p, settings.target).operators for p in QUANTIZED}
+    if settings.precision in (*QUANTIZED, "auto"):
+        from trtforge.engine.support import probe_support
+
+        if settings.precision == "auto":
+            support.others = {p: probe_support(p, settings.target).operators for p in QUANTIZED}
+        else:
+            support = probe_support(settings.precision, settings.target)
     support.save(out)

@@ -12,7 +12,7 @@ from trtforge.validate.classes import ClassCheck
 from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.floats import FloatCheck
-from trtforge.validate.reference import ReferenceInfo
+from trtforge.validate.records import ReferenceInfo
 
 
 def compare(
@@ -28,8 +28,8 @@ def compare(
                 f'outputs: the model has no output "{name}".', nearest(name, info.outputs)
             )
     checks = {
-        name: DiscreteCheck(name, tolerance.of(name), info.witnesses[name])
-        if name in info.witnesses
+        name: DiscreteCheck(name, tolerance.of(name), info.origins[name])
+        if name in info.origins
         else FloatCheck(name, _float_limits(name, info, tolerance))
         for name in info.outputs
     }
@@ -48,7 +48,7 @@ def compare(
     for name, check in checks.items():
         accuracy.outputs[name], problems = check.finish()
         accuracy.problems += problems
-    errors = [accuracy.outputs[n].relative_error for n in info.outputs if n not in info.witnesses]
+    errors = [accuracy.outputs[n].relative_error for n in info.outputs if n not in info.origins]
     accuracy.relative_error = (
         max(filter(None, errors), default=0.0) if errors and None not in errors else None
     )

@@ -17,16 +17,16 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from pydantic import BaseModel
 
-from trtforge.config.settings import BuildSettings, Target
 from trtforge.engine import cuda, runtime
 from trtforge.engine.build import build
 from trtforge.engine.network import shape_inputs
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
-from trtforge.errors import TrtforgeError, brief
+from trtforge.engine.settings import BuildSettings, Target
+from trtforge.errors import GraphError, TrtforgeError, brief
 from trtforge.graph import edit, files
 from trtforge.graph.normalize import normalized, refuse_randomness
-from trtforge.graph.session import GraphError, Session
+from trtforge.graph.session import Session
 from trtforge.graph.walk import declared, declared_inputs
 from trtforge.graph.widen import widened
 from trtforge.isolation import isolated

@@ -7,7 +7,7 @@ import numpy as np
 from trtforge.batching import Interface, join, split
 from trtforge.config.limits import Tolerance
 from trtforge.samples import Infer
-from trtforge.tensors import Arrays, is_float, relative_error
+from trtforge.tensors import Arrays, is_float, portable, relative_error
 
 # Rows may be summed in different orders, but that costs far less than the precision does.
 SHARE_OF_TOLERANCE = 0.25
@@ -26,31 +26,50 @@ def check_consistency(
     inputs, outputs = interface.inputs, interface.outputs
     rows = [samples[index % len(samples)] for index in range(batch + 1)]
 
-    def run(chosen: Sequence[Arrays]) -> list[Arrays]:
-        return split(outputs, infer(join(inputs, chosen, batch)), batch)
+    def run(feed: Arrays) -> list[Arrays]:
+        return split(outputs, infer(feed), batch)
 
-    def differing(first: Sequence[Arrays], second: Sequence[Arrays]) -> str | None:
-        for name in outputs:
-            limits = tolerance.of(name)
-            for one, other in zip(first, second, strict=True):
-                a, b = one[name], other[name]
-                if is_float(a.dtype):
-                    allowed = min(SHARE_OF_TOLERANCE * limits.relative_error, COARSEST)
-                    if relative_error(a, b) > allowed:
-                        return name
-                elif a.shape != b.shape or np.sum(a != b) > (1 - limits.min_agreement) * a.size:
-                    return name
-        return None
-
-    first, shifted = run(rows[:-1]), run(rows[1:])
+    feed = join(inputs, rows[:-1])
+    first, shifted = run(feed), run(join(inputs, rows[1:]))
     for _ in range(repeats):
-        if name := differing(first, run(rows[:-1])):
+        if name := _differing(first, run(feed), tolerance):
             return [f'Output "{name}" changes between runs on one input, or is not wholly written.']
     if batch == 1 or not interface.separable:
         return []
-    copies = run(rows[:1])
-    if name := differing(copies, copies[:1] * batch):
+    copies = run(join(inputs, rows[:1], batch))
+    if name := _differing(copies, copies[:1] * batch, tolerance):
         return [f'Output "{name}" differs between rows that hold the same sample.']
-    if name := differing(first, [copies[0], *shifted[:-1]]):
+    if name := _differing(first, [copies[0], *shifted[:-1]], tolerance):
         return [f'Output "{name}" for a sample depends on its neighbours or its row in the batch.']
     return []
+
+
+def same_at_both_sizes(
+    infer: Infer,
+    samples: Sequence[Arrays],
+    interface: Interface,
+    sizes: tuple[int, int],
+    tolerance: Tolerance,
+) -> bool:
+    """Whether a batch of the first size gives, at both its ends, what one of the second does."""
+    inputs, outputs, (batch, other) = interface.inputs, interface.outputs, sizes
+    rows = [samples[index % len(samples)] for index in range(batch)]
+    whole = split(outputs, infer(join(inputs, rows)), batch)
+    ends = split(outputs, infer(join(inputs, [rows[0], rows[-1]], other)), other)
+    return not _differing([whole[0], whole[-1]], ends[:2], tolerance)
+
+
+def _differing(first: Sequence[Arrays], second: Sequence[Arrays], limits: Tolerance) -> str | None:
+    """The name of an output that differs by more than a change in the order of sums explains."""
+    for one, other in zip(first, second, strict=True):
+        for name in (name for name in one if name in other):
+            a, b, own = one[name], other[name], limits.of(name)
+            if a.shape == b.shape and a.tobytes() == b.tobytes():
+                continue
+            if is_float(a.dtype):
+                allowed = min(SHARE_OF_TOLERANCE * own.relative_error, COARSEST)
+                if relative_error(portable(a), portable(b)) > allowed:
+                    return name
+            elif a.shape != b.shape or np.sum(a != b) > (1 - own.min_agreement) * a.size:
+                return name
+    return None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trtforge.config.limits import Limits
-from trtforge.graph.witnesses import Witness
+from trtforge.graph.origin import Origin
 from trtforge.tensors import Array, Arrays, is_fill
 from trtforge.validate.findings import OutputAccuracy
 
@@ -18,8 +18,8 @@ def tie_margin(scores: Array, limits: Limits) -> float:
 
 
 class DiscreteCheck:
-    def __init__(self, name: str, limits: Limits, witness: Witness) -> None:
-        self.name, self.limits, self.witness = name, limits, witness
+    def __init__(self, name: str, limits: Limits, origin: Origin) -> None:
+        self.name, self.limits, self.origin = name, limits, origin
         self.matching = self.total = self.samples = 0
         self.worst = (1.0, 0)
 
@@ -38,7 +38,7 @@ class DiscreteCheck:
 
     def finish(self) -> tuple[OutputAccuracy, list[str]]:
         agreement = self.matching / self.total if self.total else 1.0
-        least = 1.0 if self.witness.kind == "exact" else self.limits.min_agreement
+        least = 1.0 if self.origin.kind == "exact" else self.limits.min_agreement
         problems = []
         if agreement < least:
             problems.append(
@@ -53,8 +53,8 @@ class DiscreteCheck:
         return OutputAccuracy(agreement=agreement), problems
 
     def _tied(self, actual: Array, expected: Array, reference: Arrays) -> Array:
-        behind = [reference[name].astype(np.float64) for name in self.witness.tensors]
-        match self.witness.kind:
+        behind = [reference[name].astype(np.float64) for name in self.origin.tensors]
+        match self.origin.kind:
             case "rounded":
                 allowed = max(1, self.limits.relative_error * np.abs(expected).max())
                 is_flag = reference[self.name].dtype == bool
@@ -64,7 +64,7 @@ class DiscreteCheck:
                 close = np.abs(left - right) <= tie_margin(np.stack([left, right]), self.limits)
                 return close.ravel() & np.isin(actual.ravel(), (0, 1))
             case "index":
-                scores, axis = behind[0], self.witness.axis
+                scores, axis = behind[0], self.origin.axis
                 shape = list(scores.shape)
                 count, shape[axis] = shape[axis], -1
                 ours, theirs = actual.reshape(shape), expected.reshape(shape)

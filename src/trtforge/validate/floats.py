@@ -3,21 +3,12 @@
 from array import array
 
 import numpy as np
-from polygraphy.comparator import (
-    Comparator,
-    CosineSimilarityCompareFunc,
-    IterationResult,
-    L2CompareFunc,
-    RunResults,
-)
-from polygraphy.logger import G_LOGGER
 
 from trtforge.config.limits import Limits
 from trtforge.tensors import Array, Arrays, is_fill
+from trtforge.validate.distance import Distance
 from trtforge.validate.findings import OutputAccuracy
 
-G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
-MEASURES = [L2CompareFunc(), CosineSimilarityCompareFunc()]
 TINY = 1e-300
 # A sample that is nearly zero is judged against this share of a typical one.
 QUIET_SAMPLE = 0.25
@@ -37,7 +28,7 @@ class FloatCheck:
         self.name, self.limits = name, limits
         self.rows = array("d")  # Per sample: error norm, norm, largest error, peak, cosine.
         self.non_finite: list[int] = []
-        self.channels = _Channels()
+        self.channels, self.distance = _Channels(), Distance()
 
     def add(self, actual: Array, reference: Arrays) -> None:
         got, want = actual.astype(np.float64), reference[self.name].astype(np.float64)
@@ -47,15 +38,16 @@ class FloatCheck:
         if broken.any():
             self.non_finite.append(len(self.rows) // 5)
         got, want = (np.atleast_1d(np.where(settled | broken, 0, side)) for side in (got, want))
-        norm, peak = float(np.linalg.norm(want)), np.abs(want).max(initial=0)
+        norm, peak = _norm(want), np.abs(want).max(initial=0)
         largest = np.abs(got - want).max(initial=0)
-        distance, cosine = _measure(got, want) if largest else (0, 1)
-        self.rows.extend([distance, norm, largest, peak, cosine])
+        cosine = np.sum(got * want) / max(_norm(got) * norm, TINY) if largest else 1
+        self.rows.extend([_norm(got - want), norm, largest, peak, cosine])
         self.channels.add(got, want)
+        self.distance.add(got, want)
 
     def finish(self) -> tuple[OutputAccuracy, list[str]]:
         distance, norm, largest, peak, cosine = np.array(self.rows).reshape(-1, 5).T
-        overall = _rms(distance) / max(_rms(norm), TINY)
+        overall = self.distance.total() / max(_norm(norm), TINY)
         samples = distance / np.maximum(norm, QUIET_SAMPLE * _rms(norm) + TINY)
         elements = largest / np.maximum(peak, QUIET_SAMPLE * _rms(peak) + TINY)
         channel, where = self.channels.worst()
@@ -103,15 +95,9 @@ class FloatCheck:
         ), problems
 
 
-def _measure(got: Array, want: Array) -> tuple[float, float]:
-    """The L2 distance and the cosine, from Polygraphy's comparator."""
-    runs = RunResults()
-    for runner, values in (("actual", got), ("reference", want)):
-        runs.append((runner, [IterationResult({"output": values}, runner_name=runner)]))
-    with np.errstate(all="ignore"):
-        results = Comparator.compare_accuracy(runs, compare_func=MEASURES)
-    l2, cosine = (result["actual", "reference"][0]["output"] for result in results)
-    return l2.l2_norm, cosine.cosine_similarity
+def _norm(values: Array) -> float:
+    # Not BLAS, whose last digits depend on how many threads it has.
+    return float(np.sqrt(np.sum(values**2)))
 
 
 def _rms(values: Array) -> float:

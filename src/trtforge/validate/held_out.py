@@ -1,27 +1,41 @@
 """Validation on the calibration samples, so that a search never sees those that judge it."""
 
 import functools
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from trtforge.batching import Interface
 from trtforge.config.limits import ERRORS, Limits, Tolerance
-from trtforge.config.settings import Goal
 from trtforge.datasets.description import CalibrationInfo, DatasetInfo
 from trtforge.graph import files
 from trtforge.samples import SampleSet
-from trtforge.validate.reference import Reference, ReferenceInfo, batch_reference, checked
-from trtforge.validate.trial import Trial
+from trtforge.validate.records import ReferenceInfo
+from trtforge.validate.reference import Reference, batch_reference, checked
+from trtforge.validate.settings import Goal
+from trtforge.validate.validator import Validator
 
 # A search stops at the first pass, which unseen samples would fail half of the time.
 MARGIN = 0.9
 
 
-def held_out_trial(
+@dataclass
+class HeldOut:
+    """Scales fit the samples that they came from best, so other samples judge them."""
+
+    all: Validator
+    for_scales: SampleSet
+    """One half of the calibration samples."""
+    unseen: Validator
+    """On the other half."""
+
+
+def hold_out(
     graph: Path, interface: Interface, calibration: Path, goal: Goal, batch: int, scratch: Path
-) -> Trial:
-    """`graph` is the prepared one. Its outputs are kept in `scratch`."""
+) -> HeldOut:
+    """`graph` is the prepared one. Samples and their reference outputs are kept in `scratch`."""
     about, samples = CalibrationInfo.load(calibration), SampleSet(calibration)
-    libraries = goal.onnxruntime_ops
+    libraries, half = goal.onnxruntime_ops, max(1, len(samples) // 2)
     reference = Reference(
         files.load(graph), interface.inputs, interface, samples.first(8), libraries
     )
@@ -39,17 +53,29 @@ def held_out_trial(
     info = ReferenceInfo(
         dataset=data,
         outputs=list(interface.outputs),
-        witnesses=reference.witnesses,
+        origins=reference.origins,
         rounding=reference.rounding,
     )
-    SampleSet(scratch / calibration.name).write(checked(reference.run(samples), info))
-    info.save(scratch)
     tolerance = Tolerance(
         default=_with_margin(goal.tolerance.default),
         outputs={name: _with_margin(own) for name, own in goal.tolerance.outputs.items()},
     )
     opener = functools.partial(batch_reference, graph, libraries)
-    return Trial(calibration.parent, scratch, interface, batch, tolerance, goal.metric, opener)
+
+    def validator(inputs: Path, outputs: Path) -> Validator:
+        info.save(outputs)
+        return Validator(inputs, outputs, interface, batch, tolerance, goal.metric, opener)
+
+    expected = SampleSet(scratch / "all" / calibration.name)
+    expected.write(checked(reference.run(samples), info))
+    for name, whole in (("inputs", samples), ("outputs", expected)):
+        SampleSet(scratch / name / calibration.name).write(islice(whole, len(samples) - half, None))
+    about.save(scratch / "scales")
+    return HeldOut(
+        validator(calibration.parent, scratch / "all"),
+        SampleSet(scratch / "scales").write(islice(samples, half)),
+        validator(scratch / "inputs", scratch / "outputs"),
+    )
 
 
 def _with_margin(limits: Limits) -> Limits:

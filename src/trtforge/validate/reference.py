@@ -2,40 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
 from onnx import ModelProto
 
 from trtforge.batching import Input, Interface, join
-from trtforge.datasets.description import DatasetInfo
-from trtforge.errors import TrtforgeError
+from trtforge.errors import GraphError, TrtforgeError
 from trtforge.graph import edit, files
+from trtforge.graph.discrete_outputs import find_origins
 from trtforge.graph.normalize import normalized
 from trtforge.graph.prepare import native_batch, outputs_at
-from trtforge.graph.session import GraphError, Session
+from trtforge.graph.session import Session
 from trtforge.graph.walk import declared
 from trtforge.graph.widen import HALVES, float_types, widened
-from trtforge.graph.witnesses import Witness, find_witnesses
 from trtforge.samples import Sample, infer_each
-from trtforge.stored import Document
 from trtforge.tensors import Arrays, is_float
-
-
-class ReferenceInfo(Document):
-    FILE: ClassVar[str] = "reference.json"
-
-    dataset: DatasetInfo
-    outputs: list[str]
-    witnesses: dict[str, Witness] = {}
-    rounding: dict[str, float] = {}
-    """For each 16-bit output, the error that its type alone adds."""
-    scores: str | None = None
-    """The output that holds class scores, where the task is classification."""
-    framework_error: float | None = None
-    source_sha256: str = ""
-    notes: list[str] = []
+from trtforge.validate.records import ReferenceInfo
 
 
 class Reference:
@@ -74,8 +57,8 @@ class Reference:
         return infer_each(self.session, samples, self.inputs, self.outputs, self.batch)
 
     def _open(self, model: ModelProto, libraries: Sequence[str], feed: Arrays) -> ModelProto:
-        self.witnesses = find_witnesses(model)
-        if behind := [name for witness in self.witnesses.values() for name in witness.tensors]:
+        self.origins = find_origins(model)
+        if behind := [name for origin in self.origins.values() for name in origin.tensors]:
             model = edit.copy(model)
             edit.add_outputs(model, behind)
         self.session = Session(model, libraries)
@@ -84,9 +67,9 @@ class Reference:
 
 
 def batch_reference(prepared: Path, libraries: Sequence[str]) -> Session:
-    """The prepared graph, which takes any batch size, with the witnesses as outputs too."""
+    """The prepared graph, which takes any batch size, with the origins as outputs too."""
     model = widened(files.load(prepared))
-    edit.add_outputs(model, (n for w in find_witnesses(model).values() for n in w.tensors))
+    edit.add_outputs(model, (n for w in find_origins(model).values() for n in w.tensors))
     return Session(model, libraries)
 
 

@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 from trtforge.datasets.description import DatasetInfo
 from trtforge.engine.manifest import Manifest
-from trtforge.precision.shares import Shares
-from trtforge.search.record import Attempt
+from trtforge.precision.records import Shares
+from trtforge.search.record import Trial
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy
 
@@ -22,6 +22,8 @@ class Validation(Document):
     status: Status
     reason: str | None = None
     validated_on: Literal["engine", "emulation"] | None = None
+    gpu: str | None = None
+    """The one that ran the engine."""
     fault: Fault | None = None
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
@@ -31,7 +33,7 @@ class Validation(Document):
     dataset: DatasetInfo
     model_notes: list[str] = []
     notes: list[str] = []
-    attempts: list[Attempt] = []
+    trials: list[Trial] = []
     source_sha256: str = ""
 
 

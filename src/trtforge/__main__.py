@@ -1,0 +1,6 @@
+"""`python -m trtforge`."""
+
+from trtforge.cli.main import main
+
+if __name__ == "__main__":
+    main()

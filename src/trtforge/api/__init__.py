@@ -1,0 +1,1 @@
+"""`trtforge.optimize`: the pipeline in one call."""

@@ -1,0 +1,72 @@
+"""Every timing of one engine, with the GPU to itself."""
+
+import time
+from pathlib import Path
+
+from trtforge.batching import join
+from trtforge.benchmark.conditions import watching
+from trtforge.benchmark.gpu import time_on_gpu
+from trtforge.benchmark.host import time_calls
+from trtforge.benchmark.profile import profile_layers
+from trtforge.benchmark.statistics import Timing, summarize
+from trtforge.benchmark.streams import sweep_streams
+from trtforge.benchmark.trace import TIMES
+from trtforge.config.timing import Benchmark
+from trtforge.engine import cuda
+from trtforge.engine.engine import Engine, open_runner
+from trtforge.engine.gpu_work import expected_gpu, on_gpu
+from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.manifest import Manifest
+from trtforge.engine.settings import Gpu
+from trtforge.samples import SampleSet
+
+END_TO_END_SHARE = 1 / 3
+
+
+def time_engine(
+    engine: Path, samples: Path, batch: int, method: Benchmark, gpu: Gpu, out: Path
+) -> Timing:
+    """Load the engine in a process of its own, and time it on a batch of real samples."""
+    using = Manifest.load(engine).settings.target.runtime
+    return on_gpu(using, _measure, engine, samples, batch, method, gpu, out)
+
+
+def _measure(
+    engine: Path, samples: Path, batch: int, method: Benchmark, gpu: Gpu, out: Path
+) -> Timing:
+    manifest, name = Manifest.load(engine), expected_gpu(gpu)
+    interface = manifest.interface
+    feed = interface.typed(join(interface.inputs, SampleSet(samples).first(batch), batch))
+    shorter = method.model_copy(update={"duration_s": method.duration_s * END_TO_END_SHARE})
+    each_run_s = method.warmup_ms / 1000 + method.duration_s + method.iterations
+    seconds = HANG_S + each_run_s * (2 + len(method.streams))
+    # From before the load, because another job's memory would count as ours.
+    with gpu_lock(cuda.bus_id(), exclusive=True, seconds=seconds):
+        free, started = cuda.free_bytes(), time.perf_counter()
+        runner = open_runner(engine, manifest)
+        runner.run(feed)
+        load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
+        served = Engine(runner, manifest)
+        with watching(cuda.bus_id()) as conditions:
+            trace = time_on_gpu([runner], method)
+        end_to_end = time_calls(lambda: served.run(feed), shorter)
+        layers = profile_layers(runner, feed)
+        streams = sweep_streams(runner, feed, batch, method)
+    runner.plan.keep_kernels()
+    if method.export_times:
+        trace.export(out / TIMES)
+    latency, warnings = summarize(trace.gpu_ms), trace.warnings() + conditions.warnings()
+    if not runner.uses_graph:
+        warnings.append("The engine cannot be captured as a CUDA graph, and was timed without one.")
+    return Timing(
+        gpu=name,
+        latency_ms=latency,
+        end_to_end_ms=summarize(end_to_end),
+        samples_per_second=batch * latency.iterations / trace.seconds,
+        device_memory_bytes=max(used, runner.device_bytes),
+        load_seconds=load_seconds,
+        streams=streams,
+        conditions=conditions,
+        layers=layers,
+        warnings=warnings,
+    )

@@ -1,0 +1,37 @@
+"""A precision's default limits, with the user's budgets on top."""
+
+from trtforge.config.fields import Fraction, NotNegative, Positive, Section
+from trtforge.config.limits import Limits
+from trtforge.precisions import PRECISIONS
+
+# A sample, channel or element that is half wrong is wrong at any precision.
+HALF_WRONG = 0.5
+
+
+class Budget(Section):
+    """How far an output may be from the reference. An unset limit is inherited."""
+
+    relative_error: Positive | None = None
+    worst_sample_error: Positive | None = None
+    worst_channel_error: Positive | None = None
+    worst_element_error: Positive | None = None
+    min_cosine: Fraction | None = None
+    min_agreement: Fraction | None = None
+    max_top1_drop: NotNegative | None = None
+    max_top5_drop: NotNegative | None = None
+    max_metric_drop: NotNegative | None = None
+
+
+def limits_for(precision: str, *budgets: Budget) -> Limits:
+    """A later budget overrides an earlier one."""
+    error, agreement = PRECISIONS[precision].relative_error, PRECISIONS[precision].min_agreement
+    given = {k: v for b in budgets for k, v in b.model_dump(exclude_none=True).items()}
+    error = given.setdefault("relative_error", error)
+    ceiling = max(HALF_WRONG, error)
+    derived = {
+        "worst_sample_error": min(4 * error, ceiling),
+        "worst_channel_error": min(10 * error, ceiling),
+        "worst_element_error": min(10 * error, ceiling),
+        "min_agreement": agreement,
+    }
+    return Limits(**(derived | given))

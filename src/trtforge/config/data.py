@@ -1,0 +1,47 @@
+"""The parameters that describe a model's inputs and its data."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from trtforge.config.fields import AnyCase, Count, Numbers, Positive, Section, as_list
+
+MAX_SAMPLES = 1_000_000
+Task = Literal["classification", "embedding", "other"]
+
+
+class Range(Section):
+    min: Count
+    opt: Count
+    max: Count
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.min <= self.opt <= self.max:
+            raise ValueError("min, opt and max must not decrease")
+        return self
+
+
+class ImagePreprocess(Section):
+    """Resize, crop, then `(pixel * scale - mean) / std`."""
+
+    resize: Annotated[Literal["crop", "stretch"], AnyCase] = "crop"
+    crop_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], AnyCase] = (
+        "bilinear"
+    )
+    channels: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
+    scale: Positive = 1 / 255
+    mean: Numbers = [0.0]
+    std: Annotated[list[Positive], BeforeValidator(as_list)] = [1.0]
+
+
+class TorchInput(Section):
+    shape: list[Count | str]
+    dtype: Literal["float32", "int64", "int32", "uint8", "bool"] = "float32"
+
+
+class Dataset(Section):
+    calibration_samples: Annotated[int, Field(gt=0, le=10_000)] = 64
+    evaluation_samples: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] | None = None
+    seed: Annotated[int, Field(ge=0)] = 0

@@ -1,0 +1,50 @@
+"""Recipes, and the parameters of the search for one."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from trtforge.config.fields import AnyCase, Names, Positive, Section, distinct
+from trtforge.errors import nearest
+from trtforge.precisions import QUANTIZED, SIXTEEN_BIT
+
+Rewrite = Literal[
+    "layernorm", "gelu", "tanh", "attention", "tokens", "patches", "stem", "channels", "shortcuts",
+    "split", "projections",
+]  # fmt: skip
+Calibration = Literal["max", "entropy"]
+InputType = Literal["float16", "uint8"]
+
+
+def _one_of(*names: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f'"{name}" cannot be used here. {nearest(name, names)}')
+        return name
+
+    return AfterValidator(check)
+
+
+class Recipe(Section):
+    """One way to make an engine: what `auto` searches for."""
+
+    precision: Annotated[str, _one_of("tf32", *SIXTEEN_BIT, *QUANTIZED), AnyCase] = "fp16"
+    rewrites: list[Annotated[Rewrite, AnyCase]] = []
+    calibration: Annotated[Calibration, AnyCase] | None = None
+    keep_16bit: Names = []
+    optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
+
+    def __str__(self) -> str:
+        """As it is written in `params.yaml`."""
+        given = self.model_dump(exclude_defaults=True)
+        return json.dumps({"precision": self.precision} | given, ensure_ascii=False)
+
+
+class Auto(Section):
+    seconds: Positive = 150
+    precisions: Annotated[
+        list[Annotated[str, _one_of(*SIXTEEN_BIT, *QUANTIZED), AnyCase]],
+        Field(min_length=1),
+        AfterValidator(distinct),
+    ] = ["fp16", "bf16", "fp8", "int8"]

@@ -1,0 +1,18 @@
+"""What the reading of data may know of the parameters."""
+
+from trtforge.config.data import Dataset, ImagePreprocess, Range, Task
+from trtforge.graph.records import GraphSettings
+
+
+class DatasetSettings(GraphSettings):
+    data: str
+    calibration_data: str | None = None
+    labels: str | None = None
+    classes: str | list[str] | None = None
+    preprocess: ImagePreprocess | None = None
+    tokenizer: str | None = None
+    shapes: dict[str, Range] = {}
+    batch_axis: dict[str, int] = {}
+    task: Task | None = None
+    has_metric: bool = False
+    sampling: Dataset = Dataset()

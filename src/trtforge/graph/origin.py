@@ -1,0 +1,12 @@
+"""Where an integer or boolean output comes from, which says when a mismatch is a tie."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Origin(BaseModel):
+    kind: Literal["index", "comparison", "rounded", "exact", "opaque"]
+    """`exact` depends on no float at all, and `opaque` on floats in a way we do not follow."""
+    tensors: list[str] = []
+    axis: int = 0

@@ -1,0 +1,53 @@
+"""What a runtime can build, and what a lowered graph holds."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import BaseModel
+
+from trtforge.batching import Interface
+from trtforge.search.record import Search
+from trtforge.stored import Document
+
+CHOSEN = "graph"  # Where a project with no search stage keeps the graph of an `auto` engine.
+
+
+class Support(Document):
+    """Per operator: `full`, `weights` (quantised weights with 16-bit activations) or `none`."""
+
+    FILE: ClassVar[str] = "support.json"
+
+    operators: dict[str, str] = {}
+    others: dict[str, dict[str, str]] = {}
+    """For `auto`, the same for each quantised precision."""
+
+
+class Shares(BaseModel):
+    multiply_adds: dict[str, float] = {}
+    weights: dict[str, float] = {}
+    products: dict[str, str] = {}
+    """The type that each node multiplies in."""
+    nodes: dict[str, int] = {}
+    """How many nodes, casts aside, give a result of each type."""
+
+    def has(self, precision: str) -> bool:
+        if self.multiply_adds or self.weights:
+            return precision in self.multiply_adds or precision in self.weights
+        return precision in self.nodes
+
+
+class LoweredInfo(Document):
+    FILE: ClassVar[str] = "lowered.json"
+
+    precision: str
+    interface: Interface
+    shares: Shares = Shares()
+    notes: list[str] = []
+    unsupported: str | None = None
+    search: Search | None = None
+
+
+def graph_folder(*folders: Path | None) -> Path:
+    """The first of these that holds a lowered graph. For `auto`, that is the search's."""
+    given = [folder for folder in folders if folder]
+    return next((folder for folder in given if (folder / LoweredInfo.FILE).exists()), given[-1])

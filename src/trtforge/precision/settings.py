@@ -1,0 +1,13 @@
+"""What lowering may know of the parameters."""
+
+from trtforge.config.recipe import Calibration
+from trtforge.graph.records import GraphSettings
+from trtforge.validate.settings import Goal
+
+
+class LowerSettings(GraphSettings):
+    precision: str
+    calibration: Calibration = "max"
+    repair: Goal | None = None
+    keep_fp32: list[str] = []
+    keep_16bit: list[str] = []

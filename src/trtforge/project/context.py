@@ -1,0 +1,79 @@
+"""What a stage's declaration may look at to make its key."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trtforge.config.budgets import Budget, limits_for
+from trtforge.config.limits import Tolerance
+from trtforge.config.params import Model, Params
+from trtforge.engine.settings import Machine, Target
+from trtforge.inputs import existing_file
+from trtforge.project.checksums import Checksums
+from trtforge.project.stage import Place
+from trtforge.project.user_code import code_checksums
+
+
+@dataclass
+class Context:
+    params: Params
+    machine: Machine
+    checksums: Checksums
+    at: Place
+    earlier_keys: dict[str, Any]
+    """Those of the stages declared before this one, by file."""
+
+    @property
+    def model(self) -> Model:
+        """This cell's block of `params.yaml`."""
+        return self.params.models[self.at.model]
+
+    @property
+    def precision(self) -> str:
+        """In lower case, however the user spelled it."""
+        return self.at.precision.lower()
+
+    @property
+    def operators(self) -> dict[str, str]:
+        """The checksums of the model's ONNX Runtime libraries."""
+        return self.files(self.model.onnxruntime_ops, "an operator library")
+
+    @property
+    def plugins(self) -> dict[str, str]:
+        """The checksums of the model's TensorRT plugins."""
+        return self.files(self.model.plugins, "a plugin library")
+
+    @property
+    def graph(self) -> dict[str, Any]:
+        """The settings of any stage that runs the graph in ONNX Runtime."""
+        return {"onnxruntime_ops": list(self.operators)}
+
+    @property
+    def target(self) -> Target:
+        """What the model's engines are built with."""
+        return self.machine.target(list(self.plugins))
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """The limits for this model at this precision."""
+        shared, own = self._budgets(), self.model.outputs
+        return Tolerance(
+            default=limits_for(self.precision, *shared),
+            outputs={name: limits_for(self.precision, *shared, each) for name, each in own.items()},
+        )
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether any of those limits is the user's."""
+        return any(each != Budget() for each in (*self._budgets(), *self.model.outputs.values()))
+
+    def files(self, names: Iterable[str | None], what: str) -> dict[str, str]:
+        """The checksums of files that the user names as `what`."""
+        return self.checksums.of(existing_file(name, what) for name in names if name)
+
+    def code(self, reference: str | None) -> dict[str, str]:
+        """The checksums of all that a `module:function` of the user's rests on."""
+        return code_checksums(reference, self.model.depends_on, self.checksums) if reference else {}
+
+    def _budgets(self) -> tuple[Budget, Budget]:
+        return self.params.validation.tolerances.get(self.precision, Budget()), self.model.accuracy

@@ -1,0 +1,205 @@
+"""The stages that make, validate and time each engine."""
+
+from typing import TYPE_CHECKING, Any
+
+from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED
+from trtforge.project.declared.models import CALIBRATION, DATASET, EVALUATION, PREPARE, REFERENCE
+from trtforge.project.layout import HISTORY, MODELS, RESULTS
+from trtforge.project.stage import BATCH, GRAPH_LIBRARIES, MODEL, PRECISION, Key, Needs, Stage
+
+if TYPE_CHECKING:
+    from trtforge.project.context import Context
+
+CELL = (MODEL, PRECISION, BATCH)
+SEARCH_LIBRARIES = (*GRAPH_LIBRARIES, "nvidia-modelopt", "polygraphy")
+MODELOPT = ("modelopt.onnx.quantization",)
+
+
+def _support_key(context: "Context") -> Key:
+    target = context.machine.target()
+    return Key({"precision": context.precision, "target": target}, uses_gpu=bool(target.gpu))
+
+
+SUPPORT = Stage(
+    "support",
+    "Find what this TensorRT builds at one precision.",
+    over=(PRECISION,),
+    folder=MODELS / "support",
+    key=_support_key,
+    needs=Needs.GPU,
+    seconds=1,
+)
+
+
+def _goal(context: "Context") -> tuple[dict[str, Any], dict[str, str]]:
+    """What a search has to meet, and the files that judging it reads."""
+    # A user's metric finds its truth by the samples' names, which it knows only for `data`.
+    metric = None if context.model.calibration_data else context.model.metric
+    goal = context.graph | {"tolerance": context.tolerance, "metric": metric}
+    return goal, context.operators | context.code(metric)
+
+
+def lower_settings(context: "Context") -> dict[str, Any]:
+    """Each precision gets only the keys that bear on it."""
+    settings, precision = context.graph | {"precision": context.precision}, context.precision
+    if precision not in FULL_WIDTH:
+        settings["keep_fp32"] = context.model.keep_fp32
+    if precision in (*QUANTIZED, "auto"):
+        settings["keep_16bit"] = context.model.keep_16bit
+        settings["calibration"] = context.params.lower.calibration
+    return settings
+
+
+def _lower_key(context: "Context") -> Key | None:
+    if context.precision == "auto":
+        return None
+    settings, repair = lower_settings(context), context.params.lower.repair
+    if context.precision in QUANTIZED and (context.has_budget if repair is None else repair):
+        settings["repair"], files = _goal(context)
+        return Key(settings, SEARCH_LIBRARIES, files, ["trtforge.search.repair"])
+    calibrator = ["nvidia-modelopt"] if context.precision in CALIBRATED else []
+    return Key(settings, [*GRAPH_LIBRARIES, *calibrator], context.operators)
+
+
+LOWER = Stage(
+    "lower",
+    "Lower the graph to one precision.",
+    over=(MODEL, PRECISION),
+    reads={"prepared": PREPARE, "calibration": CALIBRATION, "support": SUPPORT},
+    folder=MODELS / "lowered",
+    key=_lower_key,
+    copies=10,
+    seconds=8,
+    heavy_imports=lambda params, at: MODELOPT if at.precision.lower() in CALIBRATED else (),
+)
+
+
+def _engine_settings(context: "Context") -> dict[str, Any]:
+    build, sizes = context.params.build, context.params.batch_sizes
+    return {
+        "target": context.target,
+        "batch_range": (min(sizes), max(sizes)) if build.profile == "dynamic" else None,
+        **build.model_dump(include={"optimization_level", "workspace_mib", "timeout_s"}),
+    }
+
+
+def _search_key(context: "Context") -> Key | None:
+    if context.precision != "auto":
+        return None
+    engine, model = _engine_settings(context), context.model
+    settings: dict[str, Any] = {"lower": lower_settings(context), "build": engine}
+    settings["input_type"] = model.input_type
+    batch = engine["batch_range"][1] if engine["batch_range"] else context.at.batch
+    if batch in model.recipes:  # With nothing to search for, any machine can do it.
+        return Key(settings | {"pinned": model.recipes[batch]}, SEARCH_LIBRARIES, context.operators)
+    settings["goal"], files = _goal(context)
+    settings |= {"auto": context.params.auto, "gpu": context.machine.gpu}
+    files, gpu, dynamic = (
+        files | context.plugins,
+        bool(settings["gpu"]),
+        bool(engine["batch_range"]),
+    )
+    return Key(settings, SEARCH_LIBRARIES, files, uses_gpu=gpu, shares_work=dynamic)
+
+
+SEARCH = Stage(
+    "search",
+    "For auto, find the fastest recipe that is accurate. For other precisions it is idle.",
+    over=CELL,
+    reads={"prepared": PREPARE, "calibration": CALIBRATION, "support": SUPPORT},
+    folder=MODELS / "search",
+    key=_search_key,
+    needs=Needs.GPU_ALONE,
+    cores=16,
+    copies=10,
+    seconds=60,
+)
+
+
+def _build_key(context: "Context") -> Key:
+    engine = _engine_settings(context)
+    return Key(
+        {"engine": engine},
+        ["polygraphy", "onnx"],
+        context.plugins,
+        uses_gpu=bool(context.target.gpu),
+        shares_work=bool(engine["batch_range"]),
+    )
+
+
+BUILD = Stage(
+    "build",
+    "Build one engine.",
+    over=CELL,
+    reads={"lowered": LOWER, "searched": SEARCH},
+    folder=MODELS / "engines",
+    key=_build_key,
+    key_over=(MODEL, PRECISION),
+    needs=Needs.GPU,
+)
+
+
+def _validate_key(context: "Context") -> Key:
+    gpu, metric = context.machine.gpu, context.model.metric
+    settings = context.graph | {"tolerance": context.tolerance, "metric": metric, "gpu": gpu}
+    settings["always_emulate"] = context.params.validation.always_emulate
+    files = context.operators | context.code(metric)
+    return Key(
+        settings, ["polygraphy", "onnxruntime"], files, uses_gpu=bool(gpu), shares_work=not gpu
+    )
+
+
+VALIDATE = Stage(
+    "validate",
+    "Compare one engine with the reference.",
+    over=CELL,
+    reads={
+        "dataset": DATASET,
+        "prepared": PREPARE,
+        "reference": REFERENCE,
+        "lowered": LOWER,
+        "searched": SEARCH,
+        "engine": BUILD,
+    },
+    folder=RESULTS / "validation",
+    key=_validate_key,
+    key_over=(MODEL, PRECISION),
+    needs=Needs.GPU,
+    seconds=6,
+)
+
+BENCHMARK = Stage(
+    "benchmark",
+    "Time one engine.",
+    over=CELL,
+    reads={"samples": EVALUATION, "engine": BUILD},
+    folder=RESULTS / "timing",
+    key=lambda c: Key(
+        {"method": c.params.benchmark, "gpu": c.machine.gpu}, uses_gpu=bool(c.machine.gpu)
+    ),
+    key_over=(),
+    arguments=lambda settings: {"history": HISTORY},
+    needs=Needs.GPU_ALONE,
+    after=[VALIDATE],  # Which compiles the kernels, and need not have the GPU to itself for that.
+    seconds=6,
+)
+
+
+def _baseline_key(context: "Context") -> Key:
+    method = context.params.benchmark.model_dump(include={"warmup_ms", "duration_s", "iterations"})
+    settings = context.graph | {"method": method, "cpu": context.machine.cpu}
+    return Key(settings, GRAPH_LIBRARIES, context.operators)
+
+
+BASELINE = Stage(
+    "baseline",
+    "Time the model in ONNX Runtime on the CPU.",
+    over=(MODEL, BATCH),
+    reads={"samples": EVALUATION, "prepared": PREPARE},
+    folder=RESULTS / "baseline",
+    key=_baseline_key,
+    key_over=(MODEL,),
+    arguments=lambda settings: {"history": HISTORY},
+    needs=Needs.CPU_ALONE,
+    seconds=4,
+)

@@ -1,0 +1,142 @@
+"""The stages that run once for each model."""
+
+from typing import TYPE_CHECKING
+
+from trtforge.datasets import kinds as data_kinds
+from trtforge.errors import TrtforgeError
+from trtforge.inputs import existing
+from trtforge.project.layout import MODELS
+from trtforge.project.stage import GRAPH_LIBRARIES, MODEL, Key, Needs, Place, Stage
+from trtforge.sources import kinds as sources
+
+if TYPE_CHECKING:
+    from trtforge.config.params import Params
+    from trtforge.project.context import Context
+
+FRAMEWORKS = {"timm": ("timm",), "hf": ("transformers",), "keras": ("keras",)}
+DECODERS = {"photos": ("scikit-image", "pillow"), "images": ("pillow",), "random": ("numpy",)}
+# Keys that only some kinds of source have a use for.
+ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
+DATA_KEYS = {
+    "data", "calibration_data", "labels", "classes", "preprocess", "tokenizer", "shapes",
+    "batch_axis", "task",
+}  # fmt: skip
+
+
+def _export_key(context: "Context") -> Key:
+    model, kind = context.model, sources.kind_of(context.model.source)
+    for key, kinds in ONLY_FOR.items():
+        if getattr(model, key) and kind not in kinds:
+            raise TrtforgeError(
+                f"`{key}` does not apply to the source {model.source}.", "Remove it."
+            )
+    if model.input_type and "auto" not in map(str.lower, context.params.precisions):
+        raise TrtforgeError(
+            "`input_type` applies only to the precision auto.", "Add auto to `precisions`."
+        )
+    files = context.checksums.of(sources.source_files(model.source))
+    if kind == "onnx":
+        return Key({"source": model.source}, GRAPH_LIBRARIES, files)
+    files |= context.files([model.checkpoint], "the checkpoint")
+    on_hub = kind in ("timm", "hf") and not files
+    settings = {
+        "source": model.source,
+        "revision": sources.hub_file(model.source, model.revision).parent.name if on_hub else None,
+        "checkpoint": model.checkpoint,
+        "inputs": model.inputs,
+        "shapes": {k: span for k, span in model.shapes.items() if (kind, k) != ("hf", "sequence")},
+        "opset": context.params.export.opset,
+    }
+    libraries = (*GRAPH_LIBRARIES, "torch", "onnxscript", *FRAMEWORKS.get(kind, ()))
+    return Key(
+        settings, libraries, files | context.code(model.source if kind == "module" else None)
+    )
+
+
+def _exporter(params: "Params", at: Place) -> tuple[str, ...]:
+    kind = sources.kind_of(params.models[at.model].source)
+    # Keras chooses its backend as it is imported, and that is for the stage to set.
+    if kind in ("onnx", "keras"):
+        return ()
+    return (f"trtforge.sources.from_{kind}", "torch.onnx._internal.exporter._compat")
+
+
+EXPORT = Stage(
+    "export",
+    "Export a model to ONNX.",
+    over=(MODEL,),
+    folder=MODELS / "export",
+    key=_export_key,
+    seconds=15,
+    heavy_imports=_exporter,
+)
+
+CHECK = Stage(
+    "check",
+    "Check that TensorRT can import the model.",
+    over=(MODEL,),
+    reads={"export": EXPORT},
+    folder=MODELS / "check",
+    key=lambda c: Key(c.target, GRAPH_LIBRARIES, c.plugins, uses_gpu=bool(c.target.gpu)),
+    needs=Needs.GPU,
+)
+
+
+def _dataset_key(context: "Context") -> Key:
+    model, files, libraries = context.model, context.operators, list[str]()
+    for data in filter(None, [model.data, model.calibration_data]):
+        kind = data_kinds.kind_of(data)
+        libraries += DECODERS.get(kind, ())
+        if kind == "loader":
+            files |= context.code(data)
+        elif data not in data_kinds.GENERATED:
+            files |= context.checksums.of([existing(data, "the data")])
+    if model.labels != "none":
+        files |= context.files([model.labels], "the labels")
+    if isinstance(model.classes, str):
+        files |= context.files([model.classes], "the list of classes")
+    if model.tokenizer:
+        source = f"hf:{model.tokenizer.removeprefix('hf:')}"
+        local = context.checksums.of(sources.source_files(source))
+        files |= local or {source: sources.hub_file(source, None).parent.name}
+    if model.tokenizer or model.source.startswith("hf:"):
+        libraries.append("transformers")
+    settings = model.model_dump(include=DATA_KEYS) | context.graph
+    settings |= {"has_metric": bool(model.metric), "sampling": context.params.dataset}
+    return Key(settings, libraries, files)
+
+
+DATASET = Stage(
+    "dataset",
+    "Turn the data into calibration and evaluation samples.",
+    over=(MODEL,),
+    reads={"export": EXPORT},
+    also_reads=[CHECK],
+    folder=MODELS / "dataset",
+    key=_dataset_key,
+)
+CALIBRATION, EVALUATION = DATASET / "calibration", DATASET / "evaluation"
+
+
+def _graph_key(context: "Context") -> Key:
+    return Key(context.graph, GRAPH_LIBRARIES, context.operators)
+
+
+PREPARE = Stage(
+    "prepare",
+    "Convert the graph to a form that TensorRT takes, and find its batch axes.",
+    over=(MODEL,),
+    reads={"export": EXPORT, "check": CHECK, "calibration": CALIBRATION},
+    folder=MODELS / "prepared",
+    key=_graph_key,
+    copies=8,
+)
+
+REFERENCE = Stage(
+    "reference",
+    "Compute the outputs that engines are compared with.",
+    over=(MODEL,),
+    reads={"export": EXPORT, "dataset": DATASET, "prepared": PREPARE},
+    folder=MODELS / "reference",
+    key=_graph_key,
+)

@@ -1,0 +1,88 @@
+"""The stages that run once, on the results of all the others."""
+
+from typing import TYPE_CHECKING, Any
+
+from trtforge.project.layout import MODELS, PACKAGE, REPORT_FILES, REPORTS, RESULTS
+from trtforge.project.stage import Key, Needs, Stage
+
+if TYPE_CHECKING:
+    from trtforge.project.context import Context
+
+REPORTED = ("trtforge", "polygraphy", "nvidia-modelopt", "onnx", "onnxruntime", "torch")
+
+
+def _report_key(context: "Context") -> Key:
+    from pydantic_core import to_jsonable_python
+
+    from trtforge.project.revisions import stored_results
+    from trtforge.project.versions import versions
+    from trtforge.stored import digest
+
+    params = context.params
+    others = {name: digest(stored_results(name).model_dump_json()) for name in params.report.beside}
+    # The package is withdrawn with the report, so its settings count too.
+    own = [params.batch_sizes, params.report, params.gate, params.package, others]
+    settings = {
+        "models": list(params.models),
+        "precisions": params.precisions,
+        "batch_sizes": params.batch_sizes,
+        "machine": context.machine,
+        "method": params.benchmark,
+        "budgets": params.gate,
+        "report": params.report,
+        "versions": versions(REPORTED),
+        "inputs_digest": digest([to_jsonable_python(own), context.earlier_keys]),
+    }
+    return Key(settings, code=["report/templates/*"])
+
+
+def _report_arguments(settings: Any) -> dict[str, Any]:
+    from trtforge.project import Cell, lineage, revisions
+
+    lineage.check(settings)
+    others = [(name, revisions.stored_results(name)) for name in settings.report.beside]
+    return {"folders": Cell, "beside": others}
+
+
+REPORT = Stage(
+    "report",
+    "Write the report.",
+    over=(),
+    also_reads=[RESULTS],
+    folder=REPORTS,
+    files=REPORT_FILES,
+    key=_report_key,
+    arguments=_report_arguments,
+    needs=Needs.PROJECT,
+    seconds=2,
+)
+
+GATE = Stage(
+    "gate",
+    "Fail unless there is an engine to ship.",
+    over=(),
+    reads={"results": REPORT},
+    folder=MODELS / "gate",
+    key=lambda context: Key({"budgets": context.params.gate}),
+    needs=Needs.PROJECT,
+    seconds=0.5,
+)
+
+
+def _package_arguments(settings: Any) -> dict[str, Any]:
+    from trtforge.project import Cell
+
+    return {"folders": Cell}
+
+
+BUNDLE = Stage(
+    "package",
+    "Bundle the recommended engines.",
+    over=(),
+    reads={"results": REPORT, "gate": GATE},
+    folder=PACKAGE,
+    key=lambda context: Key({"package": context.params.package}, code=["package/triton_model.py"]),
+    arguments=_package_arguments,
+    needs=Needs.PROJECT,
+    seconds=1,
+)

@@ -1,0 +1,59 @@
+"""The files that a Python module imports, found without running it."""
+
+import ast
+import functools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def imported_files(module: str, root: Path, installed: bool = False) -> list[Path]:
+    """A module's file under `root`, and the files there that it imports, however indirectly.
+
+    Beside an installed package lies every other, so then only its own files count.
+    """
+    found: set[Path] = set()
+    seen, pending = set(), [module]
+    while pending:
+        name = pending.pop()
+        foreign = installed and name.split(".")[0] != module.split(".")[0]
+        if name in seen or not name or foreign:
+            continue
+        seen.add(name)
+        stem = root.joinpath(*name.split("."))
+        for file in (stem.with_suffix(".py"), stem / "__init__.py"):
+            if file.is_file():
+                found.add(file)
+                # trtforge's own top level only offers its public names, lazily.
+                pending += (
+                    _imports(file.read_bytes(), file.relative_to(root))
+                    if name != "trtforge"
+                    else []
+                )
+        pending.append(name.rpartition(".")[0])
+    return sorted(found)
+
+
+@functools.cache
+def _imports(source: bytes, file: Path) -> list[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except SyntaxError:  # The stage that imports it reports this.
+        return []
+    names = []
+    for node in _statements(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = file.parts[: -node.level] if node.level else ()
+            base = [*package, *filter(None, [node.module])]
+            names += [".".join([*base, alias.name]) for alias in node.names]
+    return names
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements(child)

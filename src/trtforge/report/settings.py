@@ -1,0 +1,19 @@
+"""What the report may know of the parameters."""
+
+from trtforge.config.fields import Settings
+from trtforge.config.release import Gate, Report
+from trtforge.config.timing import Benchmark
+from trtforge.engine.settings import Machine
+
+
+class ReportSettings(Settings):
+    models: list[str]
+    precisions: list[str]
+    batch_sizes: list[int]
+    machine: Machine
+    method: Benchmark
+    budgets: Gate
+    report: Report
+    versions: dict[str, str]
+    inputs_digest: str
+    """The checksum of every other stage's key, by which a stale report is known."""

@@ -1,0 +1,21 @@
+"""How many cores and how much memory this process may use."""
+
+import os
+
+import psutil
+
+CORES = "TRTFORGE_CORES"
+
+
+def cores() -> int:
+    """Those that `trtforge run` gave this stage, or else all, within a container's limit."""
+    from dask.system import CPU_COUNT
+
+    return int(os.environ.get(CORES) or CPU_COUNT)
+
+
+def free_memory() -> int:
+    """In bytes, within a container's limit."""
+    from distributed.system import MEMORY_LIMIT
+
+    return min(MEMORY_LIMIT, psutil.virtual_memory().available)

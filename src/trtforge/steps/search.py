@@ -1,0 +1,147 @@
+"""The search for the fastest accurate recipe at one batch size, and the graph that it gives."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from trtforge import cache, resources
+from trtforge.config.fields import Settings
+from trtforge.config.recipe import Auto, InputType, Recipe
+from trtforge.engine.build import shapes_for
+from trtforge.engine.settings import BuildSettings, Gpu
+from trtforge.errors import UnsupportedError
+from trtforge.graph import files
+from trtforge.inputs import files_under
+from trtforge.logs import log
+from trtforge.precision.lower import open_lowering
+from trtforge.precision.records import LoweredInfo, Support
+from trtforge.precision.settings import LowerSettings
+from trtforge.search.auto import search
+from trtforge.search.recipes import GraphFromRecipe
+from trtforge.search.record import Search
+from trtforge.search.trials import Workshop, parallel_trials
+from trtforge.stored import sha256
+from trtforge.validate.held_out import hold_out
+from trtforge.validate.settings import Goal
+
+UNMEASURED = (
+    "The search could not measure, because there is no GPU. This is the first recipe that builds "
+    "and is accurate in emulation, and not the fastest."
+)
+NONE_ACCURATE = (
+    "No recipe was accurate on the calibration samples. This is the closest that builds."
+)
+WIDEST = 16
+# What one trial holds, on the host and on the GPU: this much, and so many times the weights.
+TRIAL_BYTES = 2**30
+HOST_COPIES, GPU_COPIES = 10, 2
+
+
+class SearchSettings(Settings):
+    lower: LowerSettings
+    build: BuildSettings
+    input_type: InputType | None = None
+    pinned: Recipe | None = None
+    """From `params.yaml`. With one, nothing is searched for, and the rest are unset."""
+    goal: Goal | None = None
+    auto: Auto = Auto()
+    gpu: Gpu | None = None
+    fingerprint: str = ""
+
+
+def run(
+    settings: SearchSettings,
+    batch: int,
+    *,
+    prepared: Path,
+    calibration: Path,
+    support: Path,
+    out: Path,
+) -> None:
+    """Write what the lower stage writes for any other precision."""
+    plain = open_lowering(settings.lower, prepared, calibration, support)
+    info = LoweredInfo(precision="auto", interface=plain.interface)
+    if refusal := plain.interface.refusal(batch):
+        info.unsupported = refusal
+        return info.save(out)
+    sizes = plain.interface.batch_range(settings.build.batch_range, batch)
+    graphs = GraphFromRecipe(plain, Support.load(support).others, settings.input_type, sizes[1])
+    if settings.pinned:
+        info.search = Search(recipe=settings.pinned)
+        notes = [f"The recipe is from params.yaml: {settings.pinned}"]
+    else:
+        info.search = _shared_search(settings, graphs, batch, sizes, prepared)
+        notes = _notes(info.search, settings)
+    try:
+        made, info.interface = graphs.make(info.search.recipe)
+    except UnsupportedError as error:
+        info.unsupported = str(error)
+    else:
+        files.save(made.model, out)
+        info.shares, info.notes = made.shares, [*notes, *made.notes]
+    info.save(out)
+    log.info(info.unsupported or "\n".join(notes))
+
+
+def _notes(found: Search, settings: SearchSettings) -> list[str]:
+    notes = []
+    if all(trial.fate != "chosen" for trial in found.trials):
+        notes.append(NONE_ACCURATE)
+    elif not settings.gpu:
+        notes.append(UNMEASURED)
+    if found.cut_short:
+        tried = sum(trial.fate != "out of time" for trial in found.trials)
+        notes.append(
+            f"The search was cut short after {tried} trials, by auto.seconds: "
+            f"{settings.auto.seconds:g}. A longer one may find a faster recipe."
+        )
+    return [*notes, f"The recipe is {found.recipe}"]
+
+
+def _shared_search(
+    settings: SearchSettings,
+    graphs: GraphFromRecipe,
+    batch: int,
+    sizes: tuple[int, int],
+    prepared: Path,
+) -> Search:
+    """The cells of a dynamic engine share one search. One that asks twice is being forced."""
+    if sizes[0] == sizes[1]:
+        return _search(settings, graphs, sizes, prepared)
+    read = [*files_under(prepared), *files_under(graphs.plain.calibration.folder)]
+    key = [settings.model_dump(mode="json"), list(map(sha256, read))]
+    with cache.turn("search", key):
+        stored = json.loads(cache.read("search", key) or "{}")
+        if batch in stored.get("served", [batch]):
+            found = _search(settings, graphs, sizes, prepared)
+            stored = {"served": [], "search": found.model_dump(mode="json")}
+        stored["served"].append(batch)
+        cache.write("search", key, json.dumps(stored).encode())
+    return Search.model_validate(stored["search"])
+
+
+def _search(
+    settings: SearchSettings, graphs: GraphFromRecipe, sizes: tuple[int, int], prepared: Path
+) -> Search:
+    plain, graph = graphs.plain, prepared / files.MODEL
+    assert settings.goal is not None
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, interface = Path(folder), plain.interface
+        held_out = hold_out(
+            graph, interface, plain.calibration.folder, settings.goal, sizes[1], scratch
+        )
+        log.debug("Measured %d tensors, for every trial to use.", len(plain.peaks))
+        shapes, timed = shapes_for(interface, *sizes), settings.gpu is not None
+        workshop = Workshop(graphs, held_out, shapes, settings.build, timed, scratch)
+        with parallel_trials(workshop, _width(settings.gpu, prepared / files.WEIGHTS)) as trials:
+            return search(trials, settings.auto.precisions, settings.auto.seconds)
+
+
+def _width(gpu: Gpu | None, weights: Path) -> int:
+    """How many trials the cores and both memories allow at once."""
+    if gpu is None:
+        return 1
+    size = weights.stat().st_size
+    on_host = resources.free_memory() // (TRIAL_BYTES + HOST_COPIES * size)
+    on_gpu = gpu.memory_mib * 2**20 // (TRIAL_BYTES + GPU_COPIES * size)
+    return max(1, min(WIDEST, resources.cores(), on_host, on_gpu))

@@ -1,0 +1,28 @@
+"""The part of validation that runs on the GPU."""
+
+from pathlib import Path
+
+from trtforge.engine import cuda
+from trtforge.engine.engine import open_runner
+from trtforge.engine.gpu_work import expected_gpu, on_gpu
+from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.manifest import Manifest
+from trtforge.engine.settings import Gpu
+from trtforge.validate.validator import Recording, Validator
+
+
+def record_engine(
+    validator: Validator, engine: Path, gpu: Gpu, folder: Path
+) -> tuple[Recording, str]:
+    """An engine's outputs for every sample, and the name of the GPU that gave them."""
+    using = Manifest.load(engine).settings.target.runtime
+    return on_gpu(using, _record, validator, engine, gpu, folder)
+
+
+def _record(validator: Validator, engine: Path, gpu: Gpu, folder: Path) -> tuple[Recording, str]:
+    name, seconds = expected_gpu(gpu), HANG_S + len(validator.samples)
+    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=seconds):
+        runner = open_runner(engine, Manifest.load(engine))
+        recording = validator.record_engine(runner.run, folder)
+        runner.plan.keep_kernels()
+    return recording, name

@@ -1,0 +1,7 @@
+"""Check params.yaml, and write the cache key of every other stage."""
+
+from trtforge.project import Cell, probe
+
+
+def main(cell: Cell) -> None:
+    probe.run(cell)

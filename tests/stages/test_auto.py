@@ -1,0 +1,121 @@
+"""auto, repair and int4 through the stages, with real builds."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from conftest import no_gpu_reason
+from graphs import convnet, graph, mlp, normal
+from PIL import Image
+
+from trtforge import TrtforgeError
+from trtforge.config.recipe import Recipe
+from trtforge.precision.lower import open_lowering
+from trtforge.precision.records import Support
+from trtforge.project import Cell
+from trtforge.search.recipes import GraphFromRecipe
+
+ENGINE = "engines/net/auto/4"
+
+
+def test_auto_reports_its_trials_and_says_if_it_could_not_measure(project):
+    project.configure(precisions=["auto"], auto={"seconds": 20}).give(mlp(), x=normal(40, 16))
+    row = project.run()["auto", 4]
+    assert row["status"] == "passed"
+    assert [t["recipe"] for t in row["trials"] if t["fate"] == "chosen"] == [row["recipe"]]
+    assert any("could not measure" in note for note in row["notes"]) == bool(no_gpu_reason())
+    assert "What the search tried" in (project.folder / "reports/report.html").read_text()
+
+
+def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project):
+    recipe = {"precision": "bf16", "rewrites": ["gelu", "channels"], "optimization_level": 1}
+    project.configure(precisions=["auto"]).give(convnet(), image=normal(20, 3, 8, 8))
+    row = project.model(recipes={4: recipe}, accuracy={"relative_error": 1e-4}).run()["auto", 4]
+    assert (row["status"], row["trials"], row["multiply_add_share"]) == ("failed", [], {"bf16": 1})
+    assert project.read(f"{ENGINE}/manifest.json")["settings"]["optimization_level"] == 1
+    assert "These rewrites changed nothing: gelu." in row["notes"]
+    assert "Remove the recipe" in (project.folder / "reports/report.md").read_text()
+
+
+def test_a_search_that_finds_nothing_accurate_says_so(project):
+    project.configure(precisions=["auto"], auto={"precisions": ["fp16"]})
+    project.give(mlp(), x=normal(40, 16)).model(accuracy={"relative_error": 1e-9})
+    assert project.run()["auto", 4]["status"] == "failed"
+    text = (project.folder / "reports/report.md").read_text()
+    assert "No recipe was accurate" in text
+    assert "No recipe met the budget" in text
+    assert "is accurate" not in text
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_a_narrower_input_is_opt_in_and_validated(project, dtype):
+    for number in range(12):
+        pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype="u1")
+        Image.fromarray(pixels).save(project.folder / f"data/{number}.png")
+    how = {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.4], "channels": "bgr"}
+    project.give(convnet()).model(data="data", preprocess=how, input_type=dtype, recipes={4: {}})
+    with pytest.raises(TrtforgeError, match="applies only to the precision auto"):
+        project.run()
+    rows = project.configure(precisions=["fp16", "auto"]).run()
+    assert rows["auto", 4]["accuracy"]["relative_error"] < 2e-3
+    for folder, expected in ((ENGINE, dtype), ("engines/net/fp16/4", "float32")):
+        inputs = project.read(f"{folder}/manifest.json")["interface"]["inputs"]
+        assert inputs["image"]["dtype"] == expected
+
+
+def test_layers_are_grouped_by_shape_under_names_that_a_recipe_can_keep(project):
+    """Only a timed search asks for groups, so they are asked for here."""
+    model = graph(
+        """(float[batch, 64] x) => (float[batch, 32] y) {
+            first = MatMul(x, w1) bent = Tanh(first) y = MatMul(bent, w2) }""",
+        w1=normal(64, 64, scale=0.12),
+        w2=normal(64, 32, scale=0.12),
+    )
+    project.configure(precisions=["auto"]).give(model, x=normal(40, 64)).until("reference")
+    project.stage("support", "", "auto")
+    with contextlib.chdir(project.folder):
+        cell, recipe = Cell("net", "auto", 4), Recipe(precision="int8")
+        prepared, calibration, support = cell.prepared, cell.calibration, cell.support
+        plain = open_lowering(cell.settings("search").lower, prepared, calibration, support)
+        maker = GraphFromRecipe(plain, Support.load(support).others, None, 4)
+        most, least = maker.groups(recipe)
+        shares = maker.make(Recipe(precision="int8", keep_16bit=least))[0].shares
+    assert (most, least) == (["first_node"], ["y_node"])
+    assert shares.multiply_adds["int8"] == pytest.approx(2 / 3, abs=1e-3)
+
+
+def test_repair_keeps_the_one_sensitive_layer(project):
+    """One channel that no weight reads stretches the second product's range."""
+    second, offset = normal(64, 64, seed=2, scale=0.12), np.zeros(64, "f")
+    second[0], offset[0] = 0, 300
+    model = graph(
+        """(float[batch, 8, 64] x) => (float[batch, 8, 64] y) {
+            first = MatMul(x, w1) bent = Tanh(first) spiked = Add(bent, offset)
+            second = MatMul(spiked, w2) again = Tanh(second) y = MatMul(again, w3) }""",
+        w1=normal(64, 64, seed=1, scale=0.12),
+        w2=second,
+        w3=normal(64, 64, seed=3, scale=0.12),
+        offset=offset,
+    )
+    project.configure(precisions=["int8"]).give(model, x=normal(64, 8, 64))
+    assert project.run()["int8", 4]["status"] == "failed"
+    row = project.model(accuracy={"relative_error": 0.05}).run()["int8", 4]
+    assert row["status"] == "passed"
+    assert row["multiply_add_share"]["int8"] == pytest.approx(2 / 3, abs=1e-3)
+    assert any('at 16 bits "second_node".' in note for note in row["notes"])
+
+
+@pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, w)"])
+def test_int4_holds_the_weights_and_does_not_claim_the_arithmetic(project, product):
+    weight = normal(*((48, 192) if "Gemm" in product else (192, 48)))
+    model = graph(f"(float[batch, 192] x) => (float[batch, 48] y) {{ y = {product} }}", w=weight)
+    project.configure(precisions=["int4"], lower={"repair": False}).give(model, x=normal(24, 192))
+    row = project.model(accuracy={"relative_error": 0.15}).run()["int4", 4]
+    assert (row["status"], row["multiply_add_share"]) == ("passed", {"fp16": 1})
+    assert row["weight_share"]["int4"] > 0.95
+    assert row["accuracy"]["relative_error"] > 0.05
+
+
+def test_int4_with_no_product_that_fits_is_unsupported(project):
+    row = project.configure(precisions=["int4"]).give(mlp(), x=normal(20, 16)).run()["int4", 4]
+    assert (row["status"], row["engine"]) == ("unsupported", None)

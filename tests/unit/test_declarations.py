@@ -1,0 +1,84 @@
+"""What follows from the declared stages."""
+
+import contextlib
+import importlib
+import inspect
+
+import pytest
+from projects import ROOT
+
+from trtforge.config.params import Params
+from trtforge.project.declared import PIPELINE
+from trtforge.project.first_release import FIRST_RELEASE
+from trtforge.project.generated import departures, generated_files, is_unedited, project_pipeline
+from trtforge.project.keys import LIBRARY, code_files
+from trtforge.run.jobs import plan
+
+FIRST = ROOT / "tests/data/schema1"
+
+
+def test_the_committed_files_are_the_generated_ones():
+    committed = [ROOT / "dvc.yaml", *ROOT.glob("stages/*.py")]
+    texts = {file.relative_to(ROOT): file.read_text() for file in committed}
+    assert texts == generated_files(), "run `make generate`"
+
+
+def test_an_edit_is_told_from_what_any_release_wrote():
+    first = [file.read_text() for file in (FIRST / "dvc.yaml", *FIRST.glob("stages/*.py"))]
+    for text in (*first, *generated_files().values()):
+        assert is_unedited(text)
+        assert not is_unedited(f"# mine\n{text}")
+        assert not is_unedited(f"{text}# mine\n")
+
+
+def test_the_first_release_is_declared_as_its_dvc_yaml_has_it():
+    with contextlib.chdir(FIRST):
+        assert project_pipeline() is FIRST_RELEASE
+        assert departures(FIRST_RELEASE) == ([], [])
+
+
+@pytest.mark.parametrize("name", PIPELINE)
+def test_a_stage_takes_what_it_is_declared_to_read(name):
+    stage = PIPELINE[name]
+    asked = inspect.signature(importlib.import_module(stage.module).run).parameters
+    assert {*stage.reads, "out"} <= set(asked)
+
+
+@pytest.mark.parametrize("name", PIPELINE)
+def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
+    files = {str(file.relative_to(LIBRARY)) for file in code_files(PIPELINE[name])}
+    assert {file for file in files if file.startswith("steps/")} == {
+        "steps/__init__.py",
+        f"steps/{name}.py",
+    }
+    assert not [f for f in files if f.startswith(("config/params", "project/", "run/", "cli/"))]
+
+
+@pytest.mark.parametrize(
+    ("module", "stages"),
+    [
+        ("search/auto.py", {"search"}),
+        ("rewrites/attention.py", {"search"}),
+        ("precision/sixteen_bit.py", {"lower", "search"}),
+        ("validate/floats.py", {"validate", "search"}),
+        ("benchmark/gpu.py", {"benchmark", "search"}),
+        ("datasets/tables.py", {"dataset"}),
+        ("sources/from_timm.py", {"export"}),
+        ("report/charts.py", {"report"}),
+    ],
+)
+def test_a_module_is_in_the_keys_of_just_the_stages_that_run_it(module, stages):
+    assert {name for name, s in PIPELINE.items() if LIBRARY / module in code_files(s)} == stages
+
+
+def test_jobs_wait_for_what_they_read():
+    models = {name: {"source": "a.onnx", "data": "a.npz"} for name in ("a", "b")}
+    params = Params.model_validate(
+        {"models": models, "precisions": ["fp16"], "batch_sizes": [1, 8]}
+    )
+    waits = {job.name: {each.name for each in job.waits_for} for job in plan(PIPELINE, params)}
+    assert waits["export@a"] == set()
+    assert waits["lower@b-fp16"] == {"prepare@b", "dataset@b", "support@fp16"}
+    assert waits["benchmark@a-fp16-8"] == {"dataset@a", "build@a-fp16-8", "validate@a-fp16-8"}
+    assert {name.split("@")[0] for name in waits["report"]} == {"validate", "benchmark", "baseline"}
+    assert (len(waits["report"]), waits["package"]) == (12, {"report", "gate"})
