@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,43 @@ class HangError(CrashError):
     """The time limit ended the process."""
 
 
+class Isolated(Future[T]):
+    """A call in a new process. With `quiet`, what native code prints there is dropped."""
+
+    def __init__(
+        self,
+        what: str,
+        function: Callable[..., T],
+        *args: Any,
+        seconds: float | None = None,
+        quiet: bool = True,
+    ) -> None:
+        super().__init__()
+        self._what, self._seconds = what, seconds
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed when the process ends
+        # pebble's type hints call it `mp_context`, which pebble itself ignores.
+        options: dict[str, Any] = {"context": _process_context(), "timeout": seconds}
+        start = pebble.concurrent.process(name=THREAD, daemon=False, **options)(_child)
+        self._call = start(os.getpid(), self._log.name if quiet else None, function, args)
+        self._call.add_done_callback(self._settle)
+
+    def stop(self) -> None:
+        """End the process, if it is still there."""
+        self._call.cancel()
+
+    def _settle(self, call: Future[Any]) -> None:
+        try:
+            raised, value = call.result()
+        except TimeoutError:
+            raised, value = True, HangError(f"{self._what} did not finish in {self._seconds:g} s.")
+        except pebble.ProcessExpired as death:
+            raised, value = True, _death(self._what, death.exitcode or 0, Path(self._log.name))
+        except BaseException as error:
+            raised, value = True, error
+        self._log.close()
+        (self.set_exception if raised else self.set_result)(value)
+
+
 def isolated(
     what: str,
     function: Callable[..., T],
@@ -38,26 +76,15 @@ def isolated(
     seconds: float | None = None,
     quiet: bool = True,
 ) -> T:
-    """Call `function(*args)` in a new process. With `quiet`, what native code prints is dropped."""
-    with tempfile.NamedTemporaryFile() as log:
-        start = pebble.concurrent.process(
-            name=THREAD, daemon=False, timeout=seconds, mp_context=process_context()
-        )(_child)
-        future = start(os.getpid(), log.name if quiet else None, function, args)
-        try:
-            raised, value = future.result()
-        except TimeoutError:
-            raise HangError(f"{what} did not finish in {seconds:g} s.") from None
-        except pebble.ProcessExpired as death:
-            raise _death(what, death.exitcode or 0, Path(log.name)) from None
-        finally:
-            future.cancel()
-    if raised:
-        raise value
-    return value
+    """Call `function(*args)` in a new process, and wait for it."""
+    call = Isolated(what, function, *args, seconds=seconds, quiet=quiet)
+    try:
+        return call.result()
+    finally:
+        call.stop()
 
 
-def process_context() -> Any:
+def _process_context() -> Any:
     """Forking keeps the imports, and is safe unless there are other threads or CUDA is in use."""
     threads = [thread for thread in threading.enumerate() if thread.name != THREAD]
     return multiprocessing.get_context("spawn" if threads[1:] or _has_opened_a_gpu() else "fork")

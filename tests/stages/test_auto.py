@@ -10,10 +10,14 @@ from PIL import Image
 
 from trtforge import TrtforgeError
 from trtforge.config.recipe import Recipe
+from trtforge.engine.build import shapes_for
+from trtforge.graph import files
 from trtforge.precision.lower import open_lowering
 from trtforge.precision.records import Support
 from trtforge.project import Cell
 from trtforge.search.recipes import GraphFromRecipe
+from trtforge.search.trials import ParallelTrials, Workshop
+from trtforge.validate.held_out import hold_out
 
 ENGINE = "engines/net/auto/4"
 
@@ -119,3 +123,32 @@ def test_int4_holds_the_weights_and_does_not_claim_the_arithmetic(project, produ
 def test_int4_with_no_product_that_fits_is_unsupported(project):
     row = project.configure(precisions=["int4"]).give(mlp(), x=normal(20, 16)).run()["int4", 4]
     assert (row["status"], row["engine"]) == ("unsupported", None)
+
+
+def test_trials_run_side_by_side_and_one_that_overruns_is_cut_off(project):
+    project.configure(precisions=["auto"]).give(mlp(), x=normal(40, 16)).until("support")
+    with contextlib.chdir(project.folder):
+        cell = Cell("net", "auto", 4)
+        settings = cell.settings("search")
+        plain = open_lowering(settings.lower, cell.prepared, cell.calibration, cell.support)
+        graphs = GraphFromRecipe(plain, Support.load(cell.support).others, None, 4)
+        graph_file, scratch = cell.prepared / files.MODEL, project.folder / "scratch"
+        held_out = hold_out(
+            graph_file, plain.interface, cell.calibration, settings.goal, 4, scratch
+        )
+        shapes = shapes_for(plain.interface, 4, 4)
+        trials = ParallelTrials(
+            Workshop(graphs, held_out, shapes, settings.build, False, scratch), 3
+        )
+        limits = {"fp16": None, "int8": None, "fp8": 0.01}
+        started = [trials.start(Recipe(precision=name), limit) for name, limit in limits.items()]
+        fates = [each.result().fate for each in started]
+    assert (fates[0], fates[1] in ("slower", "inaccurate"), fates[2]) == (
+        "slower",
+        True,
+        "out of time",
+    )
+    calibrating, judging = (
+        {s.name for s in each} for each in (held_out.for_scales, held_out.unseen.samples)
+    )
+    assert (len(calibrating), len(judging), calibrating & judging) == (5, 5, set())

@@ -35,7 +35,7 @@ class Table:
     def ms(self, recipe):
         return 10 - sum(self.gains.get(part, 0) for part in self.parts(recipe))
 
-    def start(self, recipe):
+    def start(self, recipe, seconds):
         future = Future()
         future.set_result(self.trial(recipe).model_copy(update={"seconds": 10}))
         return future
@@ -154,6 +154,6 @@ def test_trials_run_side_by_side_and_no_more_than_the_width():
         return table.trial(recipe)
 
     with ThreadPoolExecutor(32) as pool:
-        table.start = lambda recipe: pool.submit(slowly, recipe)
+        table.start = lambda recipe, seconds: pool.submit(slowly, recipe)
         assert "attention" in table.search().recipe.rewrites
     assert max(counts) == 4

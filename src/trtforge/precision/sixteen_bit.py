@@ -18,7 +18,19 @@ from trtforge.graph.widen import FLOAT, cast
 HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 BF16_OPSET = 22  # The first in which convolutions and pools take it.
 # ONNX allows these in 16 bits, and TensorRT does not.
-ONLY_FP32 = {"Celu", "NonMaxSuppression", "Range", "Upsample"}
+NEVER = {"Celu", "MeanVarianceNormalization", "NonMaxSuppression", "Range", "Upsample"}
+ONLY_FP32 = {
+    "fp16": NEVER,
+    "bf16": {
+        *NEVER,
+        "ConvTranspose",
+        "GlobalLpPool",
+        "GRU",
+        "HardSwish",
+        "LpNormalization",
+        "Mish",
+    },
+}
 FP32_INPUTS = {"Resize": {1, 2}}
 QUANTIZERS = {"DequantizeLinear", "QuantizeLinear"}
 
@@ -78,7 +90,8 @@ class _Converter:
     def _lowerable(self, node: NodeProto) -> tuple[list[int], list[int]]:
         """Which of a node's inputs go to 16 bits, and which of its outputs then do."""
         untyped = any(name and not self.types.get(name) for name in (*node.input, *node.output))
-        if untyped or not is_standard(node) or subgraphs(node) or node.op_type in ONLY_FP32:
+        refused = node.op_type in ONLY_FP32[self.precision]
+        if untyped or refused or not is_standard(node) or subgraphs(node):
             return [], []
         schema = defs.get_schema(node.op_type, self.opset)
         half = f"tensor({TensorProto.DataType.Name(self.half).lower()})"

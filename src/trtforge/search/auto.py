@@ -32,8 +32,11 @@ class Trials(Protocol):
     def timed(self) -> bool:
         """Whether there is a GPU to time them on."""
 
-    def start(self, recipe: Recipe) -> "Future[Trial]":
-        """Build, validate and time. An accurate one has the fate `slower` until it wins."""
+    def start(self, recipe: Recipe, seconds: float | None) -> "Future[Trial]":
+        """Build, validate and time, or give up after `seconds`.
+
+        An accurate one has the fate `slower` until it wins.
+        """
 
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
         """For each recipe, its time in every round. None if they cannot run side by side."""
@@ -62,8 +65,10 @@ def search(
     plain = [Recipe(precision=precision) for precision in (*halves, "tf32", *quantized)]
     if trials.timed and trials.width > 1 and halves:
         # The first is nearly always accurate, so idle cores go on as if it were.
-        run.start_early(plain[: len(halves)])
-        run.start_early(run.first_wave(plain[0], halves, quantized))
+        run.start_early(plain[: len(halves)], overruns=len(halves))
+        run.start_early(run.first_wave(plain[0], halves, quantized), overruns=1)
+        # The rewrites one by one show the way if all of them together do not build.
+        run.start_early(run.neighbours(plain[0], halves))
     for recipe in plain:
         if run.best is None:
             run.try_all([recipe])
@@ -87,20 +92,20 @@ class _Run:
         self.best: Trial | None = None
         self.cut_short = False
 
-    def start_early(self, recipes: Iterable[Recipe]) -> None:
-        for recipe in recipes:
+    def start_early(self, recipes: Iterable[Recipe], overruns: int = 0) -> None:
+        for number, recipe in enumerate(recipes):
             if str(recipe) not in self.started and len(self._running()) < self.trials.width:
-                self.started[str(recipe)] = self.trials.start(recipe)
+                self._start(recipe, may_overrun=number < overruns)
 
     def try_all(self, recipes: Sequence[Recipe], overruns: int = 0) -> list[Trial]:
-        """The first `overruns` start while any time is left, and others only if they can end."""
+        """The first `overruns` start while any time is left, and are never cut off."""
         for number, recipe in enumerate(recipes):
             if str(recipe) in self.started or str(recipe) in self.tried:
                 continue
             while len(running := self._running()) >= self.trials.width:
                 wait(running, return_when=FIRST_COMPLETED)
             if self.best is None or self._has_time(for_a_whole_trial=number >= overruns):
-                self.started[str(recipe)] = self.trials.start(recipe)
+                self._start(recipe, may_overrun=self.best is None or number < overruns)
             else:
                 self.tried[str(recipe)] = Trial(recipe=recipe, fate="out of time")
                 self.cut_short = True
@@ -117,11 +122,13 @@ class _Run:
         """All the rewrites together usually gain most, so the climb starts from there."""
         rewritten = _changed(plain, rewrites=self.trials.rewrites())
         in_8_bits = [_changed(rewritten, precision=precision) for precision in quantized]
-        return [rewritten, *self._neighbours(rewritten, halves), *in_8_bits]
+        return [rewritten, *self.neighbours(rewritten, halves), *in_8_bits]
 
     def improve(self, plain: Recipe, halves: Sequence[str], quantized: Sequence[str]) -> None:
+        # 8-bit trials take far longer, so the climb goes on while they run.
         wave = self.first_wave(plain, halves, quantized)
-        centre, *others = self.try_all(wave, overruns=1)
+        centre, *others = self.try_all(wave[: len(wave) - len(quantized)], overruns=1)
+        self.try_all([each for each in self.neighbours(plain, halves) if str(each) in self.started])
         while (leader := self._fastest(lambda precision: precision not in QUANTIZED)) is not centre:
             gains = [
                 each.recipe
@@ -132,12 +139,12 @@ class _Run:
             together = [_combined(centre.recipe, gains, self.trials.rewrites())] if gains else []
             self.try_all(together)
             centre = self._fastest(lambda precision: precision not in QUANTIZED)
-            others = self.try_all(self._neighbours(centre.recipe, halves))
+            others = self.try_all(self.neighbours(centre.recipe, halves))
         around = "fp16" if "fp16" in halves else leader.recipe.precision
         for precision in quantized:
             self._quantize(_changed(leader.recipe, precision=precision), around)
 
-    def _neighbours(self, recipe: Recipe, halves: Sequence[str]) -> list[Recipe]:
+    def neighbours(self, recipe: Recipe, halves: Sequence[str]) -> list[Recipe]:
         order = self.trials.rewrites()
         toggled = ({*recipe.rewrites} ^ {name} for name in reversed(order))
         return [
@@ -187,6 +194,10 @@ class _Run:
             best = each if _beaten(best, each) else best
         return best
 
+    def _start(self, recipe: Recipe, may_overrun: bool) -> None:
+        seconds = None if may_overrun else max(self.deadline - self.clock(), 0.01)
+        self.started[str(recipe)] = self.trials.start(recipe, seconds)
+
     def _running(self) -> list["Future[Trial]"]:
         return [future for future in self.started.values() if not future.done()]
 
@@ -199,6 +210,7 @@ class _Run:
             trial = self.tried[name] = self.started[name].result()
             timing = f"{trial.latency_ms:.3f} ms" if trial.latency_ms else "accurate"
             log.info(f"Tried {name}: {timing if trial.fate == 'slower' else trial.fate}.")
+            self.cut_short |= trial.fate == "out of time"
             if trial.fate == "slower":
                 self.best = self._fastest(lambda precision: True)
         return self.tried[name]

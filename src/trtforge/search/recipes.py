@@ -33,7 +33,7 @@ class GraphFromRecipe:
     ) -> None:
         self.plain, self._support, self._input_type = plain, support, input_type
         self._growth = batch / plain.batch
-        self.proved: frozenset[Rewrite] = frozenset()
+        self._proved: frozenset[Rewrite] = frozenset()
         """The rewrites that have been seen to keep the outputs."""
         self._rewrites: list[Rewrite] = []
         self._idle: list[Rewrite] = []
@@ -120,7 +120,7 @@ class GraphFromRecipe:
 
     def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
         plain, feed = self.plain, next(self.plain.feeds())
-        libraries, proved = plain.settings.onnxruntime_ops, name in self.proved
+        libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
         try:
             new = rewritten(graph, name, feed, libraries, self._growth, proved)
         except GraphError as error:
@@ -128,5 +128,5 @@ class GraphFromRecipe:
         names = {node.name for node in (new or graph).graph.node}
         if lost := {*plain.kept_fp32, *plain.kept_16bit} - names:
             raise UnsupportedError(f'The rewrite "{name}" would remove {listed(sorted(lost))}.')
-        self.proved |= {name} if new else set()
+        self._proved |= {name} if new else set()
         return new

@@ -2,14 +2,11 @@
 
 import dataclasses
 import functools
-import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from trtforge.benchmark.gpu import time_in_turns, time_on_gpu
@@ -22,9 +19,9 @@ from trtforge.engine.lock import HANG_S, gpu_lock
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
 from trtforge.engine.settings import BuildSettings, Target
-from trtforge.errors import ExhaustedError, GraphError, UnsupportedError
+from trtforge.errors import GraphError, UnsupportedError
 from trtforge.graph import files
-from trtforge.isolation import die_with_parent, process_context
+from trtforge.isolation import CrashError, HangError, Isolated
 from trtforge.precision.emulate import emulator
 from trtforge.precisions import CALIBRATED
 from trtforge.search import repair
@@ -43,7 +40,7 @@ SETBACKS = (UnsupportedError, GraphError)
 
 @dataclasses.dataclass
 class Workshop:
-    """All that one trial needs. Each process of a search has its own copy."""
+    """All that one trial needs."""
 
     graphs: GraphFromRecipe
     held_out: HeldOut
@@ -94,19 +91,41 @@ class Workshop:
 class ParallelTrials:
     """Each recipe is lowered and built in a process of its own. Only timings take turns."""
 
-    def __init__(self, workshop: Workshop, pool: ProcessPoolExecutor, width: int) -> None:
-        self._workshop, self._pool = workshop, pool
+    def __init__(self, workshop: Workshop, width: int) -> None:
+        self._workshop, self._calls = workshop, list[Isolated[Trial]]()
         self.width, self.timed = width, workshop.timed
 
-    def start(self, recipe: Recipe) -> "Future[Trial]":
-        return self._pool.submit(_try_recipe, recipe, self._workshop.graphs.proved)
+    def close(self) -> None:
+        """End the trials that are still running."""
+        for call in self._calls:
+            call.stop()
+
+    def start(self, recipe: Recipe, seconds: float | None) -> "Future[Trial]":
+        """A trial is forked from here, so it starts with the graphs that are made already."""
+        started, trial = time.monotonic(), Future[Trial]()
+
+        def settle(call: "Future[Trial]") -> None:
+            error, spent = call.exception(), time.monotonic() - started
+            if isinstance(error, HangError):
+                trial.set_result(Trial(recipe=recipe, fate="out of time", seconds=spent))
+            elif isinstance(error, CrashError):
+                reason = " ".join(str(error).split())
+                trial.set_result(Trial(recipe=recipe, fate="unsupported", reason=reason))
+            elif error:
+                trial.set_exception(error)
+            else:
+                trial.set_result(call.result())
+
+        self._calls.append(Isolated("a trial", self._workshop.try_recipe, recipe, seconds=seconds))
+        self._calls[-1].add_done_callback(settle)
+        return trial
 
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
         shop, target = self._workshop, self._workshop.settings.target
         engines = list(map(shop.engine, recipes))
         feed = dataclasses.replace(shop.held_out.all, interface=shop.graphs.interface).first_feed()
         try:
-            return self._pool.submit(on_gpu, target.runtime, _race, engines, target, feed).result()
+            return on_gpu(target.runtime, _race, engines, target, feed)
         except SETBACKS:
             return None
 
@@ -127,34 +146,6 @@ class ParallelTrials:
             return repair.layers_to_keep(lowering, judge)
         except SETBACKS:
             return None
-
-
-@contextmanager
-def parallel_trials(workshop: Workshop, width: int) -> Iterator[ParallelTrials]:
-    """Processes that start with the workshop's graph, and with what is known of it already."""
-    pool = ProcessPoolExecutor(width, process_context(), _adopt, (workshop, os.getpid()))
-    try:
-        yield ParallelTrials(workshop, pool, width)
-    except BrokenProcessPool:
-        raise ExhaustedError(
-            "a trial of the search was killed, as happens when memory runs out.",
-            "Free some memory, or try fewer at once with `trtforge run --jobs`.",
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_own: list[Workshop] = []
-
-
-def _adopt(workshop: Workshop, parent: int) -> None:
-    die_with_parent(parent)
-    _own.append(workshop)
-
-
-def _try_recipe(recipe: Recipe, proved: frozenset[Rewrite]) -> Trial:
-    _own[0].graphs.proved |= proved
-    return _own[0].try_recipe(recipe)
 
 
 def _open(engine: Path, target: Target) -> Runner:

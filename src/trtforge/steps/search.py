@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from trtforge import cache, resources
@@ -19,7 +20,7 @@ from trtforge.precision.settings import LowerSettings
 from trtforge.search.auto import search
 from trtforge.search.recipes import GraphFromRecipe
 from trtforge.search.record import Search
-from trtforge.search.trials import Workshop, parallel_trials
+from trtforge.search.trials import ParallelTrials, Workshop
 from trtforge.stored import sha256
 from trtforge.validate.held_out import hold_out
 from trtforge.validate.settings import Goal
@@ -133,7 +134,8 @@ def _search(
         log.debug("Measured %d tensors, for every trial to use.", len(plain.peaks))
         shapes, timed = shapes_for(interface, *sizes), settings.gpu is not None
         workshop = Workshop(graphs, held_out, shapes, settings.build, timed, scratch)
-        with parallel_trials(workshop, _width(settings.gpu, prepared / files.WEIGHTS)) as trials:
+        width = _width(settings.gpu, prepared / files.WEIGHTS)
+        with closing(ParallelTrials(workshop, width)) as trials:
             return search(trials, settings.auto.precisions, settings.auto.seconds)
 
 

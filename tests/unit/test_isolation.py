@@ -1,0 +1,39 @@
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from trtforge.errors import ExhaustedError
+from trtforge.isolation import CrashError, HangError, isolated
+
+
+def is_marked():
+    return hasattr(sys, "marked")
+
+
+def end_with(number):
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+def test_a_process_with_threads_is_never_forked(monkeypatch):
+    monkeypatch.setattr(sys, "marked", True, raising=False)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(isolated, "it", is_marked).result() is False
+
+
+@pytest.mark.parametrize(
+    ("number", "kind", "message"),
+    [(signal.SIGSEGV, CrashError, "SIGSEGV"), (signal.SIGKILL, ExhaustedError, "memory")],
+)
+def test_a_crash_is_told_from_a_kill(number, kind, message):
+    with pytest.raises(kind, match=message):
+        isolated("it", end_with, number)
+
+
+def test_the_time_limit():
+    with pytest.raises(HangError, match=r"did not finish in 0\.2 s"):
+        isolated("it", time.sleep, 60, seconds=0.2)
