@@ -25,6 +25,10 @@ class UnsupportedError(TrtforgeError):
     """This model or runtime cannot do it, and a second try would not help: a cell's result."""
 
 
+class NoRuntimeError(TrtforgeError):
+    """TensorRT does not start on this machine, whatever the model."""
+
+
 class ExhaustedError(TrtforgeError):
     """Memory or disk ran out, which says nothing about the model: never a cell's result."""
 

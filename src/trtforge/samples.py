@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trtforge.batching import Input, Output, chunks, join, split
-from trtforge.stored import sha256
+from trtforge.stored import digest, sha256
 from trtforge.tensors import Arrays, portable
 
 Infer = Callable[[Arrays], Arrays]
@@ -19,7 +20,20 @@ Infer = Callable[[Arrays], Arrays]
 class Sample:
     arrays: Arrays
     name: str = ""
-    label: int | None = None
+    """What a user's metric knows it by."""
+    label: Any = None
+    """A class number or, where the labels are no classes, the label as it was written."""
+    number: int = 0
+    """Its place in the user's data, from 0."""
+    place: str = ""
+    """Where the user finds it, if its name does not say."""
+
+    def __str__(self) -> str:
+        return self.place or self.name or f"sample {self.number}"
+
+    def holding(self, arrays: Arrays) -> "Sample":
+        """The same sample with other arrays, such as its outputs."""
+        return replace(self, arrays=arrays)
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class SampleSet:
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._index.open("w") as index, self._arrays.open("wb") as arrays:
             for sample in samples:
-                line = {"name": sample.name, "label": sample.label, "arrays": list(sample.arrays)}
+                line = vars(sample) | {"arrays": list(sample.arrays)}
                 index.write(json.dumps(line) + "\n")
                 for array in sample.arrays.values():
                     np.save(arrays, np.asarray(portable(array), order="C"), allow_pickle=False)
@@ -42,14 +56,16 @@ class SampleSet:
         with self._index.open() as index, self._arrays.open("rb") as arrays:
             for line in map(json.loads, index):
                 loaded = {name: np.load(arrays) for name in line["arrays"]}
-                yield Sample(loaded, line["name"], line["label"])
+                yield Sample(**line | {"arrays": loaded})
 
     def __len__(self) -> int:
         with self._index.open() as index:
             return sum(1 for _ in index)
 
-    def index_sha256(self) -> str:
-        return sha256(self._index)
+    def checksum(self) -> str:
+        """Of the arrays and labels. A file that is only renamed holds the same samples."""
+        with self._index.open() as index:
+            return digest([sha256(self._arrays), [json.loads(line)["label"] for line in index]])
 
     def first(self, count: int) -> list[Arrays]:
         return [sample.arrays for sample in islice(self, count)]
@@ -74,4 +90,4 @@ def infer_each(
     for chunk in chunks(samples, batch):
         rows = split(outputs, infer(join(inputs, [s.arrays for s in chunk], batch)), batch)
         for sample, row in zip(chunk, rows, strict=False):
-            yield Sample(row, sample.name, sample.label)
+            yield sample.holding(row)

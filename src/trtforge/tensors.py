@@ -14,6 +14,12 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 
+# An offset counts towards the size of values for no more than this many times their spread.
+OFFSET_SPREADS = 4
+SPREAD_VALUES = 8  # Fewer may lie close together by chance.
+CONSTANT = 2e-7  # A spread below this share of the size is fp32's own rounding.
+FINEST_SHARE = 0.01  # Two fp32 runs of one graph agree no closer than a limit times this.
+
 # Every type that a TensorRT tensor can have: TensorRT's name, NumPy's type, bits per element.
 _TYPES: list[tuple[str, Any, int]] = [
     ("FLOAT", np.float32, 32),
@@ -57,7 +63,7 @@ def is_float(dtype: np.dtype | str) -> bool:
     return "float" in np.dtype(dtype).name
 
 
-def cast_exactly(array: Array, dtype: np.dtype, name: str) -> Array:
+def cast_exactly(array: Array, dtype: np.dtype, name: str, sample: str = "") -> Array:
     """The array in `dtype`, or an error if that would change any value."""
     if array.dtype == dtype:
         return array
@@ -71,7 +77,7 @@ def cast_exactly(array: Array, dtype: np.dtype, name: str) -> Array:
     if not same.all():
         raise TrtforgeError(
             f'"{name}" is {array.dtype} and must be {dtype}, which cannot hold its value '
-            f"{array[~same].flat[0]}.",
+            f"{array[~same].flat[0]}{sample and f' in {sample}'}.",
             f"Correct the data, or convert it with .astype('{dtype}') if the loss is acceptable.",
         )
     return cast
@@ -105,16 +111,31 @@ def portable(array: Array) -> Array:
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The norm of the difference over the norm of `expected`; infinite if they cannot compare."""
+    """The norm of the difference over the size of `expected`; infinite if they cannot compare."""
     if actual.shape != expected.shape:
         return math.inf
     got, want = actual.astype(np.float64), expected.astype(np.float64)
     differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
     if not differs.any():
         return 0.0
+    real = want[~is_fill(want)]
+    size = norm(real)
+    if real.size >= SPREAD_VALUES and (spread := norm(real - real.mean())) > CONSTANT * size:
+        size = max(without_offset(size, spread), FINEST_SHARE * size)
     with np.errstate(all="ignore"):
-        error = np.linalg.norm(got[differs] - want[differs]) / np.linalg.norm(want[~is_fill(want)])
+        error = np.float64(norm(got[differs] - want[differs])) / size
     return float(error) if np.isfinite(error) else math.inf
+
+
+def norm(values: Array) -> float:
+    """The L2 norm. Not from BLAS, whose last digits depend on how many threads it has."""
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.sum(np.square(values))))
+
+
+def without_offset(size: Any, spread: Any) -> Any:
+    """The size to judge an error against. Values of 2,000 ± 1 must be right to a share of the 1."""
+    return np.minimum(size, OFFSET_SPREADS * spread)
 
 
 def is_fill(values: Array) -> Array:

@@ -28,10 +28,10 @@ SETTINGS = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
 HANG = """import os, signal
 from trtforge.engine import build
 real = build._build
-def hanging(file, shapes, settings, tf32, progress):
+def hanging(file, shapes, settings, tf32, alone):
     if tf32:
         os.kill(os.getpid(), signal.SIGSTOP)
-    return real(file, shapes, settings, tf32, progress)
+    return real(file, shapes, settings, tf32, alone)
 build._build = hanging
 """
 KILLED_ONCE = """import os, time

@@ -11,10 +11,11 @@ from trtforge.config.release import Gate
 from trtforge.report import page
 from trtforge.report.charts import pareto_front
 from trtforge.report.collect import recommend
+from trtforge.report.exports import write_csv
+from trtforge.report.figures import shares
 from trtforge.report.gate import failures
 from trtforge.report.results import Results, Row
-from trtforge.report.tables import write_csv
-from trtforge.report.text import cost, shares
+from trtforge.report.text import cost
 from trtforge.validate.findings import Accuracy, Change
 
 HOSTILE = '<img src=x onerror="alert(1)"> | *x*'

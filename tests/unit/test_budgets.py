@@ -6,14 +6,15 @@ import pytest
 from trtforge.config.budgets import Budget, limits_for
 from trtforge.graph.origin import Origin
 from trtforge.samples import Sample
-from trtforge.validate.classes import ClassCheck, paired_change, wilson_interval
+from trtforge.validate.classes import ClassCheck, paired_change
 from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
+from trtforge.validate.tally import wilson_interval
 
 
 def judged(count, lost, **budget):
-    check, accuracy = ClassCheck(limits_for("int8", Budget(**budget))), Accuracy()
     right = np.arange(10.0)
+    check, accuracy = ClassCheck(limits_for("int8", Budget(**budget)), [right]), Accuracy()
     for index in range(count):
         check.add(
             right[[0, 1, 2, 3, 4, 5, 6, 7, 9, 8]] if index < lost else right,
@@ -36,8 +37,8 @@ def test_a_top1_budget_is_judged_and_called_undecided_when_samples_are_few():
         -0.1,
         0,
     )
-    assert (over.problems, over.undecided) == (
-        ["Top-1 accuracy drops by 1.00 points, from 100.00%, and the limit is 0.5."],
+    assert (over.problems[-1], over.undecided) == (
+        "Top-1 accuracy drops by 1 points, from 100.0%, and the limit is 0.5.",
         [],
     )
     assert (few.problems, few.undecided) == ([], ["max_top1_drop"])
@@ -65,7 +66,7 @@ def test_the_paired_interval_covers_the_true_change():
             [[True, False, True]],
         ),
         (
-            Origin(kind="rounded"),
+            Origin(kind="rounded", tensors=["v"]),
             np.array([0, 99], "u1"),
             np.array([1, 98], "u1"),
             np.array([255, 99], "u1"),
@@ -77,7 +78,8 @@ def test_a_discrete_output_may_differ_only_where_the_floats_behind_it_tie(
     origin, expected, tied, wrong
 ):
     reference = {"y": np.array(expected), "s": np.array([[5.001, 5.0, 1.0]]), "t": np.array(5.0)}
+    reference["v"] = np.array([0.9, 99.1])
     for actual, fails in ((tied, False), (wrong, True)):
-        check = DiscreteCheck("y", limits_for("fp16"), origin)
-        check.add(np.array(actual), reference)
+        check = DiscreteCheck("y", limits_for("fp16"), origin, [reference])
+        check.add(np.array(actual), Sample(reference))
         assert bool(check.finish()[1]) == fails

@@ -27,6 +27,7 @@ from trtforge.stored import write_atomically
 from trtforge.tensors import portable
 
 NAME = "model"
+CALL = "the call of optimize"
 HEADER = "# Written by trtforge.optimize, which replaces it on every call.\n"
 PATH_KEYS = ("source", "data", "calibration_data", "checkpoint", "labels", "classes", "tokenizer")
 PATH_LISTS = ("plugins", "onnxruntime_ops", "depends_on")
@@ -48,7 +49,7 @@ def write_project(folder: Path, model: Any, data: Any, given: dict[str, Any]) ->
     depends_on, first = list(kept or []), None
     for key in ("calibration_data", "data"):
         if not isinstance(own.get(key), str | None):
-            own[key], file, first = _store_data(own[key], key, folder)
+            own[key], file, first = _store_data(own[key], key, folder, _most(given))
             depends_on += [file] if usercode.is_reference(own[key]) else []
     if callable(own.get("metric")):
         with explained("cannot save the metric.", "Give it as module:function."):
@@ -59,7 +60,7 @@ def write_project(folder: Path, model: Any, data: Any, given: dict[str, Any]) ->
     own |= {"depends_on": depends_on} if depends_on else {}
     document = {"models": {NAME: own}, **{k: v for k, v in given.items() if k in sections}}
     document = to_jsonable_python(document, fallback=_plain)
-    params = checked_params(document, "the call of optimize")
+    params = checked_params(document, CALL)
     if module is not None:
         from trtforge.api.torch_module import export_once
 
@@ -104,7 +105,18 @@ def _from_here(value: Any) -> Any:
     return f"{scheme}{path.absolute()}" if is_path and value != "none" else value
 
 
-def _store_data(data: Any, key: str, folder: Path) -> tuple[str, str, Any]:
+def _most(given: dict[str, Any]) -> int:
+    """How many items of an iterable could be wanted. Each holds at least one sample."""
+    least = {
+        "models": {NAME: {"source": "", "data": ""}},
+        "precisions": ["fp32"],
+        "batch_sizes": [1],
+    }
+    wanted = checked_params(least | {"dataset": given.get("dataset")}, CALL).dataset
+    return (wanted.evaluation_samples or MAX_SAMPLES) + 8 * wanted.calibration_samples
+
+
+def _store_data(data: Any, key: str, folder: Path, most: int) -> tuple[str, str, Any]:
     """The `data` value for arrays or an iterable, their file, and their first item."""
     labelled = isinstance(data, tuple) and len(data) == 2 and all(map(_is_arrays, data))
     (folder / "data").mkdir(exist_ok=True)
@@ -121,7 +133,7 @@ def _store_data(data: Any, key: str, folder: Path) -> tuple[str, str, Any]:
         )
     first = None
     with (folder / (file := stored.SAMPLES[key])).open("wb") as stream:
-        for item in map(_as_numpy, islice(data, MAX_SAMPLES + 1)):
+        for item in map(_as_numpy, islice(data, most)):
             pickle.dump(item, stream)
             first = item if first is None else first
     if first is None:

@@ -27,8 +27,8 @@ def time_engine(
     engine: Path, samples: Path, batch: int, method: Benchmark, gpu: Gpu, out: Path
 ) -> Timing:
     """Load the engine in a process of its own, and time it on a batch of real samples."""
-    using = Manifest.load(engine).settings.target.runtime
-    return on_gpu(using, _measure, engine, samples, batch, method, gpu, out)
+    target = Manifest.load(engine).settings.target
+    return on_gpu(target, _measure, engine, samples, batch, method, gpu, out)
 
 
 def _measure(

@@ -1,14 +1,13 @@
 """`trtforge compare`."""
 
 from trtforge.errors import TrtforgeError
-from trtforge.project.current import check_up_to_date, current_results
+from trtforge.project.current import current_results
 from trtforge.project.revisions import stored_results
 from trtforge.report import regressions
 
 
 def compare(revision: str, latency_noise: float) -> int:
     now, before = current_results(), stored_results(revision)
-    check_up_to_date(now)
     found = regressions.compare(before, now, latency_noise)
     if not found.cells and not before.groups().keys() & now.groups().keys():
         raise TrtforgeError(

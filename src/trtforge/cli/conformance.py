@@ -12,6 +12,7 @@ from trtforge.graph import files
 from trtforge.graph.walk import nodes
 from trtforge.inputs import existing_file
 from trtforge.project.cell import Cell
+from trtforge.project.current import check_export_is_current
 from trtforge.validate.conformance import node_cases, run_cases
 
 
@@ -69,4 +70,6 @@ def _operators_of(model: str) -> set[str]:
         raise TrtforgeError(
             f'there is no exported model "{model}" here.', "Run `dvc repro`, or name an .onnx file."
         )
+    else:
+        check_export_is_current(model)
     return {node.op_type for node in nodes(files.load(Path(file), weights=False).graph)}

@@ -39,8 +39,11 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
         )
     if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):
         raise TrtforgeError(f"{reduce} is not an empty folder.", "Name a new one for --reduce.")
-    order = ("failed", "passed", "unsupported")
-    row = min((r for r in rows if r.precision == precision), key=lambda r: order.index(r.status))
+    # A dynamic engine's row may fail only for another batch size's sake.
+    row = min(
+        (row for row in rows if row.precision == precision),
+        key=lambda row: (not (row.accuracy and row.accuracy.problems), row.accuracy is None),
+    )
     if row.accuracy is None:
         raise TrtforgeError(
             f"{model} did not run at {precision}, so there is nothing to diagnose.",

@@ -1,11 +1,8 @@
 """A precision's default limits, with the user's budgets on top."""
 
 from trtforge.config.fields import Fraction, NotNegative, Positive, Section
-from trtforge.config.limits import Limits
+from trtforge.config.limits import HALF_WRONG, Limits
 from trtforge.precisions import PRECISIONS
-
-# A sample, channel or element that is half wrong is wrong at any precision.
-HALF_WRONG = 0.5
 
 
 class Budget(Section):

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trtforge.config.fields import AnyCase, Count, Numbers, Positive, Section, as_list
 
 MAX_SAMPLES = 1_000_000
+LEAST_EVALUATED = 6  # What the smallest data set leaves.
 Task = Literal["classification", "embedding", "other"]
 
 
@@ -41,7 +42,15 @@ class TorchInput(Section):
     dtype: Literal["float32", "int64", "int32", "uint8", "bool"] = "float32"
 
 
+def _enough(count: int) -> int:
+    if count < LEAST_EVALUATED:
+        raise ValueError(
+            f"{count} is too few to show that an engine is right. Give at least {LEAST_EVALUATED}"
+        )
+    return count
+
+
 class Dataset(Section):
     calibration_samples: Annotated[int, Field(gt=0, le=10_000)] = 64
-    evaluation_samples: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] | None = None
+    evaluation_samples: Annotated[int, Field(le=MAX_SAMPLES), AfterValidator(_enough)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, Field
 
+# A sample, channel or element that is half wrong is wrong at any precision.
+HALF_WRONG = 0.5
 ERRORS = ("relative_error", "worst_sample_error", "worst_channel_error", "worst_element_error")
 
 

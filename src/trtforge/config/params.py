@@ -68,7 +68,7 @@ class Model(Section):
     checkpoint: str | None = None
     inputs: dict[str, Annotated[TorchInput, BeforeValidator(_as_torch_input)]] = {}
     shapes: dict[str, Annotated[Range, BeforeValidator(_as_range)]] = {}
-    batch_axis: dict[str, Annotated[int, Field(ge=0)]] = {}
+    batch_axis: dict[str, Annotated[int, Field(ge=0)] | Literal["none"]] = {}
     plugins: Names = []
     onnxruntime_ops: Names = []
 

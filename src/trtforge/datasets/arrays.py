@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trtforge.batching import Input
 from trtforge.datasets.axes import named_batch_axis
-from trtforge.datasets.labels import number_labels
+from trtforge.datasets.labels import read_labels
 from trtforge.datasets.preprocessing import Sizes
 from trtforge.datasets.reader import Context, Reader, check_count
 from trtforge.errors import RunError, TrtforgeError, explained, listed
@@ -40,6 +41,7 @@ class Layout:
 
 
 def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
+    """Find which axis of each array holds the samples, and read them along it."""
     way_out = "Save it again with numpy.savez, with numbers only."
     with explained(f"cannot read {file}.", way_out):
         stored = _unpack(file, context)
@@ -74,32 +76,76 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
             (c for c, rows in trials if _independent(c[0], rows, context)), candidates[0]
         )
     check_count(count, file)
-    labels = (
-        [str(label) for label in _open(stored[label_key]).ravel().tolist()]
-        if labelled and label_key
-        else []
+    _refuse_uneven(layouts, {name: shapes[key] for name, key in keys.items()}, count, context, file)
+    for name in (name for name, how in layouts.items() if how.axis is None and count > 1):
+        context.note(f'"{name}" has no batch axis, so its one value serves every sample.')
+    labelled &= label_key is not None
+    context.unused(
+        "arrays", sorted(stored.keys() - {*keys.values(), label_key if labelled else ""}), file
     )
+    written = _open(stored[label_key]) if label_key and labelled else np.zeros(0)
+    # Several numbers for a sample are no class, and only a metric can use them.
+    several = written.ndim > 1 and len(written) == count < written.size
+    if several and not (context.settings.has_metric and context.task != "classification"):
+        several, written = False, written if context.task == "classification" else np.zeros(0)
+        context.unused("arrays", [] if written.size else [label_key or ""], file)
+    labels = [] if several else [_as_text(label) for label in written.ravel()]
     if labels and len(labels) != count:
         raise TrtforgeError(
             f'"{label_key}" in {file} has {len(labels)} values for {count} samples.',
             "Give one class for each sample, or set `labels: none`.",
         )
-    labelling = number_labels(labels, context.classes)
+    labelling = read_labels(labels, context)
 
     def read(index: int, sizes: Sizes) -> Sample:
-        label = labelling.numbers[labels[index]] if labels else None
-        return Sample(resized(take(layouts, index), sizes), f"sample {index}", label)
+        label = labelling.values.get(labels[index]) if labels else None
+        arrays = resized(take(layouts, index), sizes, context, index)
+        label = written[index].tolist() if several else label
+        return Sample(arrays, f"sample {index}", label, place=f"row {index} of {file}")
 
     axes = {name: how.batch_axis for name, how in layouts.items()}
     return Reader(count, read, axes, classes=labelling.classes, notes=labelling.notes)
 
 
-def resized(arrays: Arrays, sizes: Sizes) -> Arrays:
+def _as_text(label: Any) -> str:
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label.item())
+
+
+def _refuse_uneven(
+    layouts: Mapping[str, Layout],
+    shapes: Mapping[str, Shape],
+    count: int,
+    context: Context,
+    file: Path,
+) -> None:
+    """An array with a row too few must not pass for one value, or be read along another axis."""
+    rows = {
+        name: shape[0]
+        for name, shape in shapes.items()
+        if named_batch_axis(name, context) is None and name not in context.settings.batch_axis
+        if shape and not isinstance((context.inputs[name].dims or [None])[0], int)
+    }
+    rows |= {name: count for name, how in layouts.items() if how.axis == 0}
+    odd = [name for name in rows if layouts[name].axis != 0]
+    if odd and any(
+        0 < abs(rows[name] - n) <= max(2, n // 5) for name in odd for n in rows.values()
+    ):
+        found = ", ".join(f'"{name}" has {n}' for name, n in rows.items())
+        raise TrtforgeError(
+            f"the arrays in {file} do not hold one number of samples: {found}.",
+            "Give every input the same number. If one is a single value for all samples, say so "
+            f'with `batch_axis: {{"{odd[0]}": none}}`.',
+        )
+
+
+def resized(arrays: Arrays, sizes: Sizes, context: Context, sample: int) -> Arrays:
     """Cut or repeat along the axes that have a size."""
     arrays = dict(arrays)
     for (name, axis), size in sizes.items():
-        if axis < arrays[name].ndim and arrays[name].shape[axis] not in (0, size):
+        if axis < arrays[name].ndim and (own := arrays[name].shape[axis]) not in (0, size):
             arrays[name] = arrays[name].take(range(size), axis, mode="wrap")
+            done = "cut" if own > size else "repeated"
+            context.tally(f'Axis {axis} of "{name}" was {done} to {size} in {{}}.', sample)
     return arrays
 
 
@@ -137,6 +183,8 @@ def _layouts(name: str, shape: Shape, context: Context, file: Path) -> list[Layo
     """Every way in which the array could hold samples of the input, the likeliest first."""
     port, named = context.inputs[name], named_batch_axis(name, context)
     dims = (None,) * len(shape) if port.dims is None else port.dims
+    if context.settings.batch_axis.get(name) == "none":
+        return [Layout(None, None)]
 
     def fits(sizes: Shape, but: int | None = None) -> bool:
         return len(sizes) == len(dims) and all(

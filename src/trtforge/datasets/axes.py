@@ -12,8 +12,8 @@ Axis = tuple[str, int]
 
 def named_batch_axis(name: str, context: Context) -> int | None:
     """The batch axis, where the user or the graph says which it is."""
-    if name in context.settings.batch_axis:
-        return context.settings.batch_axis[name]
+    if (given := context.settings.batch_axis.get(name)) is not None:
+        return None if given == "none" else given
     for axis, dim in enumerate(context.inputs[name].dims or ()):
         if isinstance(dim, str) and ("batch" in dim.lower() or dim.lower() in ("n", "b", "bs")):
             return axis
@@ -23,7 +23,8 @@ def named_batch_axis(name: str, context: Context) -> int | None:
 def likely_batch_axis(name: str, context: Context) -> int | None:
     """For data that cannot show which axis holds the samples: the named one, or the first."""
     named = named_batch_axis(name, context)
-    return named if named is not None or context.inputs[name].dims == () else 0
+    has_none = context.inputs[name].dims == () or name in context.settings.batch_axis
+    return named if named is not None or has_none else 0
 
 
 def resolve_shapes(context: Context) -> dict[Axis, Range]:
@@ -32,7 +33,7 @@ def resolve_shapes(context: Context) -> dict[Axis, Range]:
     for name, axis in context.settings.batch_axis.items():
         if name not in inputs:
             raise TrtforgeError(f'batch_axis: there is no input "{name}".', nearest(name, inputs))
-        if axis >= len(inputs[name].dims or range(axis + 1)):
+        if axis != "none" and axis >= len(inputs[name].dims or range(axis + 1)):
             raise TrtforgeError(f'batch_axis: "{name}" is {inputs[name]}, and has no axis {axis}.')
     keys = _keys(inputs)
     defaults = {key: Range(min=n, opt=n, max=n) for key, n in info.default_sizes.items()}

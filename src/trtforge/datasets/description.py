@@ -38,4 +38,4 @@ class DatasetInfo(Document):
     classes: list[str]
     notes: list[str]
     samples_sha256: str = ""
-    """Of the evaluation samples' names and labels."""
+    """Of the evaluation samples' arrays and labels."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from trtforge.datasets.arrays import match_names, resized
 from trtforge.datasets.axes import likely_batch_axis
-from trtforge.datasets.labels import number_labels
+from trtforge.datasets.labels import read_labels
 from trtforge.datasets.preprocessing import Sizes
 from trtforge.datasets.reader import Context, Reader, Spool
 from trtforge.errors import TrtforgeError, explained
@@ -18,7 +19,8 @@ from trtforge.tensors import Arrays
 from trtforge.usercode import load_function
 
 
-def read_polygraphy_json(file: Path, context: Context, labelled: bool) -> Reader:
+def read_polygraphy_json(file: Path, context: Context, labelled: bool, most: int | None) -> Reader:
+    """The first `most` samples of a file from Polygraphy's --save-inputs."""
     import ijson
     from polygraphy.json import from_json
 
@@ -30,10 +32,11 @@ def read_polygraphy_json(file: Path, context: Context, labelled: bool) -> Reader
             for item in ijson.items(stream, "item", use_float=True):
                 yield dict(from_json(json.dumps(item)))
 
-    return _read_feeds(feeds(), file, context, labelled)
+    return _read_feeds(feeds(), file, context, labelled, most)
 
 
-def read_loader(reference: str, context: Context, labelled: bool) -> Reader:
+def read_loader(reference: str, context: Context, labelled: bool, most: int | None) -> Reader:
+    """The first `most` samples that the user's function yields."""
     loader = load_function(reference)
 
     def feeds() -> Iterator[Any]:
@@ -42,39 +45,54 @@ def read_loader(reference: str, context: Context, labelled: bool) -> Reader:
         ):
             yield from loader()
 
-    return _read_feeds(feeds(), reference, context, labelled)
+    return _read_feeds(feeds(), reference, context, labelled, most)
 
 
-def _read_feeds(feeds: Iterable[Any], source: object, context: Context, labelled: bool) -> Reader:
+def _read_feeds(
+    feeds: Iterable[Any], source: object, context: Context, labelled: bool, most: int | None
+) -> Reader:
     axes = {name: likely_batch_axis(name, context) for name in context.inputs}
-    labels: set[str] = set()
+    labels: list[str] = []
 
-    def samples() -> Iterator[tuple[Arrays, str | None]]:
+    def samples() -> Iterator[tuple[Arrays, Any]]:
         for item in feeds:
             way_out = "Yield an array or a dict of arrays by input name, alone or with its labels."
             with explained(f"cannot use what {source} gave.", way_out):
                 for arrays, label in _split(item, axes, source, context):
-                    labels.update([label] if labelled and label is not None else [])
-                    yield arrays, label
+                    if label is not None and not labelled:
+                        context.note(f"The labels from {source} were not used.")
+                    labels.extend([label] if labelled and isinstance(label, str) else [])
+                    yield arrays, label if labelled else None
 
-    spool = Spool(samples(), source)
-    labelling = number_labels(labels, context.classes)
+    spool = Spool(islice(samples(), most), source)
+    if len(spool) == most:
+        context.note(f"Only the first {most:,} samples of {source} were read, which were enough.")
+    labelling = read_labels(labels, context)
 
     def read(index: int, sizes: Sizes) -> Sample:
         arrays, label = spool[index]
-        return Sample(resized(arrays, sizes), f"sample {index}", labelling.numbers.get(label))
+        if isinstance(label, list) and context.task == "classification":
+            raise TrtforgeError(f"{source} gave several labels for one sample.", "Give one class.")
+        if isinstance(label, list) and not context.settings.has_metric:
+            context.note(f"The labels from {source} were not used.")
+            label = None
+        label = labelling.values.get(label) if isinstance(label, str) else label
+        arrays = resized(arrays, sizes, context, index)
+        return Sample(arrays, f"sample {index}", label, place=f"sample {index} of {source}")
 
     return Reader(len(spool), read, axes, classes=labelling.classes, notes=labelling.notes)
 
 
 def _split(
     item: Any, axes: dict[str, int | None], source: object, context: Context
-) -> Iterator[tuple[Arrays, str | None]]:
+) -> Iterator[tuple[Arrays, Any]]:
     """An item is one sample without its batch axis, or a batch."""
     feed, labels = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
     feed = feed if isinstance(feed, Mapping) else {"array": feed}
     arrays = {}
-    for name, key in match_names(feed, context, source).items():
+    keys = match_names(feed, context, source)
+    context.unused("arrays", [str(key) for key in feed if key not in keys.values()], source)
+    for name, key in keys.items():
         array, axis, dims = np.asarray(feed[key]), axes[name], context.inputs[name].dims
         lacks_batch = axis is not None and dims is not None and array.ndim == len(dims) - 1
         arrays[name] = np.expand_dims(array, axis or 0) if lacks_batch else array
@@ -90,9 +108,8 @@ def _split(
                     f'{source} gave "{name}" another number of samples than the rest.'
                 )
             axes[name] = None
-    names = (
-        [None] * count if labels is None else list(map(str, np.asarray(labels).ravel().tolist()))
-    )
+    written = [[None]] * count if labels is None else np.asarray(labels).reshape(count, -1).tolist()
+    names = [row if len(row) > 1 else row[0] if labels is None else str(row[0]) for row in written]
     for index, label in zip(range(count), names, strict=True):
         yield (
             {n: a if axes[n] is None else a.take([index], axes[n]) for n, a in arrays.items()},

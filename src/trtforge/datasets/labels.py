@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
+from trtforge.datasets.reader import Context
 from trtforge.datasets.tables import open_text
 from trtforge.errors import TrtforgeError, listed, nearest
 from trtforge.inputs import existing_file
@@ -13,9 +15,14 @@ from trtforge.inputs import existing_file
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "class_id", "class_name")
 
 
+WHOLE = r"[+-]?\d+([.,]0*)?"
+DECIMAL = r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?|nan|-?inf"
+
+
 @dataclass
 class Labelling:
-    numbers: dict[str, int]
+    values: dict[str, Any]
+    """For each label, what a sample carries. Labels that are left out are not used."""
     classes: list[list[str]]
     notes: list[str] = field(default_factory=list)
 
@@ -26,6 +33,34 @@ def read_classes(given: str | list[str]) -> list[list[str]]:
         with open_text(existing_file(given, "the list of classes")) as stream:
             given = [line.strip() for line in stream if line.strip()]
     return [[name] for name in given]
+
+
+def read_labels(labels: Iterable[str], context: Context) -> Labelling:
+    """Class numbers where the labels are classes. Otherwise a metric gets them as written."""
+    counts, task, classes = Counter(labels), context.task, context.classes
+    if all(re.fullmatch(WHOLE, label) for label in counts):
+        return number_labels(counts, classes)
+    known = {_plain(name) for names in classes for name in names}
+    if all(_plain(label) in known for label in counts):
+        return number_labels(counts, classes)
+    amounts = all(re.fullmatch(DECIMAL, label) for label in counts)
+    if amounts and task == "classification":
+        example = next(label for label in counts if not re.fullmatch(WHOLE, label))
+        raise TrtforgeError(
+            f"the label {example} is neither a class number nor a class name.",
+            "Correct the labels, or set `task: other` and score them with a `metric`.",
+        )
+    if amounts and context.settings.has_metric:
+        return Labelling({label: float(label.replace(",", ".")) for label in counts}, classes)
+    if amounts:
+        return Labelling(
+            {}, classes, ["The labels are no classes, so only a `metric` could use them."]
+        )
+    # With no task to say so, only labels that recur are taken for classes.
+    recur = 2 * len(counts) <= counts.total() and not classes
+    if task == "classification" or not context.settings.has_metric or (task is None and recur):
+        return number_labels(counts, classes)
+    return Labelling({label: label for label in counts}, classes)
 
 
 def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
@@ -43,7 +78,7 @@ def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
                 "Label by class number, or list the names under `classes`.",
             )
         return Labelling({label: min(owners[_plain(label)]) for label in distinct}, classes)
-    numeric = [label for label in distinct if re.fullmatch(r"[+-]?\d+([.,]0*)?", label)]
+    numeric = [label for label in distinct if re.fullmatch(WHOLE, label)]
     if numeric == distinct:
         return Labelling({label: int(re.split("[.,]", label)[0]) for label in distinct}, classes)
     if numeric:

@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trtforge.batching import Input
-from trtforge.config.data import Range, Task
+from trtforge.config.data import Dataset, Range, Task
 from trtforge.datasets import arrays, feeds, generated, images, text
 from trtforge.datasets.axes import Axis, resolve_shapes
 from trtforge.datasets.description import (
@@ -17,16 +18,18 @@ from trtforge.datasets.description import (
     CalibrationInfo,
     DatasetInfo,
 )
-from trtforge.datasets.kinds import GENERATED, kind_of
+from trtforge.datasets.kinds import GENERATED, Kind, kind_of
 from trtforge.datasets.preprocessing import Encoder
 from trtforge.datasets.reader import Context, Reader
 from trtforge.errors import TrtforgeError
 from trtforge.graph.walk import Declared
 from trtforge.samples import Sample, SampleSet
 from trtforge.sources.exported import PROCESSOR
+from trtforge.stored import sha256
 from trtforge.tensors import Array, Shape, cast_exactly, is_float, portable
 
 MIN_SAMPLES = 8
+FEW = 4  # So few may be alike by chance.
 CALIBRATION_SHARE = 4  # At most a quarter of the data.
 SAMPLES_AT_EACH_END = 50
 CAVEATS = {
@@ -41,6 +44,7 @@ Part = tuple[Reader, Sequence[int]]
 
 
 def make_dataset(context: Context, out: Path) -> DatasetInfo:
+    """Write the sample sets into `out`, and describe them."""
     settings, ranges = context.settings, resolve_shapes(context)
     (reader, picks), (calibrator, calibration_picks) = _parts(context)
     for name, axis in ranges:
@@ -52,6 +56,10 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     fitters = {at: _Fitter(context.inputs, reader.batch_axes, ranges, at) for at in ("opt", *ends)}
     SampleSet(out / EVALUATION).write(fitters["opt"].read(reader, picks))
     SampleSet(out / CALIBRATION).write(fitters["opt"].read(calibrator, calibration_picks))
+    said = _notes(context)  # The sets at the ends of a range are cut on purpose.
+    said += _count_distinct(
+        SampleSet(out / EVALUATION), SampleSet(out / CALIBRATION), settings.data
+    )
     for at in ends:
         SampleSet(out / at).write(fitters[at].read(reader, picks[:SAMPLES_AT_EACH_END]))
     low, usual, high = (fitters.get(at, fitters["opt"]).shapes for at in ("min", "opt", "max"))
@@ -77,13 +85,20 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         if reader.preprocessing.kind == "image":
             encoder = Encoder(reader.preprocessing, out / PREPROCESSING)
             calibration.pixels = encoder.pixels(inputs[reader.preprocessing.inputs[0]].shape)
-    notes = [*filter(None, [CAVEATS.get(settings.data)]), *reader.notes, *fitters["opt"].notes]
+    notes = [
+        *filter(None, [CAVEATS.get(settings.data)]),
+        *reader.notes,
+        *said,
+        *fitters["opt"].notes,
+    ]
     if settings.calibration_data == "sample:random":
         notes.append("Calibration used RANDOM data.")
     labelled = next(iter(SampleSet(out / EVALUATION))).label is not None
     implied: Task | None = "classification" if labelled and not settings.has_metric else None
     calibration.task = settings.task or context.info.task or implied
-    calibration.classes = [names[0] for names in reader.classes or context.classes]
+    # Only a classifier's labels are sure to be class names, which may leave in a bundle.
+    found = reader.classes if calibration.task == "classification" else []
+    calibration.classes = [names[0] for names in found or context.classes]
     calibration.save(out / CALIBRATION)
     return DatasetInfo(
         data=settings.data,
@@ -95,7 +110,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         task=calibration.task,
         classes=calibration.classes,
         notes=notes,
-        samples_sha256=SampleSet(out / EVALUATION).index_sha256(),
+        samples_sha256=SampleSet(out / EVALUATION).checksum(),
     )
 
 
@@ -112,21 +127,62 @@ def _parts(context: Context) -> tuple[Part, Part]:
     else:
         calibrator, share = reader, reader.count // CALIBRATION_SHARE
         calibration, order = np.split(order, [min(sampling.calibration_samples, share)])
-    return (reader, order[: sampling.evaluation_samples].tolist()), (
-        calibrator,
-        calibration.tolist(),
+    for key, got in (("calibration_samples", calibration), ("evaluation_samples", order)):
+        asked = getattr(sampling, key)
+        if asked != getattr(Dataset(), key) and asked > len(got):
+            context.note(
+                f"dataset.{key} is {asked:,}, and the data has only {len(got):,} for that."
+            )
+    picks = order[: sampling.evaluation_samples]
+    return (reader, picks.tolist()), (calibrator, calibration.tolist())
+
+
+def _notes(context: Context) -> list[str]:
+    counted = (
+        text.replace("{}", f"{len(samples):,} sample{'s' * (len(samples) > 1)}")
+        for text, samples in context.tallies.items()
     )
+    return [*context.notes, *counted]
+
+
+def _count_distinct(evaluation: SampleSet, calibration: SampleSet, data: str) -> list[str]:
+    """Copies of a sample prove no more than the sample does."""
+    judged, calibrated = (
+        [sha256(b"".join(a.tobytes() for a in sample.arrays.values())) for sample in samples]
+        for samples in (evaluation, calibration)
+    )
+    for what, found in (
+        (f"the samples from {data}", judged),
+        ("the calibration samples", calibrated),
+    ):
+        if len(set(found)) == 1 and len(found) > FEW:
+            raise TrtforgeError(
+                f"{what} are all alike as the model sees them, so they would prove nothing.",
+                "Check for empty or all-zero data, and check `preprocess`.",
+            )
+    notes = []
+    if len(set(judged)) < len(judged):
+        notes.append(f"Only {len(set(judged)):,} of the {len(judged):,} evaluation samples differ.")
+    if both := len(set(judged) & set(calibrated)):
+        notes.append(f"The calibration samples hold copies of {both:,} of the evaluation samples.")
+    return notes
 
 
 def _open(data: str, part: str, context: Context) -> Reader:
     settings, kind, path = context.settings, kind_of(data), Path(data).expanduser()
-    task = settings.task or context.info.task
     labelled = part == EVALUATION and settings.labels != "none"
-    labelled &= task in (None, "classification") or settings.has_metric
-    if part == EVALUATION and settings.labels not in (None, "none") and kind != "images":
-        raise TrtforgeError(
-            "`labels` goes with a folder of images.", "Put the labels in the data itself."
-        )
+    labelled &= context.task in (None, "classification") or settings.has_metric
+    if part == EVALUATION:
+        _refuse_idle_keys(kind, context)
+        if settings.labels not in (None, "none") and not labelled:
+            context.note(f"`labels` was not used: the task is {context.task}, with no `metric`.")
+    # A stream is read only as far as is needed, for the split to be that of a longer one.
+    wanted, most = settings.sampling, None
+    if part == CALIBRATION:
+        most = max(wanted.calibration_samples, MIN_SAMPLES)
+    elif wanted.evaluation_samples:
+        both = wanted.evaluation_samples + wanted.calibration_samples
+        most = max(both, CALIBRATION_SHARE * wanted.calibration_samples, MIN_SAMPLES)
     count = settings.sampling.evaluation_samples or generated.DEFAULT_COUNT
     count = count if part == EVALUATION else settings.sampling.calibration_samples
     match kind:
@@ -141,15 +197,37 @@ def _open(data: str, part: str, context: Context) -> Reader:
         case "text":
             reader = text.read_text(path, context, labelled)
         case "polygraphy":
-            reader = feeds.read_polygraphy_json(path, context, labelled)
+            reader = feeds.read_polygraphy_json(path, context, labelled, most)
         case "loader":
-            reader = feeds.read_loader(data, context, labelled)
+            reader = feeds.read_loader(data, context, labelled, most)
     if reader.count < MIN_SAMPLES:
         raise TrtforgeError(
             f"{data} has too few samples: {reader.count}.",
             f"Give at least {MIN_SAMPLES}; a few hundred make the result trustworthy.",
         )
     return reader
+
+
+def _refuse_idle_keys(kind: Kind, context: Context) -> None:
+    """Data that these keys were meant to change would be misread without them."""
+    settings = context.settings
+    kinds = {kind, kind_of(settings.calibration_data or settings.data)}
+    if settings.labels not in (None, "none") and kind != "images":
+        raise TrtforgeError(
+            "`labels` goes with a folder of images.", "Put the labels in the data itself."
+        )
+    if settings.preprocess and kinds.isdisjoint(("images", "photos")):
+        raise TrtforgeError(
+            f"`preprocess` is for images, and would not be applied to {settings.data}.",
+            "Give that data as the model takes it, and remove `preprocess`.",
+        )
+    if kind in ("images", "photos", "text") and set(settings.batch_axis.values()) - {0}:
+        raise TrtforgeError(
+            "`batch_axis` names another axis, and images and texts are batched along the first.",
+            "Remove it, or give the data as arrays.",
+        )
+    if settings.tokenizer and "text" not in kinds:
+        context.note(f"`tokenizer` was not used, because {settings.data} is no text.")
 
 
 class _Fitter:
@@ -171,9 +249,9 @@ class _Fitter:
         for index in picks:
             sample = reader.read(index, self.sizes)
             fitted = {
-                name: self._fit(name, sample.arrays[name], sample.name) for name in self.inputs
+                name: self._fit(name, sample.arrays[name], str(sample)) for name in self.inputs
             }
-            yield Sample(fitted, sample.name, sample.label)
+            yield replace(sample, arrays=fitted, number=index)
 
     def _fit(self, name: str, array: Array, sample: str) -> Array:
         port = self.inputs[name]
@@ -195,7 +273,7 @@ class _Fitter:
                 "Pad the samples to one shape, or give the axis that varies under `shapes`.",
             )
         if not (is_float(port.dtype) and is_float(array.dtype)):
-            return portable(cast_exactly(array, port.dtype, name))
+            return portable(cast_exactly(array, port.dtype, name, sample))
         with np.errstate(all="ignore"):
             rounded = portable(array.astype(port.dtype))
         if np.isnan(array).any() or (np.isinf(rounded) != np.isinf(array)).any():

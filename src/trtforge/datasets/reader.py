@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trtforge.config.data import MAX_SAMPLES
+from trtforge.config.data import MAX_SAMPLES, Task
 from trtforge.datasets.preprocessing import Preprocessing, Sizes
 from trtforge.datasets.settings import DatasetSettings
-from trtforge.errors import TrtforgeError
+from trtforge.errors import TrtforgeError, listed
 from trtforge.graph.walk import Declared
 from trtforge.samples import Infer, Sample
 from trtforge.sources.exported import ExportInfo
@@ -28,6 +28,27 @@ class Context:
     classes: list[list[str]]
     open_session: Callable[[], Infer]
     scratch: Path
+    notes: dict[str, None] = field(default_factory=dict)
+    """What was cut, dropped or guessed at, in order and once each."""
+    tallies: dict[str, set[object]] = field(default_factory=dict)
+
+    @property
+    def task(self) -> Task | None:
+        """The user's, or else the source's."""
+        return self.settings.task or self.info.task
+
+    def note(self, text: str) -> None:
+        """Put a sentence in the report."""
+        self.notes[text] = None
+
+    def tally(self, text: str, sample: object) -> None:
+        """Count a sample towards a sentence, whose `{}` becomes the number of samples."""
+        self.tallies.setdefault(text, set()).add(sample)
+
+    def unused(self, what: str, names: Iterable[str], source: object) -> None:
+        """Say which parts of a file nothing reads."""
+        if names := list(names):
+            self.note(f"These {what} of {source} were not used: {listed(names)}.")
 
 
 @dataclass

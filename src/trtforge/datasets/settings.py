@@ -1,5 +1,7 @@
 """What the reading of data may know of the parameters."""
 
+from typing import Literal
+
 from trtforge.config.data import Dataset, ImagePreprocess, Range, Task
 from trtforge.graph.records import GraphSettings
 
@@ -12,7 +14,7 @@ class DatasetSettings(GraphSettings):
     preprocess: ImagePreprocess | None = None
     tokenizer: str | None = None
     shapes: dict[str, Range] = {}
-    batch_axis: dict[str, int] = {}
+    batch_axis: dict[str, int | Literal["none"]] = {}
     task: Task | None = None
     has_metric: bool = False
     sampling: Dataset = Dataset()

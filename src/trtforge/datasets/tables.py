@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -13,16 +14,18 @@ from trtforge.errors import TrtforgeError, explained, listed
 Columns = Mapping[str, Sequence[str]]
 """For each field that we want, the headings that it may have. The first field is required."""
 Row = tuple[int, dict[str, str]]
-HEADER_WITHIN = 20
-csv.field_size_limit(2**24)
+HEADER_WITHIN, LONGEST_HEADER = 20, 2**16
+csv.field_size_limit(sys.maxsize)
+Unused = Callable[[str, Iterable[str]], None]
+"""Is told a kind of part, such as columns, and those that are not read."""
 
 
-def read_rows(file: Path, columns: Columns) -> Iterator[Row]:
+def read_rows(file: Path, columns: Columns, unused: Unused = lambda *_: None) -> Iterator[Row]:
     """Each row that is not blank, with its line number."""
     return (
-        _json_rows(file, columns)
+        _json_rows(file, columns, unused)
         if file.suffix.lower() in (".jsonl", ".ndjson")
-        else _csv_rows(file, columns)
+        else _csv_rows(file, columns, unused)
     )
 
 
@@ -45,6 +48,10 @@ def _positions(headings: Sequence[str], columns: Columns) -> dict[str, int]:
     return {field: places[0] for field, places in found.items() if places}
 
 
+def _others(headings: Sequence[str], places: Mapping[str, int]) -> list[str]:
+    return [name for at, name in enumerate(headings) if name.strip() and at not in places.values()]
+
+
 def _no_heading(file: Path, columns: Columns) -> TrtforgeError:
     return TrtforgeError(
         f"{file} has no field named {' or '.join(next(iter(columns.values())))}.",
@@ -52,11 +59,11 @@ def _no_heading(file: Path, columns: Columns) -> TrtforgeError:
     )
 
 
-def _csv_rows(file: Path, columns: Columns) -> Iterator[Row]:
+def _csv_rows(file: Path, columns: Columns, unused: Unused) -> Iterator[Row]:
     with open_text(file) as stream:
-        top = list(islice(stream, HEADER_WITHIN))
+        top = [line[:LONGEST_HEADER] for line in islice(stream, HEADER_WITHIN)]
         headers = [
-            (len(places), -number, delimiter, places, len(cells))
+            (len(places), -number, delimiter, places, cells)
             for number, line in enumerate(top)
             for delimiter in ",;\t|"
             for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
@@ -64,7 +71,12 @@ def _csv_rows(file: Path, columns: Columns) -> Iterator[Row]:
         ]
         if not headers:
             raise _no_heading(file, columns)
-        _, above, delimiter, places, width = max(headers, key=lambda header: header[:2])
+        _, above, delimiter, places, headings = max(headers, key=lambda header: header[:2])
+        width = len(headings)
+        unused("columns", _others(headings, places))
+        unused(
+            "lines", [str(n) for n, text in enumerate(top[:-above], 1) if text.strip(",;\t| \r\n")]
+        )
         stream.seek(0)
         reader = csv.reader(
             islice(stream, 1 - above, None), delimiter=delimiter, skipinitialspace=True,
@@ -87,7 +99,8 @@ def _csv_rows(file: Path, columns: Columns) -> Iterator[Row]:
             ) from None
 
 
-def _json_rows(file: Path, columns: Columns) -> Iterator[Row]:
+def _json_rows(file: Path, columns: Columns, unused: Unused) -> Iterator[Row]:
+    seen: set[str] = set()
     with open_text(file) as stream:
         for number, line in enumerate(stream, 1):
             if not line.strip():
@@ -99,5 +112,8 @@ def _json_rows(file: Path, columns: Columns) -> Iterator[Row]:
             places = _positions(headings, columns)
             if next(iter(columns)) not in places:
                 raise _no_heading(file, columns)
+            if others := [name for name in _others(headings, places) if name not in seen]:
+                unused("fields", others)
+                seen.update(others)
             cells = ["" if value is None else str(value).strip() for value in values]
             yield number, {field: cells[place] for field, place in places.items()}

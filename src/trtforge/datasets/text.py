@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trtforge.datasets.axes import size_of
-from trtforge.datasets.labels import LABEL_HEADINGS, number_labels
+from trtforge.datasets.labels import LABEL_HEADINGS, read_labels
 from trtforge.datasets.preprocessing import Encoder, Preprocessing, Sizes
 from trtforge.datasets.reader import Context, Reader, Spool
-from trtforge.datasets.tables import Row, open_text, read_rows
+from trtforge.datasets.tables import Row, Unused, open_text, read_rows
 from trtforge.errors import TrtforgeError, explained
 from trtforge.samples import Sample
 from trtforge.sources.exported import PROCESSOR
@@ -19,10 +19,10 @@ COLUMNS = {
 }
 
 
-def text_rows(file: Path) -> Iterator[Row]:
+def text_rows(file: Path, unused: Unused = lambda *_: None) -> Iterator[Row]:
     """A .txt file has one text on each line."""
     if file.suffix.lower() != ".txt":
-        for line, row in read_rows(file, COLUMNS):
+        for line, row in read_rows(file, COLUMNS, unused):
             if not row["text"]:
                 raise TrtforgeError(
                     f"{file}, line {line}, has no text.", "Fill it in or remove it."
@@ -34,6 +34,7 @@ def text_rows(file: Path) -> Iterator[Row]:
 
 
 def read_text(file: Path, context: Context, labelled: bool) -> Reader:
+    """Texts through the model's tokenizer."""
     how = Preprocessing(kind="text", inputs=list(context.inputs))
     encoder = Encoder(how, _tokenizer_folder(context))
     name, port = next(iter(context.inputs.items()))
@@ -41,21 +42,25 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
         raise TrtforgeError(
             f'the data is text, but input "{name}" is {port}, not [batch, sequence].'
         )
-    rows = Spool(text_rows(file), file)
-    labels = {rows[index][1].get("label", "") for index in range(len(rows))} if labelled else set()
-    if "" in labels and len(labels) > 1:
+    rows = Spool(text_rows(file, lambda what, names: context.unused(what, names, file)), file)
+    labels = [rows[index][1].get("label", "") for index in range(len(rows))]
+    if any(labels) and not labelled:
+        context.note(f"The labels in {file} were not used.")
+    labels = labels if labelled else []
+    if any(labels) and not all(labels):
         line = next(rows[i][0] for i in range(len(rows)) if not rows[i][1].get("label"))
         raise TrtforgeError(
             f"{file}, line {line}, has no label.", "Add one, or set `labels: none`."
         )
-    labelling = number_labels(labels - {""}, context.classes)
+    labelling = read_labels(filter(None, labels), context)
 
     def read(index: int, sizes: Sizes) -> Sample:
-        row = rows[index][1]
-        arrays = encoder.text(
-            row["text"], row.get("text_pair") or None, size_of(name, 1, port, sizes)
-        )
-        return Sample(arrays, row["text"][:200], labelling.numbers.get(row.get("label", "")))
+        (line, row), length = rows[index], size_of(name, 1, port, sizes)
+        texts = row["text"], row.get("text_pair") or None
+        if encoder.is_cut(*texts, length):
+            context.tally(f"The text was cut to {length} tokens in {{}}.", index)
+        label, place = labelling.values.get(row.get("label", "")), f"line {line} of {file}"
+        return Sample(encoder.text(*texts, length), row["text"][:200], label, place=place)
 
     axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
     return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes)

@@ -80,7 +80,7 @@ def _build_to_file(
             # Classic TensorRT chooses its kernels by timing them, and remembers those timings.
             held.enter_context(gpu_lock(bus_id(), exclusive=True, seconds=settings.timeout_s))
         start = time.perf_counter()
-        serialized, outputs = _build(file, shapes, settings, tf32, sys.stdout.isatty())
+        serialized, outputs = _build(file, shapes, settings, tf32, alone=True)
         seconds = time.perf_counter() - start
     out.write_bytes(serialized)
     return Built(seconds=seconds, outputs=outputs)
@@ -88,12 +88,13 @@ def _build_to_file(
 
 def build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True) -> Any:
     """The serialized engine. An axis whose min and max are equal is static in it."""
-    return _build(file, shapes, settings, tf32, progress=False)[0]
+    return _build(file, shapes, settings, tf32, alone=False)[0]
 
 
 def _build(
-    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, progress: bool
+    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, alone: bool
 ) -> tuple[Any, dict[str, Tensor]]:
+    """`alone` says that the process is the build's own, and so is the GPU if it uses one."""
     runtime.commit_process(settings.target.runtime, tf32)
     tensorrt = runtime.load(settings.target.runtime.name)
     import polygraphy.config
@@ -124,7 +125,13 @@ def _build(
     with explained("TensorRT refuses the input shapes.", "Check `shapes`.", UnsupportedError):
         config = make_config(builder, network)
     tensorrt.errors.clear()
-    with _timing_cache(config, settings), _progress(api, config, progress):
+    if settings.target.turing:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(api.ComputeCapability.SM75, 0)
+    with (
+        _timing_cache(config, settings, alone),
+        _progress(api, config, alone and sys.stdout.isatty()),
+    ):
         try:
             serialized = engine_bytes_from_network((builder, network, parser), config)
         except PolygraphyException:
@@ -137,7 +144,7 @@ def _build(
 
 
 @contextmanager
-def _timing_cache(config: Any, settings: BuildSettings) -> Iterator[None]:
+def _timing_cache(config: Any, settings: BuildSettings, alone: bool) -> Iterator[None]:
     """Classic TensorRT times its kernels as it builds, and can reuse those timings."""
     if settings.target.runtime.name != "tensorrt":
         yield
@@ -146,7 +153,8 @@ def _timing_cache(config: Any, settings: BuildSettings) -> Iterator[None]:
     timings = config.create_timing_cache(cache.read("timings", key) or b"")
     config.set_timing_cache(timings, ignore_mismatch=False)
     yield
-    cache.write("timings", key, bytes(config.get_timing_cache().serialize()))
+    if alone:  # Timings taken in company would mislead every later build.
+        cache.write("timings", key, bytes(config.get_timing_cache().serialize()))
 
 
 @contextmanager

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from trtforge.engine import cuda
-from trtforge.engine.settings import Gpu, Runtime
-from trtforge.errors import TrtforgeError, UnsupportedError
+from trtforge.engine.settings import Gpu, Target
+from trtforge.errors import NoRuntimeError, TrtforgeError, UnsupportedError
 from trtforge.isolation import CrashError, HangError, isolated
 
 T = TypeVar("T")
 FAULTS = (UnsupportedError, CrashError, cuda.CudaError)
 
 
-def on_gpu(using: Runtime, function: Callable[..., T], *args: Any) -> T:
+def on_gpu(target: Target, function: Callable[..., T], *args: Any) -> T:
     """A fault is the engine's, and so a result, only if it repeats on a GPU that works."""
     for _ in range(2):
         try:
@@ -24,8 +24,8 @@ def on_gpu(using: Runtime, function: Callable[..., T], *args: Any) -> T:
     from trtforge.engine.tiny_engine import run_tiny_engine
 
     try:
-        isolated("TensorRT", run_tiny_engine, using)
-    except FAULTS:
+        isolated("TensorRT", run_tiny_engine, target)
+    except (*FAULTS, NoRuntimeError):
         raise TrtforgeError(
             f"the GPU runs no engine at present, not even a tiny one: {fault}",
             "Check it with nvidia-smi, and run again.",

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from trtforge.batching import Interface
 from trtforge.config.recipe import Recipe
-from trtforge.engine.settings import BuildSettings, Gpu, Runtime
+from trtforge.engine.settings import TURING, BuildSettings, Gpu, Runtime
 from trtforge.errors import TrtforgeError, explained
+from trtforge.logs import log
 from trtforge.stored import Document, sha256
 from trtforge.tensors import Shape
 
@@ -49,6 +50,7 @@ class Manifest(Document):
     """Why there is no engine."""
 
     def plugins(self, folder: Path) -> list[Path]:
+        """The plugin libraries beside the engine."""
         return [folder / name for name in self.sha256 if name != ENGINE]
 
     def read_engine(self, folder: Path) -> bytes:
@@ -64,8 +66,9 @@ class Manifest(Document):
         return serialized
 
     def check_runtime(self, present: Runtime | None) -> None:
+        """Refuse any runtime but the one that built the engine."""
         built = self.settings.target.runtime
-        if present != built:
+        if not built.is_like(present):
             raise TrtforgeError(
                 f"the engine was built with {built}, and this machine has "
                 f"{present or 'no such runtime'}.",
@@ -74,7 +77,24 @@ class Manifest(Document):
             )
 
     def check_gpu(self, present: Gpu) -> None:
-        built = self.settings.target.gpu
+        """Refuse a GPU that cannot run the engine, and warn of one that it was not tuned for."""
+        target = self.settings.target
+        built = target.gpu
+        if not built and target.turing != (present.capability == TURING):
+            raise TrtforgeError(
+                f"the engine was built for {'Turing' if target.turing else 'Ampere and later'} "
+                f"cards, and this GPU is {present.name} ({present.compute_capability}).",
+                REBUILD,
+            )
+        if (
+            built
+            and built.compute_capability == present.compute_capability
+            and built.name != present.name
+        ):
+            log.warning(
+                f"the engine was built and validated on {built.name}, and this GPU is "
+                f"{present.name}. NVIDIA does not support that: it may be slower, fail or hang."
+            )
         if built and built.compute_capability != present.compute_capability:
             raise TrtforgeError(
                 f"the engine was built for {built.name} (compute capability "

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.engine import runtime
-from trtforge.engine.settings import Target
-from trtforge.errors import UnsupportedError
+from trtforge.engine.settings import Runtime, Target
+from trtforge.errors import NoRuntimeError, UnsupportedError
 from trtforge.graph import edit, files
 from trtforge.graph.batch_axes import DATA_DEPENDENT
 from trtforge.graph.walk import describe, nodes
@@ -28,7 +28,11 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
     for value in model.graph.input:
         if value.name in dims:
             edit.set_dims(value, dims[value.name])
-    builder = api.Builder(tensorrt.logger)
+    try:
+        builder = api.Builder(tensorrt.logger)
+    except TypeError:  # How pybind11 says that classic TensorRT found no GPU that it can use.
+        said = str(tensorrt.failure(f"{target.runtime} does not start."))
+        raise NoRuntimeError(said, "`trtforge doctor` shows what this machine can run.") from None
     flag = getattr(api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if flag is None else 1 << int(flag))
     parser = api.OnnxParser(network, tensorrt.logger)
@@ -59,12 +63,15 @@ def _refusal(errors: list[Any], target: Target) -> list[str]:
     first = {error.node_operator(): error for error in reversed(errors)}
     lines = []
     for operator, error in list(reversed(first.items()))[:5]:
+        cause = _cause(operator, error.desc(), target.runtime)
         subject = f'node "{error.node_name()}" ({operator})' if operator else "the graph"
-        lines.append(f"{target.runtime} cannot import {subject}: {_cause(operator, error.desc())}")
+        lines.append(f"{target.runtime} cannot import {subject}: {cause}")
     return lines
 
 
-def _cause(operator: str, said: str) -> str:
+def _cause(operator: str, said: str, using: Runtime) -> str:
+    if runtime.lacks(using, operator):
+        return "it has that only from {}.{}. Upgrade it.".format(*runtime.CLASSIC_SINCE[operator])
     said = runtime.plain(" ".join(said.split()))
     if operator in DATA_DEPENDENT:
         return CUT_BEFORE

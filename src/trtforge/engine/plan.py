@@ -25,12 +25,17 @@ class Plan:
         cache_name: str = "",
     ) -> None:
         runtime.commit_process(using, tf32)
+        runtime.check_driver(using, cuda.find_gpu())
         cuda.activate()
         self.tensorrt = runtime.load(using.name)
         self.tensorrt.load_plugins(plugins)
         api = self.tensorrt.api
+        self.tensorrt.errors.clear()
         self._runtime = api.Runtime(self.tensorrt.logger)
-        self.engine = self._runtime and self._runtime.deserialize_cuda_engine(serialized)
+        # One that failed to start is an object like any other, and only its log tells.
+        if self.tensorrt.errors:
+            raise self.tensorrt.failure(f"{using} does not start on {cuda.find_gpu().name}.")
+        self.engine = self._runtime.deserialize_cuda_engine(serialized)
         if not self.engine:
             raise self.tensorrt.failure(
                 f"{using} cannot load the engine on {cuda.find_gpu().name}."
@@ -48,9 +53,11 @@ class Plan:
         self._config = self._rtx_config() if self.tensorrt.is_rtx else None
 
     def new_context(self) -> Any:
+        """An execution context, with its own memory for activations."""
         context = self.engine.create_execution_context(*filter(None, [self._config]))
         if context is None:
             raise self.tensorrt.failure("TensorRT cannot make an execution context for the engine.")
+        self.tensorrt.show_warnings()
         return context
 
     def keep_kernels(self) -> None:

@@ -1,5 +1,6 @@
 """One execution context with its stream, buffers and CUDA graphs. It runs whole batches."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -91,7 +92,10 @@ class Runner:
                 )
             buffer.reshape(shapes[name])
         self.plan.tensorrt.errors.clear()
-        self.context.infer_shapes()
+        try:
+            self.context.infer_shapes()
+        except RuntimeError as error:
+            self.plan.tensorrt.errors.append(str(error))
         if self.plan.tensorrt.errors:
             raise self.plan.tensorrt.failure(f"the engine cannot run at the shapes {dict(shapes)}.")
         for name, buffer in self.outputs.items():
@@ -111,7 +115,12 @@ class Runner:
     def launch(self, transfers: bool) -> None:
         """Queue one inference: as a CUDA graph, from the second time that these shapes run."""
         if self._warm and not self._allocators and transfers not in self._graphs:
-            self._graphs[transfers] = self.stream.capture(lambda: self._enqueue(transfers))
+            # TensorRT-RTX knows when it would allocate as it runs, which no capture allows.
+            ask = getattr(self.context, "is_stream_capturable", lambda stream: True)
+            work = functools.partial(self._enqueue, transfers)
+            self._graphs[transfers] = (
+                self.stream.capture(work) if ask(self.stream.address) else None
+            )
             self.plan.tensorrt.errors.clear()
         if graph := self._graphs.get(transfers):
             self.stream.launch(graph)

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trtforge.engine.settings import Runtime, RuntimeName
+from trtforge.engine.settings import Gpu, Runtime, RuntimeName
 from trtforge.errors import (
     FREE_UP,
     ExhaustedError,
@@ -19,21 +19,22 @@ from trtforge.errors import (
     explained,
     is_exhaustion,
 )
+from trtforge.logs import log
 
 INSTALL = {"tensorrt": "pip install 'tensorrt>=10.12'", "tensorrt-rtx": "pip install tensorrt-rtx"}
 OLDEST_CLASSIC = (10, 12)
+# The first release of classic TensorRT that imports each of these.
+CLASSIC_SINCE = {"Attention": (10, 14), "RMSNormalization": (10, 15), "RotaryEmbedding": (10, 15)}
+DRIVERS = {12: 525, 13: 580}
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 _committed: dict[str, str | None] = {}
 
 
 def installed(name: RuntimeName) -> Runtime | None:
+    """The version of a runtime that is here, if any is."""
     # NVIDIA ships each runtime under a plain name, and under one per CUDA release.
-    for distribution in (f"{name}-cu13", f"{name}-cu12", name):
-        try:
-            return Runtime(name=name, version=metadata.version(distribution))
-        except metadata.PackageNotFoundError:
-            continue
-    return None
+    version = _version(f"{name}-cu13") or _version(f"{name}-cu12") or _version(name)
+    return Runtime(name=name, version=version) if version else None
 
 
 def choose(wanted: str, has_gpu: bool) -> Runtime:
@@ -45,7 +46,7 @@ def choose(wanted: str, has_gpu: bool) -> Runtime:
     if runtime is None:
         raise TrtforgeError(f'the runtime "{wanted}" is not installed.', f"Run: {INSTALL[wanted]}")
     if runtime is classic:
-        if tuple(map(int, runtime.version.split(".")[:2])) < OLDEST_CLASSIC:
+        if runtime.release < OLDEST_CLASSIC:
             raise TrtforgeError(f"{runtime} is too old.", f"Run: {INSTALL[wanted]}")
         if not has_gpu:
             raise TrtforgeError(
@@ -53,6 +54,28 @@ def choose(wanted: str, has_gpu: bool) -> Runtime:
                 f"Set build.runtime to auto in params.yaml, and run: {INSTALL['tensorrt-rtx']}",
             )
     return runtime
+
+
+def lacks(using: Runtime, operator: str) -> bool:
+    """Whether this release is known to be too old for an ONNX operator."""
+    return using.name == "tensorrt" and using.release < CLASSIC_SINCE.get(operator, (0, 0))
+
+
+def check_driver(using: Runtime, gpu: Gpu) -> None:
+    """On a driver that is too old a runtime half starts, and then crashes the process."""
+    built_for = next((n for n in (13, 12) if _version(f"{using.name}-cu{n}")), 0)
+    if gpu.cuda_major < built_for:
+        raise UnsupportedError(
+            f"{using} is built for CUDA {built_for}, and the driver supports only {gpu.driver}.",
+            f"Install NVIDIA driver {DRIVERS[built_for]} or later.",
+        )
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def environment_for(using: Runtime, tf32: bool) -> dict[str, str]:
@@ -67,12 +90,11 @@ def commit_process(using: Runtime, tf32: bool) -> None:
     """Set this process up for fp32 engines, or for the others. It cannot serve both.
 
     TensorRT-RTX reads the variable at moments of its own choosing. Set for a while only, it
-    lets some fp32 engines compile TF32 kernels, with no error.
+    lets some fp32 engines compile TF32 kernels, with no error. Classic engines are built with it
+    unset, and refuse to run with it set.
     """
-    if using.name != "tensorrt-rtx":
-        return
     wanted = environment_for(using, tf32).get(TF32_OVERRIDE)
-    if _committed.setdefault(TF32_OVERRIDE, wanted) != wanted:
+    if using.name == "tensorrt-rtx" and _committed.setdefault(TF32_OVERRIDE, wanted) != wanted:
         raise TrtforgeError(
             "TensorRT-RTX cannot keep an fp32 engine exact in a process that has engines of "
             "other precisions.",
@@ -98,22 +120,38 @@ class TensorRT:
         with explained(f'cannot import the runtime "{name}".', f"Run: {INSTALL[name]}"):
             self.api: Any = importlib.import_module(name.replace("-", "_"))
         self.errors: list[str] = []
-        api, errors = self.api, self.errors
+        self.warnings: list[str] = []
+        api, errors, warnings = self.api, self.errors, self.warnings
 
         class Logger(api.ILogger):  # type: ignore[name-defined]
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(api.ILogger.ERROR):
                     errors.append(" ".join(message.split()))
+                elif int(severity) == int(api.ILogger.WARNING):
+                    warnings[:] = [*warnings[-20:], " ".join(message.split())]
 
-        self.logger = Logger()
+        self.logger, self._libraries = Logger(), dict[str, Any]()
         if not self.is_rtx:
             api.init_libnvinfer_plugins(self.logger, "")
 
     def load_plugins(self, libraries: Iterable[str | Path]) -> None:
-        for library in libraries:
-            way_out = "Build it against the TensorRT version that is installed."
+        """Some register their plugins as they load, and some only when the registry asks."""
+        way_out = "Build it against the TensorRT version that is installed."
+        for library in (str(Path(each).resolve()) for each in libraries):
+            if library in self._libraries:
+                continue
             with explained(f"cannot load the plugin library {library}.", way_out):
-                ctypes.CDLL(str(Path(library).resolve()), ctypes.RTLD_GLOBAL)
+                self._libraries[library] = loaded = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+                if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
+                    # This fails, harmlessly, for one that has done both.
+                    self.api.get_plugin_registry().load_library(library)
+                    self.errors.clear()
+
+    def show_warnings(self) -> None:
+        """Pass on what the runtime has warned of, such as an engine from another kind of GPU."""
+        said, self.warnings[:] = dict.fromkeys(map(plain, self.warnings)), []
+        for text in filter(None, said):
+            log.warning(f"TensorRT: {text}")
 
     def failure(self, what: str) -> TrtforgeError:
         """An error that quotes the runtime: a result, unless memory ran out."""
@@ -126,4 +164,5 @@ class TensorRT:
 
 @functools.cache
 def load(name: RuntimeName) -> TensorRT:
+    """Import a runtime, once."""
     return TensorRT(name)

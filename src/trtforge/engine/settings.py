@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field
 
 RuntimeName = Literal["tensorrt", "tensorrt-rtx"]
+TURING = (7, 5)  # The oldest compute capability that either runtime supports.
 
 
 class Gpu(BaseModel):
@@ -14,10 +15,30 @@ class Gpu(BaseModel):
     memory_mib: int
     driver: str
 
+    @property
+    def capability(self) -> tuple[int, ...]:
+        """The compute capability, in a form that compares."""
+        return tuple(map(int, self.compute_capability.split(".")))
+
+    @property
+    def cuda_major(self) -> int:
+        """The newest CUDA that the driver supports."""
+        return int(self.driver.removeprefix("CUDA ").split(".")[0])
+
 
 class Runtime(BaseModel):
     name: RuntimeName
     version: str
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """The major and minor version."""
+        return tuple(map(int, self.version.split(".")[:2]))
+
+    def is_like(self, other: "Runtime | None") -> bool:
+        """Whether the two load each other's engines. A `.post1` is the same library, repacked."""
+        versions = {each.version.partition(".post")[0] for each in (self, other) if each}
+        return other is not None and other.name == self.name and len(versions) == 1
 
     def __str__(self) -> str:
         return f"{'TensorRT-RTX' if self.name == 'tensorrt-rtx' else 'TensorRT'} {self.version}"
@@ -34,7 +55,8 @@ class Machine(BaseModel):
     def target(self, plugins: Sequence[str] = ()) -> "Target":
         """What this machine builds for. Only classic TensorRT builds for one kind of GPU."""
         gpu = self.gpu if self.runtime.name == "tensorrt" else None
-        return Target(runtime=self.runtime, gpu=gpu, plugins=list(plugins))
+        turing = bool(self.gpu and not gpu and self.gpu.capability == TURING)
+        return Target(runtime=self.runtime, gpu=gpu, turing=turing, plugins=list(plugins))
 
 
 class Target(BaseModel):
@@ -43,6 +65,8 @@ class Target(BaseModel):
     runtime: Runtime
     gpu: Gpu | None = None
     """None for an engine that the runtime finishes compiling on whichever GPU loads it."""
+    turing: bool = False
+    """TensorRT-RTX builds for Ampere and later, unless it is asked for Turing instead."""
     plugins: list[str] = []
 
 

@@ -5,23 +5,24 @@ from pathlib import Path
 
 import numpy as np
 
-from trtforge.engine import cuda
+from trtforge.engine import cuda, runtime
 from trtforge.engine.build import build
 from trtforge.engine.lock import HANG_S, gpu_lock
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
-from trtforge.engine.settings import BuildSettings, Runtime, Target
+from trtforge.engine.settings import BuildSettings, Target
 from trtforge.engine.support import SHAPES, tiny_graph
 from trtforge.graph import files
 
 
-def run_tiny_engine(using: Runtime) -> None:
+def run_tiny_engine(target: Target) -> None:
     """Build and run one matrix product. Call it in a process of its own."""
-    shape, settings = SHAPES["MatMul"][0], BuildSettings(target=Target(runtime=using))
+    runtime.check_driver(target.runtime, cuda.find_gpu())
+    shape, settings = SHAPES["MatMul"][0], BuildSettings(target=target)
     with (
         tempfile.TemporaryDirectory() as scratch,
         gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S),
     ):
         file = files.save(tiny_graph("MatMul", "fp32"), Path(scratch))
         serialized = build(file, {"x": (shape, shape, shape)}, settings)
-        Runner(Plan(serialized, using)).run({"x": np.ones(shape, np.float32)})
+        Runner(Plan(serialized, target.runtime)).run({"x": np.ones(shape, np.float32)})

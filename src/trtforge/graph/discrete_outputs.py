@@ -14,21 +14,29 @@ COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def find_origins(model: ModelProto) -> dict[str, Origin]:
-    """One for each output that is not a float."""
+    """One for each output that is not a float, or is a float only by a last cast."""
     graph, types = model.graph, edit.element_types(model)
     floats = {name for name, kind in types.items() if kind in (FLOAT, *OTHER_FLOATS)}
     inexact = downstream(graph, floats & activations(graph), stop_at=("Shape", "Size"))
     made_by = producers(graph)
+
+    def before_casts(name: str) -> str:
+        while name in floats and name in made_by and made_by[name].op_type in TRANSPARENT:
+            name = made_by[name].input[0]
+        return name
 
     def origin(name: str) -> Origin:
         node = made_by.get(name)
         if node is None or name not in inexact:
             return Origin(kind="exact")
         source = node.input[0]
-        if node.op_type == "Cast" and source in floats:
-            return Origin(kind="rounded")
-        if node.op_type in TRANSPARENT:
-            return origin(source)
+        if node.op_type == "Cast" and before_casts(source) in floats:
+            maker = made_by.get(before_casts(source))
+            if maker and maker.op_type in ("Round", "Floor", "Ceil"):
+                return Origin(kind="rounded", tensors=[maker.input[0]], rounding=maker.op_type)
+            return Origin(kind="rounded", tensors=[source])
+        if node.op_type in TRANSPARENT or node.op_type == "Not":
+            return origin(before_casts(source))
         if source in floats and node.op_type in ("ArgMax", "ArgMin", "TopK"):
             axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0)
             return Origin(kind="index", tensors=[source], axis=axis)
@@ -36,4 +44,11 @@ def find_origins(model: ModelProto) -> dict[str, Origin]:
             return Origin(kind="comparison", tensors=list(node.input))
         return Origin(kind="opaque")
 
-    return {v.name: origin(v.name) for v in graph.output if not is_float(declared(v).dtype)}
+    found = {}
+    for value in graph.output:
+        if not is_float(declared(value).dtype):
+            found[value.name] = origin(value.name)
+        elif (inner := before_casts(value.name)) not in floats:
+            decision = origin(inner)
+            found |= {value.name: decision} if decision.kind in ("index", "comparison") else {}
+    return found

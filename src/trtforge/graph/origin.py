@@ -10,3 +10,5 @@ class Origin(BaseModel):
     """`exact` depends on no float at all, and `opaque` on floats in a way we do not follow."""
     tensors: list[str] = []
     axis: int = 0
+    rounding: str = ""
+    """For `rounded`: the operator before the cast, if it is Round, Floor or Ceil."""

@@ -29,6 +29,7 @@ class Record(Document):
 
 
 def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
+    """The bundle of a row that passed. It holds no sample and no label, class names aside."""
     if row.status != "passed" or row.engine is None:
         raise TrtforgeError(f"{row.model} {row.precision} did not pass, so it is not packaged.")
     folder = Path(row.engine).parent
@@ -46,9 +47,24 @@ def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
     if classes := DatasetInfo.load(dataset).classes:
         lines = (" ".join(name.splitlines()) + "\n" for name in classes)
         (out / LABELS).write_text("".join(lines), "utf-8")
-    data = results.models[row.model]
-    Record(result=row, data=data, machine=results.machine, versions=results.versions).save(out)
+    data = results.models[row.model].model_copy(update={"class_names": {}})
+    about_files = set(DatasetInfo.load(dataset).notes)
+    data.notes = [note for note in data.notes if note not in about_files or "RANDOM" in note]
+    Record(
+        result=_without_samples(row), data=data, machine=results.machine, versions=results.versions
+    ).save(out)
     integrity.write_checksums(out)
+
+
+def _without_samples(row: Row) -> Row:
+    row = row.model_copy(deep=True)
+    for accuracy in filter(None, (row.accuracy, row.emulation)):
+        accuracy.changed, accuracy.problems = [], []
+        for output in accuracy.outputs.values():
+            output.worst_sample = output.worst_sample_name = None
+    for trial in row.trials:
+        trial.reason = "" if trial.fate == "inaccurate" else trial.reason
+    return row
 
 
 def _stop_at_pixels(folder: Path) -> None:

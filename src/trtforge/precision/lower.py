@@ -205,7 +205,9 @@ class Lowering:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
             notes += said
-            full.update(integer_products(model) if self.precision == "int8" else ())
+            is_classic = self.settings.runtime and self.settings.runtime.name == "tensorrt"
+            if self.precision == "int8" and not is_classic:
+                full.update(integer_products(model))
         full.update(hazards.never_lowered(model))
         return tidied(to_half(model, self.half, full)), notes
 

@@ -19,8 +19,12 @@ Feeds = Callable[[], Iterator[Arrays]]
 def to_eight_bits(model: ModelProto, precision: str, method: str, feeds: Feeds) -> ModelProto:
     """The fp32 graph with calibrated QuantizeLinear and DequantizeLinear nodes."""
     with sandbox(f"ModelOpt cannot quantise the graph to {precision}.") as folder:
+        from modelopt.onnx import trt_utils
         from modelopt.onnx.quantization import quantize
 
+        # Where classic TensorRT is installed, ModelOpt would parse the graph with it, which needs
+        # a GPU, and move every custom operator to a domain that ONNX Runtime does not have.
+        trt_utils.TRT_PYTHON_AVAILABLE = False
         source, result = files.save(model, folder), folder / "quantized.onnx"
         quantize(
             str(source),

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import shutil
+import sys
 import typing
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -81,11 +82,18 @@ class Cell(Place):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         yield partial
+        if any(self._stages_writing(folder)) and "trtforge.usercode" in sys.modules:
+            from trtforge.project.user_code import note_files_run
+
+            note_files_run(self._read_key(next(self._stages_writing(folder))), partial)
         put_in_place(partial, folder)
 
     def blamed(self, error: TrtforgeError) -> TrtforgeError:
         """The error, saying which model it is about."""
         return type(error)(f'model "{self.model}": {error}') if self.model else error
+
+    def _stages_writing(self, folder: Path) -> Iterator[str]:
+        return (name for name, each in PIPELINE.items() if each.over and each.path(self) == folder)
 
     def _read_key(self, stage: str) -> dict[str, Any]:
         way_out = "Run `dvc repro` in the project's folder."

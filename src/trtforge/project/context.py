@@ -67,6 +67,28 @@ class Context:
         """Whether any of those limits is the user's."""
         return any(each != Budget() for each in (*self._budgets(), *self.model.outputs.values()))
 
+    @property
+    def asked(self) -> list[dict[str, Any]]:
+        """Where in `params.yaml` each of the user's limits stands."""
+        for_precision, for_model = self._budgets()
+        places: list[tuple[str, Budget, dict[str, Any]]] = [
+            (
+                f"validate.tolerances.{self.precision}",
+                for_precision,
+                {"shared": len(self.params.models) > 1},
+            ),
+            ("accuracy", for_model, {}),
+            *(
+                (f"outputs.{name}", each, {"output": name})
+                for name, each in self.model.outputs.items()
+            ),
+        ]
+        return [
+            {"path": f"{path}.{key}", "key": key, **more}
+            for path, budget, more in places
+            for key in budget.model_dump(exclude_none=True)
+        ]
+
     def files(self, names: Iterable[str | None], what: str) -> dict[str, str]:
         """The checksums of files that the user names as `what`."""
         return self.checksums.of(existing_file(name, what) for name in names if name)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,3 +58,10 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
         if not isinstance(child, ast.expr):
             yield child
             yield from _statements(child)
+
+
+def imported_names(file: Path) -> list[str]:
+    """The modules that a file imports, and those that it names to `importlib`."""
+    source = file.read_bytes()
+    by_name = re.findall(rb"""(?:import_module|__import__)\(\s*["']([\w.]+)""", source)
+    return [*_imports(source, Path(file.name)), *(name.decode() for name in by_name)]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from trtforge.project.context import Context
 from trtforge.project.declared import Pipeline
 from trtforge.project.imports import imported_files
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
+from trtforge.project.user_code import imports_stamp
 from trtforge.project.versions import versions
 from trtforge.stored import digest, sha256
 
@@ -46,7 +48,13 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine) -> Keys:
                 key = stage.key(Context(params, machine, checksums, cell, keys))
             except TrtforgeError as error:
                 raise cell.blamed(error) from error
-            keys[str(stage.key_file(cell))] = _written(stage, key)
+            keys[str(stage.key_file(cell))] = written = _written(stage, key)
+            if key and key.files:
+                axes = [axis for axis in stage.over if not getattr(cell, axis)]
+                sharing = (
+                    replace(cell, **{a: getattr(c, a) for a in axes}) for c in cells(params, axes)
+                )
+                written["imports"] = imports_stamp(map(stage.path, sharing))
     checksums.save()
     return keys
 

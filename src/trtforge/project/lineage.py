@@ -10,6 +10,7 @@ from pathlib import Path
 from trtforge.errors import TrtforgeError
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
+from trtforge.project.current import check_inputs
 from trtforge.project.layout import LOCK
 from trtforge.project.lockfile import read_entries
 from trtforge.report.settings import ReportSettings
@@ -35,3 +36,4 @@ def check(settings: ReportSettings) -> None:
                     "Run `dvc repro`, with no target and no frozen stage.",
                 )
     checksums.save()
+    check_inputs(settings.machine, settings.inputs_digest, "the results are older")

@@ -1,11 +1,13 @@
 """The page's charts, as Plotly figures. Only validated names and numbers go into them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
 
 from trtforge.report.results import Results, Row
+from trtforge.report.tables import has_no_error
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers and on dark backgrounds.
 COLOURS = {
@@ -13,43 +15,78 @@ COLOURS = {
     "int8": "#e69f00", "fp8": "#d55e00", "int4": "#b8a900",
 }  # fmt: skip
 OTHER = "#cc79a7"
-FLOOR = 1e-7  # A log axis has no place for zero.
+SYMBOLS = {"passed": "circle", "refused": "circle-open", "failed": "x", "unsupported": "x"}
+KEY = "a cross failed; a ring is refused by the gate"
+NO_NUMBER = "no number"
 Chart = tuple[str, dict[str, Any]]
 
 
 def charts(results: Results, model: str) -> list[Chart]:
+    """Each chart's caption and figure."""
     rows = [row for row in results.results if row.model == model]
-    timed = [row for row in rows if row.latency_ms]
+    timed, judged = [row for row in rows if row.latency_ms], [row for row in rows if row.accuracy]
     if not timed:
-        return [_errors(rows), _baseline(results, model)]
+        return [*([_errors(judged)] if judged else []), _baseline(results, model)]
+    both = [row for row in timed if row.accuracy]
     return [
-        _tradeoff([row for row in timed if _error(row)]),
-        _by_batch("GPU time by batch size", "ms per batch", timed, _median),
+        *([_tradeoff(both)] if both else []),
+        _by_batch("GPU time by batch size", "ms per batch", rows, lambda r: _median(r) or None),
         _by_batch(
-            "Throughput by batch size", "samples per second", timed, lambda r: r.samples_per_second
+            "Throughput by batch size", "samples per second", rows, lambda r: r.samples_per_second
         ),
         _spread(timed),
     ]
 
 
 def pareto_front(rows: Sequence[Row]) -> list[Row]:
-    """The passing rows that no other beats in both time and error, the fastest first."""
+    """The rows fit to ship that no other beats in both time and error, the fastest first."""
     front: list[Row] = []
-    for row in sorted(
-        (r for r in rows if r.status == "passed"), key=lambda r: (_median(r), _error(r))
-    ):
+    fit = (row for row in rows if row.verdict == "passed")
+    for row in sorted(fit, key=lambda row: (_median(row), _error(row))):
         if not front or _error(row) < _error(front[-1]):
             front.append(row)
     return front
 
 
+class _ErrorAxis:
+    """A log axis, with a labelled place below it for 0 and one above it for what has no size."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        errors = set(map(_error, rows))
+        sized = [math.log10(error) for error in errors if 0 < error < math.inf] or [-3]
+        low, high = math.floor(min(sized)), max(math.ceil(max(sized)), math.floor(min(sized)) + 1)
+        self.places = {0.0: 10.0 ** (low - 1), math.inf: 10.0 ** (high + 1)}
+        step = 1 + (high - low) // 8
+        ticks = {10.0**power: f"1e{power}" for power in range(low, high + 1, step)}
+        ticks |= {self.places[e]: "0" if e == 0 else NO_NUMBER for e in errors & {*self.places}}
+        is_discrete = all(
+            r.accuracy and r.accuracy.relative_error is None for r in rows if not has_no_error(r)
+        )
+        self.layout = {
+            "title": "share that disagrees"
+            if is_discrete and min(errors) < math.inf
+            else "relative error",
+            "type": "log",
+            "tickvals": sorted(ticks),
+            "ticktext": [ticks[value] for value in sorted(ticks)],
+            "range": [math.log10(min(ticks)) - 0.3, math.log10(max(*ticks, 10.0**high)) + 0.4],
+        }
+
+    def place(self, row: Row) -> float:
+        return self.places.get(_error(row), _error(row))
+
+    def words(self, row: Row) -> str:
+        error = NO_NUMBER if has_no_error(row) else f"{_error(row):.3g}"
+        return f"batch {row.batch}, {row.verdict}, error {error}"
+
+
 def _tradeoff(rows: Sequence[Row]) -> Chart:
-    figure = go.Figure()
+    figure, axis = go.Figure(), _ErrorAxis(rows)
     for index, batch in enumerate(sorted({row.batch for row in rows})):
         front = pareto_front([row for row in rows if row.batch == batch])
         figure.add_scatter(
             x=list(map(_median, front)),
-            y=list(map(_error, front)),
+            y=list(map(axis.place, front)),
             mode="lines",
             line={"color": "#8a8f98", "dash": "dot", "width": 1},
             name="Pareto front",
@@ -59,9 +96,9 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
     for precision, group in _by_precision(rows).items():
         figure.add_scatter(
             x=list(map(_median, group)),
-            y=list(map(_error, group)),
+            y=list(map(axis.place, group)),
             text=[str(row.batch) for row in group],
-            customdata=[row.status for row in group],
+            customdata=list(map(axis.words, group)),
             mode="markers+text",
             textposition="top center",
             cliponaxis=False,
@@ -69,36 +106,33 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
             marker={
                 "color": COLOURS.get(precision, OTHER),
                 "size": [15 if row.recommended else 9 for row in group],
-                "symbol": [
-                    "star" if r.recommended else "circle" if r.status == "passed" else "x"
-                    for r in group
-                ],
+                "symbol": ["star" if row.recommended else SYMBOLS[row.verdict] for row in group],
             },
-            hovertemplate="batch %{text}, %{customdata}<br>%{x:.3f} ms, error %{y:.1e}",
+            hovertemplate="%{customdata}<br>%{x:.3g} ms",
         )
-    title = "Error against GPU time, by batch size (a cross failed)"
-    # With no format, Plotly labels both 0.2 and 2 as "2".
-    times = {"title": "ms per batch", "type": "log", "dtick": "D2", "tickformat": "~g"}
-    return _finish(title, figure, times, _error_axis())
+    times = {"title": "ms per batch", **_log_ticks(list(map(_median, rows)))}
+    return _finish(f"Error against GPU time, by batch size ({KEY})", figure, times, axis.layout)
 
 
 def _by_batch(
     title: str, unit: str, rows: Sequence[Row], value: Callable[[Row], float | None]
 ) -> Chart:
-    figure = go.Figure()
+    figure, sizes = go.Figure(), sorted({row.batch for row in rows})
     for precision, group in _by_precision(rows).items():
-        figure.add_scatter(
-            x=[row.batch for row in group],
-            y=list(map(value, group)),
-            name=precision,
-            line_color=COLOURS.get(precision, OTHER),
-            marker_symbol=["circle" if row.status == "passed" else "x" for row in group],
-        )
-    batches = {
-        "title": "batch size",
-        "type": "log",
-        "tickvals": sorted({row.batch for row in rows}),
-    }
+        own = [next((row for row in group if row.batch == size), None) for size in sizes]
+        if any(map(value, group)):
+            figure.add_scatter(  # A cell that was never timed leaves a gap.
+                x=sizes,
+                y=[row and value(row) for row in own],
+                mode="lines+markers",
+                name=precision,
+                line_color=COLOURS.get(precision, OTHER),
+                marker={
+                    "symbol": [SYMBOLS[row.verdict if row else "failed"] for row in own],
+                    "size": 8,
+                },
+            )
+    batches = {"title": "batch size", "type": "log", "tickvals": sizes}
     return _finish(title, figure, batches, {"title": unit, "rangemode": "tozero"})
 
 
@@ -110,6 +144,7 @@ def _spread(rows: Sequence[Row]) -> Chart:
             x=[str(row.batch) for row in group],
             name=precision,
             marker_color=COLOURS.get(precision, OTHER),
+            hoverinfo="skip",  # Plotly would call the p99 "max".
             **{
                 part: [100 * (getattr(row.latency_ms, key) / _median(row) - 1) for row in group]
                 for part, key in parts.items()
@@ -117,21 +152,29 @@ def _spread(rows: Sequence[Row]) -> Chart:
         )
     title = "Spread of GPU times (minimum, quartiles, p99)"
     return _finish(
-        title, figure, {"title": "batch size", "type": "category"}, {"title": "% from the median"}
+        title, figure, _batch_axis([row.batch for row in rows]), {"title": "% from the median"}
     )
 
 
 def _errors(rows: Sequence[Row]) -> Chart:
-    worst = {
-        p: max(map(_error, group))
-        for p, group in _by_precision(rows).items()
-        if any(map(_error, group))
-    }
-    marker = {"color": [COLOURS.get(precision, OTHER) for precision in worst], "size": 14}
-    figure = go.Figure(
-        go.Scatter(x=list(worst), y=list(worst.values()), mode="markers", marker=marker)
+    axis, worst = (
+        _ErrorAxis(rows),
+        [max(group, key=_error) for group in _by_precision(rows).values()],
     )
-    return _finish("Error by precision, emulated on the CPU", figure, {}, _error_axis())
+    points = go.Scatter(
+        x=[row.precision for row in worst],
+        y=list(map(axis.place, worst)),
+        customdata=list(map(axis.words, worst)),
+        hovertemplate="%{customdata}<extra></extra>",
+        mode="markers",
+        marker={
+            "color": [COLOURS.get(row.precision, OTHER) for row in worst],
+            "symbol": [SYMBOLS[row.verdict] for row in worst],
+            "size": 14,
+        },
+    )
+    how = ", emulated on the CPU" if rows[0].validated_on == "emulation" else ""
+    return _finish(f"Largest error by precision{how} ({KEY})", go.Figure(points), {}, axis.layout)
 
 
 def _baseline(results: Results, model: str) -> Chart:
@@ -139,7 +182,7 @@ def _baseline(results: Results, model: str) -> Chart:
     bars = go.Bar(
         x=[str(r.batch) for r in runs], y=[r.samples_per_second for r in runs], marker_color=OTHER
     )
-    axes = {"title": "batch size", "type": "category"}, {"title": "samples per second"}
+    axes = _batch_axis([run.batch for run in runs]), {"title": "samples per second"}
     return _finish("ONNX Runtime on the CPU, in fp32", go.Figure(bars), *axes)
 
 
@@ -158,8 +201,24 @@ def _finish(title: str, figure: Any, x: dict[str, Any], y: dict[str, Any]) -> Ch
     return title, figure.to_plotly_json()
 
 
-def _error_axis() -> dict[str, Any]:
-    return {"title": "relative error", "type": "log", "tickformat": ".0e", "dtick": 1}
+def _batch_axis(sizes: Sequence[int]) -> dict[str, Any]:
+    order = [str(size) for size in sorted(set(sizes))]
+    return {
+        "title": "batch size",
+        "type": "category",
+        "categoryorder": "array",
+        "categoryarray": order,
+    }
+
+
+def _log_ticks(values: Sequence[float]) -> dict[str, Any]:
+    """Ticks at 1, 2 and 5, over a range that is wide enough to hold at least two."""
+    powers = range(math.floor(math.log10(min(values))) - 1, math.ceil(math.log10(max(values))) + 1)
+    steps = [float(f"{step}e{power}") for power in powers for step in (1, 2, 5)]
+    low, high = max(s for s in steps if s < min(values)), min(s for s in steps if s > max(values))
+    ticks = [step for step in steps if low <= step <= high]
+    span = [math.log10(low) - 0.03, math.log10(high) + 0.03]
+    return {"type": "log", "tickvals": ticks, "ticktext": [f"{t:g}" for t in ticks], "range": span}
 
 
 def _by_precision(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -175,6 +234,8 @@ def _median(row: Row) -> float:
 
 
 def _error(row: Row) -> float:
-    """Zero where none was measured."""
-    error = row.accuracy.relative_error if row.accuracy else None
-    return 0.0 if error is None else max(error, FLOOR)
+    """The relative error or, for a model with no float output, the share that disagrees."""
+    if not row.accuracy or has_no_error(row):
+        return math.inf
+    error = row.accuracy.relative_error
+    return 1 - (row.accuracy.any_agreement or 0) if error is None else error

@@ -13,6 +13,7 @@ from trtforge.precisions import PRECISIONS
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
+from trtforge.report.text import REFUSED
 from trtforge.validate.verdict import Validation
 
 
@@ -35,6 +36,7 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         method=settings.method,
         max_p99_ms=settings.report.max_p99_ms,
         versions=settings.versions,
+        notes=settings.notes,
         inputs_digest=settings.inputs_digest,
     )
     dynamic: dict[tuple[str, str], list[Row]] = {}
@@ -53,8 +55,9 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
     for rows in dynamic.values():
         _share_engine([row for row in rows if row.engine])
     for row in results.results:
-        if row.status == "passed" and (why := over_budget(row, settings.budgets)):
-            row.notes.append(f"The gate refuses this engine. {why}")
+        if row.status == "passed" and (missed := over_budget(row, settings.budgets)):
+            row.refused = missed
+            row.notes.append(" ".join([REFUSED, *missed]))
     for rows in results.groups().values():
         if best := recommend(rows, settings.budgets):
             best.recommended = True
@@ -150,7 +153,7 @@ def _summarize(models: dict[str, ModelSummary], name: str, validation: Validatio
     names = models.setdefault(name, summary).class_names
     for sample in validation.accuracy.changed if validation.accuracy and data.classes else ():
         for number in (sample.label, sample.reference, sample.actual):
-            if number is not None:
+            if isinstance(number, int) and 0 <= number < len(data.classes):
                 names[number] = data.classes[number]
 
 

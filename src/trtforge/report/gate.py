@@ -2,46 +2,47 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from trtforge.config.release import Gate
 from trtforge.report.results import Results, Row
 from trtforge.report.text import next_step
 from trtforge.validate.findings import Accuracy
+from trtforge.validate.wording import beside
 
 
-def over_budget(row: Row, budgets: Gate) -> str | None:
-    """Which of the user's budgets a passing cell misses. One that was not measured is missed."""
+def over_budget(row: Row, budgets: Gate) -> list[str]:
+    """Each of the gate's budgets that a cell misses. One that was not measured is missed."""
+    missed, accuracy = [], row.accuracy or Accuracy()
     if budgets.require_engine and row.validated_on != "engine":
-        return "It was validated only by emulation, and gate.require_engine is set. Run on a GPU."
-    if most := budgets.max_latency_ms:
-        if row.latency_ms is None:
-            return "It was not timed, and gate.max_latency_ms is set. Run on a GPU."
-        if row.latency_ms.median > most:
-            return f"It takes {row.latency_ms.median:.3f} ms, and gate.max_latency_ms is {most:g}."
-    size = (row.engine_bytes or 0) / 2**20
-    if budgets.max_engine_mib and size > budgets.max_engine_mib:
-        return f"It is {size:.1f} MiB, and gate.max_engine_mib is {budgets.max_engine_mib:g}."
-    accuracy = row.accuracy or Accuracy()
-    figures = {
-        "max_relative_error": accuracy.relative_error,
-        "min_agreement": accuracy.agreement,
-        "min_top1": accuracy.top1 and accuracy.top1.actual,
-        "max_top1_drop": accuracy.top1 and -accuracy.top1.change,
+        missed.append(
+            "It was validated only by emulation, and gate.require_engine is set. Run on a GPU."
+        )
+    figures: dict[str, tuple[Any, str]] = {
+        "max_latency_ms": (row.latency_ms and row.latency_ms.median, "It takes {} ms"),
+        "max_engine_mib": ((row.engine_bytes or 0) / 2**20, "It is {} MiB"),
+        "max_relative_error": (accuracy.relative_error, "Its relative error is {}"),
+        "min_agreement": (accuracy.any_agreement, "Its agreement is {}"),
+        "min_top1": (accuracy.top1 and accuracy.top1.actual, "Its top-1 is {}%"),
+        "max_top1_drop": (accuracy.top1 and -accuracy.top1.change, "Its top-1 drops by {} points"),
     }
-    for key, figure in figures.items():
+    for key, (figure, words) in figures.items():
         if (limit := getattr(budgets, key)) is None:
             continue
-        if figure is None:
-            return f"gate.{key} is set, and this model and its data give no such figure."
-        if round(figure - limit if key.startswith("max") else limit - figure, 12) > 0:
-            return f"It gives {figure:.4g}, and gate.{key} is {limit:g}."
-    return None
+        if figure is None and key == "max_latency_ms":
+            missed.append("It was not timed, and gate.max_latency_ms is set. Run on a GPU.")
+        elif figure is None:
+            missed.append(f"gate.{key} is set, and this model and its data give no such figure.")
+        elif round(figure - limit if key.startswith("max") else limit - figure, 12) > 0:
+            shown, bound = beside(figure, limit)
+            missed.append(f"{words.format(shown)}, and gate.{key} is {bound}.")
+    return missed
 
 
 def fault(row: Row, budgets: Gate) -> str | None:
     """Why a cell is not fit to ship."""
     if row.status == "passed":
-        return over_budget(row, budgets)
+        return " ".join(over_budget(row, budgets)) or None
     return f"{row.reason}\n{next_step(row)}".strip()
 
 
@@ -52,6 +53,7 @@ def closed_by(rows: Sequence[Row], budgets: Gate) -> list[str]:
 
 
 def failures(results: Results, budgets: Gate) -> list[str]:
+    """Why the gate is closed. Empty if it is open."""
     found = []
     for (model, batch), rows in results.groups().items():
         if faults := closed_by(rows, budgets):

@@ -8,22 +8,24 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from trtforge.report import text
+from trtforge.report import tables, text
 from trtforge.report.charts import charts
 from trtforge.report.other_machines import Others, side_by_side
 from trtforge.report.results import Results
 
 # Only a model's name, which is letters, digits, "_" and "-", is the user's in this command.
-COMMAND = re.compile(r"`(trtforge diagnose [\w-]+ \w+)`")
+COMMAND = re.compile(r"`(trtforge diagnose [\w-]+ \w+(?: --reduce bug)?)`")
 
 
 def write_markdown(results: Results, file: Path, beside: Others = ()) -> None:
+    """The report as a pull-request comment."""
     environment = _environment(autoescape=False, finalize=_markdown_text)
     page = environment.get_template("report.md").render(results=results, beside=beside)
     file.write_text(page, "utf-8")
 
 
 def write_html(results: Results, file: Path, beside: Others = ()) -> None:
+    """The report as one page that needs no network."""
     template = _environment(autoescape=True).get_template("report.html")
     page = template.render(results=results, beside=beside, charts=charts, plotly=get_plotlyjs())
     file.write_text(page, "utf-8")
@@ -38,13 +40,13 @@ def _environment(**options: Any) -> Environment:
         keep_trailing_newline=True,
         **options,
     )
-    environment.globals |= {"text": text, "side_by_side": side_by_side}
+    environment.globals |= {"text": text, "tables": tables, "side_by_side": side_by_side}
     environment.filters["with_commands"] = _html_with_commands
     return environment
 
 
 def _html_with_commands(text: str) -> Markup:
-    return Markup(COMMAND.sub(r"<code>\1</code>", str(escape(text))))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _markdown_text(value: object) -> str:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from trtforge.report.figures import ms
 from trtforge.report.results import Results, Row
-from trtforge.report.text import ms
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.verdict import COMPARABLE
+from trtforge.validate.wording import percent
 
 ERROR_GROWTH = 2.0  # Two builds of one graph choose other kernels, and round in other places.
 LEAST_ERROR = 1e-5
@@ -23,6 +24,7 @@ class Comparison:
 
 
 def compare(before: Results, now: Results, latency_noise: float) -> Comparison:
+    """Set the cells that both have side by side."""
     found, earlier = Comparison(), before.groups()
     old_gpu, gpu = (run.machine.gpu.name if run.machine.gpu else None for run in (before, now))
     same_method = before.method.cold_l2 == now.method.cold_l2
@@ -37,7 +39,9 @@ def compare(before: Results, now: Results, latency_noise: float) -> Comparison:
         if name in before.models
     }
     found.not_compared += [
-        f"the accuracy of {name}: its samples changed." for name, s in same_data.items() if not s
+        f"the accuracy of {name}: its samples changed, or an older release recorded them."
+        for name, s in same_data.items()
+        if not s
     ]
     for (model, batch), rows in now.groups().items():
         old_rows = {row.precision: row for row in earlier.get((model, batch), ())}
@@ -84,10 +88,10 @@ def _accuracy(old: Row, row: Row) -> Iterator[str]:
         noise = math.hypot(*((c.interval[1] - c.interval[0]) / 2 for c in (then.top1, now.top1)))
         if then.top1.actual - now.top1.actual > noise:
             yield f"top-1 went from {then.top1.actual:.2f}% to {now.top1.actual:.2f}%."
-    if then.agreement is not None and now.agreement is not None:
-        variance = sum(share * (1 - share) for share in (then.agreement, now.agreement))
-        if then.agreement - now.agreement > Z95 * math.sqrt(variance / now.samples):
-            yield f"agreement went from {then.agreement:.1%} to {now.agreement:.1%}."
+    if (was := then.any_agreement) is not None and (share := now.any_agreement) is not None:
+        variance = sum(each * (1 - each) for each in (was, share))
+        if was - share > Z95 * math.sqrt(variance / now.samples):
+            yield f"agreement went from {percent(was)} to {percent(share)}."
     if then.metric is not None and now.metric is not None:  # noqa: SIM102
         if then.metric - now.metric > METRIC_NOISE * abs(then.metric):
             yield f"the metric went from {then.metric:.4g} to {now.metric:.4g}."

@@ -24,6 +24,8 @@ class Row(BaseModel):
     gpu: str | None = None
     """The one that validated and timed the engine, as it named itself then."""
     fault: Literal["precision", "tensorrt"] | None = None
+    refused: list[str] = []
+    """For a cell that passed, each budget of the gate that it misses."""
     recommended: bool = False
     engine: str | None = None
     engine_sha256: str | None = None
@@ -46,6 +48,11 @@ class Row(BaseModel):
     layers: list[Layer] = Field(default=[], exclude=True)
     """For the page only."""
     notes: list[str] = []
+
+    @property
+    def verdict(self) -> str:
+        """The status, unless the gate refuses an engine that passed."""
+        return "refused" if self.refused and self.status == "passed" else self.status
 
 
 class Baseline(BaseModel):
@@ -91,6 +98,8 @@ class Results(Document):
     method: Benchmark = Benchmark()
     max_p99_ms: float | None = None
     versions: dict[str, str] = {}
+    notes: list[str] = []
+    """About the project as a whole: the settings that had no effect."""
     inputs_digest: str = ""
 
     def groups(self) -> dict[tuple[str, int], list[Row]]:

@@ -15,5 +15,7 @@ class ReportSettings(Settings):
     budgets: Gate
     report: Report
     versions: dict[str, str]
+    notes: list[str] = []
+    """About the project as a whole."""
     inputs_digest: str
     """The checksum of every other stage's key, by which a stale report is known."""

@@ -1,70 +1,144 @@
-"""`results.csv` for spreadsheets and `dvc plots`, and `metrics.json` for `dvc metrics`."""
+"""The tables that the terminal, the Markdown and the page share."""
 
-import csv
-import json
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
-from trtforge.report.results import Results, Row
-from trtforge.report.text import shares
+from trtforge.benchmark.statistics import Latency
+from trtforge.report.figures import error, ms, shares, significant
+from trtforge.report.results import Baseline, Results, Row
+from trtforge.validate.findings import Accuracy
+from trtforge.validate.wording import percent
 
-STATISTICS = ("median", "min", "max", "mean", "p90", "p95", "p99")
-METRICS = (
-    "status",
-    "validated_on",
-    "relative_error",
-    "agreement",
-    "top1",
-    "metric",
-    "latency_median_ms",
-    "samples_per_second",
-)
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+HEADINGS = (
+    "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
+    "Metric", "GPU ms", "End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights",
+)  # fmt: skip
 
 
-def write_csv(results: Results, file: Path) -> None:
-    lines = [{key: _as_text(value) for key, value in _flat(row).items()} for row in results.results]
-    with file.open("w", encoding="utf-8", newline="") as stream:
-        writer = csv.DictWriter(stream, list(lines[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(lines)
+class Figure(str):
+    """A cell's text, with the unrounded value that it sorts by."""
+
+    value: float
+
+    def __new__(cls, text: str, value: float) -> Self:
+        figure = super().__new__(cls, text)
+        figure.value = value
+        return figure
 
 
-def write_metrics(results: Results, file: Path) -> None:
-    metrics: dict[str, Any] = {}
-    for row in results.results:
-        flat = _flat(row)
-        cell = {key: flat[key] for key in METRICS if flat[key] is not None}
-        metrics.setdefault(row.model, {}).setdefault(row.precision, {})[f"batch_{row.batch}"] = cell
-    file.write_text(json.dumps(metrics, indent=1) + "\n")
+@dataclass
+class Table:
+    headings: list[str]
+    rows: list[list[str]]
 
 
-def _flat(row: Row) -> dict[str, Any]:
-    accuracy = row.accuracy
+def figure(value: float | None, show: Callable[[float], str] = significant) -> str:
+    """A cell for a number, which is empty for none."""
+    return "" if value is None else Figure(show(value), value)
+
+
+def results_table(results: Results, model: str) -> Table:
+    """One model's rows, without the columns that are empty in all of them."""
+    lines, embeds = [], results.models[model].task == "embedding"
+    baselines = {run.batch: run for run in results.baselines if run.model == model}
+    for (name, batch), rows in results.groups().items():
+        if name == model:
+            lines += [_cells(row, embeds) for row in rows]
+            if batch in baselines and baselines[batch].end_to_end_ms:
+                lines.append(_baseline_cells(baselines[batch]))
+    used = [heading for heading in HEADINGS if any(line.get(heading) for line in lines)]
+    return Table(used, [[line.get(heading, "") for heading in used] for line in lines])
+
+
+def layer_table(row: Row) -> Table:
+    """An engine's layers with their times or, where none was timed, the graph's products."""
+    if row.layers[0].ms is None:
+        return Table(["Node", "Multiplies in"], [[x.name, x.input_types] for x in row.layers])
+    lines = [[figure(1000 * (x.ms or 0)), x.input_types, x.name] for x in row.layers]
+    return Table(["Microseconds", "Reads", "Layer"], lines)
+
+
+def trial_table(row: Row) -> Table:
+    """What a search tried."""
+    lines = [
+        [
+            str(trial.recipe),
+            trial.fate,
+            figure(trial.latency_ms, ms),
+            figure(trial.alternated_ms, ms),
+            figure(trial.relative_error, error),
+            figure(trial.seconds),
+            trial.reason,
+        ]
+        for trial in row.trials
+    ]
+    return Table(["Recipe", "Fate", "GPU ms", "ms in turns", "Error", "Seconds", "Reason"], lines)
+
+
+def stream_table(rows: list[Row]) -> Table:
+    """Throughput on several streams at once."""
+    lines = [
+        [
+            row.precision,
+            figure(row.batch, str),
+            row.verdict,
+            figure(each.streams, str),
+            figure(each.samples_per_second),
+            figure(each.latency_ms.median, ms),
+            figure(each.latency_ms.p99, ms),
+        ]
+        for row in rows
+        for each in row.streams
+    ]
+    headings = ["Precision", "Batch", "Status", "Streams", "Samples/s", "GPU ms", "p99 ms"]
+    return Table(headings, lines)
+
+
+def has_no_error(row: Row) -> bool:
+    """Whether an output was non-finite, missing or misshapen, so that its error has no size."""
+    return bool(row.accuracy and row.accuracy.relative_error is None and row.accuracy.broken)
+
+
+def _cells(row: Row, embeds: bool) -> dict[str, str]:
+    accuracy = row.accuracy or Accuracy()
+    outputs = accuracy.outputs.values() if embeds else ()
+    cosine = min((each.min_cosine for each in outputs if each.min_cosine is not None), default=None)
+    change = f" ({accuracy.top1.change:+.1f})" if accuracy.top1 else ""
     return {
-        "cell": f"{row.model} {row.precision} {row.batch}",
-        **row.model_dump(
-            include={"model", "precision", "batch", "status", "validated_on", "recommended"}
+        "Precision": row.precision,
+        "Batch": figure(row.batch, str),
+        "Status": f"{row.verdict} *" if row.recommended else row.verdict,
+        "Checked on": row.validated_on or "",
+        "Error": Figure("no number", math.inf)
+        if has_no_error(row)
+        else figure(accuracy.relative_error, error),
+        "Least cosine": figure(cosine, "{:.5f}".format),
+        "Agreement": figure(accuracy.any_agreement, percent),
+        "Top-1": figure(
+            accuracy.top1.actual if accuracy.top1 else None, lambda v: percent(v / 100) + change
         ),
-        "relative_error": accuracy and accuracy.relative_error,
-        "agreement": accuracy and accuracy.agreement,
-        "top1": accuracy and accuracy.top1 and accuracy.top1.actual,
-        "top1_change": accuracy and accuracy.top1 and accuracy.top1.change,
-        "metric": accuracy and accuracy.metric,
-        **{f"latency_{key}_ms": getattr(row.latency_ms, key, None) for key in STATISTICS},
-        **{f"end_to_end_{key}_ms": getattr(row.end_to_end_ms, key, None) for key in STATISTICS},
-        "samples_per_second": row.samples_per_second,
-        "engine_bytes": row.engine_bytes,
-        "device_memory_bytes": row.device_memory_bytes,
-        "build_seconds": row.build_seconds,
-        "load_seconds": row.load_seconds,
-        "multiply_adds": shares(row.multiply_add_share),
-        "weights": shares(row.weight_share),
-        "engine": row.engine,
-        "reason": row.reason and " ".join(row.reason.split()),
+        "Metric": figure(accuracy.metric, "{:.4g}".format),
+        "GPU ms": _median(row.latency_ms),
+        "End-to-end ms": _median(row.end_to_end_ms),
+        "Samples/s": figure(row.samples_per_second),
+        "MiB": figure(row.engine_bytes and row.engine_bytes / 2**20),
+        "Multiply-adds": shares(row.multiply_add_share) if row.engine else "",
+        "Weights": shares(row.weight_share) if row.engine else "",
     }
 
 
-def _as_text(value: Any) -> Any:
-    """Keep a spreadsheet from taking text for a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+def _median(times: Latency | None) -> str:
+    return figure(times.median, ms) if times else ""
+
+
+def _baseline_cells(run: Baseline) -> dict[str, str]:
+    return {
+        "Precision": "ONNX Runtime",
+        "Batch": figure(run.batch, str),
+        "Status": "baseline",
+        "Checked on": "CPU",
+        "End-to-end ms": _median(run.end_to_end_ms),
+        "Samples/s": figure(run.samples_per_second),
+    }

@@ -4,12 +4,14 @@ from tabulate import tabulate
 
 from trtforge.report import text
 from trtforge.report.results import Results
+from trtforge.report.tables import results_table
 
 
 def show(results: Results) -> None:
-    print(text.machine(results))
+    """Print each model's table, with what did not pass and what to ship."""
+    print(text.machine(results), *results.notes, sep="\n")
     for model, summary in results.models.items():
-        table = text.table(results, model)
+        table = results_table(results, model)
         print(f"\n{model}: {text.data(results, model)}\n")
         print(tabulate(table.rows, table.headings, disable_numparse=True), end="\n\n")
         for note in summary.notes:

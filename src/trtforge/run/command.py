@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from trtforge.config.load import load_params
@@ -61,7 +61,8 @@ def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
 
 
 def _run(pipeline: Pipeline, cluster: Cluster, force: bool, redo: Sequence[str]) -> int:
-    with closing(DvcLedger() if DVC_YAML.exists() else Ledger()) as ledger, closing(cluster):
+    with ExitStack() as opened:
+        opened.enter_context(closing(cluster))
         with suppress(TrtforgeError):  # The probe says what is wrong.
             for job in plan(pipeline, load_params(PARAMS)):
                 if not job.outs[-1].exists():  # Its imports can be done while the probe works.
@@ -75,6 +76,7 @@ def _run(pipeline: Pipeline, cluster: Cluster, force: bool, redo: Sequence[str])
                 f'there is no stage "{name}".', nearest(name, sorted(names, key=len))
             )
         cluster.admit(jobs)
+        ledger = opened.enter_context(closing(DvcLedger() if DVC_YAML.exists() else Ledger()))
         ledger.record_probe()
         forced = {job for job in jobs if force or {job.name, job.stage.name} & {*redo}}
         coordinator = Coordinator(jobs, ledger, cluster, forced)

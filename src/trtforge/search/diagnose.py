@@ -1,12 +1,11 @@
 """Why a cell fails, and the fewest layers to keep at higher precision so that it passes."""
 
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from onnx import ModelProto
 
 from trtforge.batching import chunks, join
-from trtforge.datasets.description import EVALUATION
 from trtforge.errors import UnsupportedError
 from trtforge.precision.emulate import emulator
 from trtforge.precision.lower import Lowering
@@ -141,14 +140,10 @@ def _overflows(
 
 def _telling_samples(validator: Validator, accuracy: Accuracy) -> list[Arrays]:
     """The samples that came out worst, then the first ones."""
-    wanted = [
-        output.worst_sample
-        for output in accuracy.outputs.values()
-        if output.worst_sample is not None
-    ]
-    samples = islice(SampleSet(validator.dataset / EVALUATION), max([RANKING_SAMPLES, *wanted]) + 1)
-    chosen = {i: s.arrays for i, s in enumerate(samples) if i < RANKING_SAMPLES or i in wanted}
-    return [chosen[i] for i in dict.fromkeys([*wanted, *chosen])][:RANKING_SAMPLES]
+    wanted = {output.worst_sample for output in accuracy.outputs.values()}
+    worst = [sample.arrays for sample in validator.samples if sample.number in wanted]
+    others = (sample.arrays for sample in validator.samples if sample.number not in wanted)
+    return list(islice(chain(worst, others), RANKING_SAMPLES))
 
 
 def _feeds(validator: Validator, accuracy: Accuracy) -> list[Arrays]:

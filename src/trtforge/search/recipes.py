@@ -10,6 +10,7 @@ from onnx import ModelProto
 from trtforge.batching import Interface
 from trtforge.config.recipe import InputType, Recipe, Rewrite
 from trtforge.datasets.description import CalibrationInfo
+from trtforge.engine.runtime import lacks
 from trtforge.errors import GraphError, UnsupportedError, listed
 from trtforge.graph import files
 from trtforge.precision.lower import Lowered, Lowering
@@ -120,6 +121,9 @@ class GraphFromRecipe:
 
     def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
         plain, feed = self.plain, next(self.plain.feeds())
+        using = plain.settings.runtime
+        if name == "attention" and using and lacks(using, "Attention"):
+            raise UnsupportedError(f'The rewrite "attention" needs a newer release than {using}.')
         libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
         try:
             new = rewritten(graph, name, feed, libraries, self._growth, proved)

@@ -82,7 +82,7 @@ class Workshop:
             )
             if self.timed:
                 job = (_record_and_time, engine, settings.target, validator, Path(scratch))
-                recording, ms = on_gpu(settings.target.runtime, *job)
+                recording, ms = on_gpu(settings.target, *job)
                 return validator.judge_recording(recording), ms
         session = emulator(lowered.model, True, self.graphs.plain.settings.onnxruntime_ops)
         return validator.measure(lambda feed: session(interface.typed(feed))), None
@@ -125,7 +125,7 @@ class ParallelTrials:
         engines = list(map(shop.engine, recipes))
         feed = dataclasses.replace(shop.held_out.all, interface=shop.graphs.interface).first_feed()
         try:
-            return on_gpu(target.runtime, _race, engines, target, feed)
+            return on_gpu(target, _race, engines, target, feed)
         except SETBACKS:
             return None
 

@@ -1,6 +1,7 @@
 """`hf:ORG/NAME` or `hf:FOLDER`: image and text classifiers and embedders. No remote code runs."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,9 @@ class Wrapper(torch.nn.Module):
             pooled = result.last_hidden_state[:, 0]
         else:
             mask = inputs["attention_mask"].unsqueeze(-1).float()
-            pooled = (result.last_hidden_state * mask).sum(1) / mask.sum(1).clamp(min=1)
+            length = mask.sum(1).clamp(min=1)
+            length = length.sqrt() if self.pooling == "mean_sqrt_len" else length
+            pooled = (result.last_hidden_state * mask).sum(1) / length
         return torch.nn.functional.normalize(pooled, dim=1) if self.normalize else pooled
 
 
@@ -118,10 +121,13 @@ def _pooling(name: str, commit: str | None, info: ExportInfo) -> tuple[str, bool
         return "mean", False
     config = read(f"{steps['Pooling']}/config.json")
     modes = [
-        key.split("_")[2] for key, on in config.items() if key.startswith("pooling_mode_") and on
+        re.sub("^pooling_mode_|_tokens?$", "", key)
+        for key, on in config.items()
+        if key.startswith("pooling_mode_") and on
     ]
     modes = modes or [config.get("pooling_mode")]
-    if modes not in (["mean"], ["cls"]) or steps.keys() - {"Transformer", "Pooling", "Normalize"}:
+    known = modes in (["mean"], ["mean_sqrt_len"], ["cls"])
+    if not known or steps.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise TrtforgeError(f"{name} does more than mean or CLS pooling.", OWN_CODE)
     return modes[0], "Normalize" in steps
 

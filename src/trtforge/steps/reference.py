@@ -39,6 +39,7 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
     for name in data.sets:
         samples = _sharing(SampleSet(dataset / name), data, fitted.interface)
         SampleSet(out / name).write(checked(reference.run(samples), info))
+    _refuse_one_answer(SampleSet(out / EVALUATION))
     info.save(out)
 
 
@@ -53,8 +54,19 @@ def _sharing(
                 array = sample.arrays[name]
                 if not np.array_equal(shared.setdefault(name, array), array):
                     raise TrtforgeError(
-                        f'input "{name}" has no batch axis, yet {sample.name} gives it another '
-                        "value.",
+                        f'input "{name}" has no batch axis, yet {sample} gives it another value.',
                         "Give it one value for all samples, or export it with a batch axis.",
                     )
         yield sample
+
+
+def _refuse_one_answer(outputs: SampleSet) -> None:
+    (first,) = outputs.first(1)
+    if all(
+        np.array_equal(each.arrays[n], first[n], equal_nan=True) for each in outputs for n in first
+    ):
+        raise TrtforgeError(
+            "the model gives the same outputs for every sample, so an engine that ignored its "
+            "input would pass.",
+            "Check the data and its preprocessing. A detector needs samples with objects in them.",
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trtforge.report import junit, page, tables, terminal
+from trtforge.report import exports, junit, page, terminal
 from trtforge.report.collect import CellFolders, collect
 from trtforge.report.other_machines import Others
 from trtforge.report.settings import ReportSettings
@@ -18,8 +18,8 @@ def run(
 ) -> None:
     """Write the report's files, and show its tables."""
     results = collect(settings, folders)
-    tables.write_csv(results, out / "results.csv")
-    tables.write_metrics(results, out / "metrics.json")
+    exports.write_csv(results, out / "results.csv")
+    exports.write_metrics(results, out / "metrics.json")
     page.write_markdown(results, out / "report.md", beside)
     page.write_html(results, out / "report.html", beside)
     junit.write(results, settings.budgets, out / "junit.xml")

@@ -13,6 +13,7 @@ from trtforge.precision.records import CHOSEN, LoweredInfo, graph_folder
 from trtforge.samples import Infer, SampleSet
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.settings import ValidateSettings
+from trtforge.validate.unmeasured import unmeasured
 from trtforge.validate.validator import Validator
 from trtforge.validate.verdict import Validation, whose_fault
 
@@ -85,8 +86,6 @@ def run(
         result.reason = str(error)
     else:
         result.accuracy, result.validated_on = accuracy, "engine" if settings.gpu else "emulation"
-        result.status = "failed" if accuracy.problems else "passed"
-        result.reason = "\n".join(accuracy.problems) or None
         if settings.gpu and (accuracy.problems or settings.always_emulate):
             try:
                 result.emulation = emulated()
@@ -96,6 +95,11 @@ def run(
             result.fault = whose_fault(accuracy, result.emulation)
         elif accuracy.problems and not settings.gpu:
             result.fault = "precision"
+        about = (settings.asked, settings.metric, accuracy, validator.info, validator.by_batch)
+        for fails, text in list(unmeasured(*about)):
+            (accuracy.problems if fails else result.notes).append(text)
+        result.status = "failed" if accuracy.problems else "passed"
+        result.reason = "\n".join(accuracy.problems) or None
         _illustrate(accuracy, dataset)
     result.save(out)
     how = f" on {result.validated_on}" if result.validated_on else ""

@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from trtforge.config.limits import Limits
 from trtforge.samples import Sample
 from trtforge.tensors import Array
-from trtforge.validate.discrete import tie_margin
 from trtforge.validate.findings import Accuracy, Change, ChangedSample
+from trtforge.validate.tally import Z95, Tally, wilson_interval
+from trtforge.validate.ties import margins
+from trtforge.validate.wording import beside, percent
 
-Z95 = 1.959964
 CHANGED_SHOWN = 12
 ENOUGH_IF_NONE_CHANGED = 100
 # Changed predictions are rare, and grow in step with the error. Counting them with the error
@@ -20,13 +22,16 @@ MAGNIFIED = 4
 
 
 class ClassCheck:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, typical: Sequence[Array]) -> None:
+        """`typical` are some of the reference's scores, which show how far apart they lie."""
+        self.limits, self.tally = limits, Tally(limits.min_agreement, both_ways=False)
+        self.margins = margins((scores.ravel() for scores in typical), 0, limits)
         self.samples = self.same = self.same_or_tied = self.magnified_changes = 0
         self.hits: dict[int, Counter[tuple[bool, bool]]] = {1: Counter(), 5: Counter()}
         self.changed: list[ChangedSample] = []
 
     def add(self, actual: Array, expected: Array, sample: Sample) -> None:
+        """Count one sample."""
         ours = np.argsort(-actual.astype(np.float64).ravel(), kind="stable")
         scores = expected.astype(np.float64).ravel()
         theirs = np.argsort(-scores, kind="stable")
@@ -36,12 +41,15 @@ class ClassCheck:
             self.magnified_changes += sum(
                 np.argmax(scores + e) != theirs[0] for e in (error, -error)
             )
-        self.same_or_tied += scores[theirs[0]] - scores[ours[0]] <= tie_margin(scores, self.limits)
+        gap = scores[theirs[0]] - scores[ours[0]]
+        self.same_or_tied += gap <= self.margins.tie
+        self.tally.add(ours[:1], theirs[:1], np.array([gap > self.margins.close]), str(sample))
         if ours[0] != theirs[0] and len(self.changed) < CHANGED_SHOWN:
             self.changed.append(
                 ChangedSample(
-                    index=self.samples,
+                    index=sample.number,
                     name=sample.name,
+                    place=sample.place,
                     label=sample.label,
                     reference=theirs[0],
                     actual=ours[0],
@@ -53,15 +61,19 @@ class ClassCheck:
         self.samples += 1
 
     def finish(self, accuracy: Accuracy) -> None:
+        """Add the figures, and what is wrong with them."""
         count, least = self.samples, self.limits.min_agreement
         accuracy.changed = self.changed
         accuracy.agreement = float(self.same / count)
         accuracy.agreement_with_ties = agreement = float(self.same_or_tied / count)
         if agreement < least:
+            shown, limit = beside(agreement, least, percent=True)
             accuracy.problems.append(
-                f"The top class agrees with the reference in {agreement:.1%} of samples, ties "
-                f"included, and needs {least:.1%}."
+                f"The top class agrees with the reference in {percent(accuracy.agreement)} of "
+                f"samples, or {shown} with ties, and needs {limit}."
             )
+        elif problem := self.tally.problem():
+            accuracy.problems.append(f"The top class {problem}.")
         likely = 1 - self.magnified_changes / (2 * MAGNIFIED * count)
         if likely < self.limits.min_likely_agreement and agreement >= least:
             accuracy.problems.append(
@@ -80,17 +92,11 @@ class ClassCheck:
                 continue
             if -change.change > most + 1e-9:
                 accuracy.problems.append(
-                    f"Top-{k} accuracy drops by {-change.change:.2f} points, from "
-                    f"{change.reference:.2f}%, and the limit is {most:g}."
+                    f"Top-{k} accuracy drops by {beside(-change.change, most)[0]} points, from "
+                    f"{percent(change.reference / 100)}, and the limit is {most:g}."
                 )
             if change.interval[0] < -most <= change.interval[1]:
                 accuracy.undecided.append(f"max_top{k}_drop")
-
-
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    centre = successes + Z95**2 / 2
-    reach = Z95 * math.sqrt(successes * (count - successes) / count + Z95**2 / 4)
-    return (centre - reach) / (count + Z95**2), (centre + reach) / (count + Z95**2)
 
 
 def paired_change(hits: Counter[tuple[bool, bool]]) -> Change:

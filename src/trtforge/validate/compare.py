@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
-from trtforge.config.limits import ERRORS, Limits, Tolerance
+from trtforge.config.limits import Limits, Tolerance
 from trtforge.errors import TrtforgeError, explained, nearest
 from trtforge.samples import Sample
-from trtforge.tensors import is_float
+from trtforge.tensors import Arrays, is_float
 from trtforge.usercode import load_function
 from trtforge.validate.classes import ClassCheck
 from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.floats import FloatCheck
 from trtforge.validate.records import ReferenceInfo
+from trtforge.validate.wording import beside
+
+TYPICAL_SAMPLES, TYPICAL_VALUES = 256, 2**22
 
 
 def compare(
@@ -22,27 +26,36 @@ def compare(
     tolerance: Tolerance,
     task_metrics: bool = True,
 ) -> Accuracy:
+    """Every check that needs the reference, which must be readable twice."""
     for name in tolerance.outputs:
         if name not in info.outputs:
             raise TrtforgeError(
                 f'outputs: the model has no output "{name}".', nearest(name, info.outputs)
             )
+    scores = info.scores if task_metrics else None
+    typical = _typical(reference) if info.origins or scores else []
     checks = {
-        name: DiscreteCheck(name, tolerance.of(name), info.origins[name])
+        name: DiscreteCheck(name, tolerance.of(name), info.origins[name], typical)
         if name in info.origins
-        else FloatCheck(name, _float_limits(name, info, tolerance))
+        else FloatCheck(
+            name,
+            _float_limits(name, info, tolerance),
+            info.rounding.get(name, 0),
+            name == info.scores,
+        )
         for name in info.outputs
     }
-    scores = info.scores if task_metrics else None
-    classes = ClassCheck(tolerance.of(scores or ""))
+    classes = (
+        ClassCheck(tolerance.of(scores), [each[scores] for each in typical]) if scores else None
+    )
     accuracy = Accuracy()
     for ours, theirs in zip(actual, reference, strict=True):
         if mismatch := _mismatch(ours, theirs, info):
             accuracy.problems.append(mismatch)
             return accuracy
         for name, check in checks.items():
-            check.add(ours.arrays[name], theirs.arrays)
-        if scores:
+            check.add(ours.arrays[name], theirs)
+        if classes and scores:
             classes.add(ours.arrays[scores], theirs.arrays[scores], theirs)
         accuracy.samples += 1
     for name, check in checks.items():
@@ -52,9 +65,20 @@ def compare(
     accuracy.relative_error = (
         max(filter(None, errors), default=0.0) if errors and None not in errors else None
     )
-    if scores:
+    if classes:
         classes.finish(accuracy)
     return accuracy
+
+
+def _typical(reference: Iterable[Sample]) -> list[Arrays]:
+    found, values = list[Arrays](), 0
+    for sample in islice(reference, TYPICAL_SAMPLES):
+        found.append(sample.arrays)
+        if (
+            values := values + sum(array.size for array in sample.arrays.values())
+        ) > TYPICAL_VALUES:
+            break
+    return found
 
 
 def apply_metric(
@@ -81,19 +105,17 @@ def apply_metric(
             return
         accuracy.metric = score(actual)
     if not expected - accuracy.metric <= limits.max_metric_drop:
+        drop, limit = beside(expected - accuracy.metric, limits.max_metric_drop)
         accuracy.problems.append(
-            f"{metric} drops from {expected:.4g} to {accuracy.metric:.4g}, and may drop by "
-            f"{limits.max_metric_drop:g}."
+            f"{metric} drops by {drop}, from {expected:.4g}, and may drop by {limit}."
         )
 
 
 def _float_limits(name: str, info: ReferenceInfo, tolerance: Tolerance) -> Limits:
     limits = tolerance.of(name).model_copy()
-    for key in ERRORS:
-        setattr(limits, key, max(getattr(limits, key), info.rounding.get(name, 0)))
     if info.dataset.task == "embedding" and limits.min_cosine is None:
         # The cosine that an error of twice the limit gives.
-        limits.min_cosine = 1 - 2 * limits.relative_error**2
+        limits.min_cosine = 1 - 2 * max(limits.relative_error, info.rounding.get(name, 0)) ** 2
     return limits
 
 
@@ -104,7 +126,7 @@ def _mismatch(ours: Sample, theirs: Sample, info: ReferenceInfo) -> str | None:
         got, want = ours.arrays[name], theirs.arrays[name]
         if got.shape != want.shape or is_float(got.dtype) != is_float(want.dtype):
             return (
-                f'Output "{name}" is {got.dtype} {list(got.shape)} for {theirs.name}, and '
+                f'Output "{name}" is {got.dtype} {list(got.shape)} for {theirs}, and '
                 f"{want.dtype} {list(want.shape)} in the reference."
             )
     return None

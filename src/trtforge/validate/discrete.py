@@ -1,74 +1,131 @@
 """Agreement on an integer or boolean output, allowing for ties in the floats behind it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from trtforge.config.limits import Limits
 from trtforge.graph.origin import Origin
-from trtforge.tensors import Array, Arrays, is_fill
+from trtforge.samples import Sample
+from trtforge.tensors import Array, Arrays
 from trtforge.validate.findings import OutputAccuracy
+from trtforge.validate.tally import Tally
+from trtforge.validate.ties import Margins, margins
+from trtforge.validate.wording import beside, percent
 
-# Scores this close, as a share of their size, are tied however coarse the precision is.
-WIDEST_TIE = 1e-2
-
-
-def tie_margin(scores: Array, limits: Limits) -> float:
-    real = scores[~is_fill(scores)].astype(np.float64)
-    size = float(np.sqrt(np.mean(real**2))) if real.size else 0.0
-    return min(limits.relative_error, WIDEST_TIE) * size
+# Fewer values than this in a sample could all be close calls.
+MANY_VALUES = 20
+# For each way of rounding, the floats that give the integer 0 lie between these.
+CELLS = {"Round": (-0.5, 0.5), "Floor": (0, 1), "Ceil": (-1, 0)}
 
 
 class DiscreteCheck:
-    def __init__(self, name: str, limits: Limits, origin: Origin) -> None:
+    def __init__(
+        self, name: str, limits: Limits, origin: Origin, typical: Sequence[Arrays]
+    ) -> None:
+        """`typical` are some of the reference's outputs, which show how far apart scores lie."""
         self.name, self.limits, self.origin = name, limits, origin
-        self.matching = self.total = self.samples = 0
-        self.worst = (1.0, 0)
+        self.margins = self._margins(typical)
+        self.same = self.matching = self.total = 0
+        self.is_large = False
+        self.tally = Tally(limits.min_agreement)
+        self.worst: tuple[float, Sample | None] = (1.0, None)
+        self.clear_misses, self.first_clear_miss = 0, ""
 
-    def add(self, actual: Array, reference: Arrays) -> None:
-        expected = reference[self.name]
-        agrees = (actual == expected).ravel()
-        if not agrees.all():
-            agrees |= self._tied(
-                actual.astype(np.int64), expected.astype(np.int64), reference
-            ).ravel()
+    def add(self, actual: Array, reference: Sample) -> None:
+        """Count one sample."""
+        ours, theirs = (
+            side.astype(np.int64).ravel() for side in (actual, reference.arrays[self.name])
+        )
+        # The gap that the reference's scores had to cross to give our value; -1 for none.
+        gap = np.full(ours.shape, -1.0)
+        if (differs := actual.ravel() != reference.arrays[self.name].ravel()).any():
+            gaps = self._gaps(ours, theirs, reference.arrays).ravel()
+            gap[differs] = np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)[differs]
+        agrees = gap <= self.margins.tie
+        self.same += int((~differs).sum())
         self.matching += int(agrees.sum())
         self.total += agrees.size
-        if agrees.size >= 20:  # Fewer could be a few close calls.
-            self.worst = min(self.worst, (float(agrees.mean()), self.samples))
-        self.samples += 1
+        self.tally.add(ours, theirs, gap > self.margins.close, str(reference))
+        if clear := int((gap > self.margins.clear).sum()):
+            self.clear_misses += clear
+            self.first_clear_miss = self.first_clear_miss or str(reference)
+        if agrees.size and agrees.mean() < self.worst[0]:
+            self.worst = (float(agrees.mean()), reference.holding({}))
+        self.is_large = agrees.size >= MANY_VALUES
 
     def finish(self) -> tuple[OutputAccuracy, list[str]]:
-        agreement = self.matching / self.total if self.total else 1.0
+        """The figures, and what is wrong with them."""
+        agreement, same = (
+            n / self.total if self.total else 1.0 for n in (self.matching, self.same)
+        )
         least = 1.0 if self.origin.kind == "exact" else self.limits.min_agreement
-        problems = []
+        (lowest, sample), problem = self.worst, None
         if agreement < least:
-            problems.append(
-                f'Output "{self.name}" agrees with the reference in {agreement:.2%} of its values, '
-                f"ties included, and needs {least:.2%}."
+            shown, limit = beside(agreement, least, percent=True)
+            problem = (
+                f"agrees with the reference in {percent(same)} of its values, or {shown} with "
+                f"ties, and needs {limit}"
             )
-        elif self.worst[0] < min(least, 0.5):
-            problems.append(
-                f'Output "{self.name}" agrees in only {self.worst[0]:.0%} of sample '
-                f"{self.worst[1]}."
+        elif self.is_large and lowest < min(least, 0.5):
+            problem = f"agrees in only {percent(lowest)} of {sample}"
+        elif self.clear_misses:
+            problem = self.tally.problem() or (
+                f"has {self.clear_misses:,} wrong values that were no close call, the first in "
+                f"{self.first_clear_miss}"
             )
-        return OutputAccuracy(agreement=agreement), problems
+        elif self.origin.kind != "rounded":
+            problem = self.tally.problem()
+        found = OutputAccuracy(agreement=agreement, strict_agreement=same)
+        if sample:
+            found.worst_sample, found.worst_sample_name = sample.number, str(sample)
+        return found, [f'Output "{self.name}" {problem}.'] if problem else []
 
-    def _tied(self, actual: Array, expected: Array, reference: Arrays) -> Array:
-        behind = [reference[name].astype(np.float64) for name in self.origin.tensors]
-        match self.origin.kind:
-            case "rounded":
-                allowed = max(1, self.limits.relative_error * np.abs(expected).max())
-                is_flag = reference[self.name].dtype == bool
-                return np.abs(actual - expected) <= (0 if is_flag else allowed)
-            case "comparison":
-                left, right = np.broadcast_arrays(*behind)
-                close = np.abs(left - right) <= tie_margin(np.stack([left, right]), self.limits)
-                return close.ravel() & np.isin(actual.ravel(), (0, 1))
-            case "index":
-                scores, axis = behind[0], self.origin.axis
-                shape = list(scores.shape)
-                count, shape[axis] = shape[axis], -1
-                ours, theirs = actual.reshape(shape), expected.reshape(shape)
-                picked = np.take_along_axis(scores, ours.clip(0, count - 1), axis)
-                gap = np.abs(picked - np.take_along_axis(scores, theirs, axis))
-                return (gap <= tie_margin(scores, self.limits)) & (ours >= 0) & (ours < count)
-        return np.zeros(actual.shape, bool)
+    def _margins(self, typical: Sequence[Arrays]) -> Margins:
+        if not self.origin.tensors:
+            return Margins(0, 0, np.inf)
+        scores, limits = [self._scores(outputs) for outputs in typical], self.limits
+        if self.origin.kind != "rounded":
+            return margins(
+                scores, self.origin.axis if self.origin.kind == "index" else None, limits
+            )
+        # These are amounts, so each may be as far off as a float output's values may.
+        values = np.concatenate([each.ravel() for each in scores])
+        values = values[np.isfinite(values)]
+        size = min(np.abs(values).max(), np.ptp(values)) if values.size else 0
+        tie = limits.relative_error * size
+        return Margins(tie, tie, max(tie, limits.worst_element_error * size))
+
+    def _scores(self, reference: Arrays) -> Array:
+        first, *other = (reference[name].astype(np.float64) for name in self.origin.tensors)
+        with np.errstate(invalid="ignore"):
+            return first - other[0] if other else first
+
+    def _gaps(self, ours: Array, theirs: Array, reference: Arrays) -> Array:
+        if not self.origin.tensors:
+            return np.ones(ours.shape)
+        scores = self._scores(reference)
+        if self.origin.kind == "comparison":
+            return np.where(np.isin(ours, (0, 1)), np.abs(scores).ravel(), np.inf)
+        if self.origin.kind == "rounded":
+            # A plain cast goes towards zero.
+            low, high = CELLS.get(self.origin.rounding) or (-1.0 * (ours <= 0), 1.0 * (ours >= 0))
+            if reference[self.name].dtype == bool:
+                low, high = -np.where(ours, np.inf, 0), np.where(ours, np.inf, 0)
+            return np.maximum(
+                np.maximum(ours + low - scores.ravel(), scores.ravel() - ours - high), 0
+            )
+        shape, axis = list(scores.shape), self.origin.axis
+        count, shape[axis] = shape[axis], -1
+        ours, theirs = ours.reshape(shape), theirs.reshape(shape)
+        picked, best = (
+            np.take_along_axis(scores, i.clip(0, count - 1), axis) for i in (ours, theirs)
+        )
+        # Among the top few of a tie any order will do, but none may come twice.
+        order = np.argsort(ours, axis, kind="stable")
+        repeats = np.zeros(ours.shape, bool)
+        again = np.diff(np.take_along_axis(ours, order, axis), axis=axis, prepend=-1) == 0
+        np.put_along_axis(repeats, order, again, axis)
+        with np.errstate(invalid="ignore"):
+            gaps = np.where(picked == best, 0, np.abs(picked - best))
+        return np.where((ours >= 0) & (ours < count) & ~repeats, gaps, np.inf)

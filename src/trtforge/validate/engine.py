@@ -15,8 +15,8 @@ def record_engine(
     validator: Validator, engine: Path, gpu: Gpu, folder: Path
 ) -> tuple[Recording, str]:
     """An engine's outputs for every sample, and the name of the GPU that gave them."""
-    using = Manifest.load(engine).settings.target.runtime
-    return on_gpu(using, _record, validator, engine, gpu, folder)
+    target = Manifest.load(engine).settings.target
+    return on_gpu(target, _record, validator, engine, gpu, folder)
 
 
 def _record(validator: Validator, engine: Path, gpu: Gpu, folder: Path) -> tuple[Recording, str]:

@@ -6,12 +6,16 @@ from pydantic import BaseModel
 class OutputAccuracy(BaseModel):
     relative_error: float | None = None
     worst_sample: int | None = None
+    """Its place in the user's data, from 0."""
+    worst_sample_name: str | None = None
     worst_sample_error: float | None = None
     worst_channel_error: float | None = None
     worst_element_error: float | None = None
     min_cosine: float | None = None
     agreement: float | None = None
     """For an integer or boolean output: the share of elements that match or are tied."""
+    strict_agreement: float | None = None
+    """The same, with a tie as a miss."""
 
 
 class Change(BaseModel):
@@ -25,7 +29,9 @@ class Change(BaseModel):
 
 class ChangedSample(BaseModel):
     index: int
+    """Its place in the user's data, from 0."""
     name: str
+    place: str = ""
     label: int | None
     reference: int
     actual: int
@@ -51,6 +57,16 @@ class Accuracy(BaseModel):
     """A problem showed at the min or max shape."""
     undecided: list[str] = []
     """The budgets for which there are too few samples."""
+
+    @property
+    def any_agreement(self) -> float | None:
+        """That of the top class or, with none, of the worst discrete output. A tie is a miss."""
+        shares = (
+            each.agreement if each.strict_agreement is None else each.strict_agreement
+            for each in self.outputs.values()
+        )
+        own = min((share for share in shares if share is not None), default=None)
+        return own if self.agreement is None else self.agreement
 
     @property
     def broken(self) -> bool:

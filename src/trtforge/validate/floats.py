@@ -4,151 +4,134 @@ from array import array
 
 import numpy as np
 
-from trtforge.config.limits import Limits
-from trtforge.tensors import Array, Arrays, is_fill
+from trtforge.config.limits import HALF_WRONG, Limits
+from trtforge.samples import Sample
+from trtforge.tensors import CONSTANT, SPREAD_VALUES, Array, is_fill, norm, without_offset
+from trtforge.validate.channels import Channels
 from trtforge.validate.distance import Distance
 from trtforge.validate.findings import OutputAccuracy
+from trtforge.validate.wording import beside
 
 TINY = 1e-300
 # A sample that is nearly zero is judged against this share of a typical one.
 QUIET_SAMPLE = 0.25
-# A channel is judged on its own scale, down to a floor. The floor is a share of the output's
-# scale, or of 1 if that is less, so that coordinates in the hundreds cannot hide the scores
-# beside them. It is high where small values are mere leftovers: probabilities, and channels
-# that a ReLU mostly zeroes.
-CHANNEL_FLOOR = 1e-3
-LEFTOVER_FLOOR = 0.3
-MIN_CHANNEL_VALUES = 6
 # A mask's filler may shrink to fit 16 bits, as long as it still masks.
 SMALLEST_FILL = 9e3
+# Two right fp32 results differ by a few units of rounding.
+FP32_ROUNDING = 8 * float(np.finfo(np.float32).eps)
+FIGURES = ("distance", "largest", "cosine", "count", "mean", "spread", "low", "high")
 
 
 class FloatCheck:
-    def __init__(self, name: str, limits: Limits) -> None:
-        self.name, self.limits = name, limits
-        self.rows = array("d")  # Per sample: error norm, norm, largest error, peak, cosine.
+    def __init__(
+        self, name: str, limits: Limits, rounding: float = 0, scores: bool = False
+    ) -> None:
+        """`rounding` is the error that the output's own type adds. `scores` are a classifier's."""
+        self.name, self.limits, self.scores = name, limits, scores
+        self.rounding = max(rounding, FP32_ROUNDING)
+        self.rows, self.numbers, self.names = array("d"), array("q"), list[str]()
         self.non_finite: list[int] = []
-        self.channels, self.distance = _Channels(), Distance()
+        self.channels, self.distance = Channels(), Distance()
 
-    def add(self, actual: Array, reference: Arrays) -> None:
-        got, want = actual.astype(np.float64), reference[self.name].astype(np.float64)
+    def add(self, actual: Array, reference: Sample) -> None:
+        """Count one sample."""
+        got, want = actual.astype(np.float64), reference.arrays[self.name].astype(np.float64)
         masks = (np.sign(got) == np.sign(want)) & (np.abs(got) >= SMALLEST_FILL)
         settled = np.isnan(want) | (is_fill(want) & masks & (np.isfinite(got) | np.isinf(want)))
         broken = ~settled & ~(np.isfinite(got) & np.isfinite(want))
         if broken.any():
-            self.non_finite.append(len(self.rows) // 5)
-        got, want = (np.atleast_1d(np.where(settled | broken, 0, side)) for side in (got, want))
-        norm, peak = _norm(want), np.abs(want).max(initial=0)
+            self.non_finite.append(len(self.names))
+        real = want[~(settled | broken)]
+        mean = real.mean() if real.size else 0.0
+        got, want = (np.atleast_1d(np.where(settled | broken, mean, side)) for side in (got, want))
         largest = np.abs(got - want).max(initial=0)
-        cosine = np.sum(got * want) / max(_norm(got) * norm, TINY) if largest else 1
-        self.rows.extend([_norm(got - want), norm, largest, peak, cosine])
+        cosine = np.sum(got * want) / max(norm(got) * norm(want), TINY) if largest else 1
+        ends = real.min(initial=mean), real.max(initial=mean)
+        self.rows.extend(
+            [norm(got - want), largest, cosine, real.size, mean, norm(real - mean), *ends]
+        )
+        self.numbers.append(reference.number)
+        self.names.append(str(reference))
         self.channels.add(got, want)
         self.distance.add(got, want)
 
     def finish(self) -> tuple[OutputAccuracy, list[str]]:
-        distance, norm, largest, peak, cosine = np.array(self.rows).reshape(-1, 5).T
-        overall = self.distance.total() / max(_norm(norm), TINY)
-        samples = distance / np.maximum(norm, QUIET_SAMPLE * _rms(norm) + TINY)
-        elements = largest / np.maximum(peak, QUIET_SAMPLE * _rms(peak) + TINY)
-        channel, where = self.channels.worst()
-        limits = self.limits
+        """The figures, and what is wrong with them."""
+        row = dict(zip(FIGURES, np.array(self.rows).reshape(-1, len(FIGURES)).T, strict=True))
+        limits, (whole, peak, around, reach) = self.limits, self._sizes(row)
+        size, peak = without_offset(whole, around), without_offset(peak, reach)
+        overall = self.distance.total() / max(norm(size), TINY)
+        if not self.scores and (between := self.channels.between_samples()):
+            around = np.minimum(around, np.maximum(between, np.abs(whole - np.median(whole))))
+        around = np.maximum(around, self.rounding * whole / HALF_WRONG)
+        samples = _errors(row["distance"], size, around, limits.worst_sample_error)
+        elements = _errors(row["largest"], peak, reach, limits.worst_element_error)
+        # No limit is tighter than the output's own type can be.
+        finest = self.rounding * norm(whole) / max(norm(size), TINY)
+        channel, where = self.channels.worst(limits, self.rounding, across_samples=not self.scores)
+        worst, at = int(samples.argmax()), self.names[elements.argmax()]
         tests = [
             (overall, limits.relative_error, "a relative error"),
-            (samples.max(), limits.worst_sample_error, f"in sample {samples.argmax()} an error"),
-            (channel, limits.worst_channel_error, f"at {where} an error"),
-            (
-                elements.max(),
-                limits.worst_element_error,
-                f"in one value of sample {elements.argmax()} an error",
-            ),
+            (samples[worst], limits.worst_sample_error, f"in {self.names[worst]} an error"),
+            (channel or 0, limits.worst_channel_error, f"{where} an error"),
+            (elements.max(), limits.worst_element_error, f"in one value of {at} an error"),
         ]
         problems = [
-            f'Output "{self.name}" has {what} of {value:.3g}, and the limit is {limit:.3g}.'
+            'Output "{}" has {} of {}, and the limit is {}.'.format(
+                self.name, what, *beside(value, max(limit, finest))
+            )
             for value, limit, what in tests
-            if not value <= limit
+            if not value <= max(limit, finest)
         ][:1]
+        if problems and norm(size) < 0.5 * norm(whole):
+            problems[0] += " Its values share a large offset, so they are judged by their spread."
         if self.non_finite:
+            worst = min(self.non_finite, key=self.numbers.__getitem__)
             problems.insert(
                 0,
                 f'Output "{self.name}" is non-finite where the reference is not, or the reverse, '
-                f"in {len(self.non_finite)} of {len(norm)} samples (first in sample "
-                f"{self.non_finite[0]}).",
+                f"in {len(self.non_finite)} of {len(size)} samples (first in {self.names[worst]}).",
             )
+        cosine = row["cosine"]
         if limits.min_cosine is not None and cosine.min() < limits.min_cosine:
+            shown, limit = beside(cosine.min(), limits.min_cosine)
             problems.append(
-                f'Output "{self.name}" has cosine {cosine.min():.5f} to the reference in sample '
-                f"{cosine.argmin()}, and the limit is {limits.min_cosine:.5f}."
+                f'Output "{self.name}" has cosine {shown} to the reference in '
+                f"{self.names[cosine.argmin()]}, and the limit is {limit}."
             )
         if not problems and self.channels.ignores_input(limits.relative_error):
             problems.append(
                 f'Output "{self.name}" does not follow the input from sample to sample.'
             )
+        found = OutputAccuracy(
+            worst_sample=self.numbers[worst], worst_sample_name=self.names[worst]
+        )
         if self.non_finite:  # What is left would look like a small error.
-            return OutputAccuracy(worst_sample=self.non_finite[0]), problems
-        return OutputAccuracy(
-            relative_error=overall,
-            worst_sample=samples.argmax(),
-            worst_sample_error=samples.max(),
-            worst_channel_error=channel,
-            worst_element_error=elements.max(),
-            min_cosine=cosine.min(),
-        ), problems
+            return found, problems
+        found.relative_error, found.worst_sample_error = overall, float(samples[worst])
+        found.worst_channel_error, found.worst_element_error = channel, float(elements.max())
+        found.min_cosine = float(cosine.min())
+        return found, problems
+
+    def _sizes(self, row: dict[str, Array]) -> tuple[Array, Array, Array, Array]:
+        """Each sample's norm and peak, measured from zero and then from its offset."""
+        count, mean, spread = row["count"], row["mean"], row["spread"]
+        whole = np.sqrt(spread**2 + count * mean**2)
+        peak = np.maximum(np.abs(row["low"]), np.abs(row["high"]))
+        # The offset is a sample's own if it has enough values to show one, and else that of all.
+        has_own = np.median(count) >= (2 if self.scores else SPREAD_VALUES)
+        shared = np.sum(count * mean) / max(count.sum(), 1)
+        for centre in (mean, shared) if has_own else (shared,):
+            around = np.sqrt(spread**2 + count * (mean - centre) ** 2)
+            if norm(around) > CONSTANT * norm(whole):
+                reach = np.maximum(row["high"] - centre, centre - row["low"])
+                # A sample that is flat by chance is no finer than a typical one.
+                around, reach = (np.maximum(each, np.median(each)) for each in (around, reach))
+                return whole, peak, around, reach
+        return whole, peak, whole, peak
 
 
-def _norm(values: Array) -> float:
-    # Not BLAS, whose last digits depend on how many threads it has.
-    return float(np.sqrt(np.sum(values**2)))
-
-
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(values**2)))
-
-
-class _Channels:
-    """Sums over samples, element by element. Any axis may be the channels, so each is tried."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.sums: Array | None = None
-        self.ragged = False
-        self.probabilities = True
-
-    def add(self, got: Array, want: Array) -> None:
-        if self.sums is None:
-            self.sums = np.zeros((5, *want.shape))
-        self.ragged |= self.sums.shape[1:] != want.shape or not want.size
-        if not self.ragged:
-            error = got - want
-            for total, term in zip(
-                self.sums, (error**2, want**2, want == 0, error, want), strict=True
-            ):
-                total += term
-            self.count += 1
-            self.probabilities &= bool(want.min() >= 0 and want.max() <= 1)
-
-    def worst(self) -> tuple[float, str]:
-        if self.sums is None or self.ragged:
-            return 0.0, ""
-        means, worst = self.sums[:3] / self.count, (0.0, "")
-        unit = min(1.0, float(np.sqrt(means[1].mean())))
-        for axis, size in enumerate(means.shape[1:]):
-            if size == 1 or self.count * means[0].size // size < MIN_CHANNEL_VALUES:
-                continue
-            error, power, zeros = np.moveaxis(means, axis + 1, 1).reshape(3, size, -1).mean(2)
-            floor = unit * np.where(
-                self.probabilities | (zeros > 0.5), LEFTOVER_FLOOR, CHANNEL_FLOOR
-            )
-            ratio = np.sqrt(error) / np.maximum(np.sqrt(power), floor + TINY)
-            worst = max(worst, (float(ratio.max()), f"index {ratio.argmax()} of axis {axis}"))
-        return worst
-
-    def ignores_input(self, tolerance: float) -> bool:
-        """Whether the error is as large as all that tells one sample's output from another's.
-
-        Outputs that share a large offset would otherwise pass while stuck or out of order.
-        """
-        if self.sums is None or self.ragged or self.count < MIN_CHANNEL_VALUES:
-            return False
-        error_squared, power, _, error, mean = self.sums / self.count
-        signal, noise = (power - mean**2).sum(), (error_squared - error**2).sum()
-        return bool(signal > (tolerance / 10) ** 2 * power.sum() and noise > 0.8 * signal)
+def _errors(error: Array, size: Array, spread: Array, limit: float) -> Array:
+    """Each sample's error over its size. However wide the limit, half the spread is too much."""
+    size = np.minimum(size, spread * max(1, HALF_WRONG / limit))
+    return error / np.maximum(size, QUIET_SAMPLE * np.sqrt(np.mean(size**2)) + TINY)

@@ -81,7 +81,7 @@ def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:
             array = sample.arrays[name]
             if array.size and is_float(array.dtype) and not np.isfinite(array).any():
                 raise TrtforgeError(
-                    f'the model itself gives no finite value in "{name}" for {sample.name}.',
+                    f'the model itself gives no finite value in "{name}" for {sample}.',
                     "Check the data and its preprocessing.",
                 )
         if dataset.task == "classification":
@@ -96,7 +96,7 @@ def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:
                 )
             if dataset.labelled and not 0 <= (-1 if sample.label is None else sample.label) < count:
                 raise TrtforgeError(
-                    f'{sample.name} has label {sample.label}, and "{info.scores}" has classes 0 to '
+                    f'{sample} has label {sample.label}, and "{info.scores}" has classes 0 to '
                     f"{count - 1}.",
                     "Correct the labels, or set `labels: none`.",
                 )

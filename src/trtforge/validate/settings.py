@@ -1,5 +1,6 @@
 """What validation may know of the parameters."""
 
+from trtforge.config.fields import Settings
 from trtforge.config.limits import Tolerance
 from trtforge.engine.settings import Gpu
 from trtforge.graph.records import GraphSettings
@@ -12,7 +13,19 @@ class Goal(GraphSettings):
     metric: str | None = None
 
 
+class AskedBudget(Settings):
+    """A limit that the user set."""
+
+    path: str
+    """In `params.yaml`."""
+    key: str
+    output: str | None = None
+    shared: bool = False
+    """It is for several models, of which another may have the figure."""
+
+
 class ValidateSettings(Goal):
+    asked: list[AskedBudget] = []
     always_emulate: bool = False
     gpu: Gpu | None = None
     fingerprint: str = ""

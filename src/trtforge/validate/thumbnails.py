@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Sequence
-from itertools import islice
 
 import numpy as np
 from PIL import Image
@@ -18,8 +17,8 @@ def add_thumbnails(
     changed: Sequence[ChangedSample], samples: SampleSet, channels_last: bool
 ) -> None:
     wanted = {sample.index: sample for sample in changed}
-    for index, sample in enumerate(islice(samples, max(wanted, default=-1) + 1)):
-        if index in wanted:
+    for sample in samples:
+        if (index := sample.number) in wanted:
             pixels = next(iter(sample.arrays.values()))[0].astype(np.float32)
             pixels = pixels if channels_last else pixels.transpose(1, 2, 0)
             pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1) * 255

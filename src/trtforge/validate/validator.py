@@ -93,7 +93,8 @@ class Validator:
         return accuracy
 
     @property
-    def _by_batch(self) -> bool:
+    def by_batch(self) -> bool:
+        """Whether outputs are compared a batch at a time, because one cannot be split."""
         return self.batch > 1 and not self.interface.separable and bool(self.batch_reference)
 
     def _poisoning(self, run: RunEngine) -> Infer:
@@ -102,16 +103,17 @@ class Validator:
 
     def _outputs(self, name: str, infer: Infer) -> Iterator[Sample]:
         samples, inputs = SampleSet(self.dataset / name), self.interface.inputs
-        if not self._by_batch:
+        if not self.by_batch:
             yield from infer_each(infer, samples, inputs, self.interface.outputs, self.batch)
             return
         for chunk in chunks(samples, self.batch):
             feed = join(inputs, [sample.arrays for sample in chunk], self.batch)
-            yield Sample(infer(feed), f"the batch from {chunk[0].name}")
+            yield Sample(infer(feed), f"the batch from {chunk[0]}", number=chunk[0].number)
 
     def _compare(self, name: str, actual: SampleSet) -> Accuracy:
-        if self._by_batch and self.batch_reference:
-            batches = self._outputs(name, self.batch_reference())
+        if self.by_batch and self.batch_reference:
+            batches = SampleSet(actual.folder / "reference")
+            batches.write(self._outputs(name, self.batch_reference()))
             return compare(actual, batches, self.info, self.tolerance, task_metrics=False)
         expected, is_main = SampleSet(self.reference / name), name == self.info.dataset.sets[0]
         accuracy = compare(actual, expected, self.info, self.tolerance, is_main)

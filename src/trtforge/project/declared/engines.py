@@ -47,6 +47,8 @@ def lower_settings(context: "Context") -> dict[str, Any]:
     if precision in (*QUANTIZED, "auto"):
         settings["keep_16bit"] = context.model.keep_16bit
         settings["calibration"] = context.params.lower.calibration
+    if precision in ("int8", "auto") and context.machine.runtime.name == "tensorrt":
+        settings["runtime"] = context.machine.runtime
     return settings
 
 
@@ -142,7 +144,7 @@ BUILD = Stage(
 def _validate_key(context: "Context") -> Key:
     gpu, metric = context.machine.gpu, context.model.metric
     settings = context.graph | {"tolerance": context.tolerance, "metric": metric, "gpu": gpu}
-    settings["always_emulate"] = context.params.validation.always_emulate
+    settings |= {"always_emulate": context.params.validation.always_emulate, "asked": context.asked}
     files = context.operators | context.code(metric)
     return Key(
         settings, ["polygraphy", "onnxruntime"], files, uses_gpu=bool(gpu), shares_work=not gpu

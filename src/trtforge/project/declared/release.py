@@ -14,6 +14,7 @@ REPORTED = ("trtforge", "polygraphy", "nvidia-modelopt", "onnx", "onnxruntime", 
 def _report_key(context: "Context") -> Key:
     from pydantic_core import to_jsonable_python
 
+    from trtforge.config.idle import idle_settings
     from trtforge.project.revisions import stored_results
     from trtforge.project.versions import versions
     from trtforge.stored import digest
@@ -21,7 +22,8 @@ def _report_key(context: "Context") -> Key:
     params = context.params
     others = {name: digest(stored_results(name).model_dump_json()) for name in params.report.beside}
     # The package is withdrawn with the report, so its settings count too.
-    own = [params.batch_sizes, params.report, params.gate, params.package, others]
+    notes = idle_settings(params, has_gpu=context.machine.gpu is not None)
+    own = [params.batch_sizes, params.report, params.gate, params.package, others, notes]
     settings = {
         "models": list(params.models),
         "precisions": params.precisions,
@@ -31,6 +33,7 @@ def _report_key(context: "Context") -> Key:
         "budgets": params.gate,
         "report": params.report,
         "versions": versions(REPORTED),
+        "notes": notes,
         "inputs_digest": digest([to_jsonable_python(own), context.earlier_keys]),
     }
     return Key(settings, code=["report/templates/*"])
@@ -70,8 +73,9 @@ GATE = Stage(
 
 
 def _package_arguments(settings: Any) -> dict[str, Any]:
-    from trtforge.project import Cell
+    from trtforge.project import Cell, current
 
+    current.current_results()  # Run on its own, this stage would package what an edit has outdated.
     return {"folders": Cell}
 
 

@@ -11,11 +11,13 @@ function draw() {
 draw();
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 
-// Numbers sort as numbers, and empty cells go last in both directions.
+// Figures sort by their unrounded values. Words come after them, and empty cells last.
 function compare(a, b, sign) {
-  if (!a || !b) return !a - !b;
-  const [x, y] = [a, b].map((text) => parseFloat(text.replaceAll(",", "")));
-  return sign * (Number.isNaN(x - y) ? a.localeCompare(b, "en", { numeric: true }) : x - y);
+  const [x, y] = [a, b].map((cell) => cell.dataset.value);
+  if (x && y) return sign * (x - y);
+  if (x || y) return !x - !y;
+  if (!a.textContent || !b.textContent) return !a.textContent - !b.textContent;
+  return sign * a.textContent.localeCompare(b.textContent, "en", { numeric: true });
 }
 
 for (const heading of document.querySelectorAll("th")) {
@@ -24,7 +26,7 @@ for (const heading of document.querySelectorAll("th")) {
     for (const other of heading.parentElement.children) other.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
     const body = heading.closest("table").tBodies[0];
-    const text = (row) => row.cells[heading.cellIndex].textContent;
-    body.append(...[...body.rows].sort((a, b) => compare(text(a), text(b), sign)));
+    const cell = (row) => row.cells[heading.cellIndex];
+    body.append(...[...body.rows].sort((a, b) => compare(cell(a), cell(b), sign)));
   });
 }

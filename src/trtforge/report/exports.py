@@ -1,0 +1,74 @@
+"""`results.csv` for spreadsheets and `dvc plots`, and `metrics.json` for `dvc metrics`."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+from trtforge.report.figures import shares
+from trtforge.report.results import Results, Row
+
+STATISTICS = ("median", "min", "max", "mean", "p90", "p95", "p99")
+METRICS = (
+    "status",
+    "validated_on",
+    "relative_error",
+    "agreement",
+    "top1",
+    "metric",
+    "latency_median_ms",
+    "samples_per_second",
+)
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_csv(results: Results, file: Path) -> None:
+    """A line for each cell."""
+    lines = [{key: _as_text(value) for key, value in _flat(row).items()} for row in results.results]
+    with file.open("w", encoding="utf-8", newline="") as stream:
+        writer = csv.DictWriter(stream, list(lines[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(lines)
+
+
+def write_metrics(results: Results, file: Path) -> None:
+    """The few figures that are worth a diff, by model, precision and batch size."""
+    metrics: dict[str, Any] = {}
+    for row in results.results:
+        flat = _flat(row)
+        cell = {key: flat[key] for key in METRICS if flat[key] is not None}
+        metrics.setdefault(row.model, {}).setdefault(row.precision, {})[f"batch_{row.batch}"] = cell
+    file.write_text(json.dumps(metrics, indent=1) + "\n")
+
+
+def _flat(row: Row) -> dict[str, Any]:
+    accuracy = row.accuracy
+    return {
+        "cell": f"{row.model} {row.precision} {row.batch}",
+        **row.model_dump(
+            include={"model", "precision", "batch", "status", "validated_on", "recommended"}
+        ),
+        "relative_error": accuracy and accuracy.relative_error,
+        "agreement": accuracy and accuracy.any_agreement,
+        "top1": accuracy and accuracy.top1 and accuracy.top1.actual,
+        "top1_change": accuracy and accuracy.top1 and accuracy.top1.change,
+        "metric": accuracy and accuracy.metric,
+        **{f"latency_{key}_ms": getattr(row.latency_ms, key, None) for key in STATISTICS},
+        **{f"end_to_end_{key}_ms": getattr(row.end_to_end_ms, key, None) for key in STATISTICS},
+        "samples_per_second": row.samples_per_second,
+        "engine_bytes": row.engine_bytes,
+        "device_memory_bytes": row.device_memory_bytes,
+        "build_seconds": row.build_seconds,
+        "load_seconds": row.load_seconds,
+        "multiply_adds": shares(row.multiply_add_share),
+        "weights": shares(row.weight_share),
+        "engine": row.engine,
+        "reason": row.reason and " ".join(row.reason.split()),
+        "refused": " ".join(row.refused) or None,
+        "gpu": row.gpu,
+    }
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from taking text for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

@@ -1,0 +1,285 @@
+"""Each key of params.yaml, changed alone, changes a result, is refused, or is noted as idle."""
+
+import contextlib
+import copy
+import json
+import shutil
+from dataclasses import dataclass
+from typing import get_args, get_origin
+
+import numpy as np
+import onnx
+import pytest
+from graphs import convnet, graph, mlp, normal
+from PIL import Image
+from projects import Project
+from pydantic import BaseModel
+
+from trtforge import TrtforgeError
+from trtforge.config.params import Params
+from trtforge.config.release import Gate
+from trtforge.graph.session import Session
+from trtforge.project.declared import PIPELINE
+from trtforge.samples import SampleSet
+from trtforge.stored import sha256
+
+MODULE = """import torch
+def net():
+    torch.manual_seed(0)
+    return torch.nn.Linear(16, 4)
+"""
+METRIC = """def hits(samples):
+    return sum(int(each["outputs"]["y"].argmax() == each["label"]) for each in samples)
+"""
+WIDE = {"min_agreement": 0, "max_top1_drop": 100, "max_top5_drop": 100, "max_metric_drop": 100}
+TIGHT = dict.fromkeys(WIDE, 0) | {"min_agreement": 1, "min_cosine": 1}
+TIGHT |= dict.fromkeys(
+    ("relative_error", "worst_sample_error", "worst_channel_error", "worst_element_error"), 1e-4
+)
+
+
+def photos(project):
+    for number in range(16):
+        pixels = np.random.default_rng(number).integers(256, size=(11, 17, 3), dtype="u1")
+        (project.folder / f"data/photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(project.folder / f"data/photos/{number % 2}/{number}.png")
+    project.give(convnet()).model(data="data/photos", preprocess={"scale": 0.01})
+
+
+def scores(project):
+    """At int8 its first and fifth classes both change, so every budget has something to find."""
+    x = normal(400, 16)
+    ranked = np.argsort(-Session(mlp())({"x": x})["y"])
+    labels = np.where(np.arange(400) % 2, ranked[:, 0], ranked[:, 4])
+    (project.folder / "scoring.py").write_text(METRIC)
+    project.configure(precisions=["int8"], validate={"tolerances": {"int8": WIDE}})
+    project.configure(package={"allow_emulated": True}).give(mlp(), x=x, labels=labels)
+    project.model(task="classification", metric="scoring:hits")
+    onnx.save(mlp(seed=1), project.folder / "data/other.onnx")
+    np.save(project.folder / "data/other.npy", normal(20, 16))
+
+
+def sequences(project):
+    text = "(float[batch, steps, 4] x) => (float[batch, steps, 4] y) { y = Tanh(x) }"
+    project.give(graph(text), x=normal(12, 9, 4)).configure(batch_sizes=[2, 4])
+    project.model(shapes={"steps": {"min": 2, "opt": 4, "max": 8}})
+
+
+def module(project):
+    (project.folder / "seeded.py").write_text(MODULE)
+    project.give(input=normal(12, 16))
+    project.model(source="seeded:net", inputs={"input": {"shape": ["batch", 16]}})
+
+
+def pinned(project):
+    photos(project)
+    project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
+
+
+def searched(project):
+    project.give(mlp(), x=normal(20, 16))
+    project.configure(precisions=["auto"], auto={"precisions": ["fp16"]})
+
+
+def graphs(project, stage):
+    return [sha256(file) for file in sorted(project.folder.glob(f"models/{stage}/**/*.onnx"))]
+
+
+def data(project):
+    sets = [SampleSet(each) for each in sorted(project.folder.glob("models/dataset/net/*/"))]
+    info = project.read("dataset/net/dataset.json")
+    return [s.checksum() for s in sets if s.folder.name != "preprocessing"], [
+        info[key] for key in ("task", "classes", "notes")
+    ]
+
+
+def engines(project):
+    return [sha256(file) for file in sorted(project.folder.glob("models/build/**/*.engine"))]
+
+
+def verdicts(project):
+    files = sorted(project.folder.glob("models/validate/**/verdict.json"))
+    return [json.loads(file.read_text())["status"] for file in files]
+
+
+def timings(project):
+    return project.results()["baselines"][0]["end_to_end_ms"]["iterations"]
+
+
+def report(project):
+    """What is in it and what it says, with no figure that a clock could change."""
+    results = project.results()
+    rows = [
+        [row[key] for key in ("precision", "batch", "status", "refused", "recipe")]
+        + [len(row["streams"]), row["emulation"] is None, (row["accuracy"] or {}).get("metric")]
+        for row in results["results"]
+    ]
+    files = sorted(file.name for file in project.folder.glob("models/benchmark/**/*.*"))
+    return rows, results["notes"], results["models"]["net"]["serving"] is None, files
+
+
+def package(project):
+    return sorted(file.name for file in project.folder.glob("models/package/**/*.*"))
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Where to look: after the stages `first` to `last`, `seen` changes, or they say `refusal`."""
+
+    first: str
+    last: str
+    seen: object = None
+    refusal: str | None = None
+
+
+def refused(stage, message):
+    return Effect(stage, stage, refusal=message)
+
+
+EXPORT = Effect("export", "export", lambda project: graphs(project, "export"))
+DATA = Effect("dataset", "dataset", data)
+LOWERED = Effect("dataset", "lower", lambda project: graphs(project, "lower"))
+ENGINES = Effect("search", "build", engines)
+VERDICTS = Effect("validate", "validate", verdicts)
+TIMINGS = Effect("baseline", "report", timings)
+REPORT = Effect("support", "report", report)
+GATE = Effect("report", "report", report)
+PACKAGE = Effect("report", "package", package)
+
+KEYS = {
+    "models.net.source": (scores, "data/other.onnx", EXPORT),
+    "models.net.data": (scores, "data/other.npy", DATA),
+    "models.net.revision": (scores, "main", refused("export", "revision")),
+    "models.net.checkpoint": (module, "seeded.py", refused("export", "seeded.py")),
+    "models.net.inputs.input.shape": (module, ["batch", 2, 16], EXPORT),
+    "models.net.inputs.input.dtype": (module, "int64", refused("export", "dtype")),
+    "models.net.shapes.steps.min": (sequences, 3, DATA),
+    "models.net.shapes.steps.opt": (sequences, 5, DATA),
+    "models.net.shapes.steps.max": (sequences, 7, DATA),
+    "models.net.batch_axis": (sequences, {"x": 1}, refused("dataset", "is the batch")),
+    "models.net.plugins": (scores, ["scoring.py"], refused("check", "plugin library")),
+    "models.net.onnxruntime_ops": (scores, ["scoring.py"], refused("prepare", "scoring.py")),
+    "models.net.calibration_data": (scores, "data/other.npy", DATA),
+    "models.net.labels": (photos, "none", DATA),
+    "models.net.classes": (photos, list("abcd"), DATA),
+    "models.net.preprocess.resize": (photos, "stretch", DATA),
+    "models.net.preprocess.crop_fraction": (photos, 0.8, DATA),
+    "models.net.preprocess.interpolation": (photos, "nearest", DATA),
+    "models.net.preprocess.channels": (photos, "bgr", DATA),
+    "models.net.preprocess.scale": (photos, 1, DATA),
+    "models.net.preprocess.mean": (photos, 0.5, DATA),
+    "models.net.preprocess.std": (photos, 0.5, DATA),
+    "models.net.tokenizer": (photos, "data", DATA),
+    "models.net.depends_on": (photos, ["data/net.onnx"], REPORT),
+    "models.net.keep_fp32": (photos, ["second_node"], LOWERED),
+    "models.net.keep_16bit": (scores, ["hidden_node"], LOWERED),
+    "models.net.recipes.4.precision": (pinned, "fp16", ENGINES),
+    "models.net.recipes.4.rewrites": (pinned, ["channels"], ENGINES),
+    "models.net.recipes.4.calibration": (pinned, "entropy", ENGINES),
+    "models.net.recipes.4.keep_16bit": (pinned, ["second_node"], ENGINES),
+    "models.net.recipes.4.optimization_level": (pinned, 0, ENGINES),
+    "models.net.input_type": (photos, "uint8", LOWERED),
+    "models.net.task": (photos, "other", DATA),
+    "models.net.metric": (scores, "scoring:misses", refused("validate", "misses")),
+    **{
+        f"{place}.{key}": (scores, value, VERDICTS)
+        for place in ("models.net.accuracy", "models.net.outputs.y", "validate.tolerances.int8")
+        for key, value in TIGHT.items()
+    },
+    "precisions": (photos, ["bf16"], REPORT),
+    "batch_sizes": (photos, [3], REPORT),
+    "export.opset": (module, 18, EXPORT),
+    "dataset.calibration_samples": (scores, 7, DATA),
+    "dataset.evaluation_samples": (scores, 7, DATA),
+    "dataset.seed": (scores, 7, DATA),
+    "lower.calibration": (scores, "entropy", LOWERED),
+    "lower.repair": (photos, True, REPORT),
+    "auto.seconds": (photos, 1, REPORT),
+    "auto.precisions": (searched, ["bf16"], REPORT),
+    "build.runtime": (photos, "tensorrt", refused("export", '"tensorrt" is not installed')),
+    "build.profile": (sequences, "dynamic", ENGINES),
+    "build.optimization_level": (photos, 0, ENGINES),
+    "build.workspace_mib": (photos, 1, ENGINES),
+    "build.timeout_s": (photos, 0.001, REPORT),
+    "validate.always_emulate": (photos, True, REPORT),
+    "benchmark.warmup_ms": (photos, 300, TIMINGS),
+    "benchmark.duration_s": (photos, 0.1, TIMINGS),
+    "benchmark.iterations": (photos, 7, TIMINGS),
+    "benchmark.streams": (photos, [1, 2], REPORT),
+    "benchmark.cold_l2": (photos, True, REPORT),
+    "benchmark.export_times": (photos, True, REPORT),
+    "report.max_p99_ms": (photos, 1e-9, GATE),
+    "report.beside": (photos, ["none.json"], refused("report", "none.json")),
+    "gate.require_engine": (scores, True, GATE),
+    "gate.max_latency_ms": (scores, 1e-9, GATE),
+    "gate.max_engine_mib": (scores, 1e-9, GATE),
+    "gate.max_relative_error": (scores, 1e-9, GATE),
+    "gate.min_agreement": (scores, 1, GATE),
+    "gate.min_top1": (scores, 99, GATE),
+    "gate.max_top1_drop": (scores, 0, GATE),
+    "package.allow_emulated": (scores, False, PACKAGE),
+    "package.triton": (scores, False, PACKAGE),
+}
+EXAMPLE_NAMES = {
+    "models": "net", "inputs": "input", "shapes": "steps", "recipes": "4", "outputs": "y",
+    "tolerances": "int8",
+}  # fmt: skip
+
+
+def leaves(section):
+    def inner(kind):
+        if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+            return kind
+        return next(filter(None, map(inner, get_args(kind))), None)
+
+    for name, field in section.model_fields.items():
+        key = field.alias or name
+        if below := inner(field.annotation):
+            key += f".{EXAMPLE_NAMES[key]}" if get_origin(field.annotation) is dict else ""
+            yield from (f"{key}.{leaf}" for leaf in leaves(below))
+        else:
+            yield key
+
+
+def test_every_key_has_an_entry():
+    assert sorted(KEYS) == sorted(leaves(Params))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    done = {}
+
+    def copy_of(setup, folder):
+        if setup not in done:
+            done[setup] = Project(tmp_path_factory.mktemp(setup.__name__))
+            setup(done[setup])
+            done[setup].until("package")
+        folder = shutil.copytree(done[setup].folder, folder)
+        return Project(folder, **copy.deepcopy(done[setup].params))
+
+    return copy_of
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_key_has_an_effect(key, finished, tmp_path):
+    setup, value, effect = KEYS[key]
+    project = finished(setup, tmp_path / "project")
+    before = effect.seen and effect.seen(project)
+    *sections, last = key.split(".")
+    place = project.params
+    for section in sections:
+        place = place.setdefault(section, {})
+    place[last] = value
+    project.configure()
+    if effect.refusal:
+        with pytest.raises(TrtforgeError, match=effect.refusal):
+            project.until(effect.last, effect.first)
+    else:
+        assert effect.seen(project.until(effect.last, effect.first)) != before
+
+
+@pytest.mark.parametrize("effect", [EXPORT, DATA, LOWERED, ENGINES, TIMINGS, REPORT, PACKAGE])
+def test_with_no_change_nothing_that_is_looked_at_changes(effect, finished, tmp_path):
+    project = finished(photos, tmp_path / "project")
+    before = effect.seen(project)
+    assert effect.seen(project.until(effect.last, effect.first)) == before
