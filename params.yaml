@@ -1,11 +1,11 @@
-# Edit this file, run `dvc repro`, and read reports/report.html.
+# Edit this file, run `trtforge run` (or `dvc repro`), and read reports/report.html.
 
 models:
   resnet18:
     source: timm:resnet18.a1_in1k # or data/net.onnx, .pt2, .keras, hf:ORG/NAME, module:function
     data: sample:photos           # or a folder of images, .npz, .csv, .jsonl, module:function
 
-precisions: [fp32, fp16, int8]    # also tf32, bf16, fp8, int4, auto
+precisions: [fp32, fp16, bf16]    # also tf32, int8, fp8, int4, auto
 batch_sizes: [1, 8, 32]
 
 # Everything below is a default, and may be left out.
@@ -31,6 +31,7 @@ build:
   profile: static           # one engine per batch size; dynamic is one for them all
   optimization_level: 3     # 0 to 5
   workspace_mib: null       # null is TensorRT's own limit
+  timeout_s: 3600           # for one engine
 
 validate:
   tolerances: {}            # per precision, such as {int8: {min_agreement: 0.98}}

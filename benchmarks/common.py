@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from graphs import mlp, normal
+from graphs import graph, mlp, normal
 from projects import Project, command, new_dvc_project
 
-__all__ = ["Project", "command", "mlp", "new_dvc_project", "normal"]
+__all__ = ["Project", "command", "graph", "mlp", "new_dvc_project", "normal"]

@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import os
+import shutil
 
 import pytest
 from projects import Project
@@ -41,3 +43,27 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "my project")
+
+
+@pytest.fixture
+def browser():
+    """Opens a page offline in Chromium. An error, a dialog or a request there fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    @contextlib.contextmanager
+    def opened(file, width=1280):
+        problems = []
+        assert shutil.which("chromium"), "The page is tested in Chromium. Put it on PATH."
+        with sync_playwright() as playwright:
+            chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            size = {"width": width, "height": 800}
+            tab = chromium.new_context(offline=True, viewport=size).new_page()
+            tab.on("console", lambda said: said.type == "error" and problems.append(said.text))
+            tab.on("request", lambda sent: sent.url.startswith("http") and problems.append(sent))
+            for event in ("pageerror", "dialog"):
+                tab.on(event, lambda what: problems.append(what))
+            tab.goto(file.as_uri())
+            yield tab
+        assert problems == []
+
+    return opened

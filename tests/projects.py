@@ -50,12 +50,12 @@ class Project:
         with contextlib.chdir(self.folder):
             runpy.run_path(str(ROOT / f"stages/{name}.py"))["main"](Cell(*cell))
 
-    def until(self, last):
-        """The probe, then in this process every stage that is declared up to and with `last`."""
+    def until(self, last, first="export"):
+        """The probe, then in this process every stage that is declared from `first` to `last`."""
         self.stage("probe")
         names = list(PIPELINE)
         for job in plan(PIPELINE, load_params(self.folder / "params.yaml")):
-            if names.index(job.stage.name) <= names.index(last):
+            if names.index(first) <= names.index(job.stage.name) <= names.index(last):
                 self.stage(job.stage.name, job.cell.model, job.cell.precision, job.cell.batch)
         return self
 

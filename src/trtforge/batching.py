@@ -23,6 +23,7 @@ class Pixels(BaseModel):
     channels_last: bool
 
     def arrays(self) -> tuple[Array, Array]:
+        """The gain and the offset, shaped to broadcast over a batch of images."""
         shape = (1, 1, 1, -1) if self.channels_last else (1, -1, 1, 1)
         return np.array(self.gain, "f").reshape(shape), np.array(self.offset, "f").reshape(shape)
 
@@ -38,12 +39,14 @@ class Input(BaseModel):
     """Set where the graph takes raw pixels, and does this to them itself."""
 
     def typed(self, stored: Array) -> Array:
+        """A stored sample as the graph takes it."""
         if self.pixels:
             gain, offset = self.pixels.arrays()
             stored = np.rint((stored - offset) / gain).clip(0, 255)
         return stored.astype(self.dtype, copy=False)
 
     def batched(self, shape: Shape, batch: int) -> Shape:
+        """One sample's shape, at a batch size."""
         return tuple(batch if axis == self.batch_axis else n for axis, n in enumerate(shape))
 
 
@@ -69,6 +72,7 @@ class Interface(BaseModel):
 
     @property
     def separable(self) -> bool:
+        """Whether every output can be split into each sample's own part."""
         return not any(output.per_batch for output in self.outputs.values())
 
     def typed(self, feed: Arrays) -> Arrays:
@@ -118,6 +122,7 @@ def _parts(port: Output | None, array: Array, batch: int) -> list[Array]:
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items. The last may be shorter."""
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk

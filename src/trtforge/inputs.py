@@ -11,6 +11,7 @@ JUNK = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 
 
 def existing(path: str | Path, what: str) -> Path:
+    """The path, or an error that suggests what was meant."""
     path = Path(path).expanduser()
     if path.exists():
         return path
@@ -31,6 +32,7 @@ def _may_be_meant(name: str, missing: Path) -> bool:
 
 
 def existing_file(path: str | Path, what: str) -> Path:
+    """The same for a file, which must not be a mere Git LFS pointer."""
     path = existing(path, what)
     if not path.is_file():
         raise TrtforgeError(f"{what} must be a file, and {path} is a folder.")

@@ -43,6 +43,7 @@ class SampleSet:
     folder: Path
 
     def write(self, samples: Iterable[Sample]) -> "SampleSet":
+        """Replace the set's contents."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._index.open("w") as index, self._arrays.open("wb") as arrays:
             for sample in samples:
@@ -68,6 +69,7 @@ class SampleSet:
             return digest([sha256(self._arrays), [json.loads(line)["label"] for line in index]])
 
     def first(self, count: int) -> list[Arrays]:
+        """The arrays of the first few samples."""
         return [sample.arrays for sample in islice(self, count)]
 
     @property

@@ -20,6 +20,7 @@ class Document(BaseModel):
     FILE: ClassVar[str]
 
     def save(self, place: Path) -> None:
+        """Write to a file, or to the usual file in a folder."""
         body = {"schema": self.SCHEMA, **json.loads(self.model_dump_json())}
         write_atomically(self._file(place), (json.dumps(body, indent=1) + "\n").encode())
 
@@ -32,6 +33,7 @@ class Document(BaseModel):
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
+        """Read from bytes. `name` is for messages."""
         body = json.loads(content)
         if body["schema"] > cls.SCHEMA:
             raise TrtforgeError(
@@ -47,6 +49,7 @@ class Document(BaseModel):
 
 
 def write_atomically(file: Path, content: bytes) -> None:
+    """Write a file that appears whole or not at all."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
@@ -57,6 +60,7 @@ def write_atomically(file: Path, content: bytes) -> None:
 
 
 def sha256(content: Path | bytes) -> str:
+    """The checksum of a file or of bytes, in hex."""
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
     with content.open("rb") as file:

@@ -40,6 +40,7 @@ _BITS = {np.dtype(kind): bits for _, kind, bits in _TYPES}
 
 
 def from_tensorrt(name: str) -> np.dtype:
+    """NumPy's type for one of TensorRT's."""
     if name not in _BY_TENSORRT_NAME:
         raise TrtforgeError(
             f'the TensorRT type "{name}" is unknown to this version of trtforge.',
@@ -49,6 +50,7 @@ def from_tensorrt(name: str) -> np.dtype:
 
 
 def exists_in_tensorrt(dtype: np.dtype) -> bool:
+    """Whether an engine's tensor can have this type."""
     return dtype in _BITS
 
 
@@ -60,6 +62,7 @@ def byte_size(dtype: np.dtype, shape: Sequence[int]) -> int:
 
 
 def is_float(dtype: np.dtype | str) -> bool:
+    """Whether a type is a float of any width, bf16 and fp8 included."""
     return "float" in np.dtype(dtype).name
 
 

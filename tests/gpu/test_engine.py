@@ -152,10 +152,11 @@ def test_narrow_inputs_are_laid_out_as_tensorrt_reads_them(name, tmp_path):
 
 def test_an_output_whose_shape_depends_on_the_data(tmp_path):
     model = graph("(float[4] x) => (int64[1, n] y) { y = NonZero(x) }")
-    try:
-        runner = runner_for(model, tmp_path, x=(4,))
-    except TrtforgeError as error:
-        pytest.skip(f"this runtime does not build it: {error}")
+    if find_machine().runtime.name == "tensorrt-rtx":
+        with pytest.raises(TrtforgeError, match="the size of its output depends on the data"):
+            runner_for(model, tmp_path, x=(4,))
+        return
+    runner = runner_for(model, tmp_path, x=(4,))
     for x in ([0, 1, 0, 1], [0, 0, 0, 0], [1, 1, 1, 1]):
         assert runner.run({"x": np.array(x, "f")})["y"].tolist() == [np.flatnonzero(x).tolist()]
 

@@ -61,12 +61,11 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
         y = Add(wide, other)
     }"""
     model = graph(text, w1=normal(768, 64, scale=0.02), w2=normal(768, 64, seed=1, scale=0.02))
-    project.configure(precisions=["int8"]).give(model, x=normal(24, 32, 768))
+    project.configure(precisions=["int8"], build={"runtime": "tensorrt-rtx"})
+    project.give(model, x=normal(24, 32, 768))
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(project.folder):
         patch.setattr(lower, "integer_products", all_but_the_wide_product)
         row = project.run()["int8", 4]
-        if row["status"] == "passed":
-            pytest.skip("this runtime scales the sums before it stores them")
         assert (row["status"], row["fault"]) == ("failed", "tensorrt")
         diagnose("net", "int8", tmp_path / "bug")
     printed = capsys.readouterr().out

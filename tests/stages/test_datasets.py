@@ -110,7 +110,7 @@ def test_subfolders_are_classes_and_stray_files_are_skipped(project):
     for stray in ("cat/notes.txt", "cat/._0.JPG", ".DS_Store", "dog/Thumbs.db"):
         (project.folder / "data/my photos" / stray).write_text("x")
     assert {(s.name[:3], s.label) for s in samples(project)} == {("cat", 0), ("dog", 1)}
-    assert "Skipped 1 files" in " ".join(project.read("dataset/net/dataset.json")["notes"])
+    assert "Skipped 1 file that" in " ".join(project.read("dataset/net/dataset.json")["notes"])
     project.model(classes=["bird", "Dog", "fish", "cat"])
     assert {(s.name[:3], s.label) for s in samples(project)} == {("cat", 3), ("dog", 1)}
 
@@ -155,7 +155,7 @@ def test_an_ambiguous_labels_file_names_the_cause(project, content, message):
 
 def test_labels_that_the_model_does_not_know_are_not_guessed():
     classes = [["tench", "n01440764"], ["crane"], ["crane"]]
-    assert number_labels(["N01440764"], classes).numbers == {"N01440764": 0}
+    assert number_labels(["N01440764"], classes).values == {"N01440764": 0}
     with pytest.raises(TrtforgeError, match="more than one"):
         number_labels(["crane"], classes)
     with pytest.raises(TrtforgeError, match='Did you mean "tench"'):
@@ -164,7 +164,7 @@ def test_labels_that_the_model_does_not_know_are_not_guessed():
 
 @pytest.mark.parametrize("typed", ["Cat", "cat.", "\uff43\uff41\uff54"])
 def test_a_label_typed_another_way_is_no_new_class(typed):
-    assert number_labels([typed, "dog"], [["dog"], ["cat"]]).numbers == {typed: 1, "dog": 0}
+    assert number_labels([typed, "dog"], [["dog"], ["cat"]]).values == {typed: 1, "dog": 0}
     with pytest.raises(TrtforgeError, match="Spell each one way"):
         number_labels([typed, "cat", "dog"], [])
 

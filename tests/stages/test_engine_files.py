@@ -10,10 +10,13 @@ from projects import command
 
 from trtforge import Engine, TrtforgeError, cache
 from trtforge.engine import runtime
-from trtforge.engine.machine import advice, find_machine
+from trtforge.engine.build import build_safely
+from trtforge.engine.gpu_work import on_gpu
+from trtforge.engine.machine import find_machine
 from trtforge.engine.manifest import Manifest
-from trtforge.engine.settings import Gpu, Runtime
+from trtforge.engine.settings import BuildSettings, Gpu, Target
 from trtforge.errors import UnsupportedError, explained
+from trtforge.graph import files
 from trtforge.isolation import CrashError, isolated
 from trtforge.project.imports import imported_files
 from trtforge.validate.conformance import node_cases, run_cases
@@ -58,16 +61,31 @@ def test_the_manifest_says_what_went_in(folder):
         manifest.check_gpu(H100.model_copy(update={"compute_capability": "8.6"}))
 
 
-def test_a_refused_gpu_gets_advice_on_what_to_install():
-    newest = Runtime(name="tensorrt-rtx", version="1.7.1")
-    assert "tensorrt-rtx==1.6.1" in advice(H100, newest)
-    assert "driver 580" in advice(H100.model_copy(update={"driver": "CUDA 12.4"}), newest)
+def test_an_engine_for_turing_builds_and_is_another_engine(tmp_path):
+    file, using = files.save(mlp(), tmp_path), runtime.installed("tensorrt-rtx")
+    for turing in (False, True):
+        settings = BuildSettings(target=Target(runtime=using, turing=turing))
+        build_safely(file, {"x": ((4, 16),) * 3}, settings, True, tmp_path / f"{turing}")
+    assert (tmp_path / "False").read_bytes() != (tmp_path / "True").read_bytes()
 
 
-@pytest.mark.skipif(bool(runtime.installed("tensorrt")), reason="classic TensorRT is installed")
-def test_a_runtime_that_is_not_installed_is_named():
-    with pytest.raises(TrtforgeError, match=r"pip install 'tensorrt>=10\.12'"):
-        runtime.choose("tensorrt", has_gpu=True)
+def fail(marks, times):
+    with marks.open("a") as file:
+        file.write("x")
+    if len(marks.read_text()) <= times:
+        os.abort()
+    return "ran"
+
+
+def test_a_fault_that_passes_is_no_result(tmp_path):
+    assert on_gpu(find_machine().target(), fail, tmp_path / "marks", 1) == "ran"
+
+
+def test_a_fault_that_repeats_is_a_result_only_on_a_gpu_that_works(tmp_path):
+    machine = find_machine()
+    with pytest.raises(TrtforgeError) as raised:
+        on_gpu(machine.target(), fail, tmp_path / "marks", 2)
+    assert isinstance(raised.value, UnsupportedError) == bool(machine.gpu)
 
 
 def test_a_crash_is_told_from_a_kill():

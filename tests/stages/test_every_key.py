@@ -16,10 +16,10 @@ from projects import Project
 from pydantic import BaseModel
 
 from trtforge import TrtforgeError
+from trtforge.benchmark.host import time_calls
 from trtforge.config.params import Params
-from trtforge.config.release import Gate
 from trtforge.graph.session import Session
-from trtforge.project.declared import PIPELINE
+from trtforge.project import Cell
 from trtforge.samples import SampleSet
 from trtforge.stored import sha256
 
@@ -94,16 +94,23 @@ def data(project):
 
 
 def engines(project):
-    return [sha256(file) for file in sorted(project.folder.glob("models/build/**/*.engine"))]
+    return [sha256(file) for file in sorted(project.folder.glob("models/engines/**/*.engine"))]
 
 
 def verdicts(project):
-    files = sorted(project.folder.glob("models/validate/**/verdict.json"))
+    files = sorted(project.folder.glob("models/results/validation/**/validation.json"))
     return [json.loads(file.read_text())["status"] for file in files]
 
 
 def timings(project):
     return project.results()["baselines"][0]["end_to_end_ms"]["iterations"]
+
+
+def warm_up_runs(project):
+    with contextlib.chdir(project.folder):
+        method, calls = Cell("net").settings("baseline").method, []
+    timed = time_calls(lambda: calls.append(None), method)
+    return len(calls) - len(timed)
 
 
 def report(project):
@@ -114,7 +121,7 @@ def report(project):
         + [len(row["streams"]), row["emulation"] is None, (row["accuracy"] or {}).get("metric")]
         for row in results["results"]
     ]
-    files = sorted(file.name for file in project.folder.glob("models/benchmark/**/*.*"))
+    files = sorted(file.name for file in project.folder.glob("models/results/timing/**/*.*"))
     return rows, results["notes"], results["models"]["net"]["serving"] is None, files
 
 
@@ -138,8 +145,9 @@ def refused(stage, message):
 
 EXPORT = Effect("export", "export", lambda project: graphs(project, "export"))
 DATA = Effect("dataset", "dataset", data)
-LOWERED = Effect("dataset", "lower", lambda project: graphs(project, "lower"))
+LOWERED = Effect("dataset", "lower", lambda project: graphs(project, "lowered"))
 ENGINES = Effect("search", "build", engines)
+LEVEL = Effect("search", "report", lambda project: (engines(project), project.results()["notes"]))
 VERDICTS = Effect("validate", "validate", verdicts)
 TIMINGS = Effect("baseline", "report", timings)
 REPORT = Effect("support", "report", report)
@@ -177,8 +185,8 @@ KEYS = {
     "models.net.recipes.4.rewrites": (pinned, ["channels"], ENGINES),
     "models.net.recipes.4.calibration": (pinned, "entropy", ENGINES),
     "models.net.recipes.4.keep_16bit": (pinned, ["second_node"], ENGINES),
-    "models.net.recipes.4.optimization_level": (pinned, 0, ENGINES),
-    "models.net.input_type": (photos, "uint8", LOWERED),
+    "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),
+    "models.net.input_type": (pinned, "uint8", ENGINES),
     "models.net.task": (photos, "other", DATA),
     "models.net.metric": (scores, "scoring:misses", refused("validate", "misses")),
     **{
@@ -192,17 +200,17 @@ KEYS = {
     "dataset.calibration_samples": (scores, 7, DATA),
     "dataset.evaluation_samples": (scores, 7, DATA),
     "dataset.seed": (scores, 7, DATA),
-    "lower.calibration": (scores, "entropy", LOWERED),
+    "lower.calibration": (pinned, "entropy", ENGINES),
     "lower.repair": (photos, True, REPORT),
     "auto.seconds": (photos, 1, REPORT),
     "auto.precisions": (searched, ["bf16"], REPORT),
     "build.runtime": (photos, "tensorrt", refused("export", '"tensorrt" is not installed')),
     "build.profile": (sequences, "dynamic", ENGINES),
-    "build.optimization_level": (photos, 0, ENGINES),
+    "build.optimization_level": (photos, 0, LEVEL),
     "build.workspace_mib": (photos, 1, ENGINES),
     "build.timeout_s": (photos, 0.001, REPORT),
     "validate.always_emulate": (photos, True, REPORT),
-    "benchmark.warmup_ms": (photos, 300, TIMINGS),
+    "benchmark.warmup_ms": (photos, 300, Effect("baseline", "baseline", warm_up_runs)),
     "benchmark.duration_s": (photos, 0.1, TIMINGS),
     "benchmark.iterations": (photos, 7, TIMINGS),
     "benchmark.streams": (photos, [1, 2], REPORT),

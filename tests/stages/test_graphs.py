@@ -379,7 +379,7 @@ def test_a_quantised_source_is_int8_and_nothing_else(project):
 
 ONLY_ONE = {
     "samples mix": (
-        graph(HEAD + "{ h = MatMul(x, w)  y = Softmax<axis=0>(h) }", w=W),
+        graph(HEAD + "{ h = MatMul(x, w)  s = Softmax<axis=0>(h)  y = Add(h, s) }", w=W),
         X,
         '"y" for one sample changes',
     ),

@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import tracemalloc
 
 import numpy as np
 import pytest

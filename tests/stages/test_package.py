@@ -67,7 +67,9 @@ def test_a_bundle_holds_what_serving_needs(packaged):
     bundle = packaged.folder / BUNDLE
     assert (bundle / "labels.txt").read_text("utf-8") == "a\nb\nc\né\n"
     assert json.loads((bundle / "preprocessing/preprocessing.json").read_text())["kind"] == "image"
-    assert json.loads((bundle / "bundle.json").read_text())["result"] == packaged.rows()["fp16", 4]
+    row = packaged.rows()["fp16", 4]
+    row["accuracy"]["outputs"]["logits"] |= {"worst_sample": None, "worst_sample_name": None}
+    assert json.loads((bundle / "bundle.json").read_text())["result"] == row
     checked = command("sha256sum", "--check", "SHA256SUMS", cwd=bundle)
     assert (checked.returncode, checked.stdout.count(": OK")) == (0, 5)
     check_bundle(bundle)

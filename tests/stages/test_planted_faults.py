@@ -125,7 +125,7 @@ FAULTS = {
     "dead scores beside coordinates": (setting("boxes", np.s_[..., 4], 0), "index 4 of axis 2"),
     "one NaN in the last partial batch": (
         setting("twin", (6, 3), np.nan, run=7),
-        "first in sample 62",
+        "first in row 79 ",
     ),
     "one infinity": (setting("boxes", (0, 0, 0), np.inf, run=2), "non-finite"),
     "permuted classes": (setting("logits", ALL, lambda a: a[:, ::-1]), "top class agrees"),
@@ -133,7 +133,7 @@ FAULTS = {
     "one sample zeroed": (setting("twin", 3, 0, run=4), '"twin"'),
     "one wrong value": (
         setting("boxes", (1, 5, 2), lambda a: a[1, 5, 2] + 500, run=3),
-        "one value of sample 25",
+        "one value of row 24 ",
     ),
     "wrong layout": (
         setting("boxes", ALL, lambda a: a.transpose(0, 2, 1).reshape(a.shape)),
@@ -145,7 +145,7 @@ FAULTS = {
     ),
     "wrong shape": (rewriting(lambda o: o | {"twin": o["twin"][:, :49]}), r"\[1, 49\]"),
     "only the first row computed": (setting("offset", ALL, lambda a: a[0]), '"offset"'),
-    "stuck beside a large offset": (setting("offset", ALL, 30), "does not follow the input"),
+    "stuck beside a large offset": (setting("offset", ALL, 30), "judged by their spread"),
     "a little of the next row leaks in": (
         setting("twin", ALL, lambda a: a + 0.03 * np.roll(a, 1, 0)),
         "neighbours",
@@ -156,7 +156,7 @@ FAULTS = {
     ),
     "results drift between runs": (changing("twin", drifting), "between runs"),
     "labels off by one": (setting("label", ALL, lambda a: (a + 1) % 50), '"label" agrees'),
-    "inverted flags in one sample": (setting("flags", 2, lambda a: ~a[2], run=1), "sample 10"),
+    "inverted flags in one sample": (setting("flags", 2, lambda a: ~a[2], run=1), "row 52 "),
     "saturated values": (setting("twin", ALL, lambda a: a.clip(-4, 4)), '"twin"'),
 }
 

@@ -1,5 +1,4 @@
 import csv
-import shutil
 
 import pytest
 from graphs import convnet, graph, mlp, normal
@@ -12,11 +11,12 @@ from trtforge.report import page
 from trtforge.report.charts import pareto_front
 from trtforge.report.collect import recommend
 from trtforge.report.exports import write_csv
-from trtforge.report.figures import shares
-from trtforge.report.gate import failures
+from trtforge.report.figures import shares, significant
+from trtforge.report.gate import failures, over_budget
 from trtforge.report.results import Results, Row
-from trtforge.report.text import cost
-from trtforge.validate.findings import Accuracy, Change
+from trtforge.report.text import changed_predictions, cost, gain, next_step
+from trtforge.validate.findings import Accuracy, Change, ChangedSample
+from trtforge.validate.wording import percent
 
 HOSTILE = '<img src=x onerror="alert(1)"> | *x*'
 
@@ -158,44 +158,58 @@ def test_the_next_step_is_shown_as_a_command(reported):
     assert "<code>trtforge diagnose net bf16</code>" in (reported / "report.html").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-@pytest.mark.parametrize("timed", [False, True])
-def test_the_page_draws_and_sorts_offline_with_no_errors(reported, tmp_path, timed):
-    from playwright.sync_api import sync_playwright
-
-    file, problems = reported / "report.html", []
-    if timed:
-        file, results = tmp_path / "timed.html", Results.load(reported)
-        page.write_html(results.model_copy(update={"results": ROWS}), file)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_context(offline=True, viewport={"width": 390, "height": 800}).new_page()
-        tab.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        tab.on(
-            "request",
-            lambda request: request.url.startswith("http") and problems.append(request.url),
-        )
-        for event in ("pageerror", "dialog"):
-            tab.on(event, lambda what: problems.append(what))
-        tab.goto(file.as_uri())
-        charts = tab.locator(".chart").all()
-        assert len(charts) >= (4 if timed else 2)
-        assert all(chart.locator(".trace").count() for chart in charts)
+def test_the_page_of_an_untimed_run_shows_names_as_text(reported, browser):
+    with browser(reported / "report.html", width=390) as tab:
+        assert tab.locator(".chart .trace").count() >= 2
         assert tab.evaluate("document.documentElement.scrollWidth") <= 390
-        table = tab.locator("table").first
-        for _ in range(2):
-            table.get_by_role("button", name="Error").click()
-        order = table.locator("tbody td:first-child").all_inner_texts()
-        assert order == [
-            *(["int8", "fp8", "bf16", "fp16"] if timed else ["bf16"]),
-            "fp32",
-            "ONNX Runtime",
-        ]
-        if timed:
-            ticks = [float(text) for text in charts[0].locator(".xtick").all_text_contents()]
-            assert ticks == sorted(set(ticks))
-            assert 0.5 in ticks
-        else:
-            assert HOSTILE in tab.locator(".samples").first.text_content()
-            assert tab.locator(".samples img[src^='data:image/jpeg']").count() > 0
-    assert problems == []
+        assert HOSTILE in tab.locator(".samples").first.text_content()
+        assert tab.locator(".samples img[src^='data:image/jpeg']").count() > 0
+
+
+def test_a_gain_is_never_measured_against_an_engine_that_failed():
+    rows = [row("fp32", 9, 1e-6), row("tf32", 3, 0.5, "failed"), best := row("fp16", 2, 1e-3)]
+    assert gain(best, rows) == "2.000 ms, 4.50 times the speed of fp32."
+    assert gain(best, rows[1:]) == "2.000 ms."
+
+
+def test_changed_predictions_are_shown_for_each_batch_size_that_has_its_own():
+    rows = [row("fp16", 1, 1e-3, status) for status in ("passed", "passed", "failed")]
+    for each, batch, index in zip(rows, (1, 8, 32), (5, 5, 7), strict=True):
+        changed = ChangedSample(index=index, name="", label=None, reference=0, actual=1)
+        each.batch = batch
+        each.accuracy = Accuracy(samples=10, agreement=0.9, changed=[changed])
+    assert [(heading, r.accuracy.changed[0].index) for heading, r in changed_predictions(rows)] == [
+        ("fp16 at batch 32 (failed): 1", 7),
+        ("fp16 at batch 1, 8 (passed): 1", 5),
+    ]
+
+
+def test_every_missed_budget_is_named_and_rounding_does_not_contradict_it():
+    large = row("fp16", 2, 1e-3).model_copy(update={"engine_bytes": int(0.4104 * 2**20)})
+    assert over_budget(large, Gate(max_engine_mib=0.41, max_latency_ms=1)) == [
+        "It takes 2 ms, and gate.max_latency_ms is 1.",
+        "It is 0.4104 MiB, and gate.max_engine_mib is 0.41.",
+    ]
+
+
+def test_figures_have_three_significant_digits():
+    values = (1.56, 1.789, 0.012345, 38215.4, 99.96)
+    assert list(map(significant, values)) == ["1.56", "1.79", "0.0123", "38,215", "100"]
+    assert list(map(percent, (0.9996, 1, 0.772))) == ["99.96%", "100.0%", "77.2%"]
+
+
+def test_the_command_for_a_fault_of_tensorrts_runs_as_it_is_shown(project):
+    failed = row("fp16", 1, 1, "failed").model_copy(update={"fault": "tensorrt"})
+    done = project.command(*next_step(failed).split("`")[1].split())
+    assert "there is no current report here" in done.stdout
+
+
+def test_a_model_with_only_integer_outputs_has_an_accuracy_column_and_a_chart(project, browser):
+    text = """(float[batch, 16] x) => (int64[batch, 1] y) {
+        scores = MatMul(x, w)
+        y = ArgMax<axis=1>(scores)
+    }"""
+    project.give(graph(text, w=normal(16, 4)), x=normal(20, 16)).run()
+    with browser(project.folder / "reports/report.html") as tab:
+        assert "Agreement" in tab.locator("th").all_inner_texts()
+        assert tab.locator(".chart").first.locator(".point").count() == 1

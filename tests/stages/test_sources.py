@@ -189,20 +189,21 @@ def test_a_text_classifier_predicts_what_transformers_does(project, capsys):
         assert confidence == pytest.approx({"sad": expected[0], "glad": expected[1]}, abs=1e-2)
 
 
-def test_an_embedder_is_pooled_as_sentence_transformers_says(project):
+@pytest.mark.parametrize("mode", ["mean", "mean_sqrt_len"])
+def test_an_embedder_is_pooled_as_sentence_transformers_says(project, mode):
     net, tokenizer = save_bert(project, "BertModel")
     folder = project.folder / "data/bert"
-    steps = [
-        {"type": f"x.{kind}", "path": kind} for kind in ("Transformer", "Pooling", "Normalize")
-    ]
+    kinds = ("Transformer", "Pooling", "Normalize")[: 3 if mode == "mean" else 2]
+    steps = [{"type": f"x.{kind}", "path": kind} for kind in kinds]
     (folder / "modules.json").write_text(json.dumps(steps))
     (folder / "Pooling").mkdir()
-    (folder / "Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (folder / "Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}_tokens": True}))
     assert passing(project)["accuracy"]["outputs"]["embedding"]["min_cosine"] > 0.9999
     for sample, reference in pairs(project):
-        mean = net(**tokenizer(sample.name, return_tensors="pt")).last_hidden_state.mean(1)
+        tokens = net(**tokenizer(sample.name, return_tensors="pt")).last_hidden_state.detach()
+        divisor = tokens.sum(1).norm() if mode == "mean" else tokens.shape[1] ** 0.5
         np.testing.assert_allclose(
-            reference.arrays["embedding"], (mean / mean.norm()).detach(), atol=1e-5
+            reference.arrays["embedding"], tokens.sum(1) / divisor, atol=1e-5
         )
 
 

@@ -92,9 +92,9 @@ def test_other_hardware_and_other_samples_are_not_compared_and_that_is_said():
     ],
 )
 def test_accuracy_budgets(key, holds, fails):
-    assert over_budget(row(top1=79.7), Gate(**{key: holds})) is None
-    assert f"gate.{key} is {fails:g}" in over_budget(row(top1=79.7), Gate(**{key: fails}))
-    assert "no such figure" in over_budget(row(accuracy=Accuracy()), Gate(**{key: holds}))
+    assert over_budget(row(top1=79.7), Gate(**{key: holds})) == []
+    assert f"gate.{key} is {fails:g}" in over_budget(row(top1=79.7), Gate(**{key: fails}))[0]
+    assert "no such figure" in over_budget(row(accuracy=Accuracy()), Gate(**{key: holds}))[0]
 
 
 def test_junit_fails_just_where_the_gate_does(tmp_path):

@@ -10,6 +10,7 @@ MAX_ITERATIONS = 200_000
 
 
 def enough(count: int, started: float, method: Benchmark) -> bool:
+    """Whether a timing has reached both its length and its number of runs."""
     timed_out = time.perf_counter() - started >= method.duration_s
     return count >= method.iterations and (timed_out or count >= MAX_ITERATIONS)
 

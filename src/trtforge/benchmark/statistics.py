@@ -33,6 +33,7 @@ class Latency(BaseModel):
 
 
 def summarize(times_ms: Sequence[float]) -> Latency:
+    """The percentiles of some times, and an interval for their median."""
     ordered, count = np.sort(times_ms), len(times_ms)
     rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
     p25, median, p75, p90, p95, p99 = np.percentile(ordered, [25, 50, 75, 90, 95, 99])
@@ -71,6 +72,7 @@ class Conditions(BaseModel):
     other_processes: int | None = None
 
     def warnings(self) -> list[str]:
+        """What about the GPU's state may have disturbed the timing."""
         low, high = self.clock_mhz or (0, 0)
         found = [f"The GPU was slowed by {cause} while timed." for cause in self.throttled_by]
         if low < high * (1 - UNSTEADY_CLOCK):

@@ -21,6 +21,7 @@ class Trace:
     seconds: float = 0.0
 
     def warnings(self) -> list[str]:
+        """Signs that these times are unsteady, or are the host's and not the GPU's."""
         latency, found = summarize(self.gpu_ms), []
         if latency.variation > UNSTEADY:
             found.append(f"GPU times vary by more than {UNSTEADY:.1%} of their mean.")

@@ -7,6 +7,7 @@ from trtforge.report import regressions
 
 
 def compare(revision: str, latency_noise: float) -> int:
+    """Print what changed since a revision, and return 1 if anything got worse."""
     now, before = current_results(), stored_results(revision)
     found = regressions.compare(before, now, latency_noise)
     if not found.cells and not before.groups().keys() & now.groups().keys():

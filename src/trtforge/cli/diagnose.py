@@ -26,6 +26,7 @@ SHOWN = 10
 
 
 def diagnose(model: str, precision: str, reduce: Path | None) -> None:
+    """Print the layers that fail a cell, and the lines of `params.yaml` that keep them."""
     rows = rows_of(current_results(), model)
     spelled = {name.lower(): name for name in Cell().settings("report").precisions}
     if (precision := precision.lower()) not in spelled:

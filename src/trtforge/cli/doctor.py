@@ -15,6 +15,7 @@ LEVELS = {"full": "builds", "weights": "weights only", "none": "does not build"}
 
 
 def doctor(runtime: str) -> None:
+    """Print the runtime, the GPU, and which precisions build."""
     machine = find_machine(runtime)
     print(f"Runtime: {machine.runtime}\nCPU:     {machine.cpu}")
     if gpu := machine.gpu:

@@ -30,6 +30,7 @@ from trtforge.validate.records import ReferenceInfo
 
 
 def predict(model: str, items: Sequence[str], top: int, as_json: bool) -> None:
+    """Print a model's answers for some images or texts."""
     results, cell = current_results(), Cell(model)
     rows = [row for row in rows_of(results, model) if row.recommended]
     if not rows:

@@ -13,10 +13,12 @@ def _lowered(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
+    """One value where a list is expected stands for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def distinct(values: list[Any]) -> list[Any]:
+    """Refuse a list with a repeat, whatever its case."""
     if repeated := [value for value, n in Counter(map(_lowered, values)).items() if n > 1]:
         raise ValueError(f"{repeated[0]} is listed twice. Remove one")
     return values

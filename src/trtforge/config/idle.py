@@ -8,12 +8,16 @@ from pydantic import BaseModel
 from trtforge import usercode
 from trtforge.config.params import Model, Params
 from trtforge.datasets.kinds import GENERATED
+from trtforge.engine.settings import Machine
 from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED
 
 
-def idle_settings(params: Params, has_gpu: bool) -> list[str]:
+def idle_settings(params: Params, machine: Machine) -> list[str]:
     """A sentence for each. A setting that is at its default asks for nothing, and is left out."""
-    found = list(_project(params, has_gpu))
+    found = list(_project(params, machine.gpu is not None))
+    if not machine.runtime.has_levels:
+        why = "TensorRT-RTX builds the same engine at every level"
+        found += [(f"{section}.optimization_level", why) for section in _with_levels(params)]
     for name, model in params.models.items():
         found += [(f"models.{name}.{key}", why) for key, why in _model(model, params)]
     return [f"{path} has no effect: {why}." for path, why in found]
@@ -21,6 +25,15 @@ def idle_settings(params: Params, has_gpu: bool) -> list[str]:
 
 def _changed(section: BaseModel, *keys: str) -> list[str]:
     return list(section.model_dump(include=set(keys) or None, exclude_defaults=True))
+
+
+def _with_levels(params: Params) -> Iterator[str]:
+    if _changed(params.build, "optimization_level"):
+        yield "build"
+    for name, model in params.models.items():
+        for batch, recipe in model.recipes.items():
+            if recipe.optimization_level is not None:
+                yield f"models.{name}.recipes.{batch}"
 
 
 def _project(params: Params, has_gpu: bool) -> Iterator[tuple[str, str]]:

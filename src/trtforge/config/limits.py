@@ -28,4 +28,5 @@ class Tolerance(BaseModel):
     outputs: dict[str, Limits] = {}
 
     def of(self, output: str) -> Limits:
+        """One output's limits."""
         return self.outputs.get(output, self.default)

@@ -34,6 +34,7 @@ class Layout:
     """The samples lie along an extra first axis, which the model does not have."""
 
     def take(self, array: Array, index: int) -> Array:
+        """One sample of a stored array."""
         if self.axis is None:
             return np.array(array)
         rows = array[(slice(None),) * self.axis + (slice(index, index + 1),)]

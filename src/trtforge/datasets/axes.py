@@ -53,6 +53,7 @@ def resolve_shapes(context: Context) -> dict[Axis, Range]:
 
 
 def size_of(name: str, axis: int, port: Declared, sizes: Mapping[Axis, int]) -> int:
+    """The size that an input's axis is to have, from `shapes` or else from the graph."""
     dim = (port.dims or ())[axis]
     if (name, axis) in sizes:
         return sizes[name, axis]

@@ -14,6 +14,7 @@ SUFFIXES |= dict.fromkeys((".csv", ".jsonl", ".ndjson", ".tsv", ".txt"), "text")
 
 
 def kind_of(data: str) -> Kind:
+    """Which reader a `data` value needs."""
     if data in GENERATED:
         return GENERATED[data]
     if data.startswith("sample:") or (data == "random" and not Path(data).exists()):

@@ -147,8 +147,8 @@ def _notes(context: Context) -> list[str]:
 
 def _count_distinct(evaluation: SampleSet, calibration: SampleSet, data: str) -> list[str]:
     """Copies of a sample prove no more than the sample does."""
-    judged, calibrated = (
-        [sha256(b"".join(a.tobytes() for a in sample.arrays.values())) for sample in samples]
+    judged, calibrated = (  # Adding 0 makes -0.0 the same as 0.0.
+        [sha256(b"".join((a + 0).tobytes() for a in each.arrays.values())) for each in samples]
         for samples in (evaluation, calibration)
     )
     for what, found in (

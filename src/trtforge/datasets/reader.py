@@ -63,6 +63,7 @@ class Reader:
 
 
 def check_count(count: int, source: object) -> None:
+    """Refuse more samples than trtforge takes."""
     if count > MAX_SAMPLES:
         raise TrtforgeError(f"{source} has more than {MAX_SAMPLES:,} samples.", "Give a subset.")
 

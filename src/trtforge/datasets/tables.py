@@ -31,6 +31,7 @@ def read_rows(file: Path, columns: Columns, unused: Unused = lambda *_: None) ->
 
 @contextmanager
 def open_text(file: Path) -> Iterator[TextIO]:
+    """A UTF-8 file, with or without a byte-order mark."""
     try:
         with file.open(encoding="utf-8-sig", newline="") as stream:
             yield stream

@@ -25,6 +25,7 @@ class NoGpuError(TrtforgeError):
 
 
 def check(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, or the error that its status stands for."""
     status, *values = result
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise ExhaustedError(
@@ -112,9 +113,11 @@ class Event:
         _free_later(self, driver.cuEventDestroy, self.handle)
 
     def wait(self) -> None:
+        """Block until the GPU has reached this event."""
         check(driver.cuEventSynchronize(self.handle))
 
     def ms_since(self, start: "Event") -> float:
+        """The GPU's time from an earlier event to this one."""
         return check(driver.cuEventElapsedTime(start.handle, self.handle))
 
 
@@ -132,21 +135,26 @@ class Stream:
         _free_later(self, driver.cuStreamDestroy, self.handle)
 
     def wait(self) -> None:
+        """Block until all that was queued is done."""
         check(driver.cuStreamSynchronize(self.handle))
 
     def record(self, event: Event) -> None:
+        """Queue an event."""
         check(driver.cuEventRecord(event.handle, self.handle))
 
     def launch(self, graph: Graph) -> None:
+        """Queue a captured graph."""
         check(driver.cuGraphLaunch(graph.handle, self.handle))
 
     def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy of bytes between two addresses, on the host or the device."""
         if size:
             check(driver.cuMemcpyAsync(target, source, size, self.handle))
 
     def copy_rows(
         self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
     ) -> None:
+        """Queue a copy of rows on the device. A pitch is the bytes from one row to the next."""
         if rows == 1 or not width:
             return self.copy(target, source, width)
         plan = driver.CUDA_MEMCPY2D()
@@ -157,6 +165,7 @@ class Stream:
         check(driver.cuMemcpy2DAsync(plan, self.handle))
 
     def fill(self, memory: DeviceMemory, byte: int) -> None:
+        """Queue the filling of device memory with one byte."""
         check(driver.cuMemsetD8Async(memory.address, byte, memory.size, self.handle))
 
     def capture(self, work: Callable[[], bool]) -> Graph | None:
@@ -173,10 +182,12 @@ class Stream:
 
 
 def l2_bytes() -> int:
+    """The size of the GPU's L2 cache."""
     size = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
     return check(driver.cuDeviceGetAttribute(size, check(driver.cuDeviceGet(DEVICE))))
 
 
 def free_bytes() -> int:
+    """How much of the GPU's memory is free."""
     activate()
     return check(driver.cuMemGetInfo())

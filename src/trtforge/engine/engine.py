@@ -66,10 +66,12 @@ class Engine:
 
     @property
     def input_names(self) -> list[str]:
+        """The keys that `run` takes."""
         return list(self._manifest.interface.inputs)
 
     @property
     def output_names(self) -> list[str]:
+        """The keys that `run` returns."""
         return list(self._manifest.interface.outputs)
 
     def run(self, inputs: Mapping[str, Any] | Any) -> dict[str, Any]:

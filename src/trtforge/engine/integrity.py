@@ -11,6 +11,7 @@ WAY_OUT = "The bundle is damaged. Copy it again."
 
 
 def write_checksums(bundle: Path) -> None:
+    """List every file of a bundle, with its checksum."""
     names = sorted(file.relative_to(bundle) for file in bundle.rglob("*") if file.is_file())
     (bundle / CHECKSUMS).write_bytes(b"".join(_line(bundle, name.as_posix()) for name in names))
 

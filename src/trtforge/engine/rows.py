@@ -69,6 +69,7 @@ def batches(
 def run_in_batches(
     infer: Infer, feed: Arrays, rows: int, interface: Interface, sizes: tuple[int, int]
 ) -> Arrays:
+    """Pad and split a feed to fit the engine, and join the outputs of its real rows."""
     pieces: dict[str, list[Any]] = {name: [] for name in interface.outputs}
     for start, real, batch in batches(rows, interface, sizes):
         part = feed

@@ -23,10 +23,12 @@ class Buffer:
         self.device, self.host = cuda.DeviceMemory(0), cuda.PinnedMemory(0)
 
     def reserve(self, size: int) -> None:
+        """Grow to at least this many bytes."""
         if size > self.host.bytes.size:
             self.device, self.host = cuda.DeviceMemory(size), cuda.PinnedMemory(size)
 
     def reshape(self, shape: Shape) -> None:
+        """Hold a tensor of this shape."""
         self.shape, self.size = shape, tensors.byte_size(self.dtype, shape)
         self.reserve(self.size)
 
@@ -51,6 +53,7 @@ class Runner:
 
     @property
     def uses_graph(self) -> bool:
+        """Whether a launch has been captured as a CUDA graph."""
         return any(self._graphs.values())
 
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:

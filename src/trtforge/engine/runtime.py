@@ -137,10 +137,10 @@ class TensorRT:
     def load_plugins(self, libraries: Iterable[str | Path]) -> None:
         """Some register their plugins as they load, and some only when the registry asks."""
         way_out = "Build it against the TensorRT version that is installed."
-        for library in (str(Path(each).resolve()) for each in libraries):
-            if library in self._libraries:
+        for given in libraries:
+            if (library := str(Path(given).resolve())) in self._libraries:
                 continue
-            with explained(f"cannot load the plugin library {library}.", way_out):
+            with explained(f"cannot load the plugin library {given}.", way_out):
                 self._libraries[library] = loaded = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
                 if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
                     # This fails, harmlessly, for one that has done both.

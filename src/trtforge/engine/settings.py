@@ -35,6 +35,11 @@ class Runtime(BaseModel):
         """The major and minor version."""
         return tuple(map(int, self.version.split(".")[:2]))
 
+    @property
+    def has_levels(self) -> bool:
+        """TensorRT-RTX takes an optimisation level, and builds the same bytes at every one."""
+        return self.name == "tensorrt"
+
     def is_like(self, other: "Runtime | None") -> bool:
         """Whether the two load each other's engines. A `.post1` is the same library, repacked."""
         versions = {each.version.partition(".post")[0] for each in (self, other) if each}

@@ -19,6 +19,8 @@ SHAPES = {"Conv": ((2, 32, 8, 8), (32, 32, 3, 3)), "MatMul": ((32, 64), (64, 64)
 
 
 def probe_support(precision: str, target: Target) -> Support:
+    """Build one tiny Conv and one MatMul, to see how far each takes the precision."""
+
     def level(operator: str) -> str:
         if precision == "int4":
             builds = operator == "MatMul" and _builds(

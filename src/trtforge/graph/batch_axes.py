@@ -24,6 +24,7 @@ class MixedSamples(Exception):
 
 
 def alike(actual: Array, expected: Array, tolerance: float = SAME) -> bool:
+    """Whether two fp32 runs gave the same output, but for the order of their sums."""
     if is_float(expected.dtype):
         return relative_error(actual, expected) <= tolerance
     if actual.shape != expected.shape:

@@ -11,18 +11,21 @@ from trtforge.tensors import Arrays
 
 
 def copy(model: ModelProto) -> ModelProto:
+    """A model that shares nothing with this one."""
     duplicate = ModelProto()
     duplicate.CopyFrom(model)
     return duplicate
 
 
 def set_nodes(graph: GraphProto, new: Iterable[NodeProto]) -> None:
+    """Replace a graph's nodes. The new ones may include the old."""
     staged = GraphProto(node=new)
     del graph.node[:]
     graph.node.extend(staged.node)
 
 
 def set_dims(value: ValueInfoProto, dims: Sequence[int | str | None]) -> None:
+    """Declare a tensor's shape: a size, a name, or None for each axis."""
     shape = value.type.tensor_type.shape
     shape.SetInParent()
     del shape.dim[:]
@@ -81,6 +84,7 @@ def prune(graph: GraphProto) -> None:
 
 
 def add_outputs(model: ModelProto, names: Iterable[str]) -> None:
+    """Make these tensors outputs too."""
     present = {output.name for output in model.graph.output}
     model.graph.output.extend(
         ValueInfoProto(name=n) for n in dict.fromkeys(names) if n not in present
@@ -101,4 +105,5 @@ def inferred(model: ModelProto) -> dict[str, ValueInfoProto]:
 
 
 def element_types(model: ModelProto) -> dict[str, int]:
+    """Each tensor's ONNX element type, where it can be worked out."""
     return {name: value.type.tensor_type.elem_type for name, value in inferred(model).items()}

@@ -19,6 +19,7 @@ NEWEST_IR = 11
 
 
 def load(file: Path, weights: bool = True) -> ModelProto:
+    """Read a model, with or without its external weights."""
     way_out = "The file is cut short or is not ONNX. Copy or export it again."
     with explained(f"cannot read {file} as an ONNX model.", way_out):
         model = onnx.load(file, format="protobuf", load_external_data=False)
@@ -86,6 +87,7 @@ def with_weights(bare: ModelProto, large: dict[str, TensorProto]) -> ModelProto:
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor: weights, and those in attributes."""
     for graph in graphs(model.graph):
         yield from graph.initializer
     for node in nodes(model.graph):

@@ -73,6 +73,7 @@ def tidied(model: ModelProto) -> ModelProto:
 
 
 def with_opset(model: ModelProto, version: int) -> ModelProto:
+    """A copy, converted to an opset."""
     bare, large = files.skeleton(model)
     way_out = f"Export the model again at opset {version} or later."
     what = f"cannot convert the graph from opset {opset(model)} to {version}."
@@ -88,6 +89,7 @@ def at_least_opset(model: ModelProto, version: int) -> ModelProto:
 
 
 def refuse_randomness(model: ModelProto) -> None:
+    """Stop at the first node that draws random numbers."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in nodes(model.graph):
         training = node.op_type == "Dropout" and constants.get(([*node.input, "", ""])[2])

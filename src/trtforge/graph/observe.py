@@ -13,12 +13,14 @@ from trtforge.tensors import Arrays, Shape
 def values_of(
     model: ModelProto, names: Iterable[str], feed: Arrays, libraries: Sequence[str] = ()
 ) -> Arrays:
+    """The values of some tensors in one run."""
     return _run(widened(model), list(names), feed, libraries)
 
 
 def shapes_of(
     model: ModelProto, names: Iterable[str], feed: Arrays, libraries: Sequence[str] = ()
 ) -> dict[str, Shape]:
+    """The shapes of some tensors in one run."""
     probe, wanted = widened(model), {f"{name}/observed_shape": name for name in names}
     probe.graph.node.extend(helper.make_node("Shape", [n], [shape]) for shape, n in wanted.items())
     found = _run(probe, list(wanted), feed, libraries)

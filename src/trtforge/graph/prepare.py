@@ -42,6 +42,7 @@ def prepare(
     shape_inputs: Sequence[str] = (),
     libraries: Sequence[str] = (),
 ) -> Prepared:
+    """The graph that engines are made from. `shape_inputs` become constants."""
     model, notes = normalized(source)
     frozen = _freeze(model, shape_inputs, inputs, samples)
     if frozen:

@@ -26,6 +26,7 @@ class Declared:
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """A graph, and every graph nested in it."""
     yield graph
     for node in graph.node:
         for child in subgraphs(node):
@@ -33,10 +34,12 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
+    """The bodies of a loop, or the branches of an If."""
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """Every node, nested ones too."""
     return (node for each in graphs(graph) for node in each.node)
 
 
@@ -48,10 +51,12 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def producers(graph: GraphProto) -> dict[str, NodeProto]:
+    """For each tensor, the node that makes it."""
     return {name: node for node in graph.node for name in node.output if name}
 
 
 def consumers(graph: GraphProto) -> dict[str, list[NodeProto]]:
+    """For each tensor, the nodes that read it."""
     found = defaultdict(list)
     for node in graph.node:
         for name in reads(node):
@@ -74,27 +79,33 @@ def activations(graph: GraphProto) -> set[str]:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """The value of a node's attribute."""
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
 def opset(model: ModelProto) -> int:
+    """The version of ONNX's own operators that a model uses, or 0 for none."""
     return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
 
 
 def is_standard(node: NodeProto) -> bool:
+    """Whether a node is one of ONNX's own operators."""
     return node.domain in ("", "ai.onnx") and defs.has(node.op_type)
 
 
 def describe(node: NodeProto) -> str:
+    """A node as messages name it."""
     return f'"{node.name or node.output[0]}" ({node.op_type})'
 
 
 def declared_inputs(model: ModelProto) -> dict[str, Declared]:
+    """The inputs that a caller must give, which leaves out weights that are listed as inputs."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return {v.name: declared(v) for v in model.graph.input if v.name not in weights}
 
 
 def declared(value: ValueInfoProto) -> Declared:
+    """A tensor's type and shape. What is no tensor of real numbers is refused."""
     tensor = value.type.tensor_type
     if not tensor.elem_type or helper.tensor_dtype_to_np_dtype(tensor.elem_type).kind in "Oc":
         raise TrtforgeError(

@@ -75,6 +75,7 @@ def restore_interface(model: ModelProto, original: ModelProto, keep: Collection[
 
 
 def cast(source: str, target: str, to: int) -> NodeProto:
+    """A Cast node, named after its output."""
     return helper.make_node("Cast", [source], [target], f"{target}/cast", to=to)
 
 

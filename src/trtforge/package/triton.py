@@ -21,6 +21,7 @@ BACKEND = Path(__file__).with_name("triton_model.py")
 
 
 def write_model(bundle: Path, out: Path) -> None:
+    """Write one model's folder."""
     manifest, version = Manifest.load(bundle), out / "1"
     text = config(manifest, out.name)
     version.mkdir(parents=True)
@@ -35,6 +36,7 @@ def write_model(bundle: Path, out: Path) -> None:
 
 
 def config(manifest: Manifest, name: str) -> str:
+    """The text of `config.pbtxt`."""
     interface, (least, most) = manifest.interface, manifest.batch_range
     classic = _is_classic(manifest)
     outputs = interface.outputs.values()

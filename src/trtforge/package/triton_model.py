@@ -11,12 +11,15 @@ import trtforge
 
 class TritonPythonModel:
     def initialize(self, _: dict[str, str]) -> None:
+        """Load the bundle."""
         self.engine = trtforge.Engine.load(Path(__file__).with_name("bundle"))
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        """A response for each request."""
         return [self._answer(request) for request in requests]
 
     def finalize(self) -> None:
+        """Free the GPU's memory."""
         self.engine.close()
 
     def _answer(self, request: Any) -> Any:

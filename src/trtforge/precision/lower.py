@@ -113,6 +113,7 @@ class Lowering:
 
     @cached_property
     def costs(self) -> dict[str, int]:
+        """Each product's multiply-adds."""
         return count_multiply_adds(self.source, next(self.feeds()), self.settings.onnxruntime_ops)
 
     @cached_property
@@ -212,6 +213,7 @@ class Lowering:
         return tidied(to_half(model, self.half, full)), notes
 
     def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
+        """The nodes that the names or patterns under a key select."""
         names = [node.name for node in self.source.graph.node]
         matched = []
         for pattern in patterns:

@@ -48,12 +48,15 @@ class Reader:
         self.rewind()
 
     def rewind(self) -> None:
+        """Start again."""
         self._iterator = self._feeds()
 
     def get_next(self) -> Arrays | None:
+        """The next batch, or None at the end."""
         return next(self._iterator, None)
 
     def get_first(self) -> Arrays:
+        """The first batch, without moving on."""
         return next(self._feeds())
 
 

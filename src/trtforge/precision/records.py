@@ -31,6 +31,7 @@ class Shares(BaseModel):
     """How many nodes, casts aside, give a result of each type."""
 
     def has(self, precision: str) -> bool:
+        """Whether any product or weight or, with none at all, any node is in this precision."""
         if self.multiply_adds or self.weights:
             return precision in self.multiply_adds or precision in self.weights
         return precision in self.nodes

@@ -19,13 +19,20 @@ from trtforge.validate.verdict import Validation
 
 class CellFolders(Protocol):
     @property
-    def engine(self) -> Path: ...
+    def engine(self) -> Path:
+        """The build's."""
+
     @property
-    def validation(self) -> Path: ...
+    def validation(self) -> Path:
+        """The verdict's."""
+
     @property
-    def timing(self) -> Path: ...
+    def timing(self) -> Path:
+        """The benchmark's."""
+
     @property
-    def baseline(self) -> Path: ...
+    def baseline(self) -> Path:
+        """That of ONNX Runtime's timing."""
 
 
 def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFolders]) -> Results:

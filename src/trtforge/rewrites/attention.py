@@ -20,6 +20,7 @@ class Match:
 
 
 def fuse_attention(draft: Draft) -> None:
+    """Replace each product, softmax and product with one Attention node."""
     matches = list(filter(None, (_match(draft, node) for node in draft.nodes("MatMul"))))
     idle = _idle_masks(draft, {match.mask for match in matches if match.mask})
     for match in matches:

@@ -59,6 +59,7 @@ def fold_stem(draft: Draft) -> None:
 
 
 def pad_channels(draft: Draft) -> None:
+    """Add zero input channels to a convolution, up to what tensor cores take at once."""
     for node, weight in plain_convolutions(draft):
         if extra := -weight.shape[1] % LANES:
             x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
@@ -100,6 +101,7 @@ def _sampled(draft: Draft, node: NodeProto) -> str:
 
 
 def plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
+    """Each 2-D convolution with no groups, dilation or automatic padding, and its weights."""
     for node in draft.nodes("Conv"):
         plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
         explicit = attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")

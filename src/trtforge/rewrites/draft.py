@@ -31,6 +31,7 @@ class Draft:
         self.needs_opset = 0
 
     def nodes(self, *operators: str) -> list[NodeProto]:
+        """The nodes of these operators, in order."""
         return [node for node in self.model.graph.node if node.op_type in operators]
 
     def source(self, name: str, *operators: str) -> NodeProto | None:
@@ -39,9 +40,11 @@ class Draft:
         return node if node and node.op_type in operators else None
 
     def constant(self, name: str) -> Array | None:
+        """A weight's values, or None for any other tensor."""
         return numpy_helper.to_array(self._weights[name]) if name in self._weights else None
 
     def weight_shape(self, name: str) -> Shape:
+        """A weight's shape, or an empty one for any other tensor."""
         return tuple(self._weights[name].dims) if name in self._weights else ()
 
     def is_private(self, name: str) -> bool:
@@ -50,6 +53,7 @@ class Draft:
         return len(self.readers[name]) == 1 and not is_output
 
     def scalar(self, name: str) -> float | None:
+        """The value of a weight that has only one."""
         single = name in self._weights and all(size == 1 for size in self._weights[name].dims)
         return float(numpy_helper.to_array(self._weights[name]).item()) if single else None
 
@@ -79,10 +83,12 @@ class Draft:
 
     @property
     def only_batch_varies(self) -> bool:
+        """Whether every other axis of every input is fixed."""
         ports = declared_inputs(self.model).values()
         return all(isinstance(d, int) or d == "batch" for port in ports for d in port.dims or ())
 
     def values(self, names: Iterable[str]) -> Arrays:
+        """Some tensors' values in one run."""
         return values_of(self.model, names, self._feed, self._libraries)
 
     def add(self, operator: str, *inputs: str | Array, name: str = "", **attributes: Any) -> str:
@@ -129,4 +135,5 @@ class Draft:
 
 
 def ints(*values: int) -> Array:
+    """A list of sizes or axes, as ONNX takes one."""
     return np.array(values, np.int64)

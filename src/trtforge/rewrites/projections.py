@@ -27,6 +27,7 @@ class Projection:
 
 
 def fold_projections(draft: Draft) -> None:
+    """Fold gains and biases into the weights of attention's query, key and value."""
     found = [(node, three) for node in draft.nodes("Attention") if (three := _match(draft, node))]
     names = {n for node, three in found for n in (*node.input, *(p.result for p in three)) if n}
     values = draft.values(names) if names else {}

@@ -18,6 +18,7 @@ MOST_PARTS = 8
 
 
 def split_long_sums(draft: Draft) -> None:
+    """Cut a long sum with few results into parts that run side by side."""
     _halve_products(draft)
     _group_convolutions(draft)
 

@@ -12,6 +12,7 @@ ELEMENTWISE = {
 
 
 def drop_unused_tokens(draft: Draft) -> None:
+    """Where one token is picked, pick it before the layers that treat each token alone."""
     for pick in draft.nodes("Gather"):
         index = draft.constant(pick.input[1])
         if index is None or index.ndim or len(shape := draft.shapes.get(pick.input[0], ())) < 3:

@@ -30,6 +30,7 @@ class DvcLedger(Ledger):
         self._unwritten: dict[str, Any] = {}
 
     def is_current(self, job: Job) -> bool:
+        """Whether dvc.lock says that the job's output is of its present inputs."""
         if not super().is_current(job):
             return False
         md5 = self.entries[job.name].outs[str(job.outs[0])]  # DVC keeps only the first.
@@ -39,6 +40,7 @@ class DvcLedger(Ledger):
         return all(self._cache.file(part).exists() for part in parts)
 
     def restore(self, job: Job) -> bool:
+        """Bring the output back from DVC's cache, if these inputs have been seen before."""
         if job.stage.files:  # Git keeps some of them, so DVC's run cache has none.
             return False
         locked, now = self.entries.get(job.name), self._entry(job)
@@ -60,6 +62,7 @@ class DvcLedger(Ledger):
         return True
 
     def record(self, job: Job) -> None:
+        """Put a finished job into DVC's cache and run cache."""
         with self._dvc(f"cannot store {job.name} in DVC's cache."):
             stage = self._stage(job)
             stage.save(run_cache=not job.stage.files)
@@ -70,6 +73,7 @@ class DvcLedger(Ledger):
         self._md5 |= {Path(path): md5 for path, md5 in self.entries[job.name].outs.items()}
 
     def record_probe(self) -> None:
+        """Enter the keys in dvc.lock, as DVC does after its probe."""
         locked = self.entries.get("probe")
         same_keys = locked and locked.outs == {str(KEYS): self.checksums.as_dvc(KEYS)}
         # Equal keys can come from unequal files, as when a default is spelled out.
@@ -86,6 +90,7 @@ class DvcLedger(Ledger):
             self._note("probe", stage)
 
     def flush(self) -> None:
+        """Write dvc.lock."""
         if self._unwritten:
             with self._dvc(f"cannot write {LOCK}."):
                 from dvc.utils.serialize import dumps_yaml
@@ -96,6 +101,7 @@ class DvcLedger(Ledger):
             self._unwritten = {}
 
     def close(self) -> None:
+        """Write what is left, and let go of the repository."""
         with self._open:
             super().close()
 

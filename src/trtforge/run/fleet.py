@@ -52,6 +52,7 @@ class Fleet(Cluster):
         return self._choose()
 
     def admit(self, jobs: Sequence[Job]) -> None:
+        """Refuse the workers whose libraries are not those in these jobs' keys."""
         named = {name for job in jobs for name in job.key.get("versions", ())}
         self._libraries = sorted({*named, self.machine.runtime.name})
         for address in list(self._members):
@@ -60,6 +61,7 @@ class Fleet(Cluster):
             raise self._none_fit()
 
     def members(self) -> list[Member]:
+        """The workers that are there now. A newcomer is interviewed first."""
         if time.monotonic() > self._looked + LOOK_S:
             with explained(f"the scheduler at {self.address} has gone.", "Run this again."):
                 self._present = list(self.client.nthreads())
@@ -75,6 +77,7 @@ class Fleet(Cluster):
         """Each worker does that for itself."""
 
     def do(self, seat: Seat, order: Order, say: Say, wanted: Wanted) -> Path | None:
+        """Send a worker the files that it lacks, and fetch the job's output."""
         if not (address := seat.member.address):
             HOST.do(order, say, wanted)
             return None

@@ -32,6 +32,10 @@ class Trials(Protocol):
     def timed(self) -> bool:
         """Whether there is a GPU to time them on."""
 
+    @property
+    def has_levels(self) -> bool:
+        """Whether another optimisation level gives another engine."""
+
     def start(self, recipe: Recipe, seconds: float | None) -> "Future[Trial]":
         """Build, validate and time, or give up after `seconds`.
 
@@ -147,12 +151,11 @@ class _Run:
     def neighbours(self, recipe: Recipe, halves: Sequence[str]) -> list[Recipe]:
         order = self.trials.rewrites()
         toggled = ({*recipe.rewrites} ^ {name} for name in reversed(order))
+        levels = [None if recipe.optimization_level else HIGHEST_LEVEL] * self.trials.has_levels
         return [
             *(_changed(recipe, rewrites=[n for n in order if n in names]) for names in toggled),
             *(_changed(recipe, precision=other) for other in halves if other != recipe.precision),
-            _changed(
-                recipe, optimization_level=None if recipe.optimization_level else HIGHEST_LEVEL
-            ),
+            *(_changed(recipe, optimization_level=level) for level in levels),
         ]
 
     def _quantize(self, whole: Recipe, around: str) -> None:

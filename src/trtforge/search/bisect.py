@@ -85,6 +85,7 @@ class Cutter:
         return self.piece(start, stop)
 
     def emulate(self, model: ModelProto) -> Session:
+        """A cut graph, on the CPU."""
         return emulator(model, self.tf32)
 
     def _source(self, name: str) -> str:

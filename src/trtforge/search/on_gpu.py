@@ -23,11 +23,13 @@ from trtforge.validate.validator import Validator
 def run_once(
     model: ModelProto, feed: Arrays, settings: BuildSettings, tf32: bool = False
 ) -> Arrays:
+    """An engine's outputs for one feed."""
     shapes = {name: (array.shape,) * 3 for name, array in feed.items()}
     return _with_engine(model, shapes, settings, tf32, _run, feed)
 
 
 def judge(model: ModelProto, validator: Validator, settings: BuildSettings) -> Accuracy:
+    """An engine's accuracy, by every check of validation."""
     sizes = validator.interface.batch_range(settings.batch_range, validator.batch)
     shapes = shapes_for(validator.interface, *sizes)
     return _with_engine(model, shapes, settings, True, _judge, validator)

@@ -87,4 +87,5 @@ def layers_to_keep(lowering: Lowering, judge: Callable[[ModelProto], Accuracy]) 
 
 
 def emulated_accuracy(lowering: Lowering, validator: Validator, model: ModelProto) -> Accuracy:
+    """The accuracy of a lowering with some layers kept, on the CPU."""
     return validator.measure(emulator(model, lowering.tf32, lowering.settings.onnxruntime_ops))

@@ -94,6 +94,7 @@ class ParallelTrials:
     def __init__(self, workshop: Workshop, width: int) -> None:
         self._workshop, self._calls = workshop, list[Isolated[Trial]]()
         self.width, self.timed = width, workshop.timed
+        self.has_levels = workshop.settings.target.runtime.has_levels
 
     def close(self) -> None:
         """End the trials that are still running."""
@@ -121,6 +122,7 @@ class ParallelTrials:
         return trial
 
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
+        """Time the finalists in turns."""
         shop, target = self._workshop, self._workshop.settings.target
         engines = list(map(shop.engine, recipes))
         feed = dataclasses.replace(shop.held_out.all, interface=shop.graphs.interface).first_feed()
@@ -130,15 +132,18 @@ class ParallelTrials:
             return None
 
     def rewrites(self) -> list[Rewrite]:
+        """Those that apply to the model."""
         return self._workshop.graphs.applicable
 
     def groups(self, recipe: Recipe) -> list[list[str]]:
+        """The quantised layers, in groups of like shape."""
         try:
             return self._workshop.graphs.groups(recipe, self._workshop.held_out.for_scales)
         except SETBACKS:
             return []
 
     def layers_to_keep(self, recipe: Recipe) -> list[str] | None:
+        """Those whose keeping at 16 bits makes the recipe accurate in emulation."""
         held_out = self._workshop.held_out
         try:
             lowering = self._workshop.graphs.lowering(recipe, held_out.for_scales)

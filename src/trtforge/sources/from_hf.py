@@ -36,6 +36,7 @@ class Wrapper(torch.nn.Module):
         self.wrapped, self.names, self.pooling, self.normalize = model, names, pooling, normalize
 
     def forward(self, *tensors: Any) -> Any:
+        """The logits, or the pooled embedding."""
         inputs = dict(zip(self.names, tensors, strict=True))
         result = self.wrapped(**inputs)
         if self.pooling == "logits":
@@ -53,6 +54,7 @@ class Wrapper(torch.nn.Module):
 
 
 def export_hf(settings: ExportSettings) -> Exported:
+    """A Hugging Face model as ONNX, with its processor."""
     name = settings.source.removeprefix("hf:")
     commit = (
         None if Path(name).is_dir() else hub_file(settings.source, settings.revision).parent.name

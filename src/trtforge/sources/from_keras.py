@@ -19,6 +19,7 @@ class Positional(torch.nn.Module):
         self.wrapped, self.tree = model, keras.tree
 
     def forward(self, *tensors: Any) -> Any:
+        """Call the Keras model as it expects to be called."""
         inputs = (
             self.tree.pack_sequence_as(self.wrapped.input, tensors) if tensors[1:] else tensors[0]
         )
@@ -26,6 +27,7 @@ class Positional(torch.nn.Module):
 
 
 def export_keras(settings: ExportSettings) -> Exported:
+    """A Keras 3 file as ONNX, by way of its PyTorch backend."""
     os.environ |= {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu"}
     with explained("Keras is not installed.", "Run: pip install 'keras>=3.12'"):
         import keras

@@ -24,6 +24,7 @@ class ByName(torch.nn.Module):
         self.by_keyword = set(names) <= set(parameters)
 
     def forward(self, *tensors: Any) -> Any:
+        """Pass each input under its name."""
         if self.by_keyword:
             result = self.wrapped(**dict(zip(self.names, tensors, strict=True)))
         else:

@@ -16,6 +16,7 @@ from trtforge.sources.torch_onnx import check_export, to_onnx
 
 
 def export_pt2(settings: ExportSettings) -> Exported:
+    """A `torch.export` program as ONNX."""
     file = Path(settings.source).expanduser()
     # This overrides the `weights_only=False` that torch.export.load falls back to.
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"

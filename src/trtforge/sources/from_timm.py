@@ -15,6 +15,7 @@ from trtforge.sources.torch_onnx import load_checkpoint, load_weights
 
 
 def export_timm(settings: ExportSettings) -> Exported:
+    """A timm model as ONNX, with its preprocessing and class names."""
     name = settings.source.removeprefix("timm:")
     with explained(f'timm cannot make "{name}".', "See timm.list_pretrained() for the names."):
         if settings.checkpoint:

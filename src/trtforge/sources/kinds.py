@@ -13,6 +13,7 @@ CHECKPOINTS = {".pt", ".pth", ".ckpt", ".safetensors", ".bin"}
 
 
 def kind_of(source: str) -> Kind:
+    """Which exporter a `source` value needs."""
     if source.startswith("timm:"):
         return "timm"
     if source.startswith("hf:"):

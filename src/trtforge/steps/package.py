@@ -24,7 +24,8 @@ class PackageSettings(Settings):
 
 class ModelFolders(Protocol):
     @property
-    def dataset(self) -> Path: ...
+    def dataset(self) -> Path:
+        """The one with the model's preprocessing and class names."""
 
 
 def run(

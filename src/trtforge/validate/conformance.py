@@ -87,6 +87,7 @@ def node_cases(operators: Collection[str] | None = None) -> list[Case]:
 
 
 def run_cases(cases: Sequence[Case], target: Target, has_gpu: bool, jobs: int) -> list[Outcome]:
+    """Each case's outcome, from `jobs` processes."""
     shares = [cases[index::jobs] for index in range(jobs)]
     with ThreadPoolExecutor(jobs) as pool:
         done = pool.map(lambda share: list(_surviving(share, target, has_gpu)), shares)

@@ -54,6 +54,7 @@ class Reference:
         )
 
     def run(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Each sample's outputs."""
         return infer_each(self.session, samples, self.inputs, self.outputs, self.batch)
 
     def _open(self, model: ModelProto, libraries: Sequence[str], feed: Arrays) -> ModelProto:

@@ -16,6 +16,7 @@ SIDE = 72
 def add_thumbnails(
     changed: Sequence[ChangedSample], samples: SampleSet, channels_last: bool
 ) -> None:
+    """Give each changed sample a small picture of what the model saw."""
     wanted = {sample.index: sample for sample in changed}
     for sample in samples:
         if (index := sample.number) in wanted:

@@ -22,7 +22,7 @@ def _report_key(context: "Context") -> Key:
     params = context.params
     others = {name: digest(stored_results(name).model_dump_json()) for name in params.report.beside}
     # The package is withdrawn with the report, so its settings count too.
-    notes = idle_settings(params, has_gpu=context.machine.gpu is not None)
+    notes = idle_settings(params, context.machine)
     own = [params.batch_sizes, params.report, params.gate, params.package, others, notes]
     settings = {
         "models": list(params.models),

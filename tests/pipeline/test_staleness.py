@@ -1,0 +1,125 @@
+"""Nothing that is out of date is restored, reused or believed."""
+
+import shutil
+
+import pytest
+from graphs import mlp, normal
+from projects import Project, new_dvc_project
+
+LONG = "a-model-whose-name-is-so-long-that-yaml-folds-its-paths"
+SETTINGS = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
+LOADERS = {
+    "sys.path": "import sys\nsys.path.insert(0, 'lib')\nimport sizes",
+    "importlib": "import importlib\nsizes = importlib.import_module('lib.' + 'sizes')",
+}
+ROWS = """
+import numpy
+def rows():
+    yield from numpy.random.default_rng(0).normal(size=(sizes.COUNT, 16)).astype("f")
+"""
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project = new_dvc_project(tmp_path_factory.mktemp("stale") / "project", **SETTINGS)
+    project.give(mlp(), x=normal(20, 16)).fast()
+    return project
+
+
+@pytest.fixture
+def project(finished, tmp_path):
+    return Project(shutil.copytree(finished.folder, tmp_path / "copy"), **SETTINGS)
+
+
+def succeed(project, *words):
+    done = project.command(*words)
+    assert done.returncode == 0, done.stdout
+
+
+def bundles(project):
+    return [folder.name for folder in project.folder.glob("models/package/bundles/*")]
+
+
+@pytest.mark.parametrize("command", ["dvc repro", "trtforge run"])
+def test_bundles_that_the_gate_now_refuses_do_not_come_back(project, tmp_path, command):
+    succeed(project, "dvc", "remote", "add", "--default", "shared", tmp_path / "remote")
+    succeed(project, "dvc", "push")
+    shutil.rmtree(project.folder / "models")
+    shutil.rmtree(project.folder / ".dvc/cache")
+    succeed(project, "dvc", "pull")
+    assert bundles(project) == ["net_batch_4"]
+
+    done = project.configure(gate={"max_engine_mib": 1e-4}).command(*command.split())
+    assert "the gate is closed" in done.stdout
+    for restore in ("checkout", "push", "pull"):
+        succeed(project, "dvc", restore)
+        assert bundles(project) == []
+        assert not project.rows()["fp32", 4]["recommended"]
+    succeed(project.configure(gate={}), *command.split())
+    assert bundles(project) == ["net_batch_4"]
+
+
+@pytest.mark.parametrize("how", LOADERS)
+def test_a_module_that_only_running_the_loader_finds_is_tracked(project, how):
+    (project.folder / "lib").mkdir()
+    (project.folder / "lib/sizes.py").write_text("COUNT = 20\n")
+    (project.folder / "loading.py").write_text(LOADERS[how] + ROWS)
+    project.model(data="loading:rows").fast()
+    assert project.fast() == set()
+    (project.folder / "lib/sizes.py").write_text("COUNT = 120\n")
+    assert "dataset@net" in project.fast()
+    assert project.rows()["fp32", 4]["accuracy"]["samples"] == 90
+    assert project.repro() == {"probe"}
+
+
+def test_an_upgrade_of_a_library_that_a_loader_imports_reruns_it(project, tmp_path):
+    site = tmp_path / "site-packages"
+
+    def install(version, count):
+        shutil.rmtree(site, ignore_errors=True)
+        (record := site / f"sizes-{version}.dist-info").mkdir(parents=True)
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: sizes\nVersion: {version}")
+        (record / "top_level.txt").write_text("sizes\n")
+        (site / "sizes.py").write_text(f"COUNT = {count}\n")
+        project.fast(PYTHONPATH=str(site))
+        return project.rows()["fp32", 4]["accuracy"]["samples"]
+
+    (project.folder / "loading.py").write_text("import sizes" + ROWS)
+    project.model(data="loading:rows")
+    assert (install("1.0", 20), install("2.0", 120)) == (15, 90)
+
+
+def test_a_result_of_older_calibration_samples_is_not_reported(project):
+    stages = project.folder / "dvc.yaml"
+    stages.write_text(stages.read_text().replace("  lower:\n", "  lower:\n    frozen: true\n"))
+    done = project.give(x=normal(20, 16, seed=1)).command("dvc", "repro")
+    assert "has not run since models/dataset/net/calibration changed" in done.stdout
+    assert not (project.folder / "reports/results.json").exists()
+
+
+def test_a_damaged_artifact_with_a_long_path_is_made_again(project):
+    project.configure(models={LONG: project.params["models"]["net"]}).repro()
+    engine = project.folder / project.rows()["fp32", 4]["engine"]
+    manifest = engine.with_name("manifest.json").read_bytes()
+    stored = (f for f in (project.folder / ".dvc/cache/files").rglob("*") if f.is_file())
+    (victim,) = (file for file in stored if file.read_bytes() == manifest)
+    victim.chmod(0o644)
+    victim.write_bytes(manifest[::-1])
+    shutil.rmtree(project.folder / "models")
+    done = project.command("trtforge", "run")
+    assert f"the cached models/engines/{LONG}/fp32/4 is damaged" in done.stdout
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    "words", ["diagnose net fp32", "conformance --model net", "predict net x", "compare HEAD"]
+)
+def test_a_command_notices_that_the_source_has_changed(project, words):
+    done = project.give(mlp(seed=1)).command("trtforge", *words.split())
+    assert (done.returncode, "is older than" in done.stdout) == (1, True), done.stdout
+
+
+def test_a_precision_has_one_folder_however_it_is_spelled(project):
+    project.configure(precisions=["FP32"]).fast()
+    names = [path.name for path in (project.folder / "models").rglob("*") if path.is_dir()]
+    assert ("FP32" in names, "fp32" in names) == (True, False)

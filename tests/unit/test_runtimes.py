@@ -1,0 +1,93 @@
+"""What is decided about runtimes and cards before TensorRT is asked anything."""
+
+import pytest
+
+from trtforge import TrtforgeError
+from trtforge.batching import Interface
+from trtforge.engine import runtime
+from trtforge.engine.machine import advice
+from trtforge.engine.manifest import Manifest
+from trtforge.engine.settings import BuildSettings, Gpu, Machine, Runtime
+
+RTX = Runtime(name="tensorrt-rtx", version="1.6.1.120")
+CLASSIC = Runtime(name="tensorrt", version="10.14.1")
+
+
+def card(name="H100", capability="9.0", driver="CUDA 13.0"):
+    return Gpu(name=name, compute_capability=capability, memory_mib=1, driver=driver)
+
+
+def built(using, gpu):
+    target = Machine(cpu="", runtime=using, gpu=gpu).target()
+    return Manifest(
+        model="net",
+        precision="fp16",
+        settings=BuildSettings(target=target),
+        interface=Interface(inputs={}, outputs={}),
+        batch_range=(1, 1),
+        shapes={},
+    )
+
+
+def test_a_post_release_loads_the_same_engines():
+    manifest = built(RTX, None)
+    manifest.check_runtime(Runtime(name="tensorrt-rtx", version="1.6.1.120.post1"))
+    with pytest.raises(TrtforgeError, match=r"this machine has TensorRT-RTX 1\.6\.1\.121"):
+        manifest.check_runtime(Runtime(name="tensorrt-rtx", version="1.6.1.121"))
+
+
+def test_a_classic_engine_on_another_model_of_card_is_warned_of(caplog):
+    manifest = built(CLASSIC, card())
+    manifest.check_gpu(card())
+    assert caplog.messages == []
+    manifest.check_gpu(card("H200"))
+    assert "built and validated on H100, and this GPU is H200" in caplog.text
+
+
+@pytest.mark.parametrize(("made_on", "run_on"), [("7.5", "8.6"), ("8.6", "7.5")])
+def test_engines_for_turing_and_for_later_cards_are_kept_apart(made_on, run_on):
+    manifest = built(RTX, card(capability=made_on))
+    manifest.check_gpu(card(capability=made_on))
+    with pytest.raises(TrtforgeError, match="the engine was built for"):
+        manifest.check_gpu(card(capability=run_on))
+
+
+def test_an_old_driver_is_refused_before_the_runtime_starts():
+    present = runtime.installed("tensorrt-rtx")
+    runtime.check_driver(present, card())
+    with pytest.raises(TrtforgeError, match=r"supports only CUDA 12\.4.*\n.*driver 580"):
+        runtime.check_driver(present, card(driver="CUDA 12.4"))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "said"),
+    [
+        (card(), "tensorrt-rtx==1.6.1"),
+        (card(driver="CUDA 12.4"), "driver 580"),
+        (card("V100", "7.0"), "Neither TensorRT runtime"),
+        (card("A100", "8.0"), "Install classic TensorRT"),
+    ],
+)
+def test_a_refused_gpu_gets_advice_that_would_work(gpu, said):
+    assert said in advice(gpu, RTX)
+
+
+def test_operators_that_classic_tensorrt_gained_late():
+    assert [runtime.lacks(CLASSIC, op) for op in ("Attention", "RMSNormalization", "Relu")] == [
+        False,
+        True,
+        False,
+    ]
+    assert not runtime.lacks(RTX, "RMSNormalization")
+
+
+def test_a_classic_engine_is_not_loaded_under_a_tf32_override(monkeypatch):
+    monkeypatch.setenv(runtime.TF32_OVERRIDE, "0")
+    with pytest.raises(TrtforgeError, match="NVIDIA_TF32_OVERRIDE is set"):
+        runtime.commit_process(CLASSIC, tf32=True)
+
+
+def test_a_runtime_that_is_not_installed_is_named(monkeypatch):
+    monkeypatch.setattr("sys.path", [])
+    with pytest.raises(TrtforgeError, match=r"pip install 'tensorrt>=10\.12'"):
+        runtime.choose("tensorrt", has_gpu=True)
