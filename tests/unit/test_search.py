@@ -25,6 +25,7 @@ class Table:
     lucky: tuple = ()
     timed: bool = True
     width: int = 1
+    has_levels: bool = True
     now: float = 0
     tried: list = field(default_factory=list)
 
@@ -74,6 +75,12 @@ def test_each_gain_is_kept_and_each_loss_left_out():
     assert [str(each.recipe) for each in found.trials] == table.tried
     assert len(set(table.tried)) == len(table.tried)
     assert [each.recipe for each in found.trials if each.fate == "chosen"] == [found.recipe]
+
+
+@pytest.mark.parametrize("has_levels", [True, False])
+def test_a_level_is_tried_only_where_it_gives_another_engine(has_levels):
+    trials = Table({}, has_levels=has_levels).search().trials
+    assert any(each.recipe.optimization_level for each in trials) == has_levels
 
 
 def test_8_bits_go_only_where_they_are_faster():
