@@ -40,7 +40,7 @@ stages:
   check:
     matrix:
       model: ${models}
-    desc: "Check that TensorRT can import the model."
+    desc: "List all that stops the model, and see whether TensorRT imports it whole."
     cmd: ${run} stages/check.py --model ${item.model}
     deps:
       - stages/check.py
@@ -65,7 +65,7 @@ stages:
   prepare:
     matrix:
       model: ${models}
-    desc: "Convert the graph to a form that TensorRT takes, and find its batch axes."
+    desc: "Convert the graph for TensorRT, find its batch axes, and split it if need be."
     cmd: ${run} stages/prepare.py --model ${item.model}
     deps:
       - stages/prepare.py
@@ -251,4 +251,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (2f0fbaed53ee). `trtforge upgrade` renews it.
+# Written by trtforge (a0cf998b988e). `trtforge upgrade` renews it.

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from trtforge.batching import join
-from trtforge.engine.engine import open_runner
+from trtforge.engine.engine import open_model
 from trtforge.engine.manifest import Manifest
 from trtforge.isolation import isolated
 from trtforge.project import Cell
@@ -26,7 +26,7 @@ REPLAYS, ROUNDS = 100, 7
 def bare_replay_ms(row: Row) -> float:
     folder = Path(row.engine or "").parent
     manifest = Manifest.load(folder)
-    runner = open_runner(folder, manifest)
+    runner = open_model(folder, manifest).runners[0]
     samples = SampleSet(Cell(row.model).evaluation).first(row.batch)
     runner.run(manifest.interface.typed(join(manifest.interface.inputs, samples, row.batch)))
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

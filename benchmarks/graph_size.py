@@ -6,6 +6,8 @@ The target: no stage takes over 12 times as long for 10 times the nodes. Stages 
 after a small run that pays for the imports, so that no fixed cost flatters a ratio.
 """
 
+import contextlib
+import io
 import sys
 import tempfile
 import time
@@ -35,7 +37,8 @@ def seconds(nodes: int, precisions: list[str]) -> dict[str, float]:
         project.stage("probe")
         for job in plan(PIPELINE, load_params(Path(folder, "params.yaml"))):
             started = time.perf_counter()
-            project.stage(job.stage.name, job.cell.model, job.cell.precision, job.cell.batch)
+            with contextlib.redirect_stdout(io.StringIO()):
+                project.stage(job.stage.name, job.cell.model, job.cell.precision, job.cell.batch)
             found[job.name] = time.perf_counter() - started
     return found
 

@@ -18,7 +18,7 @@ from trtforge.benchmark.gpu import time_on_gpu
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.streams import sweep_streams
 from trtforge.config.timing import Benchmark
-from trtforge.engine.engine import open_runner
+from trtforge.engine.engine import open_model
 from trtforge.engine.manifest import Manifest
 from trtforge.isolation import isolated
 from trtforge.project import Cell
@@ -34,7 +34,7 @@ def measure(row: Row) -> None:
     manifest = Manifest.load(folder)
     samples = SampleSet(Cell(row.model).evaluation).first(1)
     feed = manifest.interface.typed(join(manifest.interface.inputs, samples, 1))
-    runner = open_runner(folder, manifest)
+    runner = open_model(folder, manifest).runners[0]
     runner.run(feed)
     trace = time_on_gpu([runner], Benchmark())
     alone = len(trace.gpu_ms) / trace.seconds

@@ -29,7 +29,7 @@ from trtforge.batching import join
 from trtforge.benchmark.gpu import ROUNDS, TURN, time_on_gpu
 from trtforge.engine import cuda
 from trtforge.engine.build import build_safely
-from trtforge.engine.engine import open_runner
+from trtforge.engine.engine import open_model
 from trtforge.engine.lock import gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.plan import Plan
@@ -120,7 +120,10 @@ def in_turns(cell: Cell, make_rival: Callable[[Manifest, Arrays], Timer]) -> lis
     samples = SampleSet(cell.evaluation).first(cell.batch)
     feed = join(manifest.interface.inputs, samples, cell.batch)
     with gpu_lock(cuda.bus_id(), exclusive=False):
-        timers = timer(open_runner(cell.engine, manifest), feed), make_rival(manifest, feed)
+        timers = (
+            timer(open_model(cell.engine, manifest).runners[0], feed),
+            make_rival(manifest, feed),
+        )
     with gpu_lock(cuda.bus_id(), exclusive=True):
         rounds = [[once() for once in timers] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -1,4 +1,4 @@
-"""Check that TensorRT can import the model.
+"""List all that stops the model, and see whether TensorRT imports it whole.
 
 The work is in trtforge.steps.check.
 """
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("check")
 
 
-# Written by trtforge (6a0e36d22159). `trtforge upgrade` renews it.
+# Written by trtforge (2707f522b1c0). `trtforge upgrade` renews it.

@@ -1,4 +1,4 @@
-"""Convert the graph to a form that TensorRT takes, and find its batch axes.
+"""Convert the graph for TensorRT, find its batch axes, and split it if need be.
 
 The work is in trtforge.steps.prepare.
 """
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("prepare")
 
 
-# Written by trtforge (24b22524cad9). `trtforge upgrade` renews it.
+# Written by trtforge (8cb83979bda2). `trtforge upgrade` renews it.

@@ -5,7 +5,7 @@ A sample keeps its batch axis, at size 1.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from trtforge.tensors import Array, Arrays, Shape
 
 T = TypeVar("T")
+Noise = Literal["normal", "uniform"]
 
 
 class Pixels(BaseModel):
@@ -37,6 +38,13 @@ class Input(BaseModel):
     max_shape: Shape
     pixels: Pixels | None = None
     """Set where the graph takes raw pixels, and does this to them itself."""
+    noise: Noise | None = None
+    """Set where it stands for a random operator, and is drawn rather than given."""
+
+    def drawn(self, random: np.random.Generator, batch: int) -> Array:
+        """The noise for some samples."""
+        draw = random.standard_normal if self.noise == "normal" else random.random
+        return draw(self.batched(self.shape, batch), np.float32)
 
     def typed(self, stored: Array) -> Array:
         """A stored sample as the graph takes it."""
@@ -59,6 +67,33 @@ class Output(BaseModel):
     """The batch axis vanishes at batch size 1."""
     per_batch: bool = False
     """It has no batch axis, yet depends on every sample, as the output of NonZero does."""
+    selected: bool = False
+    """The data decides what it holds or how long it is, so rounding may change either."""
+    set_axis: int | None = None
+    """For one whose rows are what was selected, such as boxes: the axis that they lie along."""
+
+
+class Crossing(BaseModel):
+    """The min, opt and max shape of a tensor that an engine takes from an earlier part."""
+
+    fixed: tuple[Shape, Shape, Shape]
+    per_sample: tuple[Shape, Shape, Shape]
+    """Each sample of the batch adds this."""
+
+
+class Part(BaseModel):
+    """A piece of a model that TensorRT cannot run whole."""
+
+    runs_on: Literal["engine", "host"]
+    inputs: list[str]
+    outputs: list[str]
+    multiply_adds: float
+    """Its share of the model's."""
+    because_of: list[str] = []
+    """For the host: the operators that no engine can run."""
+    crossings: dict[str, Crossing] = {}
+    ragged: bool = False
+    """For an engine: the data decides the size of some input."""
 
 
 class Interface(BaseModel):
@@ -69,6 +104,39 @@ class Interface(BaseModel):
     only_batch: int | None = None
     """The one batch size at which the model is right, if it has only one."""
     only_batch_reason: str = ""
+    was_quantized: bool = False
+    """The source was, in a form that TensorRT does not take, and went back to floats."""
+    parts: list[Part] = []
+    """In the order in which they run. Empty where one engine is the whole model."""
+
+    @property
+    def handoffs(self) -> list[str]:
+        """What engines pass to the host, where that selects. Validation looks at these too."""
+        made = [name for p in self.parts if p.runs_on == "engine" for name in p.outputs]
+        read = {name for p in self.parts if p.runs_on == "host" for name in p.inputs}
+        selects = any(output.selected for output in self.outputs.values())
+        return [name for name in made if name in read and selects]
+
+    @property
+    def given(self) -> dict[str, Input]:
+        """The inputs that a caller gives."""
+        return {name: port for name, port in self.inputs.items() if not port.noise}
+
+    @property
+    def is_one_engine(self) -> bool:
+        """Whether the engine file alone is the model, with no host part and no noise to draw."""
+        return not self.parts and len(self.given) == len(self.inputs)
+
+    def with_noise(self, feed: Arrays, random: np.random.Generator) -> Arrays:
+        """A feed with fresh numbers for each noise input that it lacks."""
+        counts = (
+            feed[name].shape[port.batch_axis]
+            for name, port in self.given.items()
+            if port.batch_axis is not None and name in feed and feed[name].ndim > port.batch_axis
+        )
+        rows = next(counts, 1)
+        lacking = {n: port for n, port in self.inputs.items() if port.noise and n not in feed}
+        return feed | {name: port.drawn(random, rows) for name, port in lacking.items()}
 
     @property
     def separable(self) -> bool:

@@ -12,16 +12,21 @@ from trtforge.errors import TrtforgeError, explained
 
 
 class Document(BaseModel):
-    """A stored record. Its file carries `"schema": 1`, and a later schema is refused."""
+    """A stored record. Its file carries a `"schema"` number, and one past `SCHEMA` is refused."""
 
     model_config = ConfigDict(ser_json_inf_nan="null")
 
     SCHEMA: ClassVar[int] = 1
     FILE: ClassVar[str]
 
+    @property
+    def least_schema(self) -> int:
+        """The oldest that can say all that this record does, so that older readers can open it."""
+        return self.SCHEMA
+
     def save(self, place: Path) -> None:
         """Write to a file, or to the usual file in a folder."""
-        body = {"schema": self.SCHEMA, **json.loads(self.model_dump_json())}
+        body = {"schema": self.least_schema, **json.loads(self.model_dump_json())}
         write_atomically(self._file(place), (json.dumps(body, indent=1) + "\n").encode())
 
     @classmethod
@@ -70,3 +75,8 @@ def sha256(content: Path | bytes) -> str:
 def digest(value: object) -> str:
     """The checksum of anything that JSON can hold."""
     return sha256(json.dumps(value, sort_keys=True).encode())
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Those of the files that lie directly in a folder."""
+    return {file.name: sha256(file) for file in sorted(folder.iterdir()) if file.is_file()}

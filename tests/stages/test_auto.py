@@ -10,7 +10,6 @@ from PIL import Image
 
 from trtforge import TrtforgeError
 from trtforge.config.recipe import Recipe
-from trtforge.engine.build import shapes_for
 from trtforge.graph import files
 from trtforge.precision.lower import open_lowering
 from trtforge.precision.records import Support
@@ -136,9 +135,8 @@ def test_trials_run_side_by_side_and_one_that_overruns_is_cut_off(project):
         held_out = hold_out(
             graph_file, plain.interface, cell.calibration, settings.goal, 4, scratch
         )
-        shapes = shapes_for(plain.interface, 4, 4)
         trials = ParallelTrials(
-            Workshop(graphs, held_out, shapes, settings.build, False, scratch), 3
+            Workshop(graphs, held_out, (4, 4), settings.build, False, scratch), 3
         )
         limits = {"fp16": None, "int8": None, "fp8": 0.01}
         started = [trials.start(Recipe(precision=name), limit) for name, limit in limits.items()]

@@ -8,12 +8,13 @@ from trtforge.benchmark.conditions import watching
 from trtforge.benchmark.gpu import time_on_gpu
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.profile import profile_layers
+from trtforge.benchmark.program import time_program
 from trtforge.benchmark.statistics import Timing, summarize
 from trtforge.benchmark.streams import sweep_streams
 from trtforge.benchmark.trace import TIMES
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
-from trtforge.engine.engine import Engine, open_runner
+from trtforge.engine.engine import Engine, open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
 from trtforge.engine.lock import HANG_S, gpu_lock
 from trtforge.engine.manifest import Manifest
@@ -43,13 +44,21 @@ def _measure(
     # From before the load, because another job's memory would count as ours.
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=seconds):
         free, started = cuda.free_bytes(), time.perf_counter()
-        runner = open_runner(engine, manifest)
-        runner.run(feed)
+        loaded = open_model(engine, manifest)
+        loaded.run(feed)
         load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
-        served = Engine(runner, manifest)
+        runner, served = loaded.runners[0], Engine(loaded, manifest)
+        given = {name: feed[name] for name in interface.given}
+        if loaded.program:
+            timing = time_program(loaded.program, loaded.runners, feed, batch, method)
+            timing.end_to_end_ms = summarize(time_calls(lambda: served.run(given), shorter))
+            timing.gpu, timing.load_seconds = name, load_seconds
+            timing.device_memory_bytes = max(used, sum(r.device_bytes for r in loaded.runners))
+            loaded.keep_kernels()
+            return timing
         with watching(cuda.bus_id()) as conditions:
             trace = time_on_gpu([runner], method)
-        end_to_end = time_calls(lambda: served.run(feed), shorter)
+        end_to_end = time_calls(lambda: served.run(given), shorter)
         layers = profile_layers(runner, feed)
         streams = sweep_streams(runner, feed, batch, method)
     runner.plan.keep_kernels()

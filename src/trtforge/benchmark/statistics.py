@@ -98,4 +98,6 @@ class Timing(Document):
     """With more than one."""
     conditions: Conditions | None = None
     layers: list[Layer] = []
+    parts_ms: list[float] = []
+    """For a split model: each engine's GPU time, and each host part's time on the host's clock."""
     warnings: list[str] = []

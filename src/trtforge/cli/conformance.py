@@ -39,7 +39,11 @@ def conformance(
             )
         )
         return totals["wrong"]
-    columns = ("right", "wrong", "will not build") if machine.gpu else ("builds", "will not build")
+    columns = (
+        ("right", "wrong", "disputed", "will not build")
+        if machine.gpu
+        else ("builds", "will not build")
+    )
     counts: Counter[tuple[str, str]] = Counter(
         (outcome.operator, outcome.verdict) for outcome in outcomes
     )
@@ -51,7 +55,7 @@ def conformance(
         tabulate([*lines, ["All", *(totals[column] for column in columns)]], ["Operator", *columns])
     )
     for outcome in outcomes:
-        if outcome.verdict == "wrong" or (wanted and outcome.detail):
+        if outcome.verdict in ("wrong", "disputed") or (wanted and outcome.detail):
             print(f"{outcome.name}: {outcome.detail}")
     if untested:
         print(f"ONNX has no node test for {listed(untested)}.")

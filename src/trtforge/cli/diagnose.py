@@ -57,6 +57,11 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
         cell.settings("validate"), row.batch, cell.dataset, cell.prepared, cell.reference
     )
     if row.fault == "tensorrt":
+        if row.parts:
+            raise TrtforgeError(
+                f"{model} runs in parts, and only a model that is one engine can be bisected.",
+                "Cut its graph before the host's part, and diagnose that.",
+            )
         build = cell.settings("build").engine
         if not (machine := find_machine(build.target.runtime.name)).gpu:
             raise TrtforgeError(

@@ -13,7 +13,7 @@ from trtforge.datasets import images, kinds
 from trtforge.datasets.description import PREPROCESSING
 from trtforge.datasets.preprocessing import Encoder, Preprocessing, open_image
 from trtforge.datasets.text import text_rows
-from trtforge.engine.engine import open_runner
+from trtforge.engine.engine import open_model
 from trtforge.engine.machine import find_machine
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.errors import TrtforgeError
@@ -47,15 +47,23 @@ def predict(model: str, items: Sequence[str], top: int, as_json: bool) -> None:
     sources = list(_images(items) if how.kind == "image" else _texts(items))
     if not sources:
         raise TrtforgeError(f"there is no {how.kind} in {', '.join(items)}.")
+    if not Manifest.load(Path(rows[0].engine or "").parent).interface.separable:
+        rows = [row for row in rows if row.batch == 1]
+    if not rows:
+        raise TrtforgeError(
+            f'the outputs of "{model}" cannot be split by sample.', "Add 1 to `batch_sizes`."
+        )
     row = min(rows, key=lambda row: (row.batch < len(sources), abs(row.batch - len(sources))))
     manifest = Manifest.load(Path(row.engine or "").parent)
     run, ran_on = _open(row, manifest, cell)
     info, interface = ReferenceInfo.load(cell.reference), manifest.interface
     encode = _encoder(Encoder(how, cell.dataset / PREPROCESSING), interface)
     encode(sources[0])  # Loads the processor, which is not part of the time.
-    started, predictions = time.perf_counter(), []
+    started, predictions, random = time.perf_counter(), [], np.random.default_rng(0)
     for chunk in chunks(map(encode, sources), row.batch):
-        outputs = run(join(interface.inputs, [s.arrays for s in chunk], row.batch))
+        feed = join(interface.given, [sample.arrays for sample in chunk], row.batch)
+        found = run(interface.with_noise(feed, random))
+        outputs = {name: found[name] for name in interface.outputs}
         for sample, own in zip(chunk, split(interface.outputs, outputs, row.batch), strict=False):
             predictions.append({"input": sample.name, **_read(own, info, top)})
     total_ms = (time.perf_counter() - started) * 1000
@@ -85,9 +93,9 @@ def _open(row: Row, manifest: Manifest, cell: Cell) -> tuple[Callable[[Arrays], 
     machine = find_machine(manifest.settings.target.runtime.name)
     if machine.gpu:
         unproved = "" if row.validated_on == "engine" else ", so far validated only by emulation"
-        runner = open_runner(Path(row.engine or "").parent, manifest)
+        loaded = open_model(Path(row.engine or "").parent, manifest)
         where = f"{machine.gpu.name} with {row.engine}{unproved}."
-        return lambda feed: runner.run(manifest.interface.typed(feed)), where
+        return lambda feed: loaded.run(manifest.interface.typed(feed)), where
     model = widened(files.load(cell.prepared / files.MODEL))
     session = Session(model, cell.settings("prepare").onnxruntime_ops)
     return session, f"the CPU with ONNX Runtime in fp32, not the engine: {machine.no_gpu_reason}"

@@ -12,7 +12,7 @@ Task = Literal["classification", "embedding", "other"]
 
 
 class Range(Section):
-    min: Count
+    min: Annotated[int, Field(ge=0)]
     opt: Count
     max: Count
 

@@ -12,7 +12,7 @@ from pydantic import (
 
 from trtforge.config.budgets import Budget
 from trtforge.config.data import Dataset, ImagePreprocess, Range, Task, TorchInput
-from trtforge.config.fields import AnyCase, Count, Names, Positive, Section, distinct
+from trtforge.config.fields import AnyCase, Count, Fraction, Names, Positive, Section, distinct
 from trtforge.config.recipe import Auto, Calibration, InputType, Recipe
 from trtforge.config.release import Gate, Package, Report
 from trtforge.config.timing import Benchmark
@@ -71,6 +71,7 @@ class Model(Section):
     batch_axis: dict[str, Annotated[int, Field(ge=0)] | Literal["none"]] = {}
     plugins: Names = []
     onnxruntime_ops: Names = []
+    max_host_share: Fraction = 0.05
 
     calibration_data: str | None = None
     labels: str | None = None

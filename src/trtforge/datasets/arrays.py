@@ -144,7 +144,7 @@ def resized(arrays: Arrays, sizes: Sizes, context: Context, sample: int) -> Arra
     arrays = dict(arrays)
     for (name, axis), size in sizes.items():
         if axis < arrays[name].ndim and (own := arrays[name].shape[axis]) not in (0, size):
-            arrays[name] = arrays[name].take(range(size), axis, mode="wrap")
+            arrays[name] = arrays[name].take(np.arange(size), axis, mode="wrap")
             done = "cut" if own > size else "repeated"
             context.tally(f'Axis {axis} of "{name}" was {done} to {size} in {{}}.', sample)
     return arrays
@@ -218,7 +218,7 @@ def _layouts(name: str, shape: Shape, context: Context, file: Path) -> list[Layo
 
 def _independent(layouts: Mapping[str, Layout], rows: list[Arrays], context: Context) -> bool:
     """Whether the model treats these as separate samples. Only running it can tell."""
-    if len(rows) < 2 or all(how.batch_axis is None for how in layouts.values()):
+    if context.noise or len(rows) < 2 or all(how.batch_axis is None for how in layouts.values()):
         return False
     inputs = {
         name: Input(dtype="", batch_axis=how.batch_axis, min_shape=(), shape=(), max_shape=())

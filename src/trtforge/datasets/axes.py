@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from trtforge.config.data import Range
 from trtforge.datasets.reader import Context
-from trtforge.errors import TrtforgeError, nearest
+from trtforge.errors import TrtforgeError
+from trtforge.graph.blockers import axis_keys
 from trtforge.graph.walk import Declared
 
 Axis = tuple[str, int]
@@ -31,24 +32,19 @@ def resolve_shapes(context: Context) -> dict[Axis, Range]:
     """The range of each axis that `shapes` or the source gives a size."""
     inputs, info = context.inputs, context.info
     for name, axis in context.settings.batch_axis.items():
-        if name not in inputs:
-            raise TrtforgeError(f'batch_axis: there is no input "{name}".', nearest(name, inputs))
         if axis != "none" and axis >= len(inputs[name].dims or range(axis + 1)):
             raise TrtforgeError(f'batch_axis: "{name}" is {inputs[name]}, and has no axis {axis}.')
-    keys = _keys(inputs)
+    keys = axis_keys(inputs)
     defaults = {key: Range(min=n, opt=n, max=n) for key, n in info.default_sizes.items()}
     ranges: dict[Axis, Range] = {}
     for key, span in (defaults | context.settings.shapes).items():
-        if key not in keys:
-            advice = nearest(key, keys) if keys else "Export the model with that axis dynamic."
-            raise TrtforgeError(f'shapes: the model has no dynamic axis "{key}".', advice)
         if span.max > info.size_limits.get(key, span.max):
             raise TrtforgeError(
                 f'shapes: "{key}" goes up to {span.max}, and the model takes at most '
                 f"{info.size_limits[key]}.",
                 "Lower it.",
             )
-        ranges |= dict.fromkeys(keys[key], span)
+        ranges |= dict.fromkeys(keys.get(key, ()), span)
     return ranges
 
 
@@ -65,14 +61,3 @@ def size_of(name: str, axis: int, port: Declared, sizes: Mapping[Axis, int]) -> 
             f'Add `shapes: {{"{key}": SIZE}}` to the model in params.yaml.',
         )
     return dim
-
-
-def _keys(inputs: Mapping[str, Declared]) -> dict[str, list[Axis]]:
-    """An open axis goes by its name in the graph, and by INPUT:AXIS."""
-    keys: dict[str, list[Axis]] = {}
-    for name, port in inputs.items():
-        for axis, dim in enumerate(port.dims or ()):
-            if not isinstance(dim, int):
-                for key in {dim or f"{name}:{axis}", f"{name}:{axis}"}:
-                    keys.setdefault(key, []).append((name, axis))
-    return dict(sorted(keys.items()))

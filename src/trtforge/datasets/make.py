@@ -21,6 +21,7 @@ from trtforge.datasets.description import (
 from trtforge.datasets.kinds import GENERATED, Kind, kind_of
 from trtforge.datasets.preprocessing import Encoder
 from trtforge.datasets.reader import Context, Reader
+from trtforge.datasets.valid_sizes import check_sizes
 from trtforge.errors import TrtforgeError
 from trtforge.graph.walk import Declared
 from trtforge.samples import Sample, SampleSet
@@ -54,14 +55,23 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
             )
     ends = ("min", "max") if any(span.min < span.max for span in ranges.values()) else ()
     fitters = {at: _Fitter(context.inputs, reader.batch_axes, ranges, at) for at in ("opt", *ends)}
-    SampleSet(out / EVALUATION).write(fitters["opt"].read(reader, picks))
-    SampleSet(out / CALIBRATION).write(fitters["opt"].read(calibrator, calibration_picks))
+
+    def write(name: str, at: str, source: Reader, chosen: Sequence[int]) -> None:
+        random = np.random.default_rng([settings.sampling.seed, name == CALIBRATION])
+        SampleSet(out / name).write(
+            each.holding(each.arrays | {n: p.drawn(random, 1) for n, p in context.noise.items()})
+            for each in fitters[at].read(source, chosen)
+        )
+
+    write(EVALUATION, "opt", reader, picks)
+    write(CALIBRATION, "opt", calibrator, calibration_picks)
     said = _notes(context)  # The sets at the ends of a range are cut on purpose.
-    said += _count_distinct(
-        SampleSet(out / EVALUATION), SampleSet(out / CALIBRATION), settings.data
-    )
+    said += _count_distinct(SampleSet(out / EVALUATION), SampleSet(out / CALIBRATION), context)
     for at in ends:
-        SampleSet(out / at).write(fitters[at].read(reader, picks[:SAMPLES_AT_EACH_END]))
+        write(at, at, reader, picks[:SAMPLES_AT_EACH_END])
+    if settings.shapes:
+        for at, name in (("opt", EVALUATION), *zip(ends, ends, strict=True)):
+            check_sizes(context, SampleSet(out / name).first(1)[0], reader.batch_axes, at)
     low, usual, high = (fitters.get(at, fitters["opt"]).shapes for at in ("min", "opt", "max"))
     inputs = {
         name: Input(
@@ -73,6 +83,9 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         )
         for name, port in context.inputs.items()
     }
+    is_batched = any(port.batch_axis is not None for port in inputs.values())
+    for name, port in context.noise.items():
+        inputs[name] = port if is_batched else port.model_copy(update={"batch_axis": None})
     unasked = settings.data == "sample:random" and not settings.calibration_data
     calibration = CalibrationInfo(inputs=inputs, unasked_random=unasked)
     if reader.preprocessing:
@@ -145,14 +158,17 @@ def _notes(context: Context) -> list[str]:
     return [*context.notes, *counted]
 
 
-def _count_distinct(evaluation: SampleSet, calibration: SampleSet, data: str) -> list[str]:
+def _count_distinct(evaluation: SampleSet, calibration: SampleSet, context: Context) -> list[str]:
     """Copies of a sample prove no more than the sample does."""
     judged, calibrated = (  # Adding 0 makes -0.0 the same as 0.0.
-        [sha256(b"".join((a + 0).tobytes() for a in each.arrays.values())) for each in samples]
+        [
+            sha256(b"".join((each.arrays[n] + 0).tobytes() for n in context.inputs))
+            for each in samples
+        ]
         for samples in (evaluation, calibration)
     )
     for what, found in (
-        (f"the samples from {data}", judged),
+        (f"the samples from {context.settings.data}", judged),
         ("the calibration samples", calibrated),
     ):
         if len(set(found)) == 1 and len(found) > FEW:

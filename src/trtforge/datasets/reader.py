@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trtforge.batching import Input
 from trtforge.config.data import MAX_SAMPLES, Task
 from trtforge.datasets.preprocessing import Preprocessing, Sizes
 from trtforge.datasets.settings import DatasetSettings
@@ -28,6 +29,8 @@ class Context:
     classes: list[list[str]]
     open_session: Callable[[], Infer]
     scratch: Path
+    noise: Mapping[str, Input] = field(default_factory=dict)
+    """The further inputs, which no data holds."""
     notes: dict[str, None] = field(default_factory=dict)
     """What was cut, dropped or guessed at, in order and once each."""
     tallies: dict[str, set[object]] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,36 +11,19 @@ from typing import Any
 from pydantic import BaseModel
 
 from trtforge import cache, tensors
-from trtforge.batching import Interface
 from trtforge.engine import runtime
 from trtforge.engine.lock import gpu_lock
 from trtforge.engine.manifest import Tensor
-from trtforge.engine.network import parse, suspects
+from trtforge.engine.network import parse
+from trtforge.engine.profiles import Shapes, open_dims
 from trtforge.engine.settings import BuildSettings
 from trtforge.errors import UnsupportedError, explained
 from trtforge.isolation import CrashError, HangError, isolated
-from trtforge.tensors import Shape
-
-Shapes = Mapping[str, tuple[Shape, Shape, Shape]]
 
 
 class Built(BaseModel):
     seconds: float
     outputs: dict[str, Tensor]
-
-
-def shapes_for(
-    interface: Interface, least: int, most: int
-) -> dict[str, tuple[Shape, Shape, Shape]]:
-    """Each input's min, opt and max shape, over a range of batch sizes."""
-    return {
-        name: (
-            port.batched(port.min_shape, least),
-            port.batched(port.shape, most),
-            port.batched(port.max_shape, most),
-        )
-        for name, port in interface.inputs.items()
-    }
 
 
 def build_safely(
@@ -107,11 +90,7 @@ def _build(
 
     G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
     api = tensorrt.api
-    dims = {
-        name: [a if a == b else None for a, b in zip(low, high, strict=True)]
-        for name, (low, _, high) in shapes.items()
-    }
-    builder, network, parser = parse(file, settings.target, dims)
+    builder, network, parser = parse(file, settings.target, open_dims(shapes))
     profile = Profile()
     for name, bounds in shapes.items():
         profile.add(name, *bounds)
@@ -135,8 +114,7 @@ def _build(
         try:
             serialized = engine_bytes_from_network((builder, network, parser), config)
         except PolygraphyException:
-            what = f"{settings.target.runtime} cannot build the engine."
-            raise tensorrt.failure(" ".join([what, *suspects(file)])) from None
+            raise tensorrt.failure(f"{settings.target.runtime} cannot build the engine.") from None
     return serialized, {
         out.name: Tensor(dtype=tensors.from_tensorrt(out.dtype.name).name, shape=tuple(out.shape))
         for out in map(network.get_output, range(network.num_outputs))

@@ -1,5 +1,7 @@
 """The record kept beside each engine, and the checks made before the engine is loaded."""
 
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,7 +12,7 @@ from trtforge.config.recipe import Recipe
 from trtforge.engine.settings import TURING, BuildSettings, Gpu, Runtime
 from trtforge.errors import TrtforgeError, explained
 from trtforge.logs import log
-from trtforge.stored import Document, sha256
+from trtforge.stored import Document, checksums, sha256
 from trtforge.tensors import Shape
 
 ENGINE = "model.engine"
@@ -24,6 +26,7 @@ class Tensor(BaseModel):
 
 
 class Manifest(Document):
+    SCHEMA: ClassVar[int] = 2
     FILE: ClassVar[str] = "manifest.json"
 
     model: str
@@ -43,18 +46,41 @@ class Manifest(Document):
     input_sha256: dict[str, str] = {}
     versions: dict[str, str] = {}
     sha256: dict[str, str] = {}
-    """The engine's, and those of the plugin libraries beside it."""
+    """The engine's, and those of the other parts and the libraries beside it."""
+    host_libraries: list[str] = []
+    """Those of ONNX Runtime's custom operators, for the parts that run on the host."""
     engine_bytes: int | None = None
     build_seconds: float | None = None
     unsupported: str | None = None
     """Why there is no engine."""
 
+    @property
+    def least_schema(self) -> int:
+        """A reader of schema 1 would take `model.engine` for the whole model."""
+        return 1 if self.interface.is_one_engine else 2
+
+    def part_file(self, number: int, runs_on: str) -> str:
+        """The name of a part's engine, or of its graph for the host."""
+        if runs_on == "host":
+            return f"part_{number}.onnx"
+        is_first = all(part.runs_on == "host" for part in self.interface.parts[:number])
+        return ENGINE if is_first else f"part_{number}.engine"
+
+    def seal(self, folder: Path, onnxruntime_ops: Sequence[str]) -> None:
+        """Once the parts are built: copy the libraries that they need, and note every checksum."""
+        self.engine_bytes = sum(f.stat().st_size for f in folder.iterdir() if f.is_file())
+        for_host = [Path(name) for name in onnxruntime_ops if self.interface.parts]
+        for library in (*map(Path, self.settings.target.plugins), *for_host):
+            shutil.copyfile(library, folder / library.name)
+        self.host_libraries, self.sha256 = [each.name for each in for_host], checksums(folder)
+
     def plugins(self, folder: Path) -> list[Path]:
         """The plugin libraries beside the engine."""
-        return [folder / name for name in self.sha256 if name != ENGINE]
+        others = (name for name in self.sha256 if not name.endswith((".engine", ".onnx")))
+        return [folder / name for name in others if name not in self.host_libraries]
 
     def read_engine(self, folder: Path) -> bytes:
-        """The engine's bytes, once they and the plugins match their checksums."""
+        """The engine's bytes, once they and the files beside them match their checksums."""
         if self.unsupported:
             raise TrtforgeError(f"{folder} holds no engine.", self.unsupported)
         way_out = "Copy it again, or delete its folder and run `dvc repro`."

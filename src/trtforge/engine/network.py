@@ -4,18 +4,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnx import helper
+
 from trtforge.engine import runtime
 from trtforge.engine.settings import Runtime, Target
 from trtforge.errors import NoRuntimeError, UnsupportedError
 from trtforge.graph import edit, files
-from trtforge.graph.batch_axes import DATA_DEPENDENT
-from trtforge.graph.walk import describe, nodes
+from trtforge.graph.ragged import SELECTORS, with_bodies
+from trtforge.graph.walk import nodes
 
-CUT_BEFORE = (
-    "the size of its output depends on the data. Cut the graph before this node and do that step "
-    "on the host, or use classic TensorRT."
-)
 Dims = Sequence[int | str | None]
+
+
+class RefusedError(UnsupportedError):
+    """The parser does not take the graph."""
+
+    nodes: list[str]
 
 
 def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, Any, Any]:
@@ -25,6 +29,9 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
     api = tensorrt.api
     model = files.load(file, weights=False)
     edit.forget_shapes(model)
+    for node in nodes(model.graph):
+        if node.op_type == "Attention":  # Or it builds only where there is a fused kernel for it.
+            node.attribute.append(helper.make_attribute("TRT_decomposable", 1))
     for value in model.graph.input:
         if value.name in dims:
             edit.set_dims(value, dims[value.name])
@@ -41,7 +48,14 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
             raise tensorrt.failure(f"{target.runtime} cannot read the graph.")
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         tensorrt.errors.clear()
-        raise UnsupportedError(*_refusal(errors, target))
+        refusal, first = RefusedError(*_refusal(errors, target)), errors[0]
+        alike = {e.node_name() for e in errors if e.desc() == first.desc()}
+        refusal.nodes = [
+            node.name
+            for node in model.graph.node
+            if any(each.name in alike for each in with_bodies(node))
+        ]
+        raise refusal
     return builder, network, parser
 
 
@@ -52,10 +66,15 @@ def shape_inputs(file: Path, target: Target, dims: Mapping[str, Dims]) -> list[s
     return [tensor.name for tensor in inputs if tensor.is_shape_tensor]
 
 
-def suspects(file: Path) -> list[str]:
-    """What is known to stop a build after the parser has accepted it."""
-    found = (n for n in nodes(files.load(file, weights=False).graph) if n.op_type in DATA_DEPENDENT)
-    return [f"A likely cause is node {describe(node)}: {CUT_BEFORE}" for node in found][:1]
+def refused_nodes(file: Path, target: Target, dims: Mapping[str, Dims]) -> list[str]:
+    """The first node that the parser refuses, and its like. Later errors may follow from it."""
+    try:
+        parse(file, target, dims)
+    except RefusedError as refusal:
+        if not refusal.nodes:
+            raise
+        return refusal.nodes
+    return []
 
 
 def _refusal(errors: list[Any], target: Target) -> list[str]:
@@ -73,16 +92,8 @@ def _cause(operator: str, said: str, using: Runtime) -> str:
     if runtime.lacks(using, operator):
         return "it has that only from {}.{}. Upgrade it.".format(*runtime.CLASSIC_SINCE[operator])
     said = runtime.plain(" ".join(said.split()))
-    if operator in DATA_DEPENDENT:
-        return CUT_BEFORE
-    if "zero point" in said.lower():
-        return (
-            "it quantises with a zero point other than 0. Give trtforge the float model, or "
-            "quantise symmetrically to int8."
-        )
+    if operator in SELECTORS:
+        return "the size of its output depends on the data."
     if said == "false" or "plugin" in said.lower():
-        return (
-            "it has no such operator. Rewrite that step with other operators, cut the graph "
-            "before it, or name a library that provides it under `plugins`."
-        )
-    return f"{said[:400].rstrip('.')}. Rewrite that step, or cut the graph before it."
+        return "it has no such operator."
+    return f"{said[:400].rstrip('.')}."

@@ -21,7 +21,7 @@ def check_feed(feed: dict[str, Any], interface: Interface) -> int:
             )
     if feed.keys() != interface.inputs.keys():
         raise TrtforgeError(
-            f"the engine takes {listed(interface.inputs)}, and was given {listed(feed)}.",
+            f"the engine takes {listed(interface.given)}, and was given {listed(feed)}.",
             "Pass a dict with one array for each name.",
         )
     counts = {}
@@ -81,8 +81,9 @@ def run_in_batches(
                 else feed[name].take(picks, port.batch_axis)
                 for name, port in interface.inputs.items()
             }
-        for name, array in infer(part).items():
-            port = interface.outputs[name]
+        results = infer(part)
+        for name, port in interface.outputs.items():
+            array = results[name]
             if port.batch_axis is not None and port.squeezed and batch == 1:
                 array = np.expand_dims(array, port.batch_axis)
             if port.batch_axis is not None and real < batch:

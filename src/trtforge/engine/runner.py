@@ -52,6 +52,11 @@ class Runner:
         return self.plan.engine.device_memory_size_v2 + sum(b.device.size for b in buffers)
 
     @property
+    def is_bound(self) -> bool:
+        """Whether it has been given inputs."""
+        return self._shapes is not None
+
+    @property
     def uses_graph(self) -> bool:
         """Whether a launch has been captured as a CUDA graph."""
         return any(self._graphs.values())

@@ -3,17 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import ModelProto
 
 from trtforge.batching import Input, Output, join, split
-from trtforge.graph.walk import downstream
 from trtforge.samples import Infer
 from trtforge.tensors import Array, Arrays, is_float, relative_error
 
 # fp32 sums taken in another order differ by far less, and mixed samples by far more.
 SAME = 1e-3
 SAME_INTEGERS = 0.99
-DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 
 class MixedSamples(Exception):
@@ -30,12 +27,6 @@ def alike(actual: Array, expected: Array, tolerance: float = SAME) -> bool:
     if actual.shape != expected.shape:
         return False
     return not expected.size or np.mean(actual == expected) >= SAME_INTEGERS
-
-
-def data_dependent(model: ModelProto) -> set[str]:
-    """The tensors whose shape may depend on the values of the inputs."""
-    sources = [n.output[0] for n in model.graph.node if n.op_type in DATA_DEPENDENT]
-    return downstream(model.graph, sources)
 
 
 def find_outputs(
@@ -64,17 +55,21 @@ def find_outputs(
     for name, array in batches[5].items():
         squeezed = alone[0][name].ndim == array.ndim - 1
         fitting = (port for port in _options(array, 5, squeezed) if explains(name, port))
-        if port := next(fitting, None):
-            found[name] = port
-        elif name in ragged:
+        if name in ragged:  # Equal lengths in these samples would be chance.
             found[name] = Output(batch_axis=None, per_batch=True)
+        elif port := next(fitting, None):
+            found[name] = port
         else:
             raise MixedSamples(name)
     return found
 
 
 def find_outputs_at(
-    infer: Infer, inputs: Mapping[str, Input], samples: Sequence[Arrays], batch: int
+    infer: Infer,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    batch: int,
+    ragged: set[str],
 ) -> dict[str, Output]:
     """For a graph that runs at one batch size: compare a batch with batches of copies."""
     rows = [samples[index % len(samples)] for index in range(batch)]
@@ -91,9 +86,12 @@ def find_outputs_at(
     found = {}
     for name, array in mixed.items():
         fitting = (port for port in _options(array, batch) if explains(name, port))
-        if not (port := next(fitting, None)):
+        if name in ragged:
+            found[name] = Output(batch_axis=None, per_batch=True)
+        elif port := next(fitting, None):
+            found[name] = port
+        else:
             raise MixedSamples(name)
-        found[name] = port
     return found
 
 

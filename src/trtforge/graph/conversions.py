@@ -1,12 +1,18 @@
 """Edits that change no value, for graphs that are valid but that some tool would trip on."""
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, defs, helper
 
 from trtforge.graph import edit
-from trtforge.graph.walk import attribute, consumers, is_standard, nodes, reads, subgraphs
+from trtforge.graph.expansions.builder import FUSED
+from trtforge.graph.walk import attribute, consumers, is_standard, nodes, opset, reads, subgraphs
 from trtforge.graph.widen import FLOAT, cast
 
 LAYOUT = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+STRAYS = {"LayerNormalization", "SimplifiedLayerNormalization"}
+# Those of ONNX Runtime's own operators whose results are not of their first input's type.
+MAKE_FLOATS = {"DequantizeLinear", "EmbedLayerNormalization", "MatMulIntegerToFloat", "QAttention"}
+RESULT_TYPES: dict[tuple[str, int], int] = {("EmbedLayerNormalization", 1): TensorProto.INT32}
+ZERO_POINT_OF_RESULT = {"QGemm": 8, "QLinearConcat": 1, "QuantizeLinear": 2}
 
 
 def name_outputs_apart(model: ModelProto) -> list[str]:
@@ -80,12 +86,28 @@ def give_subgraphs_their_weights(model: ModelProto) -> None:
 
 def type_custom_results(model: ModelProto, recorded: dict[str, int]) -> None:
     """Type inference stops at an unknown operator. Unless recorded, it has its input's type."""
-    for node in model.graph.node:
-        if not is_standard(node):
-            types = edit.element_types(model)
-            usual = types.get(next(iter(node.input), ""), FLOAT)
-            model.graph.value_info.extend(
-                helper.make_tensor_value_info(name, recorded.get(name) or usual, None)
-                for name in node.output
-                if name and not types.get(name)
-            )
+    types: dict[str, int] = {}
+    for node in (node for node in model.graph.node if not is_standard(node)):
+        first = next(iter(node.input), "")
+        types = types if types.get(first) else edit.element_types(model)
+        usual = FLOAT if node.op_type in MAKE_FLOATS else types.get(first) or FLOAT
+        for number, name in enumerate(node.output):
+            if name and not types.get(name):
+                guess = RESULT_TYPES.get((node.op_type, number), usual)
+                if node.op_type in ZERO_POINT_OF_RESULT:
+                    zero = [*node.input, *[""] * 9][ZERO_POINT_OF_RESULT[node.op_type]]
+                    guess = types.get(zero, FLOAT)
+                types[name] = recorded.get(name) or guess
+                model.graph.value_info.append(
+                    helper.make_tensor_value_info(name, types[name], None)
+                )
+
+
+def rehouse_fused_operators(model: ModelProto) -> None:
+    """ONNX Runtime puts a few of its own among ONNX's, where other tools then trip on them."""
+    version = opset(model)
+    for node in nodes(model.graph):
+        if not node.domain and node.op_type in STRAYS and not defs.has(node.op_type, version):
+            node.domain = FUSED
+            if all(each.domain != FUSED for each in model.opset_import):
+                model.opset_import.add(domain=FUSED, version=1)

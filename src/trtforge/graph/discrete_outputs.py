@@ -1,6 +1,6 @@
 """The float tensors behind integer and boolean outputs. They show when a mismatch is a tie."""
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from trtforge.graph import edit
 from trtforge.graph.origin import Origin
@@ -25,6 +25,13 @@ def find_origins(model: ModelProto) -> dict[str, Origin]:
             name = made_by[name].input[0]
         return name
 
+    def is_in_rounds(node: NodeProto) -> bool:
+        """One long TopK, as it is written out for TensorRT."""
+        first, *later = (made_by.get(name) for name in node.input)
+        hidden = [each and made_by.get(each.input[0]) for each in later]
+        kinds = [each and each.op_type for each in (first, *later, *hidden)]
+        return kinds == ["TopK"] * len(node.input) + ["ScatterElements"] * len(later)
+
     def origin(name: str) -> Origin:
         node = made_by.get(name)
         if node is None or name not in inexact:
@@ -37,6 +44,8 @@ def find_origins(model: ModelProto) -> dict[str, Origin]:
             return Origin(kind="rounded", tensors=[source])
         if node.op_type in TRANSPARENT or node.op_type == "Not":
             return origin(before_casts(source))
+        if node.op_type == "Concat" and is_in_rounds(node):
+            return origin(source)
         if source in floats and node.op_type in ("ArgMax", "ArgMin", "TopK"):
             axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0)
             return Origin(kind="index", tensors=[source], axis=axis)

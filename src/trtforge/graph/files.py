@@ -78,6 +78,13 @@ def skeleton(model: ModelProto) -> tuple[ModelProto, dict[str, TensorProto]]:
     return bare, large
 
 
+def mark_as_external(bare: ModelProto, large: dict[str, TensorProto]) -> None:
+    """Give a skeleton's stubs a file name, without which onnx_ir does not read them."""
+    for stub in bare.graph.initializer:
+        if stub.name in large:
+            stub.external_data.add(key="location", value=WEIGHTS)
+
+
 def with_weights(bare: ModelProto, large: dict[str, TensorProto]) -> ModelProto:
     """Put the weights that `skeleton` took out back in."""
     for stub in bare.graph.initializer:

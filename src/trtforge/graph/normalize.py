@@ -2,12 +2,15 @@
 
 import onnx
 import onnx_ir
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 from onnx_ir.passes import common as passes
 
-from trtforge.errors import TrtforgeError, UnsupportedError, explained
+from trtforge.errors import UnsupportedError, explained, listed
 from trtforge.graph import conversions, edit, files
-from trtforge.graph.walk import describe, nodes, opset
+from trtforge.graph.expansions.apply import expanded
+from trtforge.graph.expansions.builder import EXACT, TO_FLOATS
+from trtforge.graph.expansions.quantized import goes_back_to_floats
+from trtforge.graph.walk import nodes, opset
 from trtforge.graph.widen import HALVES, float_types, restore_interface, widened
 
 MIN_OPSET = 19  # The first with fp8, and with 16-bit quantisation scales.
@@ -19,14 +22,7 @@ RANDOM = {
 
 def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
     """A copy that computes in fp32 at a recent opset with every node named, and what changed."""
-    notes = []
-    with explained("the graph is not valid ONNX.", "Export the model again."):
-        plain = tidied(model)
-    if not opset(plain):  # Every node is of another domain, as in a scikit-learn export.
-        plain.opset_import.add(domain="", version=MIN_OPSET)
-    if opset(plain) < MIN_OPSET:
-        notes.append(f"Converted from opset {opset(plain)} to {MIN_OPSET}.")
-        plain = tidied(with_opset(plain, MIN_OPSET))
+    plain, notes = at_a_recent_opset(model)
     if found := float_types(plain):
         wide = widened(plain)
         conversions.skip_idle_casts(wide)
@@ -37,17 +33,36 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
         if found.intersection(HALVES):
             notes.append("The source holds 16-bit values: fp32 widens them and adds no accuracy.")
     notes += conversions.cast_pixels_first(plain)
+    if goes_back_to_floats(model):
+        plain = expanded(plain, TO_FLOATS, tidied)[0]
+        notes.append(
+            "The source is quantised in a form that TensorRT does not take, so it went back to "
+            "floats. That float graph is the reference."
+        )
+    plain, done = expanded(plain, EXACT, tidied)
+    if done:
+        notes.append(f"Written out in operators that TensorRT has: {listed(sorted(done), 30)}.")
     conversions.spell_out_defaults(plain)
     conversions.give_subgraphs_their_weights(plain)
     return plain, notes
 
 
+def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
+    """A tidy copy, converted if it is older than `MIN_OPSET`, and a note if so."""
+    with explained("the graph is not valid ONNX.", "Export the model again."):
+        plain = tidied(model)
+    if not opset(plain):  # Every node is of another domain, as in a scikit-learn export.
+        plain.opset_import.add(domain="", version=MIN_OPSET)
+    conversions.rehouse_fused_operators(plain)
+    if (old := opset(plain)) >= MIN_OPSET:
+        return plain, []
+    return tidied(with_opset(plain, MIN_OPSET)), [f"Converted from opset {old} to {MIN_OPSET}."]
+
+
 def tidied(model: ModelProto) -> ModelProto:
     """Sorted, inlined and uniquely named, with constants as weights and nothing unused."""
     bare, large = files.skeleton(model)
-    for stub in bare.graph.initializer:
-        if stub.name in large:
-            stub.external_data.add(key="location", value=files.WEIGHTS)
+    files.mark_as_external(bare, large)
     edit.forget_shapes(bare)
     tree = onnx_ir.from_proto(bare)
     for step in (
@@ -88,15 +103,12 @@ def at_least_opset(model: ModelProto, version: int) -> ModelProto:
     return newer
 
 
-def refuse_randomness(model: ModelProto) -> None:
-    """Stop at the first node that draws random numbers."""
+def random_nodes(model: ModelProto) -> list[NodeProto]:
+    """The nodes that draw random numbers."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in nodes(model.graph):
-        training = node.op_type == "Dropout" and constants.get(([*node.input, "", ""])[2])
-        if node.op_type in RANDOM or (training and onnx.numpy_helper.to_array(training).any()):
-            raise TrtforgeError(
-                f"node {describe(node)} draws random numbers.",
-                "TensorRT and ONNX Runtime cannot draw the same ones, so no engine could be "
-                "validated.",
-                "Export the model in evaluation mode, or pass the noise in as an input.",
-            )
+
+    def is_training(node: NodeProto) -> bool:
+        flag = constants.get([*node.input, "", "", ""][2])
+        return bool(node.op_type == "Dropout" and flag and onnx.numpy_helper.to_array(flag).any())
+
+    return [node for node in nodes(model.graph) if node.op_type in RANDOM or is_training(node)]

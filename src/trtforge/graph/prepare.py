@@ -1,7 +1,8 @@
 """Fit a normalised graph to its data: open the batch axis, and prove that nothing changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from onnx import ModelProto, numpy_helper
@@ -9,14 +10,16 @@ from onnx import ModelProto, numpy_helper
 from trtforge.batching import Input, Interface, Output, chunks, join
 from trtforge.errors import GraphError, RunError, TrtforgeError, listed
 from trtforge.graph import edit
+from trtforge.graph.baked import following_the_batch
 from trtforge.graph.batch_axes import (
     MixedSamples,
     alike,
-    data_dependent,
     find_outputs,
     find_outputs_at,
 )
-from trtforge.graph.normalize import normalized
+from trtforge.graph.expansions.quantized import goes_back_to_floats
+from trtforge.graph.normalize import normalized, tidied
+from trtforge.graph.ragged import trace_flow
 from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, declared_inputs
 from trtforge.graph.widen import HALVES, float_types, widened
@@ -41,8 +44,9 @@ def prepare(
     samples: Sequence[Arrays],
     shape_inputs: Sequence[str] = (),
     libraries: Sequence[str] = (),
+    split: Callable[[ModelProto, Interface], list[str]] = lambda model, interface: [],
 ) -> Prepared:
-    """The graph that engines are made from. `shape_inputs` become constants."""
+    """The graph that engines are made from. `split` may change it, and returns notes."""
     model, notes = normalized(source)
     frozen = _freeze(model, shape_inputs, inputs, samples)
     if frozen:
@@ -53,8 +57,13 @@ def prepare(
     }
     native = native_batch(source, inputs)
     interface = Interface(inputs=ports, outputs={}, frozen=frozen)
+    interface.was_quantized = goes_back_to_floats(source)
     model = _open_batch(model, interface, samples, native, libraries, notes)
-    notes += _prove(source, model, inputs, samples, native or 1, libraries)
+    notes += split(model, interface)
+    if not interface.was_quantized:  # The reference stage measures how far that moved it.
+        # No other check shows that a batch's ragged outputs are those of the source.
+        sizes = [native or 1] if interface.separable or interface.only_batch else [1, 2]
+        notes += _prove(source, model, inputs, samples, sizes, libraries)
     return Prepared(model, interface, notes)
 
 
@@ -70,19 +79,15 @@ def native_batch(model: ModelProto, inputs: Mapping[str, Input]) -> int | None:
 def _freeze(
     model: ModelProto, names: Sequence[str], inputs: Mapping[str, Input], samples: Sequence[Arrays]
 ) -> dict[str, object]:
-    frozen = {}
-    for name in names:
-        array = samples[0][name]
-        varies = any(not np.array_equal(sample[name], array) for sample in samples)
-        if varies or inputs[name].batch_axis is not None:
-            raise TrtforgeError(
-                f'the value of input "{name}" sets the shape of a tensor, and the data gives one '
-                "per sample.",
-                "An engine is built for one such value. Store it once in the data.",
-            )
-        edit.freeze(model.graph, {name: array})
-        frozen[name] = array.tolist()
-    return frozen
+    """One that the data gives for each sample stays an input, and the host then applies it."""
+    fixed = {
+        name: samples[0][name]
+        for name in names
+        if inputs[name].batch_axis is None
+        if all(np.array_equal(sample[name], samples[0][name]) for sample in samples)
+    }
+    edit.freeze(model.graph, fixed)
+    return {name: array.tolist() for name, array in fixed.items()}
 
 
 def _open_batch(
@@ -96,16 +101,20 @@ def _open_batch(
     """Fill in the interface's outputs, and return the graph that takes the most batch sizes."""
     inputs = interface.inputs
     _declare(model, inputs, "batch")
-    if not _batches(inputs, samples):
+    ragged = trace_flow(model).ragged.intersection(value.name for value in model.graph.output)
+    if native and ragged:
+        problem = (
+            f"Its batch size is fixed, and the data decides the size of {listed(sorted(ragged))}."
+        )
+    elif not _batches(inputs, samples):
         problem = "Its inputs have no batch axis, or one without it differs between samples."
     else:
         problem = ""
-        for candidate in (model, _with_open_reshapes(model, native or 1)):
-            if candidate is None:
-                continue
+        candidates = _candidates(model, inputs, samples, native or 1, libraries)
+        for candidate, changes in islice(candidates, 1 if ragged else None):
             try:
                 infer = Session(widened(candidate), libraries)
-                outputs = find_outputs(infer, inputs, samples, data_dependent(candidate))
+                outputs = find_outputs(infer, inputs, samples, ragged)
             except MixedSamples as mixed:
                 problem = problem or _mixing(mixed)
                 if not native:  # It runs batches as exported, and a repair would change them.
@@ -115,8 +124,7 @@ def _open_batch(
             else:
                 if native:
                     notes.append(f"The batch size was fixed at {native}, and is now dynamic.")
-                if candidate is not model:
-                    notes.append("Reshape nodes that had a batch size written in now follow it.")
+                notes += changes
                 interface.outputs = outputs
                 return candidate
     batch = native or 1
@@ -124,6 +132,29 @@ def _open_batch(
     interface.only_batch, interface.only_batch_reason = batch, problem
     interface.outputs = outputs_at(model, inputs, samples, batch, libraries)
     return model
+
+
+def _candidates(
+    model: ModelProto,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    batch: int,
+    libraries: Sequence[str],
+) -> Iterator[tuple[ModelProto, list[str]]]:
+    """The graph as it is, then with more and more of its constants following the batch."""
+    yield model, []
+    starts = [(model, list[str]())]
+    if opened := _with_open_reshapes(model, batch):
+        starts.insert(
+            0, (opened, ["Reshape nodes that had a batch size written in now follow it."])
+        )
+        yield starts[0]
+    for start, notes in starts:
+        if found := following_the_batch(start, inputs, samples, batch, libraries):
+            note = (
+                f"Constants that had a batch size written in now follow it, at {listed(found[1])}."
+            )
+            yield tidied(found[0]), [*notes, note]
 
 
 def outputs_at(
@@ -137,7 +168,8 @@ def outputs_at(
     if batch == 1:
         return {output.name: Output(batch_axis=None) for output in model.graph.output}
     try:
-        return find_outputs_at(Session(widened(model), libraries), inputs, samples, batch)
+        infer = Session(widened(model), libraries)
+        return find_outputs_at(infer, inputs, samples, batch, trace_flow(model).ragged)
     except MixedSamples as mixed:
         raise TrtforgeError(
             f"the model has a fixed batch size of {batch}. {_mixing(mixed)}",
@@ -196,9 +228,10 @@ def _prove(
     model: ModelProto,
     inputs: Mapping[str, Input],
     samples: Sequence[Arrays],
-    batch: int,
+    sizes: Sequence[int],
     libraries: Sequence[str],
 ) -> list[str]:
+    batch = sizes[0]
     try:
         before = Session(source, libraries)
         before(join(inputs, samples[:batch], batch))
@@ -207,8 +240,7 @@ def _prove(
         return ["ONNX Runtime runs only the converted graph, so that is the reference."]
     after = Session(widened(model), libraries)
     tolerance = SAME_AS_HALF if float_types(source).intersection(HALVES) else SAME_AS_FULL
-    for chunk in chunks(samples[:PROOF_SAMPLES], batch):
-        feed = join(inputs, chunk, batch)
+    for feed in (join(inputs, c, n) for n in sizes for c in chunks(samples[:PROOF_SAMPLES], n)):
         expected, actual = before(feed), after(feed)
         for name in expected:
             if not alike(actual[name], expected[name], tolerance):

@@ -15,6 +15,8 @@ class CheckInfo(Document):
     FILE: ClassVar[str] = "check.json"
 
     shape_inputs: list[str]
+    refused: bool = False
+    """TensorRT does not take the graph whole."""
 
 
 class PreparedInfo(Document):

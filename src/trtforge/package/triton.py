@@ -1,7 +1,7 @@
 """A bundle as one model of a Triton repository.
 
-Triton's TensorRT backend loads only classic TensorRT's engines. Those of TensorRT-RTX go through
-its Python backend, and `trtforge.Engine`.
+Triton's TensorRT backend loads only classic TensorRT's engines. Those of TensorRT-RTX, and any
+model that is more than one engine, go through its Python backend, and `trtforge.Engine`.
 """
 
 import shutil
@@ -40,7 +40,7 @@ def config(manifest: Manifest, name: str) -> str:
     interface, (least, most) = manifest.interface, manifest.batch_range
     classic = _is_classic(manifest)
     outputs = interface.outputs.values()
-    axes = [port.batch_axis for port in interface.inputs.values()]
+    axes = [port.batch_axis for port in interface.given.values()]
     axes += [port.batch_axis for port in outputs]
     # Triton joins requests along axis 0, a row for each sample, up to the largest batch size.
     joinable = set(axes) == {0} and all(port.rows == 1 for port in outputs)
@@ -66,7 +66,7 @@ def config(manifest: Manifest, name: str) -> str:
 
 
 def _ports(manifest: Manifest) -> Iterator[tuple[str, str, Tensor]]:
-    for name, port in manifest.interface.inputs.items():
+    for name, port in manifest.interface.given.items():
         low, _, high = manifest.shapes[name]
         shape = tuple(a if a == b else -1 for a, b in zip(low, high, strict=True))
         yield "input", name, Tensor(dtype=port.dtype, shape=shape)
@@ -79,7 +79,7 @@ def _ports(manifest: Manifest) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def _is_classic(manifest: Manifest) -> bool:
-    return manifest.settings.target.runtime.name == "tensorrt"
+    return manifest.settings.target.runtime.name == "tensorrt" and manifest.interface.is_one_engine
 
 
 def _quoted(text: str) -> str:

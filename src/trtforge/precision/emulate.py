@@ -10,11 +10,11 @@ import numpy as np
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
 from trtforge.graph import edit
+from trtforge.graph.multiply_adds import TENSOR_CORE_OPS
 from trtforge.graph.session import Session
 from trtforge.graph.walk import graphs, nodes, reads
 from trtforge.graph.widen import FLOAT, widened
 
-TENSOR_CORE_OPS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 WEIGHT_OPS = {"Cast", "DequantizeLinear", "QuantizeLinear", "Transpose"}
 
 

@@ -1,11 +1,12 @@
 """The nodes that must stay in fp32 when the rest of a graph goes to 16 bits."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from trtforge.graph import edit
+from trtforge.graph.multiply_adds import MULTIPLIERS
 from trtforge.graph.walk import (
     SHAPE_READERS,
     activations,
@@ -26,6 +27,8 @@ GUARDS = {"Add", "Clip", "Max"}
 WIDEST_ANGLE = 8 * math.pi
 ARITHMETIC = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
 INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+SAMPLERS = {"GridSample", "RoiAlign"}
+MOST_AXES = 4  # A product over so few values turns or projects points.
 
 
 def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> list[str]:
@@ -68,3 +71,34 @@ def never_lowered(model: ModelProto) -> list[str]:
         or not is_standard(node)
         or subgraphs(node)
     ]
+
+
+def coordinates(model: ModelProto, handoffs: Collection[str]) -> list[str]:
+    """The nodes that sample at coordinates, and those between the last product and any place.
+
+    A place is a coordinate, a float that becomes an index, or what the host selects by. In fp16
+    the steps between numbers past 2,048, or near 1 in a frame that wide, are whole pixels.
+    """
+    graph, known, made_by = model.graph, edit.inferred(model), producers(model.graph)
+    types = {name: value.type.tensor_type.elem_type for name, value in known.items()}
+    samplers = [node for node in graph.node if node.op_type in SAMPLERS]
+    kept, pending = {node.name for node in samplers}, [*handoffs, *(n.input[1] for n in samplers)]
+    for node in graph.node:
+        if node.op_type == "Cast" and types.get(node.output[0]) in INTEGERS:
+            pending += node.input
+
+    def is_transform(node: NodeProto) -> bool:
+        dims = [*known[node.input[0]].type.tensor_type.shape.dim] if node.input[0] in known else []
+        return node.op_type == "MatMul" and bool(dims) and 0 < dims[-1].dim_value <= MOST_AXES
+
+    while pending:
+        name = pending.pop()
+        node = made_by.get(name) if types.get(name) == TensorProto.FLOAT else None
+        if (
+            node
+            and node.name not in kept
+            and (node.op_type not in MULTIPLIERS or is_transform(node))
+        ):
+            kept.add(node.name)
+            pending += node.input
+    return [node.name for node in graph.node if node.name in kept]

@@ -14,9 +14,12 @@ from trtforge.config.recipe import Calibration
 from trtforge.datasets.description import CalibrationInfo
 from trtforge.errors import TrtforgeError, UnsupportedError, listed, nearest
 from trtforge.graph import edit, files
+from trtforge.graph.multiply_adds import count_multiply_adds
 from trtforge.graph.normalize import tidied
+from trtforge.graph.parts import host_nodes
 from trtforge.graph.records import PreparedInfo
 from trtforge.precision import hazards, modelopt
+from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.precision.masks import FILL, with_small_fills
 from trtforge.precision.quantizers import (
@@ -30,7 +33,7 @@ from trtforge.precision.quantizers import (
 from trtforge.precision.ranges import peaks
 from trtforge.precision.records import Shares, Support
 from trtforge.precision.settings import LowerSettings
-from trtforge.precision.shares import count_multiply_adds, measure_shares
+from trtforge.precision.shares import measure_shares
 from trtforge.precision.sixteen_bit import to_half
 from trtforge.precisions import FULL_WIDTH, QUANTIZED, allows_tf32
 from trtforge.samples import SampleSet
@@ -39,6 +42,7 @@ from trtforge.tensors import Arrays
 # ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
 CALIBRATION_BATCH = 2
 FEW_FEEDS = 4
+MOST_FOR_MODELOPT = 600  # Nodes.
 FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
 
 
@@ -72,6 +76,7 @@ class Lowering:
         self.batch = interface.only_batch or CALIBRATION_BATCH
         self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
         self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
+        self.on_host = host_nodes(source, interface)
 
     def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
         """Lower all but the nodes that the settings and the arguments keep."""
@@ -89,7 +94,7 @@ class Lowering:
             model, notes = self.source, []
         else:
             model, notes = self._below_32_bits(keep_fp32, keep_16bit)
-        shares = measure_shares(model, self.costs, self.tf32)
+        shares = measure_shares(model, self.costs, self.tf32, self.on_host)
         if self.precision != "fp32" and not shares.has(self.precision):
             raise UnsupportedError(
                 f"Nothing in the model would be {self.precision}, so no engine gets that name.",
@@ -153,9 +158,7 @@ class Lowering:
                 f"{self.precision} needs calibration, and random data gives wrong scales.",
                 "Give real `data`, or set `calibration_data: sample:random` to measure speed only.",
             )
-        model = tidied(
-            modelopt.to_eight_bits(source, self.precision, self.settings.calibration, self.feeds)
-        )
+        model = tidied(self._with_pairs(source))
         # ModelOpt spares attention only where it is written in one of the ways that it knows.
         spared = products_of_activations(model)
         unquantize(model, lambda node, _: node.name in spared)
@@ -188,6 +191,18 @@ class Lowering:
         ]
         return model, notes
 
+    def _with_pairs(self, source: ModelProto) -> ModelProto:
+        method = self.settings.calibration
+        is_large = method == "max" and len(source.graph.node) > MOST_FOR_MODELOPT
+        if is_large and quantized_nodes(
+            model := with_eight_bits(source, self.precision, self.peaks)
+        ):
+            return model
+        model = modelopt.to_eight_bits(source, self.precision, method, self.feeds)
+        if self.interface.was_quantized and not quantized_nodes(model):
+            return with_eight_bits(source, self.precision, self.peaks, narrowest=1)
+        return model
+
     def _below_32_bits(
         self, keep_fp32: set[str], keep_16bit: set[str]
     ) -> tuple[ModelProto, list[str]]:
@@ -197,11 +212,12 @@ class Lowering:
             notes.append(
                 f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
             )
-        if self.out_of_range:
-            notes.append(
-                f"Kept in fp32, as {self.half} cannot hold them: {listed(self.out_of_range)}."
-            )
-        full = {*keep_fp32, *self.out_of_range}
+        if too_wide := [name for name in self.out_of_range if name not in self.on_host]:
+            notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
+        if places := hazards.coordinates(model, self.interface.handoffs):
+            shown = listed(name for name in places if name not in self.on_host)
+            notes += [f"Kept in fp32, as they compute places: {shown}."] * (shown != "none")
+        full = {*keep_fp32, *self.out_of_range, *places, *self.on_host}
         if self.precision in QUANTIZED:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)

@@ -80,12 +80,13 @@ class _Converter:
             outputs = [0]
         self.nodes.append(node)
         for index in outputs:
-            self.made_in_half.add(name := node.output[index])
-            if name in self.named:
-                node.output[index] = f"{name}/as_{self.precision}"
+            if (name := node.output[index]) in self.named:
+                # Its readers cast it again, since they may be in another part of the model.
+                node.output[index] = f"{name}/made_in_{self.precision}"
                 self.nodes.append(cast(node.output[index], name, FLOAT))
-                self.copies[name, FLOAT] = name
-            self.copies[name, self.half] = node.output[index]
+            else:
+                self.made_in_half.add(name)
+                self.copies[name, self.half] = name
 
     def _lowerable(self, node: NodeProto) -> tuple[list[int], list[int]]:
         """Which of a node's inputs go to 16 bits, and which of its outputs then do."""

@@ -28,9 +28,10 @@ def charts(results: Results, model: str) -> list[Chart]:
     if not timed:
         return [*([_errors(judged)] if judged else []), _baseline(results, model)]
     both = [row for row in timed if row.accuracy]
+    timing = f"{_clock(rows)[0].upper()}{_clock(rows)[1:]} by batch size"
     return [
         *([_tradeoff(both)] if both else []),
-        _by_batch("GPU time by batch size", "ms per batch", rows, lambda r: _median(r) or None),
+        _by_batch(timing, "ms per batch", rows, lambda r: _median(r) or None),
         _by_batch(
             "Throughput by batch size", "samples per second", rows, lambda r: r.samples_per_second
         ),
@@ -111,7 +112,9 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
             hovertemplate="%{customdata}<br>%{x:.3g} ms",
         )
     times = {"title": "ms per batch", **_log_ticks(list(map(_median, rows)))}
-    return _finish(f"Error against GPU time, by batch size ({KEY})", figure, times, axis.layout)
+    return _finish(
+        f"Error against {_clock(rows)}, by batch size ({KEY})", figure, times, axis.layout
+    )
 
 
 def _by_batch(
@@ -150,7 +153,7 @@ def _spread(rows: Sequence[Row]) -> Chart:
                 for part, key in parts.items()
             },
         )
-    title = "Spread of GPU times (minimum, quartiles, p99)"
+    title = f"Spread of {_clock(rows)}s (minimum, quartiles, p99)"
     return _finish(
         title, figure, _batch_axis([row.batch for row in rows]), {"title": "% from the median"}
     )
@@ -227,6 +230,10 @@ def _by_precision(rows: Sequence[Row]) -> dict[str, list[Row]]:
         p: [r for r in ordered if r.precision == p]
         for p in dict.fromkeys(r.precision for r in rows)
     }
+
+
+def _clock(rows: Sequence[Row]) -> str:
+    return "whole time" if rows[0].parts else "GPU time"
 
 
 def _median(row: Row) -> float:

@@ -1,7 +1,7 @@
 """The stored results of each cell to one table, with a recommendation per batch size."""
 
 from collections.abc import Callable, Sequence
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from trtforge.engine.manifest import ENGINE
 from trtforge.errors import TrtforgeError
 from trtforge.precisions import PRECISIONS
 from trtforge.report.gate import over_budget
-from trtforge.report.results import Baseline, ModelSummary, Results, Row, Serving
+from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
 from trtforge.report.text import REFUSED
 from trtforge.validate.verdict import Validation
@@ -132,6 +132,10 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         samples_per_second=timing.samples_per_second,
         streams=timing.streams,
         conditions=timing.conditions,
+        parts=[
+            PartSummary(**part.model_dump(), ms=ms)
+            for part, ms in zip_longest(manifest.interface.parts, timing.parts_ms)
+        ],
         recipe=manifest.recipe,
         trials=validation.trials,
         gpu=timing.gpu or validation.gpu,

@@ -1,8 +1,9 @@
 """The format of `results.json`."""
 
+import math
 from typing import ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 from trtforge.benchmark.statistics import Conditions, Latency, Layer, Throughput
 from trtforge.config.data import Task
@@ -12,6 +13,15 @@ from trtforge.engine.settings import Machine
 from trtforge.search.record import Trial
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy
+
+
+class PartSummary(BaseModel):
+    runs_on: Literal["engine", "host"]
+    multiply_adds: float
+    """Its share of the model's."""
+    because_of: list[str] = []
+    ms: float | None = None
+    """An engine's GPU time, or a host part's time on the host's clock."""
 
 
 class Row(BaseModel):
@@ -43,11 +53,35 @@ class Row(BaseModel):
     weight_share: dict[str, float] = {}
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
+    parts: list[PartSummary] = []
+    """For a split model, whose `latency_ms` is then that of the whole, transfers included."""
     recipe: Recipe | None = None
     trials: list[Trial] = []
     layers: list[Layer] = Field(default=[], exclude=True)
     """For the page only."""
     notes: list[str] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def headline(self) -> str:
+        """The precision, and what the engine is where that name alone would mislead."""
+        named = self.recipe.precision if self.recipe else self.precision
+        remarks = [named] if self.recipe else []
+        for what, shares in (
+            ("multiply-adds", self.multiply_add_share),
+            ("weights", self.weight_share),
+        ):
+            most = max(shares, key=shares.__getitem__, default=named)
+            if most != named and (named, most) != ("tf32", "fp32"):
+                place = "on the host" if most == "host" else f"in {most}"
+                remarks.append(f"{math.floor(100 * shares[most])}% of {what} {place}")
+        remarks += ["with a part on the host"] * bool(self.parts)
+        return f"{self.precision} ({', '.join(remarks)})" if remarks else self.precision
+
+    @property
+    def engine_ms(self) -> float | None:
+        """For a split model, the GPU time of its engines alone."""
+        return sum(part.ms or 0 for part in self.parts if part.runs_on == "engine") or None
 
     @property
     def verdict(self) -> str:

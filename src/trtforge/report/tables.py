@@ -13,7 +13,8 @@ from trtforge.validate.wording import percent
 
 HEADINGS = (
     "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
-    "Metric", "GPU ms", "End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights",
+    "Metric", "GPU ms", "Whole ms", "Engine ms", "End-to-end ms", "Samples/s", "MiB",
+    "Multiply-adds", "Weights",
 )  # fmt: skip
 
 
@@ -120,7 +121,8 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
             accuracy.top1.actual if accuracy.top1 else None, lambda v: percent(v / 100) + change
         ),
         "Metric": figure(accuracy.metric, "{:.4g}".format),
-        "GPU ms": _median(row.latency_ms),
+        "Whole ms" if row.parts else "GPU ms": _median(row.latency_ms),
+        "Engine ms": figure(row.engine_ms, ms),
         "End-to-end ms": _median(row.end_to_end_ms),
         "Samples/s": figure(row.samples_per_second),
         "MiB": figure(row.engine_bytes and row.engine_bytes / 2**20),

@@ -50,7 +50,7 @@ def serving(results: Results, model: str) -> str:
 def recommendation(rows: list[Row]) -> str:
     """Which engine to ship at one batch size, what it gains and what it costs."""
     best = next((row for row in rows if row.recommended), None)
-    return f"{best.precision}. {gain(best, rows)} {cost(best)}" if best else "no engine to ship."
+    return f"{best.headline}. {gain(best, rows)} {cost(best)}" if best else "no engine to ship."
 
 
 def gain(best: Row, rows: list[Row]) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 from onnx import ModelProto
 
 from trtforge.engine import cuda
-from trtforge.engine.build import Shapes, build, shapes_for
+from trtforge.engine.build import build
 from trtforge.engine.lock import gpu_lock
 from trtforge.engine.plan import Plan
+from trtforge.engine.profiles import Shapes, shapes_for
 from trtforge.engine.runner import Runner
 from trtforge.engine.settings import BuildSettings
 from trtforge.graph import files

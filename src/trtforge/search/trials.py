@@ -13,22 +13,25 @@ from trtforge.benchmark.gpu import time_in_turns, time_on_gpu
 from trtforge.config.recipe import Recipe, Rewrite
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
-from trtforge.engine.build import Shapes, build_safely
+from trtforge.engine.build_parts import build_model
+from trtforge.engine.engine import Loaded, open_model
 from trtforge.engine.gpu_work import on_gpu
 from trtforge.engine.lock import HANG_S, gpu_lock
-from trtforge.engine.plan import Plan
-from trtforge.engine.runner import Runner
-from trtforge.engine.settings import BuildSettings, Target
+from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.engine.profiles import shapes_for
+from trtforge.engine.settings import BuildSettings
 from trtforge.errors import GraphError, UnsupportedError
 from trtforge.graph import files
 from trtforge.isolation import CrashError, HangError, Isolated
 from trtforge.precision.emulate import emulator
 from trtforge.precisions import CALIBRATED
+from trtforge.samples import Infer
 from trtforge.search import repair
 from trtforge.search.recipes import GraphFromRecipe
 from trtforge.search.record import Trial
-from trtforge.stored import digest, sha256
+from trtforge.stored import digest
 from trtforge.tensors import Arrays
+from trtforge.validate.emulation import emulated_program
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.held_out import HeldOut
 from trtforge.validate.validator import Recording, Validator
@@ -44,7 +47,7 @@ class Workshop:
 
     graphs: GraphFromRecipe
     held_out: HeldOut
-    shapes: Shapes
+    batch_range: tuple[int, int]
     settings: BuildSettings
     timed: bool
     scratch: Path
@@ -67,25 +70,37 @@ class Workshop:
         trial.seconds = time.monotonic() - started
         return trial
 
-    def engine(self, recipe: Recipe) -> Path:
+    def folder(self, recipe: Recipe) -> Path:
         """Where a recipe's engine is kept for the final race."""
-        return self.scratch / f"{digest(str(recipe))}.engine"
+        return self.scratch / digest(str(recipe))
 
     def _measure(self, recipe: Recipe) -> tuple[Accuracy, float | None]:
         lowered, interface = self.graphs.make(recipe, self.held_out.for_scales)
         judges = self.held_out.unseen if recipe.precision in CALIBRATED else self.held_out.all
-        validator, engine = dataclasses.replace(judges, interface=interface), self.engine(recipe)
-        settings = self.settings.at_level(recipe.optimization_level)
+        validator, folder = dataclasses.replace(judges, interface=interface), self.folder(recipe)
+        libraries = self.graphs.plain.settings.onnxruntime_ops
+        manifest = Manifest(
+            model="trial",
+            precision=recipe.precision,
+            settings=self.settings.at_level(recipe.optimization_level),
+            interface=interface,
+            batch_range=self.batch_range,
+            shapes=shapes_for(interface, *self.batch_range),
+        )
+        folder.mkdir()
         with tempfile.TemporaryDirectory() as scratch:
-            build_safely(
-                files.save(lowered.model, Path(scratch)), self.shapes, settings, True, engine
-            )
+            build_model(files.save(lowered.model, Path(scratch)), manifest, folder)
+            manifest.seal(folder, libraries)
+            manifest.save(folder)
             if self.timed:
-                job = (_record_and_time, engine, settings.target, validator, Path(scratch))
-                recording, ms = on_gpu(settings.target, *job)
+                job = (_record_and_time, folder, validator, Path(scratch))
+                recording, ms = on_gpu(self.settings.target, *job)
                 return validator.judge_recording(recording), ms
-        session = emulator(lowered.model, True, self.graphs.plain.settings.onnxruntime_ops)
-        return validator.measure(lambda feed: session(interface.typed(feed))), None
+        if interface.parts:
+            infer: Infer = emulated_program(lowered.model, folder, manifest).run
+        else:
+            infer = emulator(lowered.model, True, libraries)
+        return validator.measure(lambda feed: infer(interface.typed(feed))), None
 
 
 class ParallelTrials:
@@ -124,10 +139,10 @@ class ParallelTrials:
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
         """Time the finalists in turns."""
         shop, target = self._workshop, self._workshop.settings.target
-        engines = list(map(shop.engine, recipes))
+        folders = list(map(shop.folder, recipes))
         feed = dataclasses.replace(shop.held_out.all, interface=shop.graphs.interface).first_feed()
         try:
-            return on_gpu(target, _race, engines, target, feed)
+            return on_gpu(target, _race, folders, feed)
         except SETBACKS:
             return None
 
@@ -153,28 +168,29 @@ class ParallelTrials:
             return None
 
 
-def _open(engine: Path, target: Target) -> Runner:
-    plugins = map(Path, target.plugins)
-    return Runner(Plan(engine.read_bytes(), target.runtime, True, plugins, sha256(engine)))
+def _open(folder: Path) -> Loaded:
+    manifest = Manifest.load(folder)
+    return open_model(folder, manifest, cache_name=manifest.sha256[ENGINE])
 
 
-def _record_and_time(
-    engine: Path, target: Target, validator: Validator, folder: Path
-) -> tuple[Recording, float]:
+def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple[Recording, float]:
+    """No recipe changes a split model's host parts, so its engines' times are what is compared."""
     with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S + len(validator.samples)):
-        runner = _open(engine, target)
-        recording = validator.record_engine(runner.run, folder)
-        runner.run(validator.first_feed())
+        loaded = _open(folder)
+        recording = validator.record_engine(loaded.run, scratch)
+        loaded.run(validator.first_feed())
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
-        trace = time_on_gpu([runner], SHORT)
-    runner.plan.keep_kernels()
-    return recording, statistics.median(trace.gpu_ms)
+        traces = [time_on_gpu([runner], SHORT) for runner in loaded.runners if runner.is_bound]
+    loaded.keep_kernels()
+    return recording, sum(statistics.median(trace.gpu_ms) for trace in traces)
 
 
-def _race(engines: Sequence[Path], target: Target, feed: Arrays) -> list[list[float]]:
+def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
     with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S):
-        runners = [_open(engine, target) for engine in engines]
-        for runner in runners:
-            runner.run(feed)
+        models = list(map(_open, folders))
+        for loaded in models:
+            loaded.run(feed)
+    groups = [[runner for runner in loaded.runners if runner.is_bound] for loaded in models]
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
-        return time_in_turns(runners)
+        times = iter(time_in_turns([runner for group in groups for runner in group]))
+    return [list(map(sum, zip(*(next(times) for _ in group), strict=True))) for group in groups]

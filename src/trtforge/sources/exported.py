@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from onnx import ModelProto
 
+from trtforge.batching import Noise
 from trtforge.config.data import ImagePreprocess, Task
 from trtforge.stored import Document
 
@@ -22,6 +23,8 @@ class ExportInfo(Document):
     """The kind of Hugging Face processor saved in the `processor` folder."""
     default_sizes: dict[str, int] = {}
     size_limits: dict[str, int] = {}
+    noise: dict[str, Noise] = {}
+    """The inputs that stand for random operators."""
     framework_error: float | None = None
     """The largest relative error between the graph and its framework."""
     notes: list[str] = []

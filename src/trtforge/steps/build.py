@@ -1,7 +1,6 @@
 """A lowered graph to an engine and its manifest."""
 
 import importlib
-import shutil
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,22 @@ from typing import Any
 from trtforge import cache
 from trtforge.config.fields import Settings
 from trtforge.engine import runtime
-from trtforge.engine.build import Built, build_safely, shapes_for
+from trtforge.engine.build import Built
+from trtforge.engine.build_parts import build_model
 from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.engine.profiles import shapes_for
 from trtforge.engine.settings import BuildSettings
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
 from trtforge.logs import log
 from trtforge.precision.records import CHOSEN, LoweredInfo, graph_folder
 from trtforge.precisions import allows_tf32
-from trtforge.stored import sha256
+from trtforge.stored import checksums
 
 
 class BuildStageSettings(Settings):
     engine: BuildSettings
+    onnxruntime_ops: list[str] = []
     fingerprint: str = ""
     searches: dict[int, Any] = {}
     """For a project with no search stage, that stage's settings at each batch size."""
@@ -59,42 +61,37 @@ def run(
         recipe=recipe,
         tf32=allows_tf32(info.precision),
         environment=runtime.environment_for(settings.target.runtime, allows_tf32(info.precision)),
-        input_sha256=_checksums(lowered),
+        input_sha256=checksums(lowered),
         versions={name: metadata.version(name) for name in ("trtforge", "polygraphy", "onnx")},
         unsupported=info.unsupported or interface.refusal(batch),
     )
     if not manifest.unsupported:
         try:
-            built = _build(manifest, lowered / files.MODEL, out / ENGINE, stage.fingerprint)
+            built = _build(manifest, lowered / files.MODEL, out, stage.fingerprint)
         except UnsupportedError as error:
             manifest.unsupported = str(error)
+            for file in (*out.glob("*.engine"), *out.glob("*.onnx")):
+                file.unlink()
         else:
             manifest.build_seconds, manifest.outputs = built.seconds, built.outputs
-            for plugin in map(Path, settings.target.plugins):
-                shutil.copyfile(plugin, out / plugin.name)
-            manifest.sha256 = _checksums(out)
-            manifest.engine_bytes = (out / ENGINE).stat().st_size
+            manifest.seal(out, stage.onnxruntime_ops)
     manifest.save(out)
     size = (manifest.engine_bytes or 0) / 2**20
     log.info(manifest.unsupported or f"Built {size:.1f} MiB in {manifest.build_seconds:.1f} s.")
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    return {file.name: sha256(file) for file in sorted(folder.iterdir()) if file.is_file()}
-
-
-def _build(manifest: Manifest, graph: Path, engine: Path, fingerprint: str) -> Built:
+def _build(manifest: Manifest, graph: Path, out: Path, fingerprint: str) -> Built:
     """A dynamic engine is built once, and the cells of its other batch sizes get its bytes."""
-    job = (graph, manifest.shapes, manifest.settings, manifest.tf32, engine)
-    if manifest.batch_range[0] == manifest.batch_range[1]:
-        return build_safely(*job)
+    if manifest.batch_range[0] == manifest.batch_range[1] or manifest.interface.parts:
+        return build_model(graph, manifest, out)
+    engine = out / ENGINE
     key = [manifest.model_dump(mode="json"), fingerprint]
     with cache.turn("dynamic engine", key):
         if stored := cache.read("dynamic engine", key):
             header, serialized = stored.split(b"\n", 1)
             engine.write_bytes(serialized)
             return Built.model_validate_json(header)
-        built = build_safely(*job)
+        built = build_model(graph, manifest, out)
         header = built.model_dump_json().encode()
         cache.write("dynamic engine", key, header + b"\n" + engine.read_bytes())
     return built

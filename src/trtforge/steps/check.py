@@ -1,40 +1,49 @@
-"""Stop, before any data is read, if TensorRT cannot import the model."""
+"""Stop, before any data is read, with every reason why the model cannot be built as it is asked."""
 
 import tempfile
 from pathlib import Path
 
-from trtforge import tensors
+from trtforge.config.fields import Settings
 from trtforge.engine.lock import HANG_S
-from trtforge.engine.network import shape_inputs
+from trtforge.engine.network import RefusedError, shape_inputs
 from trtforge.engine.settings import Target
 from trtforge.errors import TrtforgeError
 from trtforge.graph import files
+from trtforge.graph.blockers import Named, blockers
 from trtforge.graph.normalize import normalized
 from trtforge.graph.records import CheckInfo
-from trtforge.graph.walk import declared, declared_inputs
+from trtforge.graph.split import known_refusals
+from trtforge.graph.walk import declared_inputs
 from trtforge.isolation import isolated
 
 
-def run(target: Target, *, export: Path, out: Path) -> None:
-    """Parse the graph, and note the inputs whose values set a shape."""
+class CheckSettings(Settings):
+    target: Target
+    named: Named
+
+
+def run(settings: CheckSettings, *, export: Path, out: Path) -> None:
+    """Parse the graph. Note whether TensorRT takes it whole, and the inputs that set a shape."""
     model = normalized(files.load(export / files.MODEL))[0]
-    ports = declared_inputs(model)
-    for name, port in (ports | {v.name: declared(v) for v in model.graph.output}).items():
-        if not tensors.exists_in_tensorrt(port.dtype):
-            raise TrtforgeError(
-                f'"{name}" is {port.dtype}, and TensorRT has no such type.',
-                "Export the model with that input or output as int32, uint8 or a float.",
-            )
-    found = []
+    if found := list(blockers(model, settings.named)):
+        heading = f"{len(found)} things must change." if found[1:] else ""
+        raise TrtforgeError(heading, *(f"  {line}" if heading else line for line in found))
+    ports, info = declared_inputs(model), CheckInfo(shape_inputs=[])
+    info.refused = bool(known_refusals(model))
     # Where an input's rank is not declared, only the data can tell it, and the build checks.
-    if all(port.dims is not None for port in ports.values()):
+    if not info.refused and all(port.dims is not None for port in ports.values()):
         # With no names, no two open axes are taken to be equal.
         dims = {
             name: [dim if isinstance(dim, int) else None for dim in port.dims or ()]
             for name, port in ports.items()
         }
         with tempfile.TemporaryDirectory() as scratch:
-            file = files.save(model, Path(scratch))
+            job = files.save(model, Path(scratch)), settings.target, dims
             del model
-            found = isolated("TensorRT's parser", shape_inputs, file, target, dims, seconds=HANG_S)
-    CheckInfo(shape_inputs=found).save(out)
+            try:
+                info.shape_inputs = isolated(
+                    "TensorRT's parser", shape_inputs, *job, seconds=HANG_S
+                )
+            except RefusedError:
+                info.refused = True
+    info.save(out)

@@ -4,6 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+from trtforge.batching import Input
 from trtforge.datasets.labels import read_classes
 from trtforge.datasets.make import make_dataset
 from trtforge.datasets.reader import Context
@@ -20,6 +21,12 @@ from trtforge.sources.exported import ExportInfo
 def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
     """Write the sample sets, and what is known of them."""
     info = ExportInfo.load(export)
+    ports = declared_inputs(files.load(export / files.MODEL, weights=False))
+    noise = {}
+    for name, kind in info.noise.items():
+        shape = (1, int((ports[name].dims or ())[-1] or 0))
+        sizes = dict.fromkeys(("min_shape", "shape", "max_shape"), shape)
+        noise[name] = Input(dtype="float32", batch_axis=0, noise=kind, **sizes)
 
     @functools.cache
     def open_session() -> Session:
@@ -31,7 +38,8 @@ def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         context = Context(
-            inputs=declared_inputs(files.load(export / files.MODEL, weights=False)),
+            inputs={name: port for name, port in ports.items() if name not in info.noise},
+            noise=noise,
             info=info,
             export=export,
             settings=settings,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trtforge.graph import files
 from trtforge.graph.conversions import name_outputs_apart
-from trtforge.graph.normalize import refuse_randomness
+from trtforge.graph.noise import with_noise_inputs
 from trtforge.logs import log
 from trtforge.sources.export import export
 from trtforge.sources.exported import PROCESSOR
@@ -14,8 +14,9 @@ from trtforge.sources.settings import ExportSettings
 def run(settings: ExportSettings, *, out: Path) -> None:
     """Write the ONNX graph, with its processor and class names if it has any."""
     exported = export(settings)
-    refuse_randomness(exported.model)
     exported.info.notes += name_outputs_apart(exported.model)
+    exported.model, exported.info.noise, notes = with_noise_inputs(exported.model)
+    exported.info.notes += notes
     exported.model.ir_version = min(exported.model.ir_version, files.NEWEST_IR)
     files.save(exported.model, out)
     if exported.processor is not None:

@@ -47,7 +47,7 @@ def run(
             continue
         bundle = out / "bundles" / name
         write_bundle(report, row, folders(row.model).dataset, bundle)
-        lines.append(f"bundles/{name}: {row.precision}, validated on {row.validated_on}.")
+        lines.append(f"bundles/{name}: {row.headline}, validated on {row.validated_on}.")
         if settings.package.triton and row.engine not in served:
             served.add(row.engine)
             try:

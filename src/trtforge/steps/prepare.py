@@ -1,23 +1,46 @@
 """The export to a plain fp32 graph with a dynamic batch axis, proved to compute the same."""
 
+import functools
 from pathlib import Path
 
+from onnx import ModelProto
+
+from trtforge.batching import Interface
 from trtforge.datasets.description import CalibrationInfo
+from trtforge.engine.build_parts import parser_refusals
+from trtforge.engine.settings import Target
 from trtforge.graph import files
 from trtforge.graph.prepare import PROOF_SAMPLES, native_batch, prepare
+from trtforge.graph.ragged import trace_flow
 from trtforge.graph.records import CheckInfo, GraphSettings, PreparedInfo
+from trtforge.graph.split import MOST_OBSERVED, Splitter
 from trtforge.logs import log
 from trtforge.samples import SampleSet
 
 
+class PrepareSettings(GraphSettings):
+    target: Target
+    max_host_share: float
+
+
 def run(
-    settings: GraphSettings, *, export: Path, check: Path, calibration: Path, out: Path
+    settings: PrepareSettings, *, export: Path, check: Path, calibration: Path, out: Path
 ) -> None:
     """Write the graph that every engine is made from, and its interface."""
     source, inputs = files.load(export / files.MODEL), CalibrationInfo.load(calibration).inputs
+    checked, libraries = CheckInfo.load(check), settings.onnxruntime_ops
     samples = SampleSet(calibration).first(max(PROOF_SAMPLES, native_batch(source, inputs) or 1))
-    frozen = CheckInfo.load(check).shape_inputs
-    prepared = prepare(source, inputs, samples, frozen, settings.onnxruntime_ops)
+
+    def split(model: ModelProto, interface: Interface) -> list[str]:
+        if not (checked.refused or trace_flow(model).selectors):
+            return []
+        splitter = Splitter(
+            model, interface, SampleSet(calibration).first(MOST_OBSERVED), libraries
+        )
+        refusals = functools.partial(parser_refusals, settings.target)
+        return splitter.split(refusals, settings.max_host_share)
+
+    prepared = prepare(source, inputs, samples, checked.shape_inputs, libraries, split)
     files.save(prepared.model, out)
     PreparedInfo(interface=prepared.interface, notes=prepared.notes).save(out)
     for note in prepared.notes:

@@ -1,20 +1,26 @@
 """ONNX Runtime's outputs for every evaluation sample."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from onnx import ModelProto
 
 from trtforge.batching import Interface
 from trtforge.datasets.description import EVALUATION, DatasetInfo
-from trtforge.errors import TrtforgeError
+from trtforge.errors import GraphError, TrtforgeError
 from trtforge.graph import files
 from trtforge.graph.records import GraphSettings, PreparedInfo
-from trtforge.samples import Sample, SampleSet
+from trtforge.graph.session import Session
+from trtforge.samples import Sample, SampleSet, infer_each
 from trtforge.sources.exported import ExportInfo
 from trtforge.stored import digest, sha256
+from trtforge.tensors import relative_error
 from trtforge.validate.records import ReferenceInfo
 from trtforge.validate.reference import Reference, checked
+
+MOST_COMPARED = 64
 
 
 def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path, out: Path) -> None:
@@ -40,6 +46,10 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
         samples = _sharing(SampleSet(dataset / name), data, fitted.interface)
         SampleSet(out / name).write(checked(reference.run(samples), info))
     _refuse_one_answer(SampleSet(out / EVALUATION))
+    if fitted.interface.was_quantized:
+        info.notes.append(
+            _distance(source, reference, dataset, SampleSet(out / EVALUATION), settings)
+        )
     info.save(out)
 
 
@@ -58,6 +68,43 @@ def _sharing(
                         "Give it one value for all samples, or export it with a batch axis.",
                     )
         yield sample
+
+
+def _distance(
+    source: ModelProto,
+    reference: Reference,
+    dataset: Path,
+    floats: SampleSet,
+    settings: GraphSettings,
+) -> str:
+    """How far the float graph is from the quantised one that it was made of."""
+    try:
+        original = Session(source, settings.onnxruntime_ops)
+        ports = reference.inputs, reference.outputs, reference.batch
+        pairs = list(
+            zip(
+                floats,
+                infer_each(
+                    original, islice(SampleSet(dataset / EVALUATION), MOST_COMPARED), *ports
+                ),
+                strict=False,
+            )
+        )
+    except GraphError:
+        return "ONNX Runtime does not run the quantised graph, so its distance is not known."
+    errors = (
+        relative_error(
+            *(
+                np.concatenate([s.arrays[name].ravel() for s in side])
+                for side in zip(*pairs, strict=True)
+            )
+        )
+        for name in original.outputs
+    )
+    return (
+        f"The float graph is a relative error of {max(errors):.2g} from the quantised one, as ONNX "
+        f"Runtime ran that on this CPU, over {len(pairs)} samples."
+    )
 
 
 def _refuse_one_answer(outputs: SampleSet) -> None:

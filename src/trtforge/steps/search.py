@@ -8,7 +8,6 @@ from pathlib import Path
 from trtforge import cache, resources
 from trtforge.config.fields import Settings
 from trtforge.config.recipe import Auto, InputType, Recipe
-from trtforge.engine.build import shapes_for
 from trtforge.engine.settings import BuildSettings, Gpu
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
@@ -132,8 +131,7 @@ def _search(
             graph, interface, plain.calibration.folder, settings.goal, sizes[1], scratch
         )
         log.debug("Measured %d tensors, for every trial to use.", len(plain.peaks))
-        shapes, timed = shapes_for(interface, *sizes), settings.gpu is not None
-        workshop = Workshop(graphs, held_out, shapes, settings.build, timed, scratch)
+        workshop = Workshop(graphs, held_out, sizes, settings.build, bool(settings.gpu), scratch)
         width = _width(settings.gpu, prepared / files.WEIGHTS)
         with closing(ParallelTrials(workshop, width)) as trials:
             return search(trials, settings.auto.precisions, settings.auto.seconds)

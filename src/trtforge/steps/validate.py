@@ -1,6 +1,5 @@
 """An engine, or where no GPU can run it an emulation of its graph, against the reference."""
 
-import functools
 import tempfile
 from pathlib import Path
 
@@ -10,8 +9,9 @@ from trtforge.errors import GraphError, UnsupportedError
 from trtforge.graph.records import PreparedInfo
 from trtforge.logs import log
 from trtforge.precision.records import CHOSEN, LoweredInfo, graph_folder
-from trtforge.samples import Infer, SampleSet
+from trtforge.samples import SampleSet
 from trtforge.validate.findings import Accuracy
+from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.settings import ValidateSettings
 from trtforge.validate.unmeasured import unmeasured
 from trtforge.validate.validator import Validator
@@ -23,9 +23,9 @@ def open_validator(
 ) -> Validator:
     """The checks for one batch size, on the evaluation samples."""
     interface = PreparedInfo.load(prepared).interface
-    opener = functools.partial(_batch_reference, prepared, settings.onnxruntime_ops)
+    graph = PreparedReference(prepared / "model.onnx", settings.onnxruntime_ops)
     return Validator(
-        dataset, reference, interface, batch, settings.tolerance, settings.metric, opener
+        dataset, reference, interface, batch, settings.tolerance, settings.metric, graph
     )
 
 
@@ -66,7 +66,7 @@ def run(
     def emulated() -> Accuracy:
         from trtforge.validate.emulation import emulate
 
-        return emulate(validator, lowered, manifest, settings)
+        return emulate(validator, lowered, engine, manifest, settings)
 
     try:
         if manifest.unsupported:
@@ -104,13 +104,6 @@ def run(
     result.save(out)
     how = f" on {result.validated_on}" if result.validated_on else ""
     log.info(f"{result.status}{how}. {result.reason or ''}".strip())
-
-
-def _batch_reference(prepared: Path, libraries: list[str]) -> Infer:
-    from trtforge.graph.files import MODEL
-    from trtforge.validate.reference import batch_reference
-
-    return batch_reference(prepared / MODEL, libraries)
 
 
 def _illustrate(accuracy: Accuracy, dataset: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from trtforge.config.limits import Limits, Tolerance
-from trtforge.errors import TrtforgeError, explained, nearest
+from trtforge.errors import explained
 from trtforge.samples import Sample
 from trtforge.tensors import Arrays, is_float
 from trtforge.usercode import load_function
@@ -27,11 +27,6 @@ def compare(
     task_metrics: bool = True,
 ) -> Accuracy:
     """Every check that needs the reference, which must be readable twice."""
-    for name in tolerance.outputs:
-        if name not in info.outputs:
-            raise TrtforgeError(
-                f'outputs: the model has no output "{name}".', nearest(name, info.outputs)
-            )
     scores = info.scores if task_metrics else None
     typical = _typical(reference) if info.origins or scores else []
     checks = {

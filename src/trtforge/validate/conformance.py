@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,16 +23,17 @@ from trtforge.engine.network import shape_inputs
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
 from trtforge.engine.settings import BuildSettings, Target
-from trtforge.errors import GraphError, TrtforgeError, brief
+from trtforge.errors import GraphError, TrtforgeError, UnsupportedError, brief
 from trtforge.graph import edit, files
-from trtforge.graph.normalize import normalized, refuse_randomness
+from trtforge.graph.normalize import normalized, random_nodes
 from trtforge.graph.session import Session
-from trtforge.graph.walk import declared, declared_inputs
+from trtforge.graph.split import known_refusals
+from trtforge.graph.walk import declared, declared_inputs, describe
 from trtforge.graph.widen import widened
 from trtforge.isolation import isolated
 from trtforge.tensors import Array, Arrays, is_float, portable
 
-Verdict = Literal["right", "wrong", "builds", "will not build"]
+Verdict = Literal["right", "wrong", "disputed", "builds", "will not build"]
 SECONDS_PER_CASE = 30
 # Beside each test's own relative tolerance: the fp32 limit, as a share of the largest value.
 OF_PEAK = 1e-4
@@ -52,7 +53,8 @@ class Outcome(BaseModel):
     name: str
     operator: str
     verdict: Verdict
-    """`builds` is as far as a machine with no GPU can tell."""
+    """`builds` is as far as a machine with no GPU can tell. `disputed` is a result that the test
+    calls wrong, and that ONNX Runtime, every engine's reference, gives for the untouched graph."""
     detail: str = ""
 
 
@@ -76,11 +78,10 @@ def node_cases(operators: Collection[str] | None = None) -> list[Case]:
         if operators is not None and graph.node[0].op_type not in operators:
             continue
         try:
-            refuse_randomness(
-                _with_constants(model, feed := _named(graph.input, inputs), list(feed))
-            )
-            expected = _named(graph.output, outputs)
+            feed, expected = _named(graph.input, inputs), _named(graph.output, outputs)
         except TrtforgeError:
+            continue
+        if random_nodes(_with_constants(model, feed, list(feed))):
             continue
         cases.append(Case(test.name, graph.node[0].op_type, model, feed, expected, test.rtol))
     return cases
@@ -144,15 +145,23 @@ def _try(case: Case, target: Target, has_gpu: bool) -> tuple[Verdict, str]:
     feed = {
         name: case.feed[name].astype(port.dtype) for name, port in declared_inputs(model).items()
     }
-    difference = _difference(
-        Runner(Plan(serialized, target.runtime, tf32=False)).run(feed, poison=0xFF), case
-    )
-    return ("wrong", f"{difference} {second_opinion(case, model)}") if difference else ("right", "")
+    actual = Runner(Plan(serialized, target.runtime, tf32=False)).run(feed, poison=0xFF)
+    if not (difference := _difference(actual, case)):
+        return "right", ""
+    with contextlib.suppress(GraphError):
+        untouched = edit.copy(case.model)
+        untouched.ir_version = min(untouched.ir_version, files.NEWEST_IR)
+        if not _difference(actual, replace(case, expected=Session(untouched)(case.feed))):
+            return "disputed", f"{difference} ONNX Runtime gives what TensorRT does."
+    return "wrong", f"{difference} {second_opinion(case, model)}"
 
 
 def _built(case: Case, constants: list[str], target: Target) -> tuple[ModelProto, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         model = normalized(_with_constants(case.model, case.feed, constants))[0]
+        if refused := known_refusals(model):
+            node = next(node for node in model.graph.node if node.name in refused)
+            raise UnsupportedError(f"Node {describe(node)} runs only on the host.")
         file = files.save(model, Path(scratch))
         if frozen := shape_inputs(file, target, {}):
             return _built(case, constants + frozen, target)

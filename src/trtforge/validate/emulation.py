@@ -4,9 +4,14 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from onnx import ModelProto
+
 from trtforge import cache
 from trtforge.engine.manifest import Manifest
+from trtforge.engine.program import Program, Step, open_program
 from trtforge.graph import files
+from trtforge.graph.parts import part_graph
+from trtforge.graph.walk import declared
 from trtforge.inputs import files_under
 from trtforge.precision.emulate import emulator
 from trtforge.stored import sha256
@@ -19,8 +24,28 @@ from trtforge.validate.validator import Validator
 SHARED_BATCH = 4
 
 
+def emulated_program(lowered: ModelProto, folder: Path, manifest: Manifest) -> Program:
+    """The host's parts as they ship, around an emulation of each engine."""
+    libraries = [str(folder / name) for name in manifest.host_libraries]
+
+    def open_engine(number: int) -> Step:
+        piece = part_graph(lowered, manifest.interface.parts[number])
+        session = emulator(piece, manifest.tf32, libraries)
+        types = {value.name: declared(value).dtype for value in piece.graph.output}
+        return Step(
+            [value.name for value in piece.graph.input],
+            lambda feed, _: {name: a.astype(types[name]) for name, a in session(feed).items()},
+        )
+
+    return open_program(folder, manifest, open_engine)
+
+
 def emulate(
-    validator: Validator, lowered: Path, manifest: Manifest, settings: ValidateSettings
+    validator: Validator,
+    lowered: Path,
+    engine: Path,
+    manifest: Manifest,
+    settings: ValidateSettings,
 ) -> Accuracy:
     """Unlike an engine, an emulated graph gives a sample the same outputs in a batch of any size.
 
@@ -28,6 +53,9 @@ def emulate(
     runs them itself.
     """
     interface = validator.interface
+    if interface.parts:
+        program = emulated_program(files.load(lowered / files.MODEL), engine, manifest)
+        return validator.judge(lambda feed: program.run(interface.typed(feed)))
     session = functools.cache(
         lambda: emulator(files.load(lowered / files.MODEL), manifest.tf32, settings.onnxruntime_ops)
     )

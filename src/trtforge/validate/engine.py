@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trtforge.engine import cuda
-from trtforge.engine.engine import open_runner
+from trtforge.engine.engine import open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
 from trtforge.engine.lock import HANG_S, gpu_lock
 from trtforge.engine.manifest import Manifest
@@ -22,7 +22,7 @@ def record_engine(
 def _record(validator: Validator, engine: Path, gpu: Gpu, folder: Path) -> tuple[Recording, str]:
     name, seconds = expected_gpu(gpu), HANG_S + len(validator.samples)
     with gpu_lock(cuda.bus_id(), exclusive=False, seconds=seconds):
-        runner = open_runner(engine, Manifest.load(engine))
-        recording = validator.record_engine(runner.run, folder)
-        runner.plan.keep_kernels()
+        loaded = open_model(engine, Manifest.load(engine))
+        recording = validator.record_engine(loaded.run, folder)
+        loaded.keep_kernels()
     return recording, name

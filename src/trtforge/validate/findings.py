@@ -58,6 +58,13 @@ class Accuracy(BaseModel):
     undecided: list[str] = []
     """The budgets for which there are too few samples."""
 
+    def absorb(self, other: "Accuracy") -> None:
+        """Add what was found of other outputs."""
+        self.outputs = self.outputs | other.outputs if other.outputs else {}
+        self.problems += other.problems
+        errors = [each.relative_error or 0.0 for each in self.outputs.values()]
+        self.relative_error = None if self.broken else max(errors)
+
     @property
     def any_agreement(self) -> float | None:
         """That of the top class or, with none, of the worst discrete output. A tie is a miss."""

@@ -1,6 +1,5 @@
 """Validation on the calibration samples, so that a search never sees those that judge it."""
 
-import functools
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,8 +9,9 @@ from trtforge.config.limits import ERRORS, Limits, Tolerance
 from trtforge.datasets.description import CalibrationInfo, DatasetInfo
 from trtforge.graph import files
 from trtforge.samples import SampleSet
+from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.records import ReferenceInfo
-from trtforge.validate.reference import Reference, batch_reference, checked
+from trtforge.validate.reference import Reference, checked
 from trtforge.validate.settings import Goal
 from trtforge.validate.validator import Validator
 
@@ -60,11 +60,11 @@ def hold_out(
         default=_with_margin(goal.tolerance.default),
         outputs={name: _with_margin(own) for name, own in goal.tolerance.outputs.items()},
     )
-    opener = functools.partial(batch_reference, graph, libraries)
+    prepared = PreparedReference(graph, libraries)
 
     def validator(inputs: Path, outputs: Path) -> Validator:
         info.save(outputs)
-        return Validator(inputs, outputs, interface, batch, tolerance, goal.metric, opener)
+        return Validator(inputs, outputs, interface, batch, tolerance, goal.metric, prepared)
 
     expected = SampleSet(scratch / "all" / calibration.name)
     expected.write(checked(reference.run(samples), info))

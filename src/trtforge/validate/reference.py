@@ -1,7 +1,6 @@
 """The outputs that every engine is compared with: ONNX Runtime's, on the untouched export."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +8,9 @@ from onnx import ModelProto
 
 from trtforge.batching import Input, Interface, join
 from trtforge.errors import GraphError, TrtforgeError
-from trtforge.graph import edit, files
+from trtforge.graph import edit
 from trtforge.graph.discrete_outputs import find_origins
+from trtforge.graph.expansions.quantized import goes_back_to_floats
 from trtforge.graph.normalize import normalized
 from trtforge.graph.prepare import native_batch, outputs_at
 from trtforge.graph.session import Session
@@ -40,22 +40,33 @@ class Reference:
         feed = join(inputs, samples[: self.batch], self.batch)
         try:
             # ONNX Runtime would round a 16-bit graph in some places, and not in others.
-            untouched = not float_types(source).intersection(HALVES)
+            untouched = not (
+                float_types(source).intersection(HALVES) or goes_back_to_floats(source)
+            )
             model = self._open(
                 source if untouched else widened(normalized(source)[0]), libraries, feed
             )
         except GraphError:
             model = self._open(widened(normalized(source)[0]), libraries, feed)
-        fixed = self.batch > 1
+        is_own = self.batch in (1, interface.only_batch) and interface.parts
         self.outputs = (
-            outputs_at(model, inputs, samples, self.batch, libraries)
-            if fixed
-            else interface.outputs
+            interface.outputs
+            if is_own or self.batch == 1
+            else outputs_at(model, inputs, samples, self.batch, libraries)
         )
+        self._between = {name for part in interface.parts for name in part.outputs} - {
+            *interface.outputs
+        }
 
     def run(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Each sample's outputs."""
-        return infer_each(self.session, samples, self.inputs, self.outputs, self.batch)
+        behind = {name for origin in self.origins.values() for name in origin.tensors}
+
+        def infer(feed: Arrays) -> Arrays:
+            found = self.session(feed)
+            return {n: a for n, a in found.items() if n in behind or n not in self._between}
+
+        return infer_each(infer, samples, self.inputs, self.outputs, self.batch)
 
     def _open(self, model: ModelProto, libraries: Sequence[str], feed: Arrays) -> ModelProto:
         self.origins = find_origins(model)
@@ -65,13 +76,6 @@ class Reference:
         self.session = Session(model, libraries)
         self.session(feed)
         return model
-
-
-def batch_reference(prepared: Path, libraries: Sequence[str]) -> Session:
-    """The prepared graph, which takes any batch size, with the origins as outputs too."""
-    model = widened(files.load(prepared))
-    edit.add_outputs(model, (n for w in find_origins(model).values() for n in w.tensors))
-    return Session(model, libraries)
 
 
 def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:

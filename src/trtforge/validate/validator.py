@@ -13,7 +13,9 @@ from trtforge.tensors import Arrays
 from trtforge.validate.compare import apply_metric, compare
 from trtforge.validate.consistency import check_consistency
 from trtforge.validate.findings import Accuracy
+from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.records import ReferenceInfo
+from trtforge.validate.replay import Replay
 
 # NaN in every float type, then huge values. An integer left unwritten differs between runs.
 POISONS = (0xFF, 0x7F, 0x7E)
@@ -39,8 +41,7 @@ class Validator:
     batch: int
     tolerance: Tolerance
     metric: str | None = None
-    batch_reference: Callable[[], Infer] | None = None
-    """Opens the fp32 graph, for outputs that belong to a whole batch."""
+    prepared: PreparedReference | None = None
 
     def __post_init__(self) -> None:
         self.info = ReferenceInfo.load(self.reference)
@@ -55,7 +56,8 @@ class Validator:
         """The comparison with the reference alone, on the main set."""
         main = self.info.dataset.sets[0]
         with tempfile.TemporaryDirectory() as scratch:
-            return self._compare(main, SampleSet(Path(scratch)).write(self._outputs(main, infer)))
+            self._write(main, infer, Path(scratch))
+            return self._compare(main, Path(scratch))
 
     def judge(self, infer: Infer, repeats: int = 1) -> Accuracy:
         """Every check, in one go."""
@@ -73,19 +75,20 @@ class Validator:
     def record(self, infer: Infer, folder: Path, repeats: int = 1) -> Recording:
         """Run every sample, and the checks that need no reference."""
         for name in self.info.dataset.sets:
-            SampleSet(folder / name).write(self._outputs(name, infer))
+            self._write(name, infer, folder / name)
         first = self.samples.first(self.batch + 1)
+        infer = self._only_outputs(infer)
         found = check_consistency(infer, first, self.interface, self.batch, self.tolerance, repeats)
         return Recording(folder, found)
 
     def judge_recording(self, recording: Recording) -> Accuracy:
         """The figures are those of the evaluation set. The problems come from every set."""
         main, *ends = self.info.dataset.sets
-        accuracy = self._compare(main, SampleSet(recording.folder / main))
+        accuracy = self._compare(main, recording.folder / main)
         if not accuracy.outputs:  # An output is missing or misshapen.
             return accuracy
         for end in ends:
-            for problem in self._compare(end, SampleSet(recording.folder / end)).problems:
+            for problem in self._compare(end, recording.folder / end).problems:
                 accuracy.problems.append(f"At the {end} shape: {problem}")
                 accuracy.fails_at_an_end = True
         accuracy.problems += recording.inconsistencies
@@ -95,28 +98,59 @@ class Validator:
     @property
     def by_batch(self) -> bool:
         """Whether outputs are compared a batch at a time, because one cannot be split."""
-        return self.batch > 1 and not self.interface.separable and bool(self.batch_reference)
+        return self.batch > 1 and not self.interface.separable and bool(self.prepared)
 
     def _poisoning(self, run: RunEngine) -> Infer:
         poisons = cycle(POISONS)
         return lambda feed: run(self.interface.typed(feed), next(poisons))
 
-    def _outputs(self, name: str, infer: Infer) -> Iterator[Sample]:
-        samples, inputs = SampleSet(self.dataset / name), self.interface.inputs
-        if not self.by_batch:
-            yield from infer_each(infer, samples, inputs, self.interface.outputs, self.batch)
-            return
-        for chunk in chunks(samples, self.batch):
-            feed = join(inputs, [sample.arrays for sample in chunk], self.batch)
-            yield Sample(infer(feed), f"the batch from {chunk[0]}", number=chunk[0].number)
+    def _only_outputs(self, infer: Infer) -> Infer:
+        between = {n for p in self.interface.parts for n in p.outputs} - {*self.interface.outputs}
+        return lambda feed: {name: a for name, a in infer(feed).items() if name not in between}
 
-    def _compare(self, name: str, actual: SampleSet) -> Accuracy:
-        if self.by_batch and self.batch_reference:
-            batches = SampleSet(actual.folder / "reference")
-            batches.write(self._outputs(name, self.batch_reference()))
-            return compare(actual, batches, self.info, self.tolerance, task_metrics=False)
-        expected, is_main = SampleSet(self.reference / name), name == self.info.dataset.sets[0]
-        accuracy = compare(actual, expected, self.info, self.tolerance, is_main)
-        if self.metric and is_main:
+    def _batches(self, name: str) -> Iterator[Sample]:
+        for chunk in chunks(SampleSet(self.dataset / name), self.batch):
+            feed = join(self.interface.inputs, [sample.arrays for sample in chunk], self.batch)
+            title = f"the batch from {chunk[0]}" if self.batch > 1 else str(chunk[0])
+            yield Sample(feed, title, number=chunk[0].number)
+
+    def _outputs(self, name: str, infer: Infer) -> Iterator[Sample]:
+        if self.by_batch:
+            return (batch.holding(infer(batch.arrays)) for batch in self._batches(name))
+        samples, ports = SampleSet(self.dataset / name), self.interface
+        return infer_each(infer, samples, ports.inputs, ports.outputs, self.batch)
+
+    def _write(self, name: str, infer: Infer, folder: Path) -> None:
+        SampleSet(folder).write(self._outputs(name, self._only_outputs(infer)))
+        if self._selected:
+            kept = [*self.interface.handoffs, *self._selected]
+            runs = ((batch, infer(batch.arrays)) for batch in self._batches(name))
+            traces = (batch.holding({n: found[n] for n in kept}) for batch, found in runs)
+            SampleSet(folder / "traces").write(traces)
+
+    @property
+    def _selected(self) -> list[str]:
+        return [name for name, port in self.interface.outputs.items() if port.selected]
+
+    def _compare(self, name: str, folder: Path) -> Accuracy:
+        actual, is_main = SampleSet(folder), name == self.info.dataset.sets[0]
+        plain = [output for output in self.info.outputs if output not in self._selected]
+        info = self.info.model_copy(update={"outputs": plain})
+        expected = SampleSet(self.reference / name)
+        if not plain:
+            accuracy = Accuracy(samples=len(expected))
+        elif self.by_batch and self.prepared:
+            batches = SampleSet(folder / "reference").write(
+                self._outputs(name, self.prepared.whole())
+            )
+            accuracy = compare(actual, batches, info, self.tolerance, task_metrics=False)
+        else:
+            accuracy = compare(actual, expected, info, self.tolerance, is_main)
+        if self._selected and self.prepared and (accuracy.outputs or not plain):
+            parts = self.prepared.parts(self.interface)
+            replay = Replay(self.interface, parts, self.info, self.tolerance)
+            feeds = (batch.arrays for batch in self._batches(name))
+            accuracy.absorb(replay.judge(feeds, SampleSet(folder / "traces"), folder / "replay"))
+        if self.metric and is_main and not self.by_batch:
             apply_metric(self.metric, actual, expected, self.tolerance.default, accuracy)
         return accuracy

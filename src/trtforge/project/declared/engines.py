@@ -121,9 +121,9 @@ SEARCH = Stage(
 def _build_key(context: "Context") -> Key:
     engine = _engine_settings(context)
     return Key(
-        {"engine": engine},
+        {"engine": engine, **context.graph},
         ["polygraphy", "onnx"],
-        context.plugins,
+        context.plugins | context.operators,
         uses_gpu=bool(context.target.gpu),
         shares_work=bool(engine["batch_range"]),
     )

@@ -71,13 +71,23 @@ EXPORT = Stage(
     heavy_imports=_exporter,
 )
 
+
+def _check_key(context: "Context") -> Key:
+    model, target = context.model, context.target
+    keys = ("shapes", "batch_axis", "outputs", "keep_fp32", "keep_16bit")
+    named: dict[str, object] = {key: list(getattr(model, key)) for key in keys}
+    named["has_operator_libraries"] = bool(model.onnxruntime_ops)
+    settings = {"target": target, "named": named}
+    return Key(settings, GRAPH_LIBRARIES, context.plugins, uses_gpu=bool(target.gpu))
+
+
 CHECK = Stage(
     "check",
-    "Check that TensorRT can import the model.",
+    "List all that stops the model, and see whether TensorRT imports it whole.",
     over=(MODEL,),
     reads={"export": EXPORT},
     folder=MODELS / "check",
-    key=lambda c: Key(c.target, GRAPH_LIBRARIES, c.plugins, uses_gpu=bool(c.target.gpu)),
+    key=_check_key,
     needs=Needs.GPU,
 )
 
@@ -118,17 +128,20 @@ DATASET = Stage(
 CALIBRATION, EVALUATION = DATASET / "calibration", DATASET / "evaluation"
 
 
-def _graph_key(context: "Context") -> Key:
-    return Key(context.graph, GRAPH_LIBRARIES, context.operators)
+def _prepare_key(context: "Context") -> Key:
+    target, files = context.target, context.operators | context.plugins
+    settings = context.graph | {"target": target, "max_host_share": context.model.max_host_share}
+    return Key(settings, GRAPH_LIBRARIES, files, uses_gpu=bool(target.gpu))
 
 
 PREPARE = Stage(
     "prepare",
-    "Convert the graph to a form that TensorRT takes, and find its batch axes.",
+    "Convert the graph for TensorRT, find its batch axes, and split it if need be.",
     over=(MODEL,),
     reads={"export": EXPORT, "check": CHECK, "calibration": CALIBRATION},
     folder=MODELS / "prepared",
-    key=_graph_key,
+    key=_prepare_key,
+    needs=Needs.GPU,
     copies=8,
 )
 
@@ -138,5 +151,5 @@ REFERENCE = Stage(
     over=(MODEL,),
     reads={"export": EXPORT, "dataset": DATASET, "prepared": PREPARE},
     folder=MODELS / "reference",
-    key=_graph_key,
+    key=lambda context: Key(context.graph, GRAPH_LIBRARIES, context.operators),
 )

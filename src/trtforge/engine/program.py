@@ -1,0 +1,103 @@
+"""A model that runs in parts: engines, and graphs in ONNX Runtime on the host."""
+
+import functools
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trtforge.batching import Interface
+from trtforge.engine.manifest import Manifest
+from trtforge.engine.profiles import Shapes, part_shapes
+from trtforge.errors import RunError, explained
+from trtforge.logs import log
+from trtforge.tensors import Arrays, cast_exactly
+
+SILENT = 4
+
+
+@dataclass
+class Step:
+    """One part, on whatever runs it."""
+
+    inputs: Collection[str]
+    run: Callable[[Arrays, int | None], Arrays]
+    """Takes a feed, and a byte to fill an engine's outputs with first."""
+
+
+class Program:
+    def __init__(self, interface: Interface, steps: Sequence[Step]) -> None:
+        self.interface, self.steps = interface, steps
+        self._kept = [*interface.outputs, *interface.handoffs]
+        self.seconds = [0.0] * len(steps)
+        """What each step took in the last run, its transfers included."""
+
+    def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
+        """The model's outputs, and the handoffs that validation looks at."""
+        ports = self.interface.inputs
+        known = {n: cast_exactly(array, np.dtype(ports[n].dtype), n) for n, array in feed.items()}
+        for number, step in enumerate(self.steps):
+            started = time.perf_counter()
+            known |= step.run({name: known[name] for name in step.inputs}, poison)
+            self.seconds[number] = time.perf_counter() - started
+        return {name: known[name] for name in self._kept}
+
+
+def open_program(folder: Path, manifest: Manifest, open_engine: Callable[[int], Step]) -> Program:
+    """`open_engine` gives the step for a part's number: a real engine, or its emulation."""
+    interface, steps = manifest.interface, []
+    libraries = [folder / name for name in manifest.host_libraries]
+    for number, part in enumerate(interface.parts):
+        on_host = functools.partial(
+            _on_host, folder / manifest.part_file(number, "host"), libraries
+        )
+        if part.runs_on == "host":
+            steps.append(on_host())
+        elif part.ragged:
+            shapes = part_shapes(interface, part, *manifest.batch_range)
+            steps.append(_within(shapes, open_engine(number), functools.cache(on_host)))
+        else:
+            steps.append(open_engine(number))
+    return Program(interface, steps)
+
+
+def _on_host(file: Path, libraries: Sequence[Path]) -> Step:
+    """With no optimisations, as in the reference, so that both select the same from the same."""
+    with explained("part of this model runs on the host.", "Run: pip install onnxruntime"):
+        import onnxruntime
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = SILENT
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with explained(f"ONNX Runtime cannot load {file}.", "Install the version that validated it."):
+        for library in libraries:
+            options.register_custom_ops_library(str(library.resolve()))
+        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    outputs = [output.name for output in session.get_outputs()]
+
+    def run(feed: Arrays, _: int | None) -> Arrays:
+        with explained("the model's part on the host failed.", "Check the inputs.", RunError):
+            return dict(zip(outputs, session.run(outputs, feed), strict=True))
+
+    return Step([each.name for each in session.get_inputs()], run)
+
+
+def _within(shapes: Shapes, engine: Step, open_on_host: Callable[[], Step]) -> Step:
+    """The data may choose a size that the engine was not built for, such as no boxes at all."""
+    warned: set[str] = set()
+
+    def run(feed: Arrays, poison: int | None) -> Arrays:
+        for name, array in feed.items():
+            low, _, high = shapes[name]
+            if not all(a <= n <= b for a, n, b in zip(low, array.shape, high, strict=True)):
+                if array.size and not warned:
+                    warned.add(name)
+                    log.warning(
+                        f'"{name}" has shape {list(array.shape)}, and its engine takes {list(low)} '
+                        f"to {list(high)}. Such calls run that part on the CPU, which is slower."
+                    )
+                return open_on_host().run(feed, None)
+        return engine.run(feed, poison)
+
+    return Step(engine.inputs, run)

@@ -1,0 +1,249 @@
+"""Forms of standard operators that TensorRT refuses, or computes wrongly."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from trtforge.graph.expansions.builder import (
+    BOOL,
+    END,
+    FLOAT,
+    INT32,
+    Builder,
+    Value,
+    expands,
+    padded,
+    sizes,
+)
+from trtforge.graph.session import Session
+from trtforge.tensors import Array
+
+MOST_OF_TOP = 3840
+MOST_IN_A_MATRIX = 4096
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+
+
+@expands("TopK")
+def top_in_rounds(op: Builder, x: Value, k: Value) -> Value:
+    """Each round takes as many as TensorRT allows, and hides them from the next."""
+    count, axis = op.constant(k), op.attribute("axis", -1)
+    if count is None or count.item() <= MOST_OF_TOP or x.dtype != FLOAT:
+        return None
+    # What is hidden must rank below everything that is left, infinities included.
+    most, sign = np.finfo(np.float32).max, -1 if op.attribute("largest", 1) else 1
+    left, rounds = op.Clip(x, -most, most), list[Value]()
+    for start in range(0, count.item(), MOST_OF_TOP):
+        if rounds:
+            hidden = op.Expand(sign * np.inf, op.Shape(rounds[-1]))
+            left = op.ScatterElements(left, rounds[-1], hidden, axis=axis)
+        size = min(MOST_OF_TOP, count.item() - start)
+        rounds.append(op.TopK(left, [size], outputs=2, **op.attributes())[1])
+    indices = op.Concat(*rounds, axis=axis)
+    return op.GatherElements(x, indices, axis=axis), indices
+
+
+@expands("GRU", "LSTM", "RNN")
+def time_first(op: Builder, *inputs: Value) -> Value:
+    """TensorRT ignores `layout`, which puts the batch first."""
+    if not op.attribute("layout"):
+        return None
+    swapped = [
+        op.Transpose(each, perm=[1, 0, 2]) if each and number in (0, 5, 6) else each
+        for number, each in enumerate(inputs)
+    ]
+    count = 3 if op.node.op_type == "LSTM" else 2
+    steps, *states = op.make(op.node.op_type, *swapped, outputs=count, **op.attributes("layout"))
+    last = (op.Transpose(state, perm=[1, 0, 2]) for state in states)
+    return op.Transpose(steps, perm=[2, 0, 1, 3]), *last
+
+
+def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
+    """A pool's reach, strides, and pads before and after. In ceil mode more is added after."""
+    if op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.wants(1):
+        return None
+    kernel = np.array(op.attribute("kernel_shape"))
+    reach = (kernel - 1) * np.array(op.attribute("dilations", 1)) + 1
+    before, after = np.reshape(op.attribute("pads", [0, 0] * len(kernel)), (2, -1))
+    return reach, np.array(op.attribute("strides", [1] * len(kernel))), before, after
+
+
+def _ceil_pads(op: Builder, reach: Array, strides: Array, after: Array) -> Array:
+    """A last window may overhang, but must start inside the input."""
+    return np.minimum(after + strides - 1, reach - 1) if op.attribute("ceil_mode") else after
+
+
+def _pad(op: Builder, x: Value, before: Array, after: Array, value: float = 0.0) -> Value:
+    return op.Pad(x, [0, 0, *before, 0, 0, *after], value) if (before + after).any() else x
+
+
+@expands("AveragePool", "MaxPool")
+def pool_in_floor_mode(op: Builder, x: Value) -> Value:
+    """In ceil mode TensorRT keeps a last window that starts in the padding."""
+    if not op.attribute("ceil_mode") or not (window := _window(op)):
+        return None
+    reach, strides, before, after = window
+    if (after + strides <= reach).all():
+        return None
+    total = _ceil_pads(op, reach, strides, after)
+    if op.attribute("count_include_pad"):
+        x, before, total = _pad(op, x, before, after), 0 * before, total - after
+    own = op.attributes("ceil_mode", "pads", "count_include_pad")
+    return op.make(op.node.op_type, x, pads=[*map(int, [*before, *total])], **own)
+
+
+@expands("AveragePool", "MaxPool")
+def dilated_pool(op: Builder, x: Value) -> Value:
+    """One strided slice for each place in the window."""
+    dilations = op.attribute("dilations", [1])
+    if set(dilations) == {1} or x.dtype != FLOAT or not (window := _window(op)):
+        return None
+    reach, strides, before, after = window
+    total, axes = _ceil_pads(op, reach, strides, after), list(range(2, 2 + len(reach)))
+
+    def over_window(join: Any, wide: Value) -> Value:
+        places = itertools.product(*map(range, 0 * reach, reach, dilations))
+        ends = (
+            ([*at], [a + 1 - r or END for a, r in zip(at, reach, strict=True)]) for at in places
+        )
+        return functools.reduce(join, (op.Slice(wide, *each, axes, strides) for each in ends))
+
+    if op.node.op_type == "MaxPool":
+        return over_window(op.Max, _pad(op, x, before, total, -np.inf))
+    ones = op.Expand(1.0, op.Concat([1, 1], op.Shape(x, start=2), axis=0))
+    counted = _pad(op, ones, before, after, float(op.attribute("count_include_pad", 0)))
+    count = over_window(op.Add, _pad(op, counted, 0 * before, total - after))
+    return op.Div(over_window(op.Add, _pad(op, x, before, total)), count)
+
+
+@expands("SpaceToDepth")
+def channels_before_blocks(op: Builder, x: Value) -> Value:
+    """TensorRT ignores the mode, so its order of channels is changed afterwards."""
+    if op.attribute("mode") != "CRD":
+        return None
+    plain, block = op.SpaceToDepth(x, **op.attributes("mode")), op.attribute("blocksize")
+    apart = op.Reshape(plain, op.Concat([0, block**2, -1], op.Shape(plain, start=2), axis=0))
+    return op.Reshape(op.Transpose(apart, perm=[0, 2, 1, 3, 4]), op.Shape(plain))
+
+
+@expands("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "MaxPool", *COMPARISONS)
+def on_bytes(op: Builder, *inputs: Value) -> Value:
+    """TensorRT can only cast uint8, to and from floats, and clips int8 wrongly."""
+    kind, operator = inputs[0].dtype, op.node.op_type
+    is_narrow = kind == TensorProto.UINT8 or (kind == TensorProto.INT8 and operator == "Clip")
+    if not is_narrow or op.wants(1):
+        return None
+    weights = [op.constant(each) for each in inputs]
+    floats = [
+        each and (op.Cast(each, to=FLOAT) if weight is None else weight.astype(np.float32))
+        for each, weight in zip(inputs, weights, strict=True)
+    ]
+    if operator in ("Add", "Sub", "Mul", "Div", "Mod"):
+        whole = op.make(operator, *(op.Cast(each, to=INT32) for each in floats), **op.attributes())
+        return op.Cast(op.Cast(op.Mod(whole, np.int32(256)), to=FLOAT), to=kind)
+    result = op.make(operator, *floats, **op.attributes())
+    return result if operator in COMPARISONS else op.Cast(result, to=kind)
+
+
+@expands("ReduceMax", "ReduceMin")
+def any_or_all(op: Builder, x: Value, *rest: Value) -> Value:
+    """Of booleans, by way of integers."""
+    if x.dtype != BOOL:
+        return None
+    reduced = op.make(op.node.op_type, op.Cast(x, to=INT32), *rest, **op.attributes())
+    return op.Greater(reduced, np.int32(0))
+
+
+@expands("TensorScatter")
+def cache_update(op: Builder, cache: Value, update: Value, starts: Value = None) -> Value:
+    """TensorRT would write in place, which needs an input and an output to share their memory."""
+    if (shape := sizes(cache)) is None:
+        return None
+    rank, axis = len(shape), op.attribute("axis", -2) % len(shape)
+    places = op.Reshape(op.count(cache, axis), [-1] + [1] * (rank - axis - 1))
+    if starts:
+        places = op.Sub(places, op.Reshape(starts, [-1] + [1] * (rank - 1)))
+    if op.attribute("mode") == "circular":
+        places = op.Mod(places, op.size(cache, axis))
+    inside = op.Min(op.Max(places, 0), op.Sub(op.size(update, axis), 1))
+    new = op.GatherElements(update, op.Expand(inside, op.Shape(cache)), axis=axis)
+    return op.Where(op.Equal(inside, places), new, cache)
+
+
+def _along(op: Builder, x: Value, matrix: Array, axis: int, rank: int) -> Value:
+    """The product with a matrix, over one axis."""
+    order = list(range(rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    return op.Transpose(op.MatMul(op.Transpose(x, perm=order), matrix), perm=order)
+
+
+@expands("Resize")
+def resize_by_matrices(op: Builder, x: Value, *rest: Value) -> Value:
+    """Resizing is linear in each axis, so resizing an identity matrix gives its weights."""
+    mode = op.attribute("coordinate_transformation_mode")
+    is_lacked = op.attribute("antialias") or mode == "half_pixel_symmetric"
+    old, new = sizes(x), sizes(op.node.outputs[0])
+    is_stretch = op.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (is_lacked and is_stretch and old and new) or mode == "tf_crop_and_resize":
+        return None
+    _, scales, target = padded(rest, 3)
+    factors, axes = op.constant(scales), op.attribute("axes", range(len(old)))
+    if target is None and factors is None:
+        return None
+    result, made = x, padded(op.node.outputs, 1)[0]
+    for number, axis in enumerate(axes):
+        factor = None if target else factors[number]  # type: ignore[index]
+        if factor == 1 or (target and x.shape[axis] == made.shape[axis]):
+            continue
+        before, after = old[axis], new[axis]
+        if not (before and after) or before > MOST_IN_A_MATRIX:
+            return None
+        result = _along(op, result, _resized_identity(op, before, after, factor), axis, len(old))
+    return result
+
+
+def _resized_identity(op: Builder, before: int, after: int, factor: Any) -> Array:
+    inputs = ["eye", "", "", "to"] if factor is None else ["eye", "", "to"]
+    to = np.array([before, after]) if factor is None else np.array([1, factor], np.float32)
+    own = {name: each.value for name, each in op.attributes("axes").items()}
+    arrays = {"eye": np.eye(before, dtype=np.float32), "to": to}
+    graph = helper.make_graph(
+        [helper.make_node("Resize", inputs, ["y"], **own)],
+        "resize",
+        [],
+        [helper.make_tensor_value_info("y", FLOAT, None)],
+        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+    )
+    opset = [helper.make_opsetid("", 19)]
+    return Session(helper.make_model(graph, opset_imports=opset, ir_version=9))({})["y"]
+
+
+@expands("DFT")
+def fourier_by_matrices(op: Builder, x: Value, length: Value = None, axis: Value = None) -> Value:
+    """Products with the cosines and the sines, whose weights come from NumPy's own transform."""
+    shape, is_old = sizes(x), op.model.opset_imports[""] < 20
+    at = op.constant(axis or (op.attribute("axis", 1) if is_old else -2))
+    count = op.constant(length)
+    if shape is None or at is None or (length and count is None) or shape[-1] is None:
+        return None
+    size, n = shape[at.item()], None if count is None else count.item()
+    if not size or size > MOST_IN_A_MATRIX:
+        return None
+    inverse, half = op.attribute("inverse", 0), op.attribute("onesided", 0)
+    transform: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][inverse][half]
+    if half and not inverse and shape[-1] == 2:
+        return None
+    images = [transform(unit * np.eye(size), n) for unit in (1, 1j)[: shape[-1]]]
+    sides = [op.Slice(x, [part], [part + 1], [-1]) for part in range(shape[-1])]
+    parts = [
+        op.plus(
+            *(
+                _along(op, side, part(image), at.item(), len(shape))
+                for side, image in zip(sides, images, strict=True)
+            )
+        )
+        for part in ((np.real,) if inverse and half else (np.real, np.imag))
+    ]
+    return op.Concat(*parts, axis=-1)
