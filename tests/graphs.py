@@ -53,3 +53,53 @@ def convnet(shape="batch, 3, 8, 8", classes=4):
         w2=normal(32, 32, 3, 3, scale=0.06),
         w3=normal(32, classes, scale=0.2),
     )
+
+
+def detector(seed=0, batch="batch"):
+    """Twelve cells, each with a box near its own anchor and two class scores."""
+    corners = np.arange(12, dtype="f")[:, None] * 9 + np.float32([0, 0, 20, 20])
+    return graph(
+        f"""(float[{batch}, 12, 8] x) => (float[n, 4] boxes, float[n] scores, int64[n] labels) {{
+            raw = MatMul(x, w1)
+            shifts = Tanh(raw)
+            placed = Add(shifts, corners)
+            logits = MatMul(x, w2)
+            chances = Sigmoid(logits)
+            by_class = Transpose<perm=[0, 2, 1]>(chances)
+            kept = NonMaxSuppression(placed, by_class, most, overlap, least)
+            where = Gather<axis=1>(kept, image_and_box)
+            boxes = GatherND(placed, where)
+            scores = GatherND(by_class, kept)
+            labels = Gather<axis=1>(kept, one)
+        }}""",
+        w1=normal(8, 4, seed=seed, scale=0.5),
+        w2=normal(8, 2, seed=seed, scale=0.4),
+        corners=corners,
+        most=ints(5),
+        overlap=np.float32([0.17]),
+        least=np.float32([0.8]),
+        image_and_box=ints(0, 2),
+        one=np.int64(1),
+    )
+
+
+def two_stage():
+    """The rows that score highly, if any do, go through a second and larger layer."""
+    return graph(
+        """(float[batch, 12, 8] x) => (float[n, 8] y) {
+            features = MatMul(x, w1)
+            best = ReduceMax<keepdims=0>(features, last)
+            high = Greater(best, least)
+            found = NonZero(high)
+            at = Transpose(found)
+            rows = GatherND(features, at)
+            wide = MatMul(rows, w2)
+            active = Relu(wide)
+            y = MatMul(active, w3)
+        }""",
+        w1=normal(8, 16, scale=0.35),
+        w2=normal(16, 64, scale=0.25),
+        w3=normal(64, 8, scale=0.12),
+        last=ints(-1),
+        least=np.float32(1.5),
+    )

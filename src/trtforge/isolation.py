@@ -1,6 +1,7 @@
 """Run a function in a process of its own, so that a crash in native code becomes an error."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,11 @@ CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.
 PR_SET_PDEATHSIG = 1
 THREAD = "isolated"
 CALLER = "TRTFORGE_CALLER"  # The process number of a program that called `trtforge.optimize`.
+
+
+# A fork has none of its parent's threads. Collecting a dead ONNX Runtime session there would wait
+# for that session's threads for ever.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 class CrashError(TrtforgeError):

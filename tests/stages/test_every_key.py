@@ -71,6 +71,13 @@ def module(project):
     project.model(source="seeded:net", inputs={"input": {"shape": ["batch", 16]}})
 
 
+def deformed(project):
+    text = """(float[b, 4, 6, 6] x) => (float[b, 4, 6, 6] y) {
+        offsets = Conv(x, w1)  y = DeformConv(x, w2, offsets) }"""
+    model = graph(text, w1=normal(2, 4, 1, 1, scale=0.1), w2=normal(4, 4, 1, 1))
+    project.give(model, x=normal(24, 4, 6, 6)).model(max_host_share=1)
+
+
 def pinned(project):
     photos(project)
     project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
@@ -167,6 +174,7 @@ KEYS = {
     "models.net.batch_axis": (sequences, {"x": 1}, refused("dataset", "is the batch")),
     "models.net.plugins": (scores, ["scoring.py"], refused("check", "plugin library")),
     "models.net.onnxruntime_ops": (scores, ["scoring.py"], refused("prepare", "scoring.py")),
+    "models.net.max_host_share": (deformed, 0.5, refused("prepare", "max_host_share")),
     "models.net.calibration_data": (scores, "data/other.npy", DATA),
     "models.net.labels": (photos, "none", DATA),
     "models.net.classes": (photos, list("abcd"), DATA),

@@ -419,34 +419,15 @@ def test_a_graph_that_cannot_batch_is_built_only_at_size_one(project, case):
         project.stage("gate")
 
 
-def classical():
-    model = graph(HEAD + "{ y = ai.onnx.ml.Binarizer(x) }", opset=1)
-    model.opset_import[0].domain = "ai.onnx.ml"
-    return model
-
-
 REFUSED = {
-    "no standard operator": (classical(), '"y_node" .Binarizer.: it has no such operator'),
-    "random": (
-        graph(HEAD + "{ noise = RandomUniformLike(x)  y = Add(x, noise) }"),
-        '"noise_node" .RandomUniformLike',
-    ),
     "dropout in training": (
         graph(HEAD + "{ y = Dropout(x, r, t) }", r=F(0.5), t=True),
         '"y_node" .Dropout',
     ),
-    "unsupported operator": (
-        graph(
-            "(float[b, 16] x) => (float[b] y) { m = Reshape(x, s)  y = Det(m) }", s=ints(-1, 4, 4)
-        ),
-        '"y_node" .Det.: it has no such operator',
-    ),
-    "data-dependent shape": (
+    "nothing for an engine": (
         graph("(float[b, 16] x) => (int64[2, n] y) { y = NonZero(x) }"),
-        '"y_node" .NonZero.*Cut the graph',
+        '"y_node" .NonZero.*nothing for an engine to do',
     ),
-    "int16": (graph("(int16[b, 16] x) => (float[b, 16] y) { y = Cast<to=1>(x) }"), '"x" is int16'),
-    "zero point": (quantized(np.uint8(128)), '"q_node".*zero point'),
     "strings": (
         graph("(string[b] x) => (string[b] y) { y = Identity(x) }"),
         '"x" is not a tensor of real numbers',

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -37,3 +38,19 @@ def test_a_crash_is_told_from_a_kill(number, kind, message):
 def test_the_time_limit():
     with pytest.raises(HangError, match=r"did not finish in 0\.2 s"):
         isolated("it", time.sleep, 60, seconds=0.2)
+
+
+def test_a_fork_does_not_collect_its_parents_garbage(tmp_path):
+    class Cycle:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    gc.disable()
+    try:
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        isolated("A collection", gc.collect)
+        assert list(tmp_path.iterdir()) == []
+    finally:
+        gc.enable()

@@ -8,39 +8,38 @@ from onnx import ModelProto
 from trtforge.batching import Interface, Part
 from trtforge.engine.build import Built, build_safely
 from trtforge.engine.lock import HANG_S
-from trtforge.engine.manifest import ENGINE, Manifest, Tensor
+from trtforge.engine.manifest import ENGINE, Manifest, Tensor, host_file
 from trtforge.engine.network import refused_nodes
 from trtforge.engine.profiles import open_dims, part_shapes
 from trtforge.engine.settings import Target
 from trtforge.graph import files
-from trtforge.graph.parts import part_graph
+from trtforge.graph.parts import branches, part_graph
 from trtforge.graph.walk import declared
 from trtforge.graph.widen import HALVES, restore_interface, widened
 from trtforge.isolation import isolated
 
 
 def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
-    """Write each part's file into `out`, from a lowered graph."""
+    """Write each part's files into `out`, from a lowered graph."""
     interface, how = manifest.interface, (manifest.settings, manifest.tf32)
     if not interface.parts:
         return build_safely(graph, manifest.shapes, *how, out / ENGINE)
     model, seconds = files.load(graph), 0.0
     for number, part in enumerate(interface.parts):
-        piece = part_graph(model, part)
         if part.runs_on == "engine":
+            piece, engine = part_graph(model, part), out / manifest.engine_file(number)
             shapes = part_shapes(interface, part, *manifest.batch_range)
             taken = {value.name: shapes[value.name] for value in piece.graph.input}
             with tempfile.TemporaryDirectory() as scratch:
-                file, engine = (
-                    files.save(piece, Path(scratch)),
-                    manifest.part_file(number, "engine"),
-                )
-                seconds += build_safely(file, taken, *how, out / engine).seconds
+                seconds += build_safely(
+                    files.save(piece, Path(scratch)), taken, *how, engine
+                ).seconds
         if part.runs_on == "host" or part.ragged:
-            wide = widened(piece)
-            restore_interface(wide, piece, keep=HALVES)
-            content = wide.SerializeToString(deterministic=True)
-            (out / manifest.part_file(number, "host")).write_bytes(content)
+            for branch, each in enumerate(branches(model, part)):
+                wide = widened(piece := part_graph(model, each))
+                restore_interface(wide, piece, keep=HALVES)
+                content = wide.SerializeToString(deterministic=True)
+                (out / host_file(number, branch)).write_bytes(content)
     ports = {value.name: declared(value) for value in model.graph.output}
     outputs = {
         name: Tensor(dtype=ports[name].dtype.name, shape=(-1,) * len(ports[name].dims or ()))

@@ -54,7 +54,7 @@ def open_model(folder: Path, manifest: Manifest, cache_name: str = "") -> Loaded
     cache_name = cache_name or f"{manifest.model} {manifest.precision} {manifest.shapes}"
 
     def open_engine(number: int) -> Step:
-        file = manifest.part_file(number, "engine")
+        file = manifest.engine_file(number)
         serialized = first if file == ENGINE else (folder / file).read_bytes()
         runner = Runner(
             Plan(serialized, built_with, manifest.tf32, plugins, f"{cache_name} {file}")

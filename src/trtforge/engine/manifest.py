@@ -1,5 +1,6 @@
 """The record kept beside each engine, and the checks made before the engine is loaded."""
 
+import fnmatch
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,11 @@ from trtforge.tensors import Shape
 
 ENGINE = "model.engine"
 REBUILD = "Run `dvc repro` on this machine to build it again."
+
+
+def host_file(part: int, branch: object) -> str:
+    """The name of one graph for ONNX Runtime."""
+    return f"part_{part}.{branch}.onnx"
 
 
 class Tensor(BaseModel):
@@ -59,12 +65,14 @@ class Manifest(Document):
         """A reader of schema 1 would take `model.engine` for the whole model."""
         return 1 if self.interface.is_one_engine else 2
 
-    def part_file(self, number: int, runs_on: str) -> str:
-        """The name of a part's engine, or of its graph for the host."""
-        if runs_on == "host":
-            return f"part_{number}.onnx"
+    def engine_file(self, number: int) -> str:
+        """The name of a part's engine."""
         is_first = all(part.runs_on == "host" for part in self.interface.parts[:number])
         return ENGINE if is_first else f"part_{number}.engine"
+
+    def host_files(self, number: int) -> list[str]:
+        """A part's graphs for ONNX Runtime, which can run side by side."""
+        return fnmatch.filter(self.sha256, host_file(number, "*"))
 
     def seal(self, folder: Path, onnxruntime_ops: Sequence[str]) -> None:
         """Once the parts are built: copy the libraries that they need, and note every checksum."""

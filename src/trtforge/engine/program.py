@@ -2,9 +2,12 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -50,9 +53,8 @@ def open_program(folder: Path, manifest: Manifest, open_engine: Callable[[int], 
     interface, steps = manifest.interface, []
     libraries = [folder / name for name in manifest.host_libraries]
     for number, part in enumerate(interface.parts):
-        on_host = functools.partial(
-            _on_host, folder / manifest.part_file(number, "host"), libraries
-        )
+        graphs = [folder / name for name in manifest.host_files(number)]
+        on_host = functools.partial(_on_host, graphs, libraries)
         if part.runs_on == "host":
             steps.append(on_host())
         elif part.ragged:
@@ -63,24 +65,30 @@ def open_program(folder: Path, manifest: Manifest, open_engine: Callable[[int], 
     return Program(interface, steps)
 
 
-def _on_host(file: Path, libraries: Sequence[Path]) -> Step:
+def _on_host(graphs: Sequence[Path], libraries: Sequence[Path]) -> Step:
     """With no optimisations, as in the reference, so that both select the same from the same."""
     with explained("part of this model runs on the host.", "Run: pip install onnxruntime"):
         import onnxruntime
     options = onnxruntime.SessionOptions()
     options.log_severity_level = SILENT
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with explained(f"ONNX Runtime cannot load {file}.", "Install the version that validated it."):
+    options.intra_op_num_threads = int(len(graphs) > 1)  # Each has a thread, or one has them all.
+    with explained(f"ONNX Runtime cannot load {graphs[0]}.", "Install a newer onnxruntime."):
         for library in libraries:
             options.register_custom_ops_library(str(library.resolve()))
-        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    outputs = [output.name for output in session.get_outputs()]
+        sessions = [
+            onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"]) for file in graphs
+        ]
+    reads = {session: [each.name for each in session.get_inputs()] for session in sessions}
+    writes = [each.name for session in sessions for each in session.get_outputs()]
+    apply: Callable[..., Iterable[Any]] = ThreadPoolExecutor().map if sessions[1:] else map
 
     def run(feed: Arrays, _: int | None) -> Arrays:
         with explained("the model's part on the host failed.", "Check the inputs.", RunError):
-            return dict(zip(outputs, session.run(outputs, feed), strict=True))
+            done = apply(lambda each: each.run(None, {n: feed[n] for n in reads[each]}), sessions)
+            return dict(zip(writes, chain.from_iterable(done), strict=True))
 
-    return Step([each.name for each in session.get_inputs()], run)
+    return Step({name for names in reads.values() for name in names}, run)
 
 
 def _within(shapes: Shapes, engine: Step, open_on_host: Callable[[], Step]) -> Step:

@@ -10,6 +10,7 @@ from trtforge.graph import conversions, edit, files
 from trtforge.graph.expansions.apply import expanded
 from trtforge.graph.expansions.builder import EXACT, TO_FLOATS
 from trtforge.graph.expansions.quantized import goes_back_to_floats
+from trtforge.graph.suppression import limit_suppression
 from trtforge.graph.walk import nodes, opset
 from trtforge.graph.widen import HALVES, float_types, restore_interface, widened
 
@@ -42,6 +43,7 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
     plain, done = expanded(plain, EXACT, tidied)
     if done:
         notes.append(f"Written out in operators that TensorRT has: {listed(sorted(done), 30)}.")
+    limit_suppression(plain)
     conversions.spell_out_defaults(plain)
     conversions.give_subgraphs_their_weights(plain)
     return plain, notes

@@ -4,6 +4,7 @@ from onnx import ModelProto
 
 from trtforge.batching import Interface, Part
 from trtforge.graph import edit
+from trtforge.graph.ragged import trace_flow
 from trtforge.graph.walk import producers, reads
 
 
@@ -37,3 +38,18 @@ def part_graph(model: ModelProto, part: Part) -> ModelProto:
     graph.input.extend(port for name, port in ports.items() if name in read - made.keys())
     graph.output.extend(ports[name] for name in part.outputs)
     return piece
+
+
+def branches(model: ModelProto, part: Part) -> list[Part]:
+    """A host part in pieces that share no selection, such as one for each image of a batch."""
+    selectors, groups = trace_flow(model).selectors, list[tuple[set[str], list[str]]]()
+    for name in part.outputs:
+        own = part_nodes(model, part.model_copy(update={"outputs": [name]})) & selectors
+        joined = [group for group in groups if group[0] & own or not (group[0] or own)]
+        groups = [group for group in groups if group not in joined]
+        groups.append(
+            (own.union(*(g[0] for g in joined)), [*(n for g in joined for n in g[1]), name])
+        )
+    if sum(bool(own) for own, _ in groups) < 2:
+        return [part]
+    return [part.model_copy(update={"outputs": outputs}) for _, outputs in groups]

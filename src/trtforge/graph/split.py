@@ -83,7 +83,7 @@ class Splitter:
                 break
             refused |= found
         interface.parts = parts if len(parts) > 1 else []
-        return [f"The model runs in parts: {', then '.join(map(_in_words, parts))}."] * (
+        return [f"The model runs in parts: {'; then '.join(map(_in_words, parts))}."] * (
             len(parts) > 1
         )
 
@@ -168,4 +168,4 @@ def _in_words(part: Part) -> str:
     share = f"{part.multiply_adds:.1%} of the multiply-adds"
     if part.runs_on == "engine":
         return f"an engine ({share})"
-    return f"{' and '.join(part.because_of) or 'some nodes'} on the host ({share})"
+    return f"{', '.join(part.because_of) or 'some nodes'} on the host ({share})"

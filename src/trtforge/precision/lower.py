@@ -18,6 +18,7 @@ from trtforge.graph.multiply_adds import count_multiply_adds
 from trtforge.graph.normalize import tidied
 from trtforge.graph.parts import host_nodes
 from trtforge.graph.records import PreparedInfo
+from trtforge.graph.widen import EXACT
 from trtforge.precision import hazards, modelopt
 from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.int4 import BLOCKS, with_int4_weights
@@ -214,9 +215,10 @@ class Lowering:
             )
         if too_wide := [name for name in self.out_of_range if name not in self.on_host]:
             notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
-        if places := hazards.coordinates(model, self.interface.handoffs):
-            shown = listed(name for name in places if name not in self.on_host)
-            notes += [f"Kept in fp32, as they compute places: {shown}."] * (shown != "none")
+        places = hazards.coordinates(model, self.interface.handoffs)
+        moves = {node.name for node in model.graph.node if node.op_type in EXACT} | self.on_host
+        if shown := [name for name in places if name not in moves]:
+            notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")
         full = {*keep_fp32, *self.out_of_range, *places, *self.on_host}
         if self.precision in QUANTIZED:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]

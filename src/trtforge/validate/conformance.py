@@ -151,7 +151,7 @@ def _try(case: Case, target: Target, has_gpu: bool) -> tuple[Verdict, str]:
     with contextlib.suppress(GraphError):
         untouched = edit.copy(case.model)
         untouched.ir_version = min(untouched.ir_version, files.NEWEST_IR)
-        if not _difference(actual, replace(case, expected=Session(untouched)(case.feed))):
+        if not _difference(actual, replace(case, expected=Session(widened(untouched))(case.feed))):
             return "disputed", f"{difference} ONNX Runtime gives what TensorRT does."
     return "wrong", f"{difference} {second_opinion(case, model)}"
 

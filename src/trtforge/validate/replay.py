@@ -59,7 +59,9 @@ class Replay:
         origins = {n: Origin(kind="opaque") for n in self.dense if not is_float(first[n].dtype)}
         info = self.info.model_copy(update={"outputs": self.dense, "origins": origins})
         accuracy = compare(traces, expected, info, self.tolerance, task_metrics=False)
-        accuracy.problems = [f"Before the host selects: {text}" for text in accuracy.problems]
+        for name in self.interface.handoffs:
+            what = f'Output "{name}"', f'What the engine hands to the host, "{name}",'
+            accuracy.problems = [text.replace(*what) for text in accuracy.problems]
         for name, (strict, tied, clear) in self.sets.items():
             accuracy.outputs[name] = found = OutputAccuracy(
                 agreement=tied.agreement, strict_agreement=strict.agreement

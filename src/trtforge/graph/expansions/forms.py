@@ -15,6 +15,8 @@ from trtforge.graph.expansions.builder import (
     Builder,
     Value,
     expands,
+    fixed_shape,
+    made_by,
     padded,
     sizes,
 )
@@ -145,6 +147,34 @@ def on_bytes(op: Builder, *inputs: Value) -> Value:
         return op.Cast(op.Cast(op.Mod(whole, np.int32(256)), to=FLOAT), to=kind)
     result = op.make(operator, *floats, **op.attributes())
     return result if operator in COMPARISONS else op.Cast(result, to=kind)
+
+
+@expands("Add")
+def filled_term(op: Builder, *terms: Value) -> Value:
+    """TensorRT-RTX takes a filled tensor that is added to a convolution for its bias, and fails."""
+    for product, term in (terms, terms[::-1]):
+        if made_by(product, "Conv", "ConvTranspose") and (fill := made_by(term, "ConstantOfShape")):
+            value = fill.attributes.get_tensor("value")
+            number = value.numpy().reshape(()) if value else 0
+            return op.Expand(op.Add(product, number) if number else product, fill.inputs[0])
+    return None
+
+
+@expands("AffineGrid")
+def affine_grid(op: Builder, theta: Value, size: Value) -> Value:
+    """ONNX's own definition branches on the number of axes, which TensorRT cannot follow."""
+    if not (length := fixed_shape(size)):
+        return None
+    rank, aligned, terms = length[0] - 2, op.attribute("align_corners", 0), list[Value]()
+    matrix = op.Unsqueeze(theta, list(range(1, rank + 1)))
+    for column, axis in enumerate(reversed(range(rank))):
+        count = op.Gather(size, 2 + axis)
+        steps, width = (op.Cast(each, to=FLOAT) for each in (op.Range(0, count, 1), count))
+        span = op.Max(op.Sub(width, 1.0), 1.0) if aligned else width
+        places = op.Sub(op.Div(op.Add(op.Mul(steps, 2.0), 1.0 - aligned), span), 1.0)
+        places = op.Reshape(places, [-1] + [1] * (rank - axis))
+        terms.append(op.Mul(places, op.Gather(matrix, column, axis=-1)))
+    return op.plus(*terms, op.Gather(matrix, rank, axis=-1))
 
 
 @expands("ReduceMax", "ReduceMin")

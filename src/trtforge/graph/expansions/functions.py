@@ -9,8 +9,8 @@ from trtforge.graph.expansions.builder import BOOL, Builder, Value, expands, pad
 
 LOCAL = "trtforge.expanded"
 LACKED = (
-    "AffineGrid", "CausalConvWithState", "CenterCropPad", "DynamicQuantizeLinear",
-    "LinearAttention", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "SwiGLU",
+    "CausalConvWithState", "CenterCropPad", "DynamicQuantizeLinear", "LinearAttention",
+    "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "SwiGLU",
 )  # fmt: skip
 
 
