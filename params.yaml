@@ -5,7 +5,7 @@ models:
     source: timm:resnet18.a1_in1k # or data/net.onnx, .pt2, .keras, hf:ORG/NAME, module:function
     data: sample:photos           # or a folder of images, .npz, .csv, .jsonl, module:function
 
-precisions: [fp32, fp16, bf16]    # also tf32, int8, fp8, int4, auto
+precisions: [fp32, fp16]          # also tf32, bf16, int8, fp8, int4, auto
 batch_sizes: [1, 8, 32]
 
 # Everything below is a default, and may be left out.

@@ -2,7 +2,7 @@
 
     python benchmarks/ssdlite.py FOLDER
 
-Both take a batch on the host and give boxes on the host. PyTorch runs in fp32 and in fp16, and the
+An export that is in FOLDER already is used. Both take a batch on the host and give boxes on the host. PyTorch runs in fp32 and in fp16, and the
 faster counts. The target is 3 times its speed.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import detectors
 import torch
-from common import Project
+from common import new_dvc_project
 
 from trtforge import Engine
 from trtforge.benchmark.host import time_calls
@@ -23,9 +23,13 @@ METHOD = Benchmark(duration_s=1.5, iterations=5)
 
 
 def main(folder: Path) -> int:
-    project = Project(folder, batch_sizes=[BATCH], benchmark={"duration_s": 1.5})
-    detectors.write("ssdlite", BATCH, folder / "data")
-    row = project.run()["fp16", BATCH]
+    project = new_dvc_project(
+        folder / "project", batch_sizes=[BATCH], benchmark={"duration_s": 1.5}
+    )
+    if not (folder / "net.onnx").exists():
+        detectors.write("ssdlite", BATCH, folder, samples=24)
+    project.model(source="../net.onnx", data="../samples.npz").fast()
+    row = project.rows()["fp16", BATCH]
     if (row["status"], row["validated_on"]) != ("passed", "engine"):
         raise SystemExit(f"Only an engine that passed on a GPU counts: {row['reason']}")
     images, model = detectors.photos(BATCH), detectors.seeded("ssdlite").cuda()
@@ -37,7 +41,7 @@ def main(folder: Path) -> int:
 
         return statistics.median(time_calls(run, METHOD))
 
-    with Engine.load(folder / row["engine"]) as engine:
+    with Engine.load(project.folder / row["engine"]) as engine:
         ours = statistics.median(time_calls(lambda: engine.run(images.numpy()), METHOD))
     theirs = min(map(eager_ms, (False, True)))
     print("Parts:", [(part["runs_on"], round(part["ms"], 2)) for part in row["parts"]])

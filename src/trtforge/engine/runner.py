@@ -1,6 +1,5 @@
 """One execution context with its stream, buffers and CUDA graphs. It runs whole batches."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -123,12 +122,8 @@ class Runner:
     def launch(self, transfers: bool) -> None:
         """Queue one inference: as a CUDA graph, from the second time that these shapes run."""
         if self._warm and not self._allocators and transfers not in self._graphs:
-            # TensorRT-RTX knows when it would allocate as it runs, which no capture allows.
-            ask = getattr(self.context, "is_stream_capturable", lambda stream: True)
-            work = functools.partial(self._enqueue, transfers)
-            self._graphs[transfers] = (
-                self.stream.capture(work) if ask(self.stream.address) else None
-            )
+            # Trying is the test: `is_stream_capturable` says no for engines that capture well.
+            self._graphs[transfers] = self.stream.capture(lambda: self._enqueue(transfers))
             self.plan.tensorrt.errors.clear()
         if graph := self._graphs.get(transfers):
             self.stream.launch(graph)

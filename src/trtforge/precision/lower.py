@@ -169,10 +169,7 @@ class Lowering:
         }
         # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
         # transformer's residual stream, whose outliers they clip, they only cost accuracy.
-        convolutions = sum(
-            self.costs.get(n.name, 0) for n in source.graph.node if n.op_type == "Conv"
-        )
-        bare = "Conv" in lacking or 2 * convolutions <= sum(self.costs.values())
+        bare = "Conv" in lacking or not self._is_convolutional
 
         def unbuildable(node: NodeProto, is_weight: bool) -> bool:
             if node.op_type not in FAMILY:
@@ -192,10 +189,17 @@ class Lowering:
         ]
         return model, notes
 
+    @property
+    def _is_convolutional(self) -> bool:
+        convolutions = (node for node in self.source.graph.node if node.op_type == "Conv")
+        return 2 * sum(self.costs.get(n.name, 0) for n in convolutions) > sum(self.costs.values())
+
     def _with_pairs(self, source: ModelProto) -> ModelProto:
         method = self.settings.calibration
-        is_large = method == "max" and len(source.graph.node) > MOST_FOR_MODELOPT
-        if is_large and quantized_nodes(
+        # Where convolutions keep only their weights in 8 bits, calibrating them would be wasted.
+        is_idle = self._is_convolutional and self.support.get("Conv", "full") != "full"
+        is_plain = method == "max" and (is_idle or len(source.graph.node) > MOST_FOR_MODELOPT)
+        if is_plain and quantized_nodes(
             model := with_eight_bits(source, self.precision, self.peaks)
         ):
             return model
