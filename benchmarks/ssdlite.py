@@ -2,8 +2,8 @@
 
     python benchmarks/ssdlite.py FOLDER
 
-An export that is in FOLDER already is used. Both take a batch on the host and give boxes on the host. PyTorch runs in fp32 and in fp16, and the
-faster counts. The target is 3 times its speed.
+Both take a batch on the host and give boxes on the host. PyTorch runs in fp32 and in fp16, and the
+faster counts. The target is 3 times its speed. A second call reuses the first one's engine.
 """
 
 import statistics
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import detectors
 import torch
-from common import new_dvc_project
+from common import Project, new_dvc_project
 
 from trtforge import Engine
 from trtforge.benchmark.host import time_calls
@@ -23,12 +23,11 @@ METHOD = Benchmark(duration_s=1.5, iterations=5)
 
 
 def main(folder: Path) -> int:
-    project = new_dvc_project(
-        folder / "project", batch_sizes=[BATCH], benchmark={"duration_s": 1.5}
-    )
+    make = Project if (folder / "project").exists() else new_dvc_project
+    project = make(folder / "project", batch_sizes=[BATCH], benchmark={"duration_s": 1.5})
     if not (folder / "net.onnx").exists():
         detectors.write("ssdlite", BATCH, folder, samples=24)
-    project.model(source="../net.onnx", data="../samples.npz").fast()
+    project.model(source="../net.onnx", data="../samples.npz").fast("--redo", "benchmark")
     row = project.rows()["fp16", BATCH]
     if (row["status"], row["validated_on"]) != ("passed", "engine"):
         raise SystemExit(f"Only an engine that passed on a GPU counts: {row['reason']}")

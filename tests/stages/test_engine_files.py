@@ -44,7 +44,7 @@ def test_an_engine_is_checked_before_it_is_loaded(folder):
     (folder / "model.engine").write_bytes(content)
     with pytest.raises(TrtforgeError, match="does not match its checksum"):
         Engine.load(folder)
-    file.write_text(json.dumps(manifest | {"schema": 2}))
+    file.write_text(json.dumps(manifest | {"schema": 3}))
     with pytest.raises(TrtforgeError, match="Upgrade trtforge"):
         Engine.load(folder)
     file.unlink()
@@ -62,7 +62,7 @@ def test_the_manifest_says_what_went_in(folder):
 
 
 def test_an_engine_for_turing_builds_and_is_another_engine(tmp_path):
-    file, using = files.save(mlp(), tmp_path), runtime.installed("tensorrt-rtx")
+    file, using = files.save(mlp(dtype="float16"), tmp_path), runtime.installed("tensorrt-rtx")
     for turing in (False, True):
         settings = BuildSettings(target=Target(runtime=using, turing=turing))
         build_safely(file, {"x": ((4, 16),) * 3}, settings, True, tmp_path / f"{turing}")

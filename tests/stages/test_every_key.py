@@ -128,7 +128,7 @@ def report(project):
         + [len(row["streams"]), row["emulation"] is None, (row["accuracy"] or {}).get("metric")]
         for row in results["results"]
     ]
-    files = sorted(file.name for file in project.folder.glob("models/results/timing/**/*.*"))
+    files = sorted(file.name for file in project.folder.glob("models/results/timing/**/tim*.json"))
     return rows, results["notes"], results["models"]["net"]["serving"] is None, files
 
 

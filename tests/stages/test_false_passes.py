@@ -50,12 +50,14 @@ def test_a_budget_with_no_figure_does_not_hold(project, key):
 
 def test_a_metric_is_not_skipped_where_outputs_cannot_be_split(project):
     text = """(float[batch, 16] x) => (float[batch, 16] y, int64[2, count] found) {
-        y = Tanh(x)
+        y = MatMul(x, w)
         high = Greater(y, half)
         found = NonZero(high)
     }"""
     (project.folder / "counting.py").write_text(METRIC)
-    project.give(graph(text, half=np.float32(0.5)), x=normal(20, 16)).model(metric="counting:count")
+    project.give(graph(text, half=np.float32(0.5), w=normal(16, 16)), x=normal(20, 16)).model(
+        metric="counting:count"
+    )
     rows = project.configure(batch_sizes=[1, 4]).run()
     assert (rows["fp16", 1]["status"], rows["fp16", 1]["accuracy"]["metric"]) == ("passed", 15)
     assert "counting:count could not be measured" in rows["fp16", 4]["reason"]

@@ -394,9 +394,9 @@ ONLY_ONE = {
     ),
     "fixed shape": (
         graph(
-            "(float[batch, 16] x) => (float[4, 4] y) { h = MatMul(x, w)  y = Reshape(h, s) }",
+            "(float[batch, 16] x) => (float[16] y) { h = MatMul(x, w)  y = Squeeze(h, s) }",
             w=W,
-            s=ints(4, 4),
+            s=ints(0),
         ),
         X,
         "y_node",

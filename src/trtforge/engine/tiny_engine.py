@@ -16,13 +16,13 @@ from trtforge.graph import files
 
 
 def run_tiny_engine(target: Target) -> None:
-    """Build and run one matrix product. Call it in a process of its own."""
+    """Build and run one product, in fp16 as Turing needs. Call it in a process of its own."""
     runtime.check_driver(target.runtime, cuda.find_gpu())
     shape, settings = SHAPES["MatMul"][0], BuildSettings(target=target)
     with (
         tempfile.TemporaryDirectory() as scratch,
         gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S),
     ):
-        file = files.save(tiny_graph("MatMul", "fp32"), Path(scratch))
+        file = files.save(tiny_graph("MatMul", "fp16"), Path(scratch))
         serialized = build(file, {"x": (shape, shape, shape)}, settings)
-        Runner(Plan(serialized, target.runtime)).run({"x": np.ones(shape, np.float32)})
+        Runner(Plan(serialized, target.runtime)).run({"x": np.ones(shape, np.float16)})

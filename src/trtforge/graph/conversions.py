@@ -1,6 +1,8 @@
 """Edits that change no value, for graphs that are valid but that some tool would trip on."""
 
-from onnx import ModelProto, TensorProto, defs, helper
+import math
+
+from onnx import ModelProto, TensorProto, helper
 
 from trtforge.graph import edit
 from trtforge.graph.expansions.builder import FUSED
@@ -8,7 +10,8 @@ from trtforge.graph.walk import attribute, consumers, is_standard, nodes, opset,
 from trtforge.graph.widen import FLOAT, cast
 
 LAYOUT = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-STRAYS = {"LayerNormalization", "SimplifiedLayerNormalization"}
+# With the opset from which each is ONNX's own.
+STRAYS = {"LayerNormalization": 17, "SimplifiedLayerNormalization": math.inf}
 # Those of ONNX Runtime's own operators whose results are not of their first input's type.
 MAKE_FLOATS = {"DequantizeLinear", "EmbedLayerNormalization", "MatMulIntegerToFloat", "QAttention"}
 RESULT_TYPES: dict[tuple[str, int], int] = {("EmbedLayerNormalization", 1): TensorProto.INT32}
@@ -107,7 +110,7 @@ def rehouse_fused_operators(model: ModelProto) -> None:
     """ONNX Runtime puts a few of its own among ONNX's, where other tools then trip on them."""
     version = opset(model)
     for node in nodes(model.graph):
-        if not node.domain and node.op_type in STRAYS and not defs.has(node.op_type, version):
+        if not node.domain and version < STRAYS.get(node.op_type, 0):
             node.domain = FUSED
             if all(each.domain != FUSED for each in model.opset_import):
                 model.opset_import.add(domain=FUSED, version=1)

@@ -1,7 +1,8 @@
 """8-bit pairs on each product with weights, scaled by the peaks that lowering has measured.
 
 ModelOpt's time grows with the square of a graph's size, and it passes over narrow products. This is
-for the graphs where either matters, or where only weights will stay in 8 bits. Its scales are those of ModelOpt's `max` method.
+for the graphs where either matters, or where only weights will stay in 8 bits. Its scales are those
+of ModelOpt's `max` method.
 """
 
 from collections.abc import Mapping
