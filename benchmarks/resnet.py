@@ -1,4 +1,4 @@
-"""ResNet-18 at six precisions and three batch sizes, on labelled photos.
+"""ResNet-18 at six precisions and batch 8, on labelled photos.
 
     python benchmarks/resnet.py FOLDER PHOTOS
 
@@ -15,7 +15,7 @@ PRECISIONS = ["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 
 def main(folder: Path, photos: Path) -> int:
     model = {"source": "timm:resnet18.a1_in1k", "data": "data/photos", "labels": "data/labels.csv"}
-    project = new_dvc_project(folder, precisions=PRECISIONS, batch_sizes=[1, 8, 32])
+    project = new_dvc_project(folder, precisions=PRECISIONS, batch_sizes=[8])
     project.configure(
         models={"resnet18": model | {"calibration_data": "sample:photos"}},
         benchmark={"duration_s": 1},

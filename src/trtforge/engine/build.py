@@ -104,8 +104,6 @@ def _build(
     with explained("TensorRT refuses the input shapes.", "Check `shapes`.", UnsupportedError):
         config = make_config(builder, network)
     tensorrt.errors.clear()
-    if tensorrt.is_rtx:  # Or it may allocate as it runs, which a CUDA graph does not allow.
-        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if settings.target.turing:
         config.num_compute_capabilities = 1
         config.set_compute_capability(api.ComputeCapability.SM75, 0)
