@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -75,8 +76,12 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
 
 
 def test_conformance_tells_right_from_wrong():
-    relu, again = node_cases({"Relu"}) * 2
-    upper = next(case for case in node_cases({"Trilu"}) if case.name == "test_triu")
-    again = type(relu)(**vars(relu) | {"name": "z", "expected": {"y": relu.feed["x"]}})
-    outcomes = run_cases([relu, again, upper], find_machine().target(), has_gpu=True, jobs=1)
-    assert [outcome.verdict for outcome in outcomes] == ["right", "wrong", "right"]
+    """Two are given false answers. ONNX Runtime disputes the first, and cannot run the second."""
+    cases = {case.name: case for case in node_cases({"Relu", "RNN", "Trilu"})}
+    relu, rnn, upper = (cases[f"test_{name}"] for name in ("relu", "simple_rnn_batchwise", "triu"))
+    false = [
+        replace(case, name="z", expected={name: a + 1 for name, a in case.expected.items()})
+        for case in (relu, rnn)
+    ]
+    outcomes = run_cases([relu, upper, *false], find_machine().target(), has_gpu=True, jobs=1)
+    assert [outcome.verdict for outcome in outcomes] == ["wrong", "right", "disputed", "right"]

@@ -170,6 +170,16 @@ CASES = {
         for pool in ("MaxPool", "AveragePool")
         for extra in ("strides=[2, 2], pads=[1, 1, 1, 1]", "strides=[3, 2], dilations=[2, 3]")
     },
+    "a GRU in both directions": (
+        graph(
+            """(float[6, b, 4] x) => (float[6, 2, b, 5] y, float[2, b, 5] last) {
+            y, last = GRU<hidden_size=5, direction="bidirectional">(x, w, r, bias) }""",
+            w=normal(2, 15, 4),
+            r=normal(2, 15, 5),
+            bias=normal(2, 30),
+        ),
+        None,
+    ),
     "antialiased resize": (
         graph(IMAGE + '{ y = Resize<mode="cubic", antialias=1>(x, "", s) }', s=F([1, 1, 0.5, 0.7])),
         "Resize",

@@ -13,13 +13,17 @@ from trtforge.graph.widen import FLOAT
 
 FREE_SHARE = 0.05  # Up to here the host may take work that an engine could do, to save a part.
 TINY_SHARE = 0.01
+VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 ROUNDERS = {"Ceil", "Floor", "Round", "Sign"}
 # In values passed from the GPU: passing one more tensor, and computing one value on the host.
 COST_OF_A_TENSOR, COST_ON_THE_HOST = 2**16, 2
 
 
 class Placing:
-    """Nodes that only work out shapes belong to no part: each part that needs one has a copy."""
+    """Nodes that only work out or change a shape belong to no part: each has its own copy.
+
+    So no engine gives one tensor twice, under two shapes.
+    """
 
     def __init__(
         self, model: ModelProto, refused: Collection[str], costs: Mapping[str, int]
@@ -27,12 +31,16 @@ class Placing:
         graph, self.flow = model.graph, trace_flow(model, refused)
         self.types, self.results = edit.element_types(model), {v.name for v in graph.output}
         self.share = {name: cost / max(1, sum(costs.values())) for name, cost in costs.items()}
+        self.barred = {*refused, *self.flow.selectors}
         self.nodes: dict[str, NodeProto] = {}
         self.needs: dict[str, set[str]] = {}
         roots = {value.name: {value.name} for value in graph.input}
         for node in graph.node:
             needs = {root for name in reads(node) for root in roots.get(name, ())}
-            is_placed = any(n in self.flow.values or n in self.results for n in node.output)
+            is_view = node.op_type in VIEWS and node.name not in self.barred
+            is_placed = any(
+                n in self.results or (n in self.flow.values and not is_view) for n in node.output
+            )
             roots |= {name: {name} if is_placed else needs for name in node.output if name}
             if is_placed:
                 self.nodes[node.name], self.needs[node.name] = node, needs
@@ -41,7 +49,6 @@ class Placing:
         for name, needs in self.needs.items():
             for tensor in needs:
                 self.readers[tensor].append(name)
-        self.barred = {*refused, *self.flow.selectors}
         self.heavy = {name for name in self.nodes if costs.get(name)} - self.barred
         self.on_host = self.barred | self._decisions()
 

@@ -151,7 +151,9 @@ def _try(case: Case, target: Target, has_gpu: bool) -> tuple[Verdict, str]:
     with contextlib.suppress(GraphError):
         untouched = edit.copy(case.model)
         untouched.ir_version = min(untouched.ir_version, files.NEWEST_IR)
-        if not _difference(actual, replace(case, expected=Session(widened(untouched))(case.feed))):
+        reference = Session(widened(untouched))(case.feed)
+        typed = {name: reference[name].astype(each.dtype) for name, each in case.expected.items()}
+        if not _difference(actual, replace(case, expected=typed)):
             return "disputed", f"{difference} ONNX Runtime gives what TensorRT does."
     return "wrong", f"{difference} {second_opinion(case, model)}"
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from trtforge.graph.session import Session
 from trtforge.tensors import Array
 
 MOST_OF_TOP = 3840
+MOST_SLICES = 49  # TensorRT-RTX takes minutes to compile a few hundred as one kernel.
 MOST_IN_A_MATRIX = 4096
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
@@ -60,6 +62,33 @@ def time_first(op: Builder, *inputs: Value) -> Value:
     steps, *states = op.make(op.node.op_type, *swapped, outputs=count, **op.attributes("layout"))
     last = (op.Transpose(state, perm=[1, 0, 2]) for state in states)
     return op.Transpose(steps, perm=[2, 0, 1, 3]), *last
+
+
+@expands("GRU")
+def forwards_only(op: Builder, *inputs: Value) -> Value:
+    """TensorRT-RTX hangs on one that runs backwards and resets before its product."""
+    x, w, r, bias, lengths, state = padded(inputs, 6)
+    ways = {"reverse": [True], "bidirectional": [False, True]}.get(op.attribute("direction"))
+    is_plain = not (lengths or op.attribute("layout") or op.attribute("activations"))
+    if not (ways and is_plain) or op.attribute("linear_before_reset"):
+        return None
+
+    def turned(steps: Value, backwards: bool) -> Value:
+        return op.Slice(steps, [-1], [-END], [0], [-1]) if backwards else steps
+
+    def own(value: Value, way: int) -> Value:
+        if (weight := op.constant(value)) is not None:
+            return weight[way : way + 1]
+        return value and op.Slice(value, [way], [way + 1], [0])
+
+    runs = []
+    for way, backwards in enumerate(ways):
+        given = (own(each, way) for each in (w, r, bias, None, state))
+        steps, last = op.GRU(turned(x, backwards), *given, outputs=2, **op.attributes("direction"))
+        runs.append((turned(steps, backwards), last))
+    return op.Concat(*(run[0] for run in runs), axis=1), op.Concat(
+        *(run[1] for run in runs), axis=0
+    )
 
 
 def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
@@ -100,7 +129,8 @@ def pool_in_floor_mode(op: Builder, x: Value) -> Value:
 def dilated_pool(op: Builder, x: Value) -> Value:
     """One strided slice for each place in the window."""
     dilations = op.attribute("dilations", [1])
-    if set(dilations) == {1} or x.dtype != FLOAT or not (window := _window(op)):
+    is_large = math.prod(op.attribute("kernel_shape")) > MOST_SLICES
+    if set(dilations) == {1} or is_large or x.dtype != FLOAT or not (window := _window(op)):
         return None
     reach, strides, before, after = window
     total, axes = _ceil_pads(op, reach, strides, after), list(range(2, 2 + len(reach)))

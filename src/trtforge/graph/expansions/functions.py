@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx import FunctionProto, TypeProto, defs
 
-from trtforge.graph.expansions.builder import BOOL, Builder, Value, expands, padded, sizes
+from trtforge.graph.expansions.builder import BOOL, Builder, Value, expands, made_by, padded, sizes
 
 LOCAL = "trtforge.expanded"
 LACKED = (
@@ -77,6 +77,7 @@ def unusual_attention(op: Builder, *inputs: Value) -> Value:
         {*op.node.attributes} <= {"scale", "is_causal"}
         and len(op.node.outputs) == 1
         and not any(cache)
+        and not made_by(query, "Cast")  # Its builder crashes on that in fp32.
         and all(len(shape) == 4 and shape[1::2] == shapes[0][1::2] for shape in shapes)
         and (mask is None or (mask.dtype != BOOL and (sizes(mask) or [0])[-1] == shapes[1][2]))
     )
