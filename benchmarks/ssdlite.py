@@ -31,6 +31,11 @@ def main(folder: Path) -> int:
     row = project.rows()["fp16", BATCH]
     if (row["status"], row["validated_on"]) != ("passed", "engine"):
         raise SystemExit(f"Only an engine that passed on a GPU counts: {row['reason']}")
+    print("Parts:", [(part["runs_on"], round(part["ms"], 2)) for part in row["parts"]])
+    return compare(project.folder / row["engine"])
+
+
+def compare(built: Path) -> int:
     images, model = detectors.photos(BATCH), detectors.seeded("ssdlite").cuda()
 
     def eager_ms(half: bool) -> float:
@@ -40,10 +45,9 @@ def main(folder: Path) -> int:
 
         return statistics.median(time_calls(run, METHOD))
 
-    with Engine.load(project.folder / row["engine"]) as engine:
+    with Engine.load(built) as engine:
         ours = statistics.median(time_calls(lambda: engine.run(images.numpy()), METHOD))
     theirs = min(map(eager_ms, (False, True)))
-    print("Parts:", [(part["runs_on"], round(part["ms"], 2)) for part in row["parts"]])
     print(f"The whole takes {ours:.1f} ms and PyTorch {theirs:.1f} ms: {theirs / ours:.1f} times.")
     return int(theirs < 3 * ours)
 

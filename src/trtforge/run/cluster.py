@@ -5,7 +5,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -122,13 +122,14 @@ class Cluster:
         self._listeners[task] = hear
         work = (host.do, order, job.name, files, job.stage.path(job.cell))
         future = self.client.submit(*work, key=task, workers=seat.member.address)
+        # On a busy machine Dask's own timeout can end in an error that is no timeout.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
         try:
-            while wanted():
-                with suppress(TimeoutError):
-                    outcome: host.Outcome = future.result(POLL_S)
-                    break
-            else:
-                raise LostError("its worker has gone.")
+            while not done.wait(POLL_S):
+                if not wanted():
+                    raise LostError("its worker has gone.")
+            outcome: host.Outcome = future.result()
         except (CancelledError, KilledWorker, OSError) as error:
             raise LostError(f"its worker has gone ({error}).") from error
         finally:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtforge.batching import Interface
+from trtforge.batching import Interface, Part
 from trtforge.samples import Infer
 
 
@@ -29,6 +29,11 @@ class PreparedReference:
         from trtforge.graph import files, parts, session, widen
 
         model = widen.widened(files.load(self.file))
-        return [
-            session.Session(parts.part_graph(model, p), self.libraries) for p in interface.parts
-        ]
+
+        def opened(part: Part) -> Infer:
+            # The time that a session takes to open grows with the square of its graph's size.
+            pieces = (parts.part_graph(model, each) for each in parts.branches(model, part))
+            sessions = [session.Session(piece, self.libraries) for piece in pieces]
+            return lambda feed: {name: a for each in sessions for name, a in each(feed).items()}
+
+        return list(map(opened, interface.parts))
