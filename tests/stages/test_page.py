@@ -1,6 +1,6 @@
 """The page, in a real browser, against the results.json that it was made from.
 
-tests/data/h100/results.json is ResNet-18 as `benchmarks/resnet.py` leaves it on an H100.
+tests/data/h100/results.json is ResNet-18 as `benchmarks/cold_start.py` leaves it on an H100.
 """
 
 import json

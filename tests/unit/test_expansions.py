@@ -170,16 +170,6 @@ CASES = {
         for pool in ("MaxPool", "AveragePool")
         for extra in ("strides=[2, 2], pads=[1, 1, 1, 1]", "strides=[3, 2], dilations=[2, 3]")
     },
-    "a GRU in both directions": (
-        graph(
-            """(float[6, b, 4] x) => (float[6, 2, b, 5] y, float[2, b, 5] last) {
-            y, last = GRU<hidden_size=5, direction="bidirectional">(x, w, r, bias) }""",
-            w=normal(2, 15, 4),
-            r=normal(2, 15, 5),
-            bias=normal(2, 30),
-        ),
-        None,
-    ),
     "antialiased resize": (
         graph(IMAGE + '{ y = Resize<mode="cubic", antialias=1>(x, "", s) }', s=F([1, 1, 0.5, 0.7])),
         "Resize",
@@ -240,6 +230,13 @@ def test_a_recurrent_layer_with_the_batch_first(operator):
     source, x = graph(text, w=normal(1, gates, 4), r=normal(1, gates, 5)), normal(3, 6, 4)
     (expected,) = ReferenceEvaluator(source).run(None, {"x": x})
     assert relative_error(Session(normalized(source)[0])({"x": x})["y"], expected) < 1e-5
+
+
+@pytest.mark.parametrize(("direction", "refused"), [("forward", set()), ("reverse", {"y_node"})])
+def test_a_gru_that_hangs_tensorrt_is_left_for_the_host(direction, refused):
+    text = f"""(float[6, b, 4] x) => (float[6, 1, b, 5] y) {{
+        y = GRU<hidden_size=5, direction="{direction}">(x, w, r) }}"""
+    assert known_refusals(graph(text, w=normal(1, 15, 4), r=normal(1, 15, 5))) == refused
 
 
 def test_rows_that_depend_on_each_other_are_not_computed_everywhere():

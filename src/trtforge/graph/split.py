@@ -28,7 +28,7 @@ Refusals = Callable[[ModelProto, Interface, Part], Sequence[str]]
 
 
 def known_refusals(model: ModelProto) -> set[str]:
-    """The nodes that TensorRT's parser would take and not build, or not name, or crash on."""
+    """The nodes that TensorRT would import and not build, or not name, or crash or hang on."""
     foreign = {
         name
         for name, value in edit.inferred(model).items()
@@ -45,7 +45,11 @@ def known_refusals(model: ModelProto) -> set[str]:
             node.op_type.startswith("Scatter") and attribute(node, "reduction", b"none") != b"none"
         )
         is_foreign = not foreign.isdisjoint([*node.input, *node.output])
-        return reduces or is_foreign or node.op_type in {*SELECTORS, "RoiAlign"}
+        is_backwards = attribute(node, "direction", b"forward") != b"forward"
+        hangs = (
+            node.op_type == "GRU" and is_backwards and not attribute(node, "linear_before_reset")
+        )
+        return reduces or is_foreign or hangs or node.op_type in {*SELECTORS, "RoiAlign"}
 
     return {node.name for node in model.graph.node if any(map(is_refused, with_bodies(node)))}
 

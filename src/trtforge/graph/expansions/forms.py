@@ -64,33 +64,6 @@ def time_first(op: Builder, *inputs: Value) -> Value:
     return op.Transpose(steps, perm=[2, 0, 1, 3]), *last
 
 
-@expands("GRU")
-def forwards_only(op: Builder, *inputs: Value) -> Value:
-    """TensorRT-RTX hangs on one that runs backwards and resets before its product."""
-    x, w, r, bias, lengths, state = padded(inputs, 6)
-    ways = {"reverse": [True], "bidirectional": [False, True]}.get(op.attribute("direction"))
-    is_plain = not (lengths or op.attribute("layout") or op.attribute("activations"))
-    if not (ways and is_plain) or op.attribute("linear_before_reset"):
-        return None
-
-    def turned(steps: Value, backwards: bool) -> Value:
-        return op.Slice(steps, [-1], [-END], [0], [-1]) if backwards else steps
-
-    def own(value: Value, way: int) -> Value:
-        if (weight := op.constant(value)) is not None:
-            return weight[way : way + 1]
-        return value and op.Slice(value, [way], [way + 1], [0])
-
-    runs = []
-    for way, backwards in enumerate(ways):
-        given = (own(each, way) for each in (w, r, bias, None, state))
-        steps, last = op.GRU(turned(x, backwards), *given, outputs=2, **op.attributes("direction"))
-        runs.append((turned(steps, backwards), last))
-    return op.Concat(*(run[0] for run in runs), axis=1), op.Concat(
-        *(run[1] for run in runs), axis=0
-    )
-
-
 def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
     """A pool's reach, strides, and pads before and after. In ceil mode more is added after."""
     if op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.wants(1):
