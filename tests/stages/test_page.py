@@ -72,7 +72,7 @@ def test_the_table_sorts_by_value_and_shows_each_verdict(shown):
     for heading, value in COLUMNS.items():
         known = sorted(value(row) for row in cells.values() if value(row) is not None)
         for order in (known, known[::-1]):
-            table.get_by_role("button", name=heading, exact=True).click()
+            table.get_by_role("button", name=heading).click()
             empty = [None] * (len(cells) - len(known))
             assert [value(row) for row, _ in lines()] == [*order, *empty], heading
     colours = table.locator("td.passed, td.refused, td.failed").evaluate_all(
