@@ -103,7 +103,7 @@ def test_another_tensorrt_version_rebuilds_the_engines(project, tmp_path):
     record.mkdir(parents=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-cu13\nVersion: 99.0\n")
     ran = kinds(project.repro(PYTHONPATH=str(record.parent)))
-    assert ran == FAN_IN | {"check", "support", "build", "validate", "benchmark"}
+    assert ran == FAN_IN | {"check", "prepare", "support", "build", "validate", "benchmark"}
     assert project.repro() <= FAN_IN
 
 

@@ -200,3 +200,9 @@ def test_a_model_that_is_one_engine_keeps_the_first_schema_and_says_what_it_hold
     row = project.give(mlp(), x=X).model(keep_fp32=["hidden_node"]).run()["fp16", 4]
     assert project.read("engines/net/fp16/4/manifest.json")["schema"] == 1
     assert row["headline"] == "fp16 (50% of multiply-adds in tf32, 50% of weights in fp32)"
+
+
+def test_layers_to_keep_are_not_looked_for_where_no_precision_uses_them(project):
+    project.configure(precisions=["fp32"]).model(keep_fp32=["gone"], keep_16bit=["gone"])
+    assert project.give(mlp(), x=X).run()["fp32", 4]["status"] == "passed"
+    assert len(project.results()["notes"]) == 2

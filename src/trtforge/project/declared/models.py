@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from trtforge.datasets import kinds as data_kinds
 from trtforge.errors import TrtforgeError
 from trtforge.inputs import existing
+from trtforge.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.project.layout import MODELS
 from trtforge.project.stage import GRAPH_LIBRARIES, MODEL, Key, Needs, Place, Stage
 from trtforge.sources import kinds as sources
@@ -76,6 +77,11 @@ def _check_key(context: "Context") -> Key:
     model, target = context.model, context.target
     keys = ("shapes", "batch_axis", "outputs", "keep_fp32", "keep_16bit")
     named: dict[str, object] = {key: list(getattr(model, key)) for key in keys}
+    listed = {name.lower() for name in context.params.precisions}
+    if listed <= {*FULL_WIDTH}:  # The report says that such a key is idle, whatever it names.
+        named["keep_fp32"] = []
+    if listed.isdisjoint((*QUANTIZED, "auto")):
+        named["keep_16bit"] = []
     named["has_operator_libraries"] = bool(model.onnxruntime_ops)
     settings = {"target": target, "named": named}
     return Key(settings, GRAPH_LIBRARIES, context.plugins, uses_gpu=bool(target.gpu))
