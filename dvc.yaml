@@ -90,6 +90,19 @@ stages:
     outs:
       - models/reference/${item.model}
 
+  score:
+    matrix:
+      model: ${models}
+    desc: "Try your metric on the reference, and check `scores`. With neither it is idle."
+    cmd: ${run} stages/score.py --model ${item.model}
+    deps:
+      - stages/score.py
+      - models/keys/score-${item.model}.json
+      - models/dataset/${item.model}
+      - models/reference/${item.model}
+    outs:
+      - models/score/${item.model}
+
   support:
     matrix:
       precision: ${precisions}
@@ -251,4 +264,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (a0cf998b988e). `trtforge upgrade` renews it.
+# Written by trtforge (88b2768261f5). `trtforge upgrade` renews it.

@@ -1,8 +1,11 @@
 """First checks on the files that users name."""
 
+import io
+import os
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from trtforge.errors import TrtforgeError, nearest
 
@@ -40,6 +43,19 @@ def existing_file(path: str | Path, what: str) -> Path:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise TrtforgeError(f"{path} is a Git LFS pointer, not {what}.", "Run `git lfs pull`.")
     return path
+
+
+def readable(item: Any, what: str) -> tuple[Any, str]:
+    """A path or a file's bytes as something to open, and its name for messages."""
+    if isinstance(item, bytes | bytearray | memoryview):
+        return io.BytesIO(item), f"of {len(item):,} bytes"
+    if not isinstance(item, str | os.PathLike):
+        raise TrtforgeError(
+            f"the model takes {what}, and was given {type(item).__name__}.",
+            "Give a path, the bytes of a file, or an array.",
+        )
+    file = existing_file(os.fspath(item), what)
+    return file, str(file)
 
 
 def files_under(path: Path) -> Iterator[Path]:

@@ -31,6 +31,11 @@ FULL_WIDTH, SIXTEEN_BIT, CALIBRATED, QUANTIZED = (
 )
 
 
+def calibrates(precision: str) -> bool:
+    """Whether it rests on the calibration samples, which then cannot judge it."""
+    return precision.lower() in (*QUANTIZED, "auto")
+
+
 def allows_tf32(precision: str) -> bool:
     """Only an fp32 engine multiplies in full. In others, the layers kept in fp32 use TF32."""
     return precision != "fp32"

@@ -141,6 +141,14 @@ def without_offset(size: Any, spread: Any) -> Any:
     return np.minimum(size, OFFSET_SPREADS * spread)
 
 
+def class_scores(outputs: Arrays, classes: int) -> str | None:
+    """Which of a sample's outputs holds a score for each class."""
+    vectors = [n for n, a in outputs.items() if is_float(a.dtype) and np.squeeze(a).ndim == 1]
+    named = [n for n in vectors if any(word in n.lower() for word in ("logit", "prob", "score"))]
+    sized = [name for name in vectors if outputs[name].size == classes]
+    return next(iter(sized or named or vectors), None)
+
+
 def is_fill(values: Array) -> Array:
     """Where a float tensor holds a mask's filler, whose size would drown every real value."""
     return ~(np.abs(values) < 1e30) | (values == -1e9)

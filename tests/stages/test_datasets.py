@@ -9,11 +9,13 @@ from polygraphy.json import save_json
 
 from trtforge import TrtforgeError
 from trtforge.config.data import ImagePreprocess
-from trtforge.datasets import preprocessing
 from trtforge.datasets.generated import PHOTOS
 from trtforge.datasets.labels import number_labels
-from trtforge.datasets.preprocessing import Encoder, Preprocessing, open_image
 from trtforge.datasets.text import text_rows
+from trtforge.items import image_files
+from trtforge.items.image_files import open_image
+from trtforge.items.pictures import Pictures
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.samples import SampleSet
 
 X = normal(20, 16)
@@ -28,7 +30,9 @@ def samples(project, *parts):
 
 
 def rows(project):
-    both = samples(project, "evaluation", "calibration")
+    """Those that judge a calibrated precision, and those that calibrate it."""
+    judging = samples(project)[: project.read("dataset/net/dataset.json")["unseen_windows"]]
+    both = judging + samples(project, "calibration")
     return sorted(sample.arrays["x"].ravel().tolist() for sample in both)
 
 
@@ -132,7 +136,7 @@ def test_a_labels_file_as_people_save_it_gives_the_same_labels(project, text):
     with_images(project, NAMES).model(labels="data/my labels.csv")
     (project.folder / "data/my labels.csv").write_bytes(text.encode())
     found = samples(project)
-    assert len(found) == 9
+    assert len(found) == 12
     assert all(sample.label == NAMES.index(sample.name) % 4 for sample in found)
 
 
@@ -141,7 +145,7 @@ def test_a_labels_file_as_people_save_it_gives_the_same_labels(project, text):
     [
         (TABLE.encode("cp1252"), "not UTF-8"),
         (TABLE.split("\n", 1)[1].encode(), "no field named file"),
-        ((TABLE + "gone.png,1\n").encode(), 'line 14: .* no images named "gone.png"'),
+        ((TABLE + "gone.png,1\n").encode(), 'line 14: .* no file named "gone.png"'),
         ((TABLE + f"{NAMES[0]},3\n").encode(), "two labels"),
         (TABLE.replace(",3", ",three").encode(), 'mix class numbers with names: "three"'),
         (TABLE.replace(",3", ",").encode(), "line 5: .* has no label"),
@@ -174,7 +178,7 @@ def test_a_broken_or_huge_image_is_named(project, monkeypatch):
     file.write_bytes(file.read_bytes()[:50])
     with pytest.raises(TrtforgeError, match=r"cannot read the image .*café 3"):
         samples(project)
-    monkeypatch.setattr(preprocessing, "MAX_PIXELS", 100)
+    monkeypatch.setattr(image_files, "MAX_PIXELS", 100)
     with pytest.raises(TrtforgeError, match="12 x 9, and the limit"):
         open_image(file.with_name(NAMES[0]))
 
@@ -192,7 +196,7 @@ def test_every_image_mode_and_exif_rotation_gives_the_upright_pixels(tmp_path):
         kind="image", inputs=["x"], image=ImagePreprocess(scale=1), channels_last=True
     )
     for file in tmp_path.iterdir():
-        pixels = Encoder(how, tmp_path).image(open_image(file), 6, 8)["x"]
+        pixels = Pictures(how, tmp_path).arrays(open_image(file), 6, 8)["x"]
         np.testing.assert_array_equal(pixels[0], np.dstack([grey] * 3), file.name)
 
 

@@ -17,9 +17,10 @@ from PIL import Image
 from projects import ROOT, Project, command
 
 from trtforge import Engine, TrtforgeError
-from trtforge.datasets.preprocessing import Encoder, Preprocessing
 from trtforge.engine.integrity import check_bundle
 from trtforge.engine.manifest import Manifest
+from trtforge.items.pictures import Pictures
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.package import triton
 
 BUNDLE = "models/package/bundles/net_batch_4"
@@ -142,7 +143,7 @@ def test_a_uint8_bundles_preprocessing_stops_at_pixels(copy, processor):
         copy.model(preprocess={"mean": [0.5, 0.4, 0.3], "std": 0.2})
     package(copy.configure(precisions=["auto"]).model(input_type="uint8", recipes={4: {}}))
     folder, picture = copy.folder / BUNDLE / "preprocessing", Image.new("RGB", (9, 9), (9, 99, 199))
-    (pixels,) = Encoder(Preprocessing.load(folder), folder).image(picture, 8, 8).values()
+    (pixels,) = Pictures(Preprocessing.load(folder), folder).arrays(picture, 8, 8).values()
     assert pixels[0, :, 4, 4].tolist() == [9, 99, 199]
 
 

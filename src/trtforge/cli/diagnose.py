@@ -76,6 +76,7 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
         print(
             f"Lowering the layers of {model} to {precision} one at a time, by emulation on the CPU."
         )
+        validator.pads = False
         found = diagnose_precision(lowering, validator, _progress)
         if row.status == "failed" and not found.problems:
             print(

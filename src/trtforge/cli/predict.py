@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.batching import Interface, chunks, join, split
-from trtforge.datasets import images, kinds
+from trtforge.batching import join, split
+from trtforge.datasets import kinds
 from trtforge.datasets.description import PREPROCESSING
-from trtforge.datasets.preprocessing import Encoder, Preprocessing, open_image
 from trtforge.datasets.text import text_rows
 from trtforge.engine.engine import open_model
 from trtforge.engine.machine import find_machine
@@ -21,10 +20,13 @@ from trtforge.graph import files
 from trtforge.graph.session import Session
 from trtforge.graph.widen import widened
 from trtforge.inputs import existing, existing_file, files_under
+from trtforge.items.image_files import SUFFIXES
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
 from trtforge.report.results import Row
-from trtforge.samples import Sample
+from trtforge.samples import Sample, batches
+from trtforge.tasks.other import Other
 from trtforge.tensors import Arrays, portable
 from trtforge.validate.records import ReferenceInfo
 
@@ -57,10 +59,10 @@ def predict(model: str, items: Sequence[str], top: int, as_json: bool) -> None:
     manifest = Manifest.load(Path(row.engine or "").parent)
     run, ran_on = _open(row, manifest, cell)
     info, interface = ReferenceInfo.load(cell.reference), manifest.interface
-    encode = _encoder(Encoder(how, cell.dataset / PREPROCESSING), interface)
+    encode = _encoder(Other(how, cell.dataset / PREPROCESSING))
     encode(sources[0])  # Loads the processor, which is not part of the time.
     started, predictions, random = time.perf_counter(), [], np.random.default_rng(0)
-    for chunk in chunks(map(encode, sources), row.batch):
+    for chunk in batches(map(encode, sources), row.batch):
         feed = join(interface.given, [sample.arrays for sample in chunk], row.batch)
         found = run(interface.with_noise(feed, random))
         outputs = {name: found[name] for name in interface.outputs}
@@ -103,9 +105,7 @@ def _open(row: Row, manifest: Manifest, cell: Cell) -> tuple[Callable[[Arrays], 
 
 def _images(items: Sequence[str]) -> Iterator[Path]:
     for path in (existing(item, "the image") for item in items):
-        yield from (
-            f for f in files_under(path) if f == path or f.suffix.lower() in images.SUFFIXES
-        )
+        yield from (f for f in files_under(path) if f == path or f.suffix.lower() in SUFFIXES)
 
 
 def _texts(items: Sequence[str]) -> Iterator[dict[str, str]]:
@@ -117,18 +117,10 @@ def _texts(items: Sequence[str]) -> Iterator[dict[str, str]]:
             yield {"text": item}
 
 
-def _encoder(encoder: Encoder, interface: Interface) -> Callable[[Any], Sample]:
-    port = next(iter(interface.inputs.values()))
-
+def _encoder(task: Other) -> Callable[[Any], Sample]:
     def encode(source: Any) -> Sample:
-        if isinstance(source, Path):
-            return Sample(
-                encoder.image(open_image(source), *encoder.sides(port.shape)), str(source)
-            )
-        return Sample(
-            encoder.text(source["text"], source.get("text_pair") or None, port.max_shape[1]),
-            source["text"],
-        )
+        name = str(source) if isinstance(source, Path) else source["text"]
+        return Sample(task.encode(source, lambda _: None)[0].arrays, name)
 
     return encode
 

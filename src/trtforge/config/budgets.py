@@ -23,6 +23,7 @@ def limits_for(precision: str, *budgets: Budget) -> Limits:
     """A later budget overrides an earlier one."""
     error, agreement = PRECISIONS[precision].relative_error, PRECISIONS[precision].min_agreement
     given = {k: v for b in budgets for k, v in b.model_dump(exclude_none=True).items()}
+    asked = list(given)
     error = given.setdefault("relative_error", error)
     ceiling = max(HALF_WRONG, error)
     derived = {
@@ -31,4 +32,4 @@ def limits_for(precision: str, *budgets: Budget) -> Limits:
         "worst_element_error": min(10 * error, ceiling),
         "min_agreement": agreement,
     }
-    return Limits(**(derived | given))
+    return Limits(**(derived | given), asked=asked)

@@ -87,6 +87,10 @@ def _model(model: Model, params: Params) -> Iterator[tuple[str, str]]:
         yield "labels", f"{model.data} has none"
     if model.calibration_data == model.data and model.data not in GENERATED:
         yield "calibration_data", "it is the same as `data`, which is split as usual"
+    elif model.calibration_data and not params.dataset.calibration_samples:
+        yield "calibration_data", "dataset.calibration_samples is 0"
+    for name in (name for name, limits in model.scores.items() if not _changed(limits)):
+        yield f"scores.{name}", "it sets no limit"
     for batch, recipe in model.recipes.items():
         if "auto" not in listed:
             yield f"recipes.{batch}", "auto is not among the precisions"

@@ -1,6 +1,10 @@
 """The limits that validation applies."""
 
-from pydantic import BaseModel, Field
+from typing import Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from trtforge.config.fields import NotNegative, Section
 
 # A sample, channel or element that is half wrong is wrong at any precision.
 HALF_WRONG = 0.5
@@ -19,6 +23,21 @@ class Limits(BaseModel):
     max_metric_drop: float = 0.01
     min_likely_agreement: float = Field(default=0, exclude=True)
     """For searches, whose few samples would often pass `min_agreement` by luck."""
+    asked: list[str] = []
+    """The limits that the user set, which no score overrules."""
+
+
+class ScoreLimits(Section):
+    at_least: float | None = None
+    at_most: float | None = None
+    max_loss: NotNegative | None = None
+    """Against the reference's score."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.at_least is not None and self.at_most is not None and self.at_least > self.at_most:
+            raise ValueError("at_least is above at_most, so no score could meet both")
+        return self
 
 
 class Tolerance(BaseModel):
@@ -26,7 +45,8 @@ class Tolerance(BaseModel):
 
     default: Limits
     outputs: dict[str, Limits] = {}
+    scores: dict[str, ScoreLimits] = {}
 
     def of(self, output: str) -> Limits:
         """One output's limits."""
-        return self.outputs.get(output, self.default)
+        return self.outputs.get(output) or self.outputs.get(output.split("#")[0], self.default)

@@ -10,9 +10,18 @@ from pydantic import (
     model_validator,
 )
 
+from trtforge import tasks
 from trtforge.config.budgets import Budget
-from trtforge.config.data import Dataset, ImagePreprocess, Range, Task, TorchInput
+from trtforge.config.data import (
+    AudioPreprocess,
+    Dataset,
+    ImagePreprocess,
+    Postprocess,
+    Range,
+    TorchInput,
+)
 from trtforge.config.fields import AnyCase, Count, Fraction, Names, Positive, Section, distinct
+from trtforge.config.limits import ScoreLimits
 from trtforge.config.recipe import Auto, Calibration, InputType, Recipe
 from trtforge.config.release import Gate, Package, Report
 from trtforge.config.timing import Benchmark
@@ -28,6 +37,14 @@ def _known_precision(value: str) -> str:
     if value.lower() not in PRECISIONS:
         raise ValueError(f'"{value}" is not a precision. {nearest(value, PRECISIONS)}')
     return value
+
+
+def _known_task(value: str) -> str:
+    if (name := value.replace("_", "-")) not in tasks.MODULES:
+        close = [known for known in tasks.MODULES if known in name]
+        advice = nearest(close[0] if close else name, tasks.MODULES)
+        raise ValueError(f'"{value}" is not a task. {advice}')
+    return name
 
 
 def _whole_number(value: Any) -> Any:
@@ -77,6 +94,8 @@ class Model(Section):
     labels: str | None = None
     classes: str | list[str] | None = None
     preprocess: ImagePreprocess | None = None
+    audio: AudioPreprocess | None = None
+    postprocess: Postprocess = Postprocess()
     tokenizer: str | None = None
     depends_on: Names = []
 
@@ -85,8 +104,9 @@ class Model(Section):
 
     recipes: dict[Count, Recipe] = {}
     input_type: Annotated[InputType, AnyCase] | None = None
-    task: Annotated[Task, AnyCase] | None = None
+    task: Annotated[str, AfterValidator(_known_task), AnyCase] | None = None
     metric: str | None = None
+    scores: dict[Annotated[str, AnyCase], ScoreLimits] = {}
     accuracy: Budget = Budget()
     outputs: dict[str, Budget] = {}
 

@@ -31,3 +31,4 @@ class Gate(Section):
 class Package(Section):
     allow_emulated: bool = False
     triton: bool = True
+    cpu: bool = True

@@ -13,15 +13,16 @@ import numpy as np
 
 from trtforge.batching import Input
 from trtforge.datasets.axes import named_batch_axis
-from trtforge.datasets.labels import read_labels
-from trtforge.datasets.preprocessing import Sizes
-from trtforge.datasets.reader import Context, Reader, check_count
+from trtforge.datasets.folders import check_count
+from trtforge.datasets.labels import as_written, read_labels
+from trtforge.datasets.reader import Context, Reader, Sizes
 from trtforge.errors import RunError, TrtforgeError, explained, listed
 from trtforge.graph.batch_axes import MixedSamples, find_outputs
 from trtforge.samples import Sample
 from trtforge.tensors import Array, Arrays, Shape
 
 LABEL_KEYS = ("label", "labels", "y")
+ID_KEYS = ("id", "ids")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,11 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
     label_key = next(
         (key for key in LABEL_KEYS if key in stored and key not in context.inputs), None
     )
-    keys = match_names([key for key in stored if key != label_key], context, file)
+    spare = [key for key in stored if key not in context.inputs]
+    id_key = next(
+        (key for key in ID_KEYS if key in spare and len(stored) > 1 + bool(label_key)), None
+    )
+    keys = match_names([key for key in stored if key not in (label_key, id_key)], context, file)
     options = {name: _layouts(name, shapes[key], context, file) for name, key in keys.items()}
 
     def take(layouts: Mapping[str, Layout], index: int) -> Arrays:
@@ -81,9 +86,9 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
     for name in (name for name, how in layouts.items() if how.axis is None and count > 1):
         context.note(f'"{name}" has no batch axis, so its one value serves every sample.')
     labelled &= label_key is not None
-    context.unused(
-        "arrays", sorted(stored.keys() - {*keys.values(), label_key if labelled else ""}), file
-    )
+    ids = _open(stored[id_key]) if id_key and shapes[id_key] == (count,) else None
+    read_keys = {*keys.values(), label_key if labelled else "", "" if ids is None else id_key}
+    context.unused("arrays", sorted(stored.keys() - read_keys), file)
     written = _open(stored[label_key]) if label_key and labelled else np.zeros(0)
     # Several numbers for a sample are no class, and only a metric can use them.
     several = written.ndim > 1 and len(written) == count < written.size
@@ -102,7 +107,12 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
         label = labelling.values.get(labels[index]) if labels else None
         arrays = resized(take(layouts, index), sizes, context, index)
         label = written[index].tolist() if several else label
-        return Sample(arrays, f"sample {index}", label, place=f"row {index} of {file}")
+        own: dict[str, Any] = {
+            "id": index if ids is None else _as_text(ids[index]),
+            "place": f"row {index} of {file}",
+        }
+        text = as_written(labels[index]) if labels else None
+        return Sample(arrays, f"sample {index}", label, written=text, **own)
 
     axes = {name: how.batch_axis for name, how in layouts.items()}
     return Reader(count, read, axes, classes=labelling.classes, notes=labelling.notes)

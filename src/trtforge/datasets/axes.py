@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 
 from trtforge.config.data import Range
-from trtforge.datasets.reader import Context
+from trtforge.datasets.reader import Axis, Context
 from trtforge.errors import TrtforgeError
 from trtforge.graph.blockers import axis_keys
 from trtforge.graph.walk import Declared
-
-Axis = tuple[str, int]
 
 
 def named_batch_axis(name: str, context: Context) -> int | None:
@@ -28,14 +26,15 @@ def likely_batch_axis(name: str, context: Context) -> int | None:
     return named if named is not None or has_none else 0
 
 
-def resolve_shapes(context: Context) -> dict[Axis, Range]:
-    """The range of each axis that `shapes` or the source gives a size."""
+def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis, Range]:
+    """The range of each axis that `shapes` or the source gives a size. `lengths` are a task's."""
     inputs, info = context.inputs, context.info
     for name, axis in context.settings.batch_axis.items():
         if axis != "none" and axis >= len(inputs[name].dims or range(axis + 1)):
             raise TrtforgeError(f'batch_axis: "{name}" is {inputs[name]}, and has no axis {axis}.')
     keys = axis_keys(inputs)
-    defaults = {key: Range(min=n, opt=n, max=n) for key, n in info.default_sizes.items()}
+    defaults = {key: Range.only(n) for key, n in info.default_sizes.items() if not lengths}
+    defaults |= info.default_ranges
     ranges: dict[Axis, Range] = {}
     for key, span in (defaults | context.settings.shapes).items():
         if span.max > info.size_limits.get(key, span.max):
@@ -45,7 +44,18 @@ def resolve_shapes(context: Context) -> dict[Axis, Range]:
                 "Lower it.",
             )
         ranges |= dict.fromkeys(keys.get(key, ()), span)
+    along = [(name, 1) for name, port in inputs.items() if (port.dims or ())[1:]]
+    along = [axis for axis in along if not isinstance((inputs[axis[0]].dims or ())[1], int)]
+    if lengths:  # The inputs of a text or a sound all have its length.
+        own = lengths.within(info.size_limits.get("sequence", lengths.max))
+        ranges |= dict.fromkeys(along, next((ranges[a] for a in along if a in ranges), own))
     return ranges
+
+
+def range_of(name: str, axis: int, context: Context) -> Range:
+    """The sizes that an input's axis may have."""
+    found = context.ranges.get((name, axis))
+    return found or Range.only(size_of(name, axis, context.inputs[name], {}))
 
 
 def size_of(name: str, axis: int, port: Declared, sizes: Mapping[Axis, int]) -> int:

@@ -3,11 +3,12 @@
 from typing import ClassVar
 
 from trtforge.batching import Input, Pixels
-from trtforge.config.data import Task
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.stored import Document
 
 CALIBRATION = "calibration"
 EVALUATION = "evaluation"
+OWN_SIZES = "own_sizes"
 PREPROCESSING = "preprocessing"
 
 
@@ -19,7 +20,10 @@ class CalibrationInfo(Document):
     inputs: dict[str, Input]
     unasked_random: bool = False
     """The samples are random, and the user did not choose them for calibration."""
-    task: Task | None = None
+    borrowed: bool = False
+    """Nothing is held out, so these are evaluation samples, and must set no scale."""
+    task: str | None = None
+    scoring: Preprocessing | None = None
     classes: list[str] = []
     pixels: Pixels | None = None
 
@@ -30,11 +34,20 @@ class DatasetInfo(Document):
     data: str
     inputs: dict[str, Input]
     sets: list[str]
-    """The sets to validate on: `evaluation`, then `min` and `max` where an axis has a range."""
+    """The sets to validate on: `evaluation`, then `min` and `max` where an axis has a range.
+
+    Where items have sizes of their own, `own_sizes` comes first, and `evaluation` has only a few.
+    """
     evaluation_samples: int
     calibration_samples: int
+    held_out: int = 0
+    """So many of the evaluation samples, the last, are calibration samples too."""
+    unseen_windows: int | None = None
+    """How many of the first set's entries come before those."""
     labelled: bool
-    task: Task | None
+    task: str | None
+    scoring: Preprocessing | None = None
+    """Set where the task's own scores judge the model."""
     classes: list[str]
     notes: list[str]
     samples_sha256: str = ""

@@ -10,9 +10,8 @@ import numpy as np
 
 from trtforge.datasets.arrays import match_names, resized
 from trtforge.datasets.axes import likely_batch_axis
-from trtforge.datasets.labels import read_labels
-from trtforge.datasets.preprocessing import Sizes
-from trtforge.datasets.reader import Context, Reader, Spool
+from trtforge.datasets.labels import as_written, read_labels
+from trtforge.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.errors import TrtforgeError, explained
 from trtforge.samples import Sample
 from trtforge.tensors import Arrays
@@ -64,7 +63,7 @@ def _read_feeds(
                     labels.extend([label] if labelled and isinstance(label, str) else [])
                     yield arrays, label if labelled else None
 
-    spool = Spool(islice(samples(), most), source)
+    spool = spooled(islice(samples(), most), source)
     if len(spool) == most:
         context.note(f"Only the first {most:,} samples of {source} were read, which were enough.")
     labelling = read_labels(labels, context)
@@ -76,9 +75,11 @@ def _read_feeds(
         if isinstance(label, list) and not context.settings.has_metric:
             context.note(f"The labels from {source} were not used.")
             label = None
-        label = labelling.values.get(label) if isinstance(label, str) else label
-        arrays = resized(arrays, sizes, context, index)
-        return Sample(arrays, f"sample {index}", label, place=f"sample {index} of {source}")
+        known = labelling.values.get(label) if isinstance(label, str) else label
+        arrays, place = resized(arrays, sizes, context, index), f"sample {index} of {source}"
+        return Sample(
+            arrays, f"sample {index}", known, place=place, id=index, written=as_written(label)
+        )
 
     return Reader(len(spool), read, axes, classes=labelling.classes, notes=labelling.notes)
 

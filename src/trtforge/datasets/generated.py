@@ -1,15 +1,16 @@
 """Data that needs no files of the user's: `sample:photos` and `sample:random`."""
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from trtforge.datasets.axes import likely_batch_axis, size_of
 from trtforge.datasets.images import Picture, image_reader
-from trtforge.datasets.preprocessing import Sizes, open_image
-from trtforge.datasets.reader import Context, Reader
+from trtforge.datasets.reader import Context, Reader, Sizes
 from trtforge.errors import TrtforgeError
+from trtforge.items.image_files import open_image
 from trtforge.samples import Sample
 from trtforge.tensors import Array, is_float, portable
 
@@ -25,6 +26,11 @@ PHOTOS = {
 
 
 def read_photos(part: str, count: int, context: Context) -> Reader:
+    """The photos, through the model's preprocessing."""
+    return image_reader(count, crops(part, context), context)
+
+
+def crops(part: str, context: Context) -> Callable[[int], Picture]:
     """Seeded crops. No photo serves both calibration and evaluation."""
     package = importlib.util.find_spec("skimage")
     if not (package and package.origin):
@@ -36,9 +42,9 @@ def read_photos(part: str, count: int, context: Context) -> Reader:
         random = np.random.default_rng([context.settings.sampling.seed, index])
         side = int(min(photo.size) * random.uniform(0.5, 1))
         left, top = (int(random.integers(size - side + 1)) for size in photo.size)
-        return photo.crop((left, top, left + side, top + side)), f"{name} crop {index}", None
+        return photo.crop((left, top, left + side, top + side)), f"{name} crop {index}", None, None
 
-    return image_reader(count, picture, context)
+    return picture
 
 
 def read_random(part: str, count: int, context: Context) -> Reader:
@@ -58,6 +64,6 @@ def read_random(part: str, count: int, context: Context) -> Reader:
             else:
                 values = random.integers(256 if port.dtype == np.uint8 else 2, size=shape)
             arrays[name] = portable(np.asarray(values).astype(port.dtype))
-        return Sample(arrays, f"random {index}")
+        return Sample(arrays, f"random {index}", id=index)
 
     return Reader(count, read, axes)

@@ -1,41 +1,25 @@
 """A folder of images, labelled by its subfolders or by a CSV file."""
 
-import os
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from trtforge.config.data import ImagePreprocess
-from trtforge.datasets.axes import size_of
-from trtforge.datasets.labels import LABEL_HEADINGS, read_labels
-from trtforge.datasets.preprocessing import Encoder, Preprocessing, Sizes, open_image
-from trtforge.datasets.reader import Context, Reader, check_count
-from trtforge.datasets.tables import read_rows
+from trtforge.config.data import IMAGENET, ImagePreprocess
+from trtforge.datasets.axes import range_of, size_of
+from trtforge.datasets.folders import files_in, labels_by_file, printable
+from trtforge.datasets.labels import LABEL_HEADINGS, as_written, read_labels
+from trtforge.datasets.reader import Context, Reader, Sizes
 from trtforge.errors import TrtforgeError, listed
-from trtforge.inputs import existing_file, files_under
+from trtforge.items.image_files import SUFFIXES, open_image
+from trtforge.items.pictures import Pictures
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.samples import Sample
 from trtforge.sources.exported import PROCESSOR
 from trtforge.tensors import is_float
 
-SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
 COLUMNS = {
     "file": (
         "file",
@@ -55,27 +39,14 @@ SPLIT = re.compile(
     r"([_-]?(set|data|\d+))?",
     re.IGNORECASE,
 )
-IMAGENET = ImagePreprocess(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
 
-Picture = tuple[Image.Image, str, Any]
+Picture = tuple[Image.Image, str, Any, Any]
+"""With its name, its class, and its label as written."""
 
 
 def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
     """Every image under a folder, but for those that lack a label which the others have."""
-    names, skipped = [], Counter[str]()
-    for file in files_under(folder):
-        if file.suffix.lower() in SUFFIXES:
-            names.append(file.relative_to(folder).as_posix())
-            check_count(len(names), folder)
-        elif file.name.lower() != "labels.csv":
-            skipped[_printable(file.suffix.lower() or file.name)] += 1
-    if not names:
-        raise TrtforgeError(
-            f"{folder} holds no images.", f"They end in {' '.join(sorted(SUFFIXES))}."
-        )
-    if count := skipped.total():
-        what = "1 file that is no image" if count == 1 else f"{count} files that are not images"
-        context.note(f"Skipped {what}: {listed(skipped)}.")
+    names = files_in(folder, SUFFIXES, "images", context.note, ["labels.csv"])
     labels = _labels(folder, names, context) if labelled else {}
     if labels and len(labels) < len(names):
         context.note(f"Skipped {len(names) - len(labels)} images that have no label.")
@@ -83,12 +54,9 @@ def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
     labelling = read_labels(labels.values(), context)
 
     def picture(index: int) -> Picture:
-        file, label = folder / names[index], labelling.values.get(labels.get(names[index], ""))
-        return (
-            open_image(file, lambda text: context.tally(text, file)),
-            _printable(names[index]),
-            label,
-        )
+        file, label = folder / names[index], labels.get(names[index], "")
+        image = open_image(file, lambda text: context.tally(text, file))
+        return image, printable(names[index]), labelling.values.get(label), as_written(label)
 
     reader = image_reader(len(names), picture, context)
     reader.classes = labelling.classes
@@ -96,15 +64,24 @@ def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
     return reader
 
 
-def _printable(name: str) -> str:
-    """A file's name need not be UTF-8, and a report must."""
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
 def image_reader(count: int, picture: Callable[[int], Picture], context: Context) -> Reader:
     """Pictures through the model's own preprocessing."""
+    how = image_preprocessing(context)
+    guess_preprocess(how, context, resize="crop")
+    encoder, name = Pictures(how, context.export / PROCESSOR), how.inputs[0]
+
+    def read(index: int, sizes: Sizes) -> Sample:
+        height, width = (size_of(name, a, context.inputs[name], sizes) for a in _side_axes(how))
+        image, title, label, written = picture(index)
+        return Sample(encoder.arrays(image, height, width), title, label, id=title, written=written)
+
+    return Reader(count, read, {name: 0}, how)
+
+
+def image_preprocessing(context: Context) -> Preprocessing:
+    """What the model's input, its source and the user say of its images."""
     name, port = next(iter(context.inputs.items()))
-    dims = port.dims or ()
+    dims, info = port.dims or (), context.info
     first, last = (len(dims) == 4 and dims[axis] in (1, 3) for axis in (1, 3))
     if len(context.inputs) > 1 or not (first or last):
         takes = ", ".join(f'"{name}" {port}' for name, port in context.inputs.items())
@@ -115,31 +92,46 @@ def image_reader(count: int, picture: Callable[[int], Picture], context: Context
         )
     how = Preprocessing(kind="image", inputs=[name], channels_last=not first)
     how.channels = size_of(name, 1 if first else 3, port, {})
-    how.image, notes = context.settings.preprocess or context.info.preprocess, []
-    if how.image is None and context.info.processor != "image":
-        if not is_float(port.dtype):
-            how.image = ImagePreprocess(scale=1)
-        else:
-            how.image = IMAGENET if how.channels == 3 else ImagePreprocess()
-            notes = [
-                "No `preprocess` is given, so pixels were scaled to 0..1"
-                + (" and normalised as for ImageNet." if how.channels == 3 else ".")
-            ]
-    encoder = Encoder(how, context.export / PROCESSOR)
+    how.sizes = [range_of(name, axis, context) for axis in _side_axes(how)]
+    how.image = context.settings.preprocess or info.preprocess
+    if not context.settings.preprocess:
+        how.crop_rounds_down, how.edges = info.crop_rounds_down, info.edges
+    if how.image is None and info.processor != "image":
+        is_raw = not is_float(context.inputs[name].dtype)
+        how.image = ImagePreprocess(scale=1) if is_raw else ImagePreprocess()
+    return how
 
-    def read(index: int, sizes: Sizes) -> Sample:
-        height, width = (size_of(name, axis, port, sizes) for axis in ((2, 3) if first else (1, 2)))
-        image, title, label = picture(index)
-        return Sample(encoder.image(image, height, width), title, label)
 
-    return Reader(count, read, {name: 0}, how, notes=notes)
+def guess_preprocess(how: Preprocessing, context: Context, **guess: Any) -> None:
+    """Fill in what is left open. Unless `guess` has a mean, colours are scaled as for ImageNet."""
+    info, is_raw = context.info, not is_float(context.inputs[how.inputs[0]].dtype)
+    if how.image is None:
+        return
+    if context.settings.preprocess or info.preprocess or is_raw:
+        how.image = how.image.model_copy(update={"resize": how.image.resize or guess["resize"]})
+        return
+    usual = IMAGENET if how.channels == 3 else ImagePreprocess()
+    how.image = usual.model_copy(update=guess if how.channels == 3 else {"resize": guess["resize"]})
+    fitted = "" if how.image.resize == "crop" else f" Images were fitted by `{how.image.resize}`."
+    context.note(
+        "No `preprocess` is given, so pixels were scaled to 0..1"
+        + (" and normalised as for ImageNet." if how.image.mean == IMAGENET.mean else ".")
+        + fitted
+    )
+
+
+def _side_axes(how: Preprocessing) -> tuple[int, int]:
+    return (1, 2) if how.channels_last else (2, 3)
 
 
 def _labels(folder: Path, names: list[str], context: Context) -> dict[str, str]:
     inside = [file for file in folder.iterdir() if file.name.lower() == "labels.csv"]
     if table := context.settings.labels or next(iter(inside), None):
-        return _from_table(existing_file(table, "the labels"), folder, names, context)
-    paths = {name: _printable(name).split("/")[:-1] for name in names}
+        file = Path(table).expanduser()
+        return labels_by_file(
+            file, COLUMNS, folder, names, lambda what, parts: context.unused(what, parts, file)
+        )
+    paths = {name: printable(name).split("/")[:-1] for name in names}
     known = {name.casefold() for each in context.classes for name in each}
     levels = []
     for depth in range(max(map(len, paths.values()))):
@@ -162,36 +154,3 @@ def _labels(folder: Path, names: list[str], context: Context) -> dict[str, str]:
             "List the right ones under `classes`, give a `labels` file, or set `labels: none`.",
         )
     return outer
-
-
-def _from_table(file: Path, folder: Path, names: list[str], context: Context) -> dict[str, str]:
-    exact = {unicodedata.normalize("NFC", name): name for name in names}
-    loose: dict[str, list[str]] = {}
-    for key, name in exact.items():
-        for short in {key.casefold(), Path(key).name.casefold(), Path(key).stem.casefold()}:
-            loose.setdefault(short, []).append(name)
-    labels: dict[str, str] = {}
-    for line, row in read_rows(
-        file, COLUMNS, lambda what, parts: context.unused(what, parts, file)
-    ):
-        if not row.get("label"):
-            raise TrtforgeError(
-                f'{file}, line {line}: "{row["file"]}" has no label.',
-                f"Give one, in a column named {' or '.join(LABEL_HEADINGS[:4])}.",
-            )
-        key = os.path.normpath(unicodedata.normalize("NFC", row["file"]).replace("\\", "/"))
-        key = key if key in exact else key.split(f"{folder.name}/", 1)[-1]
-        found = [exact[key]] if key in exact else loose.get(key.casefold(), [])
-        if len(found) != 1:
-            raise TrtforgeError(
-                f"{file}, line {line}: {folder} has {len(found) or 'no'} images named "
-                f'"{row["file"]}".',
-                "Give the path from that folder, or remove the line.",
-            )
-        if labels.setdefault(found[0], row["label"]) != row["label"]:
-            raise TrtforgeError(
-                f'{file}, line {line}: "{row["file"]}" has two labels.', "Keep one."
-            )
-    if not labels:
-        raise TrtforgeError(f"{file} has no rows.", "Fill it in, or set `labels: none`.")
-    return labels

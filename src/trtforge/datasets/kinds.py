@@ -13,8 +13,8 @@ SUFFIXES: dict[str, Kind] = {".npy": "arrays", ".npz": "arrays", ".json": "polyg
 SUFFIXES |= dict.fromkeys((".csv", ".jsonl", ".ndjson", ".tsv", ".txt"), "text")
 
 
-def kind_of(data: str) -> Kind:
-    """Which reader a `data` value needs."""
+def kind_of(data: str, any_file: bool = False) -> Kind:
+    """Which reader a `data` value needs. With `any_file`, one of no known kind is text."""
     if data in GENERATED:
         return GENERATED[data]
     if data.startswith("sample:") or (data == "random" and not Path(data).exists()):
@@ -24,6 +24,8 @@ def kind_of(data: str) -> Kind:
     if existing(data, "the data").is_dir():
         return "images"
     if (suffix := existing_file(data, "the data").suffix.lower()) not in SUFFIXES:
+        if any_file:
+            return "text"
         raise TrtforgeError(
             f"the data {data} is of no known kind.",
             f"Give a folder of images, a file that ends in {' '.join(SUFFIXES)}, or "

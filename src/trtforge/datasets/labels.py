@@ -40,8 +40,8 @@ def read_labels(labels: Iterable[str], context: Context) -> Labelling:
     counts, task, classes = Counter(labels), context.task, context.classes
     if all(re.fullmatch(WHOLE, label) for label in counts):
         return number_labels(counts, classes)
-    known = {_plain(name) for names in classes for name in names}
-    if all(_plain(label) in known for label in counts):
+    known = {plain_name(name) for names in classes for name in names}
+    if all(plain_name(label) in known for label in counts):
         return number_labels(counts, classes)
     amounts = all(re.fullmatch(DECIMAL, label) for label in counts)
     if amounts and task == "classification":
@@ -63,21 +63,28 @@ def read_labels(labels: Iterable[str], context: Context) -> Labelling:
     return Labelling({label: label for label in counts}, classes)
 
 
+def as_written(label: Any) -> Any:
+    """A label that is a number, as that number."""
+    if isinstance(label, str) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", label):
+        return float(label) if "." in label else int(label)
+    return label or None
+
+
 def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
     """By the model's class names, as numbers, or else in sorted order as training tools do."""
     distinct = sorted(set(labels))
     owners = defaultdict(set)
     for number, names in enumerate(classes):
         for name in names:
-            owners[_plain(name)].add(number)
-    unknown = [label for label in distinct if _plain(label) not in owners]
+            owners[plain_name(name)].add(number)
+    unknown = [label for label in distinct if plain_name(label) not in owners]
     if not unknown:
-        if shared := [label for label in distinct if len(owners[_plain(label)]) > 1]:
+        if shared := [label for label in distinct if len(owners[plain_name(label)]) > 1]:
             raise TrtforgeError(
                 f"more than one of the model's classes is called {listed(shared)}.",
                 "Label by class number, or list the names under `classes`.",
             )
-        return Labelling({label: min(owners[_plain(label)]) for label in distinct}, classes)
+        return Labelling({label: min(owners[plain_name(label)]) for label in distinct}, classes)
     numeric = [label for label in distinct if re.fullmatch(WHOLE, label)]
     if numeric == distinct:
         return Labelling({label: int(re.split("[.,]", label)[0]) for label in distinct}, classes)
@@ -89,11 +96,11 @@ def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
     if classes and (unknown != distinct or len(distinct) != len(classes)):
         raise TrtforgeError(
             f"the model has no class called {listed(unknown)}. "
-            f"{nearest(_plain(unknown[0]), owners)}",
+            f"{nearest(plain_name(unknown[0]), owners)}",
             "List your names under `classes`, in the order of the model's output, or set "
             "`labels: none`.",
         )
-    if len({_plain(label) for label in distinct}) < len(distinct):
+    if len({plain_name(label) for label in distinct}) < len(distinct):
         raise TrtforgeError(
             f"some labels differ only in case, spacing or a full stop: {listed(distinct)}.",
             "Spell each one way.",
@@ -105,6 +112,7 @@ def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
     )
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
+    """A class name without its case, spacing and full stop."""
     words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()
     return " ".join(words).removesuffix(".")

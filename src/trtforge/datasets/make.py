@@ -1,38 +1,37 @@
 """Any data to a calibration set and an evaluation set that fit the model."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from trtforge.batching import Input
-from trtforge.config.data import Dataset, Range, Task
-from trtforge.datasets import arrays, feeds, generated, images, text
-from trtforge.datasets.axes import Axis, resolve_shapes
+from trtforge.datasets.axes import resolve_shapes
 from trtforge.datasets.description import (
     CALIBRATION,
     EVALUATION,
+    OWN_SIZES,
     PREPROCESSING,
     CalibrationInfo,
     DatasetInfo,
 )
-from trtforge.datasets.kinds import GENERATED, Kind, kind_of
-from trtforge.datasets.preprocessing import Encoder
+from trtforge.datasets.fitting import Fitter
+from trtforge.datasets.items import ItemReader, holds_items, shape_of
+from trtforge.datasets.parts import Parts, count_items, part_data
 from trtforge.datasets.reader import Context, Reader
 from trtforge.datasets.valid_sizes import check_sizes
 from trtforge.errors import TrtforgeError
-from trtforge.graph.walk import Declared
-from trtforge.samples import Sample, SampleSet
+from trtforge.items.pictures import Pictures
+from trtforge.samples import Sample, SampleSet, Spool, by_item
 from trtforge.sources.exported import PROCESSOR
 from trtforge.stored import sha256
-from trtforge.tensors import Array, Shape, cast_exactly, is_float, portable
+from trtforge.tasks import task_class
 
-MIN_SAMPLES = 8
 FEW = 4  # So few may be alike by chance.
-CALIBRATION_SHARE = 4  # At most a quarter of the data.
 SAMPLES_AT_EACH_END = 50
+ITEMS_AT_OPT, ITEMS_AT_EACH_END = 8, 3  # Beside all the items at their own sizes.
 CAVEATS = {
     "sample:photos": "sample:photos has no labels, so it measures agreement with the reference, "
     "not accuracy. Many of its crops show no ImageNet class, so their top class flips easily: "
@@ -41,113 +40,144 @@ CAVEATS = {
     "accuracy on real inputs.",
 }
 
-Part = tuple[Reader, Sequence[int]]
-
 
 def make_dataset(context: Context, out: Path) -> DatasetInfo:
     """Write the sample sets into `out`, and describe them."""
-    settings, ranges = context.settings, resolve_shapes(context)
-    (reader, picks), (calibrator, calibration_picks) = _parts(context)
+    settings, task = context.settings, task_class(context.task)
+    lengths = task.lengths if holds_items(settings.data, task) else None
+    context.ranges = ranges = resolve_shapes(context, lengths)
+    parts = part_data(context)
+    reader, how = parts.reader, parts.reader.preprocessing
     for name, axis in ranges:
         if reader.batch_axes[name] == axis:
             raise TrtforgeError(
                 f'shapes: axis {axis} of "{name}" is the batch.', "Use batch_sizes for it."
             )
-    ends = ("min", "max") if any(span.min < span.max for span in ranges.values()) else ()
-    fitters = {at: _Fitter(context.inputs, reader.batch_axes, ranges, at) for at in ("opt", *ends)}
-
-    def write(name: str, at: str, source: Reader, chosen: Sequence[int]) -> None:
-        random = np.random.default_rng([settings.sampling.seed, name == CALIBRATION])
-        SampleSet(out / name).write(
-            each.holding(each.arrays | {n: p.drawn(random, 1) for n, p in context.noise.items()})
-            for each in fitters[at].read(source, chosen)
-        )
-
-    write(EVALUATION, "opt", reader, picks)
-    write(CALIBRATION, "opt", calibrator, calibration_picks)
+    writer = _Writer(context, parts, out)
+    unseen_windows = writer.write_main()
+    writer.write(CALIBRATION, writer.fitters["opt"].read(parts.calibrator, parts.calibration))
     said = _notes(context)  # The sets at the ends of a range are cut on purpose.
-    said += _count_distinct(SampleSet(out / EVALUATION), SampleSet(out / CALIBRATION), context)
-    for at in ends:
-        write(at, at, reader, picks[:SAMPLES_AT_EACH_END])
-    if settings.shapes:
-        for at, name in (("opt", EVALUATION), *zip(ends, ends, strict=True)):
-            check_sizes(context, SampleSet(out / name).first(1)[0], reader.batch_axes, at)
-    low, usual, high = (fitters.get(at, fitters["opt"]).shapes for at in ("min", "opt", "max"))
-    inputs = {
-        name: Input(
-            dtype=port.dtype.name,
-            batch_axis=reader.batch_axes[name],
-            min_shape=low[name],
-            shape=usual[name],
-            max_shape=high[name],
-        )
-        for name, port in context.inputs.items()
-    }
-    is_batched = any(port.batch_axis is not None for port in inputs.values())
-    for name, port in context.noise.items():
-        inputs[name] = port if is_batched else port.model_copy(update={"batch_axis": None})
-    unasked = settings.data == "sample:random" and not settings.calibration_data
-    calibration = CalibrationInfo(inputs=inputs, unasked_random=unasked)
-    if reader.preprocessing:
+    main, borrowed = SampleSet(out / writer.sets[0]), not settings.sampling.calibration_samples
+    held = () if borrowed else SampleSet(out / CALIBRATION)
+    said += _count_distinct(SampleSet(main.folder, unseen_windows), held, context)
+    writer.write_ends()
+    inputs, scoring = writer.inputs(), how if isinstance(reader, ItemReader) else None
+    labelled = next(iter(main)).label is not None
+    implied = "classification" if labelled and not settings.has_metric else None
+    calibration = CalibrationInfo(
+        inputs=inputs,
+        unasked_random=settings.data == "sample:random" and not settings.calibration_data,
+        borrowed=borrowed,
+        task=context.task or implied,
+        scoring=scoring if isinstance(parts.calibrator, ItemReader) else None,
+    )
+    # Only a classifier's labels are sure to be class names, which may leave in a bundle.
+    found = reader.classes if scoring or calibration.task == "classification" else []
+    calibration.classes = [names[0] for names in found or context.classes]
+    if how:
         for folder in (context.export / PROCESSOR, context.scratch / PROCESSOR):
             if folder.exists():
                 shutil.copytree(
                     folder, out / PREPROCESSING, dirs_exist_ok=True, copy_function=shutil.copyfile
                 )
-        reader.preprocessing.save(out / PREPROCESSING)
-        if reader.preprocessing.kind == "image":
-            encoder = Encoder(reader.preprocessing, out / PREPROCESSING)
-            calibration.pixels = encoder.pixels(inputs[reader.preprocessing.inputs[0]].shape)
-    notes = [
-        *filter(None, [CAVEATS.get(settings.data)]),
-        *reader.notes,
-        *said,
-        *fitters["opt"].notes,
-    ]
+        how.task, how.classes = calibration.task, calibration.classes
+        how.save(out / PREPROCESSING)
+        if how.kind == "image":
+            shape = inputs[how.inputs[0]].shape
+            calibration.pixels = Pictures(how, out / PREPROCESSING).pixels(shape)
+    calibration.save(out / CALIBRATION)
+    notes = [*filter(None, [CAVEATS.get(settings.data)]), *reader.notes, *said]
+    notes += writer.fitters["opt"].notes
     if settings.calibration_data == "sample:random":
         notes.append("Calibration used RANDOM data.")
-    labelled = next(iter(SampleSet(out / EVALUATION))).label is not None
-    implied: Task | None = "classification" if labelled and not settings.has_metric else None
-    calibration.task = settings.task or context.info.task or implied
-    # Only a classifier's labels are sure to be class names, which may leave in a bundle.
-    found = reader.classes if calibration.task == "classification" else []
-    calibration.classes = [names[0] for names in found or context.classes]
-    calibration.save(out / CALIBRATION)
     return DatasetInfo(
         data=settings.data,
         inputs=inputs,
-        sets=[EVALUATION, *ends],
-        evaluation_samples=len(picks),
-        calibration_samples=len(calibration_picks),
+        sets=writer.sets,
+        evaluation_samples=count_items(reader, parts.unseen + parts.held_out),
+        calibration_samples=0 if borrowed else count_items(parts.calibrator, parts.calibration),
+        held_out=count_items(reader, parts.held_out),
+        unseen_windows=unseen_windows,
         labelled=labelled,
         task=calibration.task,
+        scoring=scoring,
         classes=calibration.classes,
         notes=notes,
-        samples_sha256=SampleSet(out / EVALUATION).checksum(),
+        samples_sha256=main.checksum(),
     )
 
 
-def _parts(context: Context) -> tuple[Part, Part]:
-    """The samples to evaluate on and to calibrate on. No sample is in both."""
-    settings, sampling = context.settings, context.settings.sampling
-    reader = _open(settings.data, EVALUATION, context)
-    order = np.random.default_rng(sampling.seed).permutation(reader.count)
-    own = settings.calibration_data or settings.data
-    if own in GENERATED or Path(own).resolve() != Path(settings.data).resolve():
-        calibrator = _open(own, CALIBRATION, context)
-        calibration = np.random.default_rng(sampling.seed).permutation(calibrator.count)
-        calibration = calibration[: sampling.calibration_samples]
-    else:
-        calibrator, share = reader, reader.count // CALIBRATION_SHARE
-        calibration, order = np.split(order, [min(sampling.calibration_samples, share)])
-    for key, got in (("calibration_samples", calibration), ("evaluation_samples", order)):
-        asked = getattr(sampling, key)
-        if asked != getattr(Dataset(), key) and asked > len(got):
-            context.note(
-                f"dataset.{key} is {asked:,}, and the data has only {len(got):,} for that."
+class _Writer:
+    def __init__(self, context: Context, parts: Parts, out: Path) -> None:
+        self.context, self.parts, self.out = context, parts, out
+        reader, ranges = parts.reader, context.ranges
+        self.ends = ["min", "max"] if any(s.min < s.max for s in ranges.values()) else []
+        self.has_own_sizes = bool(self.ends) and isinstance(reader, ItemReader)
+        self.sets = [*[OWN_SIZES] * self.has_own_sizes, EVALUATION, *self.ends]
+        self.fitters = {
+            at: Fitter(context.inputs, reader.batch_axes, ranges, at)
+            for at in (None, "opt", *self.ends)
+        }
+
+    def write(self, name: str, samples: Iterable[Sample]) -> SampleSet:
+        noise, seed = self.context.noise, self.context.settings.sampling.seed
+        random = np.random.default_rng([seed, name == CALIBRATION])
+        return SampleSet(self.out / name).write(
+            each.holding(each.arrays | {n: port.drawn(random, 1) for n, port in noise.items()})
+            for each in samples
+        )
+
+    def write_main(self) -> int:
+        """Returns how many of its entries come before those that are held out."""
+        parts, unseen = self.parts, 0
+
+        def counted() -> Iterator[Sample]:
+            nonlocal unseen
+            for sample in self._in_order(parts.reader, parts.unseen):
+                unseen += 1
+                yield sample
+
+        self.write(self.sets[0], chain(counted(), self._in_order(parts.reader, parts.held_out)))
+        return unseen
+
+    def write_ends(self) -> None:
+        reader, unseen = self.parts.reader, self.parts.unseen
+        for at, name in (("opt", EVALUATION), *zip(self.ends, self.ends, strict=True)):
+            if self.has_own_sizes:
+                firsts = (windows[0] for windows in by_item(self.fitters[at].read(reader, unseen)))
+                self.write(name, islice(firsts, ITEMS_AT_OPT if at == "opt" else ITEMS_AT_EACH_END))
+            elif at != "opt":
+                self.write(name, self.fitters[at].read(reader, unseen[:SAMPLES_AT_EACH_END]))
+            if self.context.settings.shapes:
+                first = SampleSet(self.out / name).first(1)[0]
+                check_sizes(self.context, first, reader.batch_axes, at)
+
+    def inputs(self) -> dict[str, Input]:
+        fitters = self.fitters
+        low, usual, high = (fitters.get(at, fitters["opt"]).shapes for at in ("min", "opt", "max"))
+        inputs = {
+            name: Input(
+                dtype=port.dtype.name,
+                batch_axis=self.parts.reader.batch_axes[name],
+                min_shape=low[name],
+                shape=usual[name],
+                max_shape=high[name],
             )
-    picks = order[: sampling.evaluation_samples]
-    return (reader, picks.tolist()), (calibrator, calibration.tolist())
+            for name, port in self.context.inputs.items()
+        }
+        is_batched = any(port.batch_axis is not None for port in inputs.values())
+        for name, port in self.context.noise.items():
+            inputs[name] = port if is_batched else port.model_copy(update={"batch_axis": None})
+        return inputs
+
+    def _in_order(self, reader: Reader, places: list[int]) -> Iterator[Sample]:
+        """Only samples of one shape share a batch, so those of their own sizes go by shape."""
+        if not self.has_own_sizes:
+            yield from self.fitters["opt"].read(reader, places)
+            return
+        groups = Spool(list(self.fitters[None].read(reader, [place])) for place in places)
+        for at in sorted(range(len(groups)), key=lambda at: shape_of(groups[at][-1])):
+            yield from groups[at]
 
 
 def _notes(context: Context) -> list[str]:
@@ -158,7 +188,9 @@ def _notes(context: Context) -> list[str]:
     return [*context.notes, *counted]
 
 
-def _count_distinct(evaluation: SampleSet, calibration: SampleSet, context: Context) -> list[str]:
+def _count_distinct(
+    evaluation: SampleSet, calibration: Iterable[Sample], context: Context
+) -> list[str]:
     """Copies of a sample prove no more than the sample does."""
     judged, calibrated = (  # Adding 0 makes -0.0 the same as 0.0.
         [
@@ -182,121 +214,3 @@ def _count_distinct(evaluation: SampleSet, calibration: SampleSet, context: Cont
     if both := len(set(judged) & set(calibrated)):
         notes.append(f"The calibration samples hold copies of {both:,} of the evaluation samples.")
     return notes
-
-
-def _open(data: str, part: str, context: Context) -> Reader:
-    settings, kind, path = context.settings, kind_of(data), Path(data).expanduser()
-    labelled = part == EVALUATION and settings.labels != "none"
-    labelled &= context.task in (None, "classification") or settings.has_metric
-    if part == EVALUATION:
-        _refuse_idle_keys(kind, context)
-        if settings.labels not in (None, "none") and not labelled:
-            context.note(f"`labels` was not used: the task is {context.task}, with no `metric`.")
-    # A stream is read only as far as is needed, for the split to be that of a longer one.
-    wanted, most = settings.sampling, None
-    if part == CALIBRATION:
-        most = max(wanted.calibration_samples, MIN_SAMPLES)
-    elif wanted.evaluation_samples:
-        both = wanted.evaluation_samples + wanted.calibration_samples
-        most = max(both, CALIBRATION_SHARE * wanted.calibration_samples, MIN_SAMPLES)
-    count = settings.sampling.evaluation_samples or generated.DEFAULT_COUNT
-    count = count if part == EVALUATION else settings.sampling.calibration_samples
-    match kind:
-        case "photos":
-            return generated.read_photos(part, count, context)
-        case "random":
-            return generated.read_random(part, count, context)
-        case "images":
-            reader = images.read_folder(path, context, labelled)
-        case "arrays":
-            reader = arrays.read_arrays(path, context, labelled)
-        case "text":
-            reader = text.read_text(path, context, labelled)
-        case "polygraphy":
-            reader = feeds.read_polygraphy_json(path, context, labelled, most)
-        case "loader":
-            reader = feeds.read_loader(data, context, labelled, most)
-    if reader.count < MIN_SAMPLES:
-        raise TrtforgeError(
-            f"{data} has too few samples: {reader.count}.",
-            f"Give at least {MIN_SAMPLES}; a few hundred make the result trustworthy.",
-        )
-    return reader
-
-
-def _refuse_idle_keys(kind: Kind, context: Context) -> None:
-    """Data that these keys were meant to change would be misread without them."""
-    settings = context.settings
-    kinds = {kind, kind_of(settings.calibration_data or settings.data)}
-    if settings.labels not in (None, "none") and kind != "images":
-        raise TrtforgeError(
-            "`labels` goes with a folder of images.", "Put the labels in the data itself."
-        )
-    if settings.preprocess and kinds.isdisjoint(("images", "photos")):
-        raise TrtforgeError(
-            f"`preprocess` is for images, and would not be applied to {settings.data}.",
-            "Give that data as the model takes it, and remove `preprocess`.",
-        )
-    if kind in ("images", "photos", "text") and set(settings.batch_axis.values()) - {0}:
-        raise TrtforgeError(
-            "`batch_axis` names another axis, and images and texts are batched along the first.",
-            "Remove it, or give the data as arrays.",
-        )
-    if settings.tokenizer and "text" not in kinds:
-        context.note(f"`tokenizer` was not used, because {settings.data} is no text.")
-
-
-class _Fitter:
-    """Checks that samples suit the inputs and each other, at one point of the shape ranges."""
-
-    def __init__(
-        self,
-        inputs: Mapping[str, Declared],
-        batch_axes: Mapping[str, int | None],
-        ranges: Mapping[Axis, Range],
-        at: str,
-    ) -> None:
-        self.inputs, self.batch_axes = inputs, batch_axes
-        self.sizes = {axis: getattr(span, at) for axis, span in ranges.items()}
-        self.shapes: dict[str, Shape] = {}
-        self.notes: dict[str, None] = {}
-
-    def read(self, reader: Reader, picks: Iterable[int]) -> Iterator[Sample]:
-        for index in picks:
-            sample = reader.read(index, self.sizes)
-            fitted = {
-                name: self._fit(name, sample.arrays[name], str(sample)) for name in self.inputs
-            }
-            yield replace(sample, arrays=fitted, number=index)
-
-    def _fit(self, name: str, array: Array, sample: str) -> Array:
-        port = self.inputs[name]
-        if port.dims is not None and (
-            array.ndim != len(port.dims)
-            or any(
-                isinstance(dim, int) and dim != size and axis != self.batch_axes[name]
-                for axis, (dim, size) in enumerate(zip(port.dims, array.shape, strict=True))
-            )
-        ):
-            raise TrtforgeError(
-                f'input "{name}" is {port}, and {sample} has shape {list(array.shape)}.',
-                "Give data of the input's shape.",
-            )
-        if array.shape != self.shapes.setdefault(name, array.shape):
-            raise TrtforgeError(
-                f'"{name}" has shape {list(self.shapes[name])} in one sample and '
-                f"{list(array.shape)} in {sample}.",
-                "Pad the samples to one shape, or give the axis that varies under `shapes`.",
-            )
-        if not (is_float(port.dtype) and is_float(array.dtype)):
-            return portable(cast_exactly(array, port.dtype, name, sample))
-        with np.errstate(all="ignore"):
-            rounded = portable(array.astype(port.dtype))
-        if np.isnan(array).any() or (np.isinf(rounded) != np.isinf(array)).any():
-            raise TrtforgeError(
-                f'"{name}" in {sample} holds NaN, or values too large for {port.dtype}.',
-                "Correct or remove that sample.",
-            )
-        if array.dtype.itemsize > port.dtype.itemsize and not np.array_equal(rounded, array):
-            self.notes[f'The {array.dtype} data for "{name}" was rounded to {port.dtype}.'] = None
-        return rounded

@@ -1,21 +1,22 @@
 """What every kind of data has in common."""
 
-import pickle
-import tempfile
-from array import array
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trtforge.batching import Input
-from trtforge.config.data import MAX_SAMPLES, Task
-from trtforge.datasets.preprocessing import Preprocessing, Sizes
+from trtforge.config.data import Range
+from trtforge.datasets.folders import check_count
 from trtforge.datasets.settings import DatasetSettings
-from trtforge.errors import TrtforgeError, listed
+from trtforge.errors import listed
 from trtforge.graph.walk import Declared
-from trtforge.samples import Infer, Sample
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.samples import Infer, Sample, Spool
 from trtforge.sources.exported import ExportInfo
+
+Axis = tuple[str, int]
+Sizes = Mapping[Axis, int]
 
 
 @dataclass
@@ -31,12 +32,14 @@ class Context:
     scratch: Path
     noise: Mapping[str, Input] = field(default_factory=dict)
     """The further inputs, which no data holds."""
+    ranges: dict[Axis, Range] = field(default_factory=dict)
+    """The sizes of the open axes, where `shapes`, the source or the task gives any."""
     notes: dict[str, None] = field(default_factory=dict)
     """What was cut, dropped or guessed at, in order and once each."""
     tallies: dict[str, set[object]] = field(default_factory=dict)
 
     @property
-    def task(self) -> Task | None:
+    def task(self) -> str | None:
         """The user's, or else the source's."""
         return self.settings.task or self.info.task
 
@@ -64,27 +67,21 @@ class Reader:
     classes: list[list[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
+        """The samples that no split may part. `at` is where `sizes` lie in their ranges."""
+        return [replace(self.read(index, sizes), number=index)]
 
-def check_count(count: int, source: object) -> None:
-    """Refuse more samples than trtforge takes."""
-    if count > MAX_SAMPLES:
-        raise TrtforgeError(f"{source} has more than {MAX_SAMPLES:,} samples.", "Give a subset.")
+    def items(self, index: int) -> int:
+        """How many of the user's items those are."""
+        return 1
 
 
-class Spool:
-    """Items from a stream, kept on disk so that they can be read in any order."""
+def spooled(things: Iterable[Any], source: object) -> Spool:
+    """A stream of samples on disk, unless it is too long."""
 
-    def __init__(self, items: Iterable[Any], source: object) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the spool
-        self._offsets = array("q")
-        for item in items:
-            self._offsets.append(self._file.tell())
-            check_count(len(self._offsets), source)
-            pickle.dump(item, self._file)
+    def counted() -> Iterator[Any]:
+        for count, thing in enumerate(things, 1):
+            check_count(count, source)
+            yield thing
 
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def __getitem__(self, index: int) -> Any:
-        self._file.seek(self._offsets[index])
-        return pickle.load(self._file)
+    return Spool(counted())

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from trtforge.config.data import Dataset, ImagePreprocess, Range, Task
+from trtforge.config.data import AudioPreprocess, Dataset, ImagePreprocess, Postprocess, Range
 from trtforge.graph.records import GraphSettings
 
 
@@ -12,9 +12,11 @@ class DatasetSettings(GraphSettings):
     labels: str | None = None
     classes: str | list[str] | None = None
     preprocess: ImagePreprocess | None = None
+    audio: AudioPreprocess | None = None
+    postprocess: Postprocess = Postprocess()
     tokenizer: str | None = None
     shapes: dict[str, Range] = {}
     batch_axis: dict[str, int | Literal["none"]] = {}
-    task: Task | None = None
+    task: str | None = None
     has_metric: bool = False
     sampling: Dataset = Dataset()

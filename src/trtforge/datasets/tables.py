@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from trtforge.errors import TrtforgeError, explained, listed
 
 Columns = Mapping[str, Sequence[str]]
 """For each field that we want, the headings that it may have. The first field is required."""
 Row = tuple[int, dict[str, str]]
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 HEADER_WITHIN, LONGEST_HEADER = 20, 2**16
 csv.field_size_limit(sys.maxsize)
 Unused = Callable[[str, Iterable[str]], None]
@@ -39,6 +40,14 @@ def open_text(file: Path) -> Iterator[TextIO]:
         raise TrtforgeError(
             f"{file} is not UTF-8 text.", 'Save it as UTF-8 ("CSV UTF-8" in Excel).'
         ) from None
+
+
+def read_json(file: Path) -> Any:
+    """A whole JSON file. An error gives the line."""
+    with open_text(file) as stream:
+        text = stream.read()
+    with explained(f"{file} is not valid JSON.", "Correct it at that line."):
+        return json.loads(text)
 
 
 def _positions(headings: Sequence[str], columns: Columns) -> dict[str, int]:
@@ -116,5 +125,11 @@ def _json_rows(file: Path, columns: Columns, unused: Unused) -> Iterator[Row]:
             if others := [name for name in _others(headings, places) if name not in seen]:
                 unused("fields", others)
                 seen.update(others)
-            cells = ["" if value is None else str(value).strip() for value in values]
+            cells = list(map(_as_cell, values))
             yield number, {field: cells[place] for field, place in places.items()}
+
+
+def _as_cell(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value).strip()

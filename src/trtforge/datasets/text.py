@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from trtforge.datasets.axes import size_of
-from trtforge.datasets.labels import LABEL_HEADINGS, read_labels
-from trtforge.datasets.preprocessing import Encoder, Preprocessing, Sizes
-from trtforge.datasets.reader import Context, Reader, Spool
+from trtforge.datasets.axes import range_of, size_of
+from trtforge.datasets.labels import LABEL_HEADINGS, as_written, read_labels
+from trtforge.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.datasets.tables import Row, Unused, open_text, read_rows
 from trtforge.errors import TrtforgeError, explained
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.texts import Texts
 from trtforge.samples import Sample
 from trtforge.sources.exported import PROCESSOR
 
@@ -16,6 +17,7 @@ COLUMNS = {
     "text": ("text", "sentence", "sentence1", "content", "review", "query", "premise"),
     "text_pair": ("text_pair", "sentence2", "passage", "hypothesis"),
     "label": (*LABEL_HEADINGS, "sentiment"),
+    "id": ("id",),
 }
 
 
@@ -35,14 +37,9 @@ def text_rows(file: Path, unused: Unused = lambda *_: None) -> Iterator[Row]:
 
 def read_text(file: Path, context: Context, labelled: bool) -> Reader:
     """Texts through the model's tokenizer."""
-    how = Preprocessing(kind="text", inputs=list(context.inputs))
-    encoder = Encoder(how, _tokenizer_folder(context))
-    name, port = next(iter(context.inputs.items()))
-    if len(port.dims or ()) != 2:
-        raise TrtforgeError(
-            f'the data is text, but input "{name}" is {port}, not [batch, sequence].'
-        )
-    rows = Spool(text_rows(file, lambda what, names: context.unused(what, names, file)), file)
+    how, folder = text_preprocessing(context)
+    encoder, (name, port) = Texts(how, folder), next(iter(context.inputs.items()))
+    rows = spooled(text_rows(file, lambda what, names: context.unused(what, names, file)), file)
     labels = [rows[index][1].get("label", "") for index in range(len(rows))]
     if any(labels) and not labelled:
         context.note(f"The labels in {file} were not used.")
@@ -56,14 +53,30 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
 
     def read(index: int, sizes: Sizes) -> Sample:
         (line, row), length = rows[index], size_of(name, 1, port, sizes)
-        texts = row["text"], row.get("text_pair") or None
-        if encoder.is_cut(*texts, length):
-            context.tally(f"The text was cut to {length} tokens in {{}}.", index)
-        label, place = labelling.values.get(row.get("label", "")), f"line {line} of {file}"
-        return Sample(encoder.text(*texts, length), row["text"][:200], label, place=place)
+        text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
+        tokens = encoder.cut(text, pair, length, lambda said: context.tally(said, index))
+        return Sample(
+            encoder.arrays(tokens, length),
+            text[:200],
+            labelling.values.get(label),
+            place=f"line {line} of {file}",
+            id=row.get("id") or line,
+            written=as_written(label),
+        )
 
     axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
     return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes)
+
+
+def text_preprocessing(context: Context) -> tuple[Preprocessing, Path]:
+    """The lengths that the model takes, and the folder of its tokenizer."""
+    folder, (name, port) = _tokenizer_folder(context), next(iter(context.inputs.items()))
+    if len(port.dims or ()) != 2:
+        raise TrtforgeError(
+            f'the data is text, but input "{name}" is {port}, not [batch, sequence].'
+        )
+    sizes = [range_of(name, 1, context)]
+    return Preprocessing(kind="text", inputs=list(context.inputs), sizes=sizes), folder
 
 
 def _tokenizer_folder(context: Context) -> Path:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from trtforge.datasets.description import PREPROCESSING, DatasetInfo
-from trtforge.datasets.preprocessing import Preprocessing
 from trtforge.engine import integrity
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.settings import Machine
 from trtforge.errors import TrtforgeError
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.report.results import ModelSummary, Results, Row
 from trtforge.stored import Document
 
@@ -59,7 +59,8 @@ def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
 def _without_samples(row: Row) -> Row:
     row = row.model_copy(deep=True)
     for accuracy in filter(None, (row.accuracy, row.emulation)):
-        accuracy.changed, accuracy.problems = [], []
+        accuracy.changed, accuracy.changed_answers = [], []
+        accuracy.problems, accuracy.overruled = [], []
         for output in accuracy.outputs.values():
             output.worst_sample = output.worst_sample_name = None
     for trial in row.trials:
@@ -73,8 +74,7 @@ def _stop_at_pixels(folder: Path) -> None:
     if how.image:
         how.image.scale, how.image.mean, how.image.std = 1, [0], [1]
         how.save(folder)
-    else:
-        file = folder / "preprocessor_config.json"
+    if (file := folder / "preprocessor_config.json").exists():
         config = json.loads(file.read_bytes()) | {"do_rescale": False, "do_normalize": False}
         if "include_top" in config:  # A second normalisation, which some processors have.
             config["include_top"] = False

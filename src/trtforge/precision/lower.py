@@ -154,7 +154,13 @@ class Lowering:
                 return source, ["This TensorRT has no int4 MatMul."]
             what = f"the weights of matrix products that sum over a multiple of {BLOCKS[-1]} values"
             return tidied(with_int4_weights(source)), [f"int4 holds {what}. They multiply in fp16."]
-        if CalibrationInfo.load(self.calibration.folder).unasked_random:
+        samples = CalibrationInfo.load(self.calibration.folder)
+        if samples.borrowed:
+            raise UnsupportedError(
+                f"{self.precision} needs calibration, and dataset.calibration_samples is 0.",
+                "Raise it.",
+            )
+        if samples.unasked_random:
             raise UnsupportedError(
                 f"{self.precision} needs calibration, and random data gives wrong scales.",
                 "Give real `data`, or set `calibration_data: sample:random` to measure speed only.",

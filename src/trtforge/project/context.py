@@ -4,14 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from trtforge import tasks
 from trtforge.config.budgets import Budget, limits_for
-from trtforge.config.limits import Tolerance
+from trtforge.config.limits import ScoreLimits, Tolerance
 from trtforge.config.params import Model, Params
 from trtforge.engine.settings import Machine, Target
 from trtforge.inputs import existing_file
 from trtforge.project.checksums import Checksums
 from trtforge.project.stage import Place
 from trtforge.project.user_code import code_checksums
+
+PLAIN_TASKS = ("classification", "embedding", "other")
+SCORERS = ("faster-coco-eval", "jiwer", "scikit-learn", "seqeval")
 
 
 @dataclass
@@ -57,7 +61,10 @@ class Context:
     def tolerance(self) -> Tolerance:
         """The limits for this model at this precision."""
         shared, own = self._budgets(), self.model.outputs
+        if self.model.scores.get("top1", ScoreLimits()).max_loss is not None:
+            shared = (Budget(max_top1_drop=100), *shared)  # It takes the default's place.
         return Tolerance(
+            scores=self.model.scores,
             default=limits_for(self.precision, *shared),
             outputs={name: limits_for(self.precision, *shared, each) for name, each in own.items()},
         )
@@ -65,7 +72,8 @@ class Context:
     @property
     def has_budget(self) -> bool:
         """Whether any of those limits is the user's."""
-        return any(each != Budget() for each in (*self._budgets(), *self.model.outputs.values()))
+        budgets = (*self._budgets(), *self.model.outputs.values())
+        return bool(self.model.scores) or any(each != Budget() for each in budgets)
 
     @property
     def asked(self) -> list[dict[str, Any]]:
@@ -87,7 +95,25 @@ class Context:
             {"path": f"{path}.{key}", "key": key, **more}
             for path, budget, more in places
             for key in budget.model_dump(exclude_none=True)
-        ]
+        ] + [{"path": f"scores.{name}", "key": "score"} for name in self.model.scores]
+
+    @property
+    def task_code(self) -> list[str]:
+        """The modules of the model's possible tasks. An `hf:` source says which only later."""
+        if self.model.task:
+            return [tasks.MODULES[self.model.task]]
+        is_open = self.model.source.startswith("hf:")
+        return [module for name, module in tasks.MODULES.items() if is_open or name in PLAIN_TASKS]
+
+    @property
+    def scorers(self) -> list[str]:
+        """The libraries that the scores of those tasks may come from."""
+        is_plain = (
+            self.model.task in PLAIN_TASKS
+            if self.model.task
+            else not self.model.source.startswith("hf:")
+        )
+        return [] if is_plain else list(SCORERS)
 
     def files(self, names: Iterable[str | None], what: str) -> dict[str, str]:
         """The checksums of files that the user names as `what`."""
@@ -97,5 +123,5 @@ class Context:
         """The checksums of all that a `module:function` of the user's rests on."""
         return code_checksums(reference, self.model.depends_on, self.checksums) if reference else {}
 
-    def _budgets(self) -> tuple[Budget, Budget]:
+    def _budgets(self) -> tuple[Budget, ...]:
         return self.params.validation.tolerances.get(self.precision, Budget()), self.model.accuracy

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trtforge.project.declared import PIPELINE, Pipeline
 from trtforge.project.declared.engines import BUILD, LOWER, SEARCH, VALIDATE, lower_settings
+from trtforge.project.declared.models import SCORE
 from trtforge.project.stage import Key, Stage
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def _build_key(context: "Context") -> Key | None:
         search = SEARCH.key(replace(context, at=replace(context.at, batch=batch)))
         if key and search:
             key.settings.setdefault("searches", {})[batch] = search.settings
-            key.libraries, key.code = search.libraries, CODE
+            key.libraries, key.code = search.libraries, [*CODE, *search.code]
             key.files, key.uses_gpu = {**key.files, **search.files}, key.uses_gpu or search.uses_gpu
     return key
 
@@ -40,7 +41,9 @@ def _unsearched(stage: Stage) -> Stage:
     return replace(stage, reads={k: read for k, read in stage.reads.items() if read is not SEARCH})
 
 
-FIRST_RELEASE: Pipeline = {name: stage for name, stage in PIPELINE.items() if stage is not SEARCH}
+FIRST_RELEASE: Pipeline = {
+    n: stage for n, stage in PIPELINE.items() if stage not in (SEARCH, SCORE)
+}
 FIRST_RELEASE |= {
     "lower": replace(LOWER, key=_lower_key),
     "build": replace(_unsearched(BUILD), key=_build_key),

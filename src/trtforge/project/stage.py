@@ -98,7 +98,7 @@ class Stage:
 
     # The rest only helps `trtforge run` to plan.
     needs: Needs = Needs.CPU
-    after: Sequence["Stage"] = ()
+    after: Callable[["Params", Place], Sequence["Stage"]] = lambda params, at: ()
     """Stages that are best finished first, though this one reads nothing of theirs."""
     cores: int = 1
     copies: float = 4

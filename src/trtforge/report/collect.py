@@ -9,7 +9,7 @@ from trtforge.benchmark.statistics import NOISE, Layer, Timing
 from trtforge.config.release import Gate
 from trtforge.engine.manifest import ENGINE
 from trtforge.errors import TrtforgeError
-from trtforge.precisions import PRECISIONS
+from trtforge.precisions import PRECISIONS, calibrates
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
@@ -55,7 +55,7 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         results.results.append(_row(validation, Timing.load(places.timing), batch, places.engine))
         if len(set(validation.manifest.batch_range)) > 1:
             dynamic.setdefault((model, precision), []).append(results.results[-1])
-        _summarize(results.models, model, validation)
+        _summarize(results.models, model, validation, settings.precisions)
         if precision == settings.precisions[0]:
             timing = Timing.load(places.baseline)
             results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
@@ -157,9 +157,15 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
     return row
 
 
-def _summarize(models: dict[str, ModelSummary], name: str, validation: Validation) -> None:
+def _summarize(
+    models: dict[str, ModelSummary], name: str, validation: Validation, precisions: Sequence[str]
+) -> None:
     data = validation.dataset
     summary = ModelSummary(**{**dict(data), "notes": validation.model_notes})
+    if not any(map(calibrates, precisions)):
+        summary.calibration_samples = summary.held_out = 0
+    elif all(map(calibrates, precisions)):
+        summary.evaluation_samples, summary.held_out = data.evaluation_samples - data.held_out, 0
     summary.source_sha256 = validation.source_sha256
     names = models.setdefault(name, summary).class_names
     for sample in validation.accuracy.changed if validation.accuracy and data.classes else ():

@@ -7,6 +7,7 @@ from typing import Any
 
 from trtforge.report.figures import shares
 from trtforge.report.results import Results, Row
+from trtforge.report.text import task_scores
 
 STATISTICS = ("median", "min", "max", "mean", "p90", "p95", "p99")
 METRICS = (
@@ -26,7 +27,8 @@ def write_csv(results: Results, file: Path) -> None:
     """A line for each cell."""
     lines = [{key: _as_text(value) for key, value in _flat(row).items()} for row in results.results]
     with file.open("w", encoding="utf-8", newline="") as stream:
-        writer = csv.DictWriter(stream, list(lines[0]), lineterminator="\n")
+        headings = list(dict.fromkeys(key for line in lines for key in line))
+        writer = csv.DictWriter(stream, headings, lineterminator="\n")
         writer.writeheader()
         writer.writerows(lines)
 
@@ -36,7 +38,7 @@ def write_metrics(results: Results, file: Path) -> None:
     metrics: dict[str, Any] = {}
     for row in results.results:
         flat = _flat(row)
-        cell = {key: flat[key] for key in METRICS if flat[key] is not None}
+        cell = {key: flat[key] for key in (*METRICS, *task_scores(row)) if flat[key] is not None}
         metrics.setdefault(row.model, {}).setdefault(row.precision, {})[f"batch_{row.batch}"] = cell
     file.write_text(json.dumps(metrics, indent=1) + "\n")
 
@@ -66,6 +68,8 @@ def _flat(row: Row) -> dict[str, Any]:
         "reason": row.reason and " ".join(row.reason.split()),
         "refused": " ".join(row.refused) or None,
         "gpu": row.gpu,
+        **{name: row.scores[name].value for name in task_scores(row)},
+        **{f"reference_{name}": row.scores[name].reference for name in task_scores(row)},
     }
 
 

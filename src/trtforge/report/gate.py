@@ -13,7 +13,8 @@ from trtforge.validate.wording import beside
 
 def over_budget(row: Row, budgets: Gate) -> list[str]:
     """Each of the gate's budgets that a cell misses. One that was not measured is missed."""
-    missed, accuracy = [], row.accuracy or Accuracy()
+    accuracy = row.accuracy or Accuracy()
+    missed = list(accuracy.model_faults)
     if budgets.require_engine and row.validated_on != "engine":
         missed.append(
             "It was validated only by emulation, and gate.require_engine is set. Run on a GPU."
@@ -43,7 +44,8 @@ def fault(row: Row, budgets: Gate) -> str | None:
     """Why a cell is not fit to ship."""
     if row.status == "passed":
         return " ".join(over_budget(row, budgets)) or None
-    return f"{row.reason}\n{next_step(row)}".strip()
+    faults = row.accuracy.model_faults if row.accuracy else []
+    return "\n".join(filter(None, [*faults, row.reason, next_step(row)]))
 
 
 def closed_by(rows: Sequence[Row], budgets: Gate) -> list[str]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 from trtforge.report.figures import ms
 from trtforge.report.results import Results, Row
-from trtforge.validate.findings import Accuracy
+from trtforge.report.text import task_scores
+from trtforge.validate.findings import Accuracy, Score
 from trtforge.validate.verdict import COMPARABLE
 from trtforge.validate.wording import percent
 
 ERROR_GROWTH = 2.0  # Two builds of one graph choose other kernels, and round in other places.
 LEAST_ERROR = 1e-5
 METRIC_NOISE = 0.01
+SCORE_NOISE = 0.001
 Z95 = 1.96
 
 
@@ -88,14 +90,26 @@ def _accuracy(old: Row, row: Row) -> Iterator[str]:
         noise = math.hypot(*((c.interval[1] - c.interval[0]) / 2 for c in (then.top1, now.top1)))
         if then.top1.actual - now.top1.actual > noise:
             yield f"top-1 went from {then.top1.actual:.2f}% to {now.top1.actual:.2f}%."
+    for name in (name for name in task_scores(row) if name in old.scores):
+        yield from _score(name, old.scores[name], row.scores[name])
     if (was := then.any_agreement) is not None and (share := now.any_agreement) is not None:
         variance = sum(each * (1 - each) for each in (was, share))
         if was - share > Z95 * math.sqrt(variance / now.samples):
             yield f"agreement went from {percent(was)} to {percent(share)}."
-    if then.metric is not None and now.metric is not None:  # noqa: SIM102
-        if then.metric - now.metric > METRIC_NOISE * abs(then.metric):
+    if then.metric is not None and now.metric is not None:
+        sign = -1 if "metric" in row.scores and row.scores["metric"].lower_is_better else 1
+        if sign * (then.metric - now.metric) > METRIC_NOISE * abs(then.metric):
             yield f"the metric went from {then.metric:.4g} to {now.metric:.4g}."
     growth = ERROR_GROWTH if old.validated_on == row.validated_on else COMPARABLE
     error, was = now.relative_error or 0, then.relative_error
-    if was is not None and error > max(LEAST_ERROR, growth * was):
+    if was is not None and not task_scores(row) and error > max(LEAST_ERROR, growth * was):
         yield f"the relative error went from {was:.1e} to {error:.1e}."
+
+
+def _score(name: str, then: Score, now: Score) -> Iterator[str]:
+    """The samples are the same, so what noise there is comes from each engine's rounding."""
+    if then.value is not None and now.value is not None:
+        reaches = ((s.interval[1] - s.interval[0]) / 2 if s.interval else 0 for s in (then, now))
+        worse = now.value - then.value if now.lower_is_better else then.value - now.value
+        if worse > max(SCORE_NOISE, math.hypot(*reaches)):
+            yield f"{name} went from {then.value:.4f} to {now.value:.4f}."

@@ -6,13 +6,12 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, Field, computed_field
 
 from trtforge.benchmark.statistics import Conditions, Latency, Layer, Throughput
-from trtforge.config.data import Task
 from trtforge.config.recipe import Recipe
 from trtforge.config.timing import Benchmark
 from trtforge.engine.settings import Machine
 from trtforge.search.record import Trial
 from trtforge.stored import Document
-from trtforge.validate.findings import Accuracy
+from trtforge.validate.findings import Accuracy, Score
 
 
 class PartSummary(BaseModel):
@@ -78,6 +77,12 @@ class Row(BaseModel):
         remarks += ["with a part on the host"] * bool(self.parts)
         return f"{self.precision} ({', '.join(remarks)})" if remarks else self.precision
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def scores(self) -> dict[str, Score]:
+        """The task's and the user's own, each with the reference's."""
+        return self.accuracy.scores if self.accuracy else {}
+
     @property
     def engine_ms(self) -> float | None:
         """For a split model, the GPU time of its engines alone."""
@@ -110,10 +115,12 @@ class Serving(BaseModel):
 
 class ModelSummary(BaseModel):
     data: str
-    task: Task | None
+    task: str | None
     labelled: bool
     evaluation_samples: int
     calibration_samples: int
+    held_out: int = 0
+    """So many of the evaluation samples do not judge a precision that calibrates on them."""
     class_names: dict[int, str] = {}
     """Of the classes that the rows mention."""
     source_sha256: str = ""

@@ -8,7 +8,8 @@ from typing import Self
 from trtforge.benchmark.statistics import Latency
 from trtforge.report.figures import error, ms, shares, significant
 from trtforge.report.results import Baseline, Results, Row
-from trtforge.validate.findings import Accuracy
+from trtforge.report.text import task_scores
+from trtforge.validate.findings import Accuracy, Score
 from trtforge.validate.wording import percent
 
 HEADINGS = (
@@ -49,7 +50,10 @@ def results_table(results: Results, model: str) -> Table:
             lines += [_cells(row, embeds) for row in rows]
             if batch in baselines and baselines[batch].end_to_end_ms:
                 lines.append(_baseline_cells(baselines[batch]))
-    used = [heading for heading in HEADINGS if any(line.get(heading) for line in lines)]
+    scores = dict.fromkeys(name for line in lines for name in line if name not in HEADINGS)
+    at = HEADINGS.index("Error")
+    headings = (*HEADINGS[:at], *scores, *HEADINGS[at:])
+    used = [heading for heading in headings if any(line.get(heading) for line in lines)]
     return Table(used, [[line.get(heading, "") for heading in used] for line in lines])
 
 
@@ -112,6 +116,7 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
         "Batch": figure(row.batch, str),
         "Status": f"{row.verdict} *" if row.recommended else row.verdict,
         "Checked on": row.validated_on or "",
+        **{name: _score(row.scores[name]) for name in task_scores(row)},
         "Error": Figure("no number", math.inf)
         if has_no_error(row)
         else figure(accuracy.relative_error, error),
@@ -129,6 +134,10 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
         "Multiply-adds": shares(row.multiply_add_share) if row.engine else "",
         "Weights": shares(row.weight_share) if row.engine else "",
     }
+
+
+def _score(score: Score) -> str:
+    return figure(score.value, lambda value: f"{value:.4f} ({value - score.reference:+.4f})")
 
 
 def _median(times: Latency | None) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtforge.precisions import FULL_WIDTH
+from trtforge.precisions import FULL_WIDTH, calibrates
 from trtforge.report.figures import ms, significant
 from trtforge.report.results import Results, Row
 from trtforge.validate.findings import Accuracy
@@ -27,10 +27,16 @@ def data(results: Results, model: str) -> str:
     """Which samples a model was judged on."""
     summary = results.models[model]
     kind = "labelled" if summary.labelled else "unlabelled"
-    return (
-        f"{summary.evaluation_samples:,} {kind} samples from {summary.data}, and "
-        f"{summary.calibration_samples:,} others for calibration."
-    )
+    said = f"{summary.evaluation_samples:,} {kind} samples from {summary.data}"
+    rows = [row for row in results.results if row.model == model]
+    if summary.held_out:
+        names = ", ".join(dict.fromkeys(r.precision for r in rows if calibrates(r.precision)))
+        said += f". {summary.held_out:,} of them calibrate, and are left out for {names}"
+    elif summary.calibration_samples:
+        said += f", and {summary.calibration_samples:,} others for calibration"
+    if not summary.labelled and any(row.scores.keys() - {"metric"} for row in rows):
+        said += ". With no labels, the reference's answers stand in for them"
+    return f"{said}."
 
 
 def serving(results: Results, model: str) -> str:
@@ -81,6 +87,11 @@ def cost(best: Row) -> str:
         text = (
             f"Top-1 changes by {accuracy.top1.change:+.2f} points (95%: {low:+.2f} to {high:+.2f})"
         )
+    elif name := next(iter(task_scores(best)), None):
+        score = accuracy.scores[name]
+        text = f"{name} goes from {score.reference:.4f} to {score.value:.4f}"
+        if score.interval:
+            text += f" (95% of the loss: {score.interval[0]:+.4f} to {score.interval[1]:+.4f})"
     elif accuracy.metric is not None:
         text = f"The metric goes from {accuracy.reference_metric:.4g} to {accuracy.metric:.4g}"
     elif accuracy.agreement is not None:
@@ -96,6 +107,11 @@ def cost(best: Row) -> str:
             "classes and preprocess."
         )
     return text
+
+
+def task_scores(row: Row) -> list[str]:
+    """The names of a row's scores, but for those that the report has words of its own for."""
+    return [name for name in row.scores if name not in ("top1", "top5", "metric")]
 
 
 def next_step(row: Row) -> str:
@@ -125,10 +141,12 @@ def remarks(results: Results, model: str, problems: bool) -> Iterator[tuple[str,
         if problems:
             texts = [f"{row.reason} {next_step(row)}"] if row.reason else []
             texts += [note for note in row.notes if note.startswith(REFUSED)]
+            texts += row.accuracy.model_faults if row.accuracy and not row.refused else []
         else:
-            undecided = row.accuracy.undecided if row.accuracy else []
+            accuracy = row.accuracy or Accuracy()
             texts = [note for note in row.notes if not note.startswith(REFUSED)]
-            texts += [*(f"There are too few samples to decide {u}." for u in undecided)]
+            texts += [*(f"There are too few samples to decide {u}." for u in accuracy.undecided)]
+            texts += [f"{text} The scores hold, and overrule that." for text in accuracy.overruled]
         for text in texts:
             about.setdefault(" ".join(text.split()), []).append(row)
     for text, group in about.items():
@@ -144,15 +162,17 @@ def changed_predictions(rows: list[Row]) -> list[tuple[str, Row]]:
     """A heading and a row for each set of changed samples. Batch sizes that agree share one."""
     alike: dict[tuple[object, ...], list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.status == "passed"):
-        if row.accuracy and row.accuracy.changed:
+        if row.accuracy and (row.accuracy.changed or row.accuracy.changed_answers):
             samples = [(each.index, each.actual) for each in row.accuracy.changed]
+            samples += [(each.index, 0) for each in row.accuracy.changed_answers]
             key = (row.precision, row.status, row.accuracy.agreement, *samples)
             alike.setdefault(key, []).append(row)
     found = []
     for first, *others in alike.values():
         accuracy = first.accuracy or Accuracy()
-        total = round((1 - (accuracy.agreement or 0)) * accuracy.samples)
+        total = accuracy.changed_count or round((1 - (accuracy.agreement or 0)) * accuracy.samples)
+        shown = len(accuracy.changed or accuracy.changed_answers)
         batches = ", ".join(str(row.batch) for row in (first, *others))
-        count = f"{len(accuracy.changed)} of {total}" if len(accuracy.changed) < total else total
+        count = f"{shown} of {total}" if shown < total else total
         found.append((f"{first.precision} at batch {batches} ({first.verdict}): {count}", first))
     return found

@@ -70,7 +70,7 @@ def plan(pipeline: Pipeline, params: Params) -> list[Job]:
     for stage in pipeline.values():
         for cell in cells(params, stage.over):
             job = Job(stage, cell, stage.heavy_imports(params, cell))
-            for path in (*job.deps, *(other.path(cell) for other in stage.after)):
+            for path in (*job.deps, *(other.path(cell) for other in stage.after(params, cell))):
                 around = [writers[each] for each in (path, *path.parents) if each in writers]
                 if not around and not path.suffix:  # A folder that holds the outputs of many.
                     around = [each for out, each in writers.items() if path in out.parents]

@@ -12,7 +12,7 @@ from trtforge.precision.lower import Lowering
 from trtforge.precision.quantizers import quantized_types
 from trtforge.precision.ranges import peaks
 from trtforge.precisions import FULL_WIDTH, QUANTIZED
-from trtforge.samples import SampleSet
+from trtforge.samples import SampleSet, batches
 from trtforge.search.bisect import Cutter, Execute, Piece
 from trtforge.search.kept_layers import Judge, Say, fewest_to_keep, silent
 from trtforge.search.sensitivity import Sensitivity
@@ -123,9 +123,9 @@ def _overflows(
         validator.interface.only_batch or 4,
     )
     feeds = (
-        join(inputs, [sample.arrays for sample in chunk], batch)
+        join(inputs, [sample.arrays for sample in chunk], validator.interface.only_batch or 0)
         for name in validator.info.dataset.sets
-        for chunk in chunks(SampleSet(validator.dataset / name), batch)
+        for chunk in batches(SampleSet(validator.dataset / name), batch)
     )
     found = peaks(model, feeds, lowering.settings.onnxruntime_ops)
     kept = {*lowering.out_of_range, *lowering.kept_fp32}

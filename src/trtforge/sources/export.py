@@ -1,11 +1,14 @@
 """Any source to ONNX."""
 
+import ast
 import contextlib
 import io
 import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+from onnx import ModelProto
 
 from trtforge.graph import files
 from trtforge.sources.exported import Exported, ExportInfo
@@ -17,7 +20,8 @@ def export(settings: ExportSettings) -> Exported:
     """The graph, checked against its framework. Each framework is imported only when used."""
     kind = kind_of(settings.source)
     if kind == "onnx":
-        return Exported(files.load(Path(settings.source).expanduser()), ExportInfo())
+        model = files.load(Path(settings.source).expanduser())
+        return Exported(model, ExportInfo(classes=_named_classes(model)))
     with quietly():
         match kind:
             case "timm":
@@ -31,6 +35,14 @@ def export(settings: ExportSettings) -> Exported:
             case "module":
                 from trtforge.sources.from_module import export_module as exporter
         return exporter(settings)
+
+
+def _named_classes(model: ModelProto) -> list[list[str]]:
+    """Ultralytics writes its class names into the file, as a Python dict."""
+    with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):
+        names = ast.literal_eval({each.key: each.value for each in model.metadata_props}["names"])
+        return [[str(names[number])] for number in range(len(names))]
+    return []
 
 
 @contextlib.contextmanager

@@ -1,12 +1,13 @@
 """What an export yields besides the graph."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from onnx import ModelProto
 
 from trtforge.batching import Noise
-from trtforge.config.data import ImagePreprocess, Task
+from trtforge.config.data import AudioPreprocess, ImagePreprocess, Range
+from trtforge.items.preprocessing import Edges, Kind
 from trtforge.stored import Document
 
 PROCESSOR = "processor"
@@ -15,13 +16,19 @@ PROCESSOR = "processor"
 class ExportInfo(Document):
     FILE: ClassVar[str] = "export.json"
 
-    task: Task | None = None
+    task: str | None = None
     classes: list[list[str]] = []
     """For each class, the names that it goes by. The first is for display."""
     preprocess: ImagePreprocess | None = None
-    processor: Literal["image", "text"] | None = None
+    crop_rounds_down: bool = False
+    edges: Edges | None = None
+    audio: AudioPreprocess | None = None
+    found: dict[str, Any] = {}
+    """What its processor says that only one task needs."""
+    processor: Kind | None = None
     """The kind of Hugging Face processor saved in the `processor` folder."""
     default_sizes: dict[str, int] = {}
+    default_ranges: dict[str, Range] = {}
     size_limits: dict[str, int] = {}
     noise: dict[str, Noise] = {}
     """The inputs that stand for random operators."""

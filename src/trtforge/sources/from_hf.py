@@ -1,56 +1,38 @@
-"""`hf:ORG/NAME` or `hf:FOLDER`: image and text classifiers and embedders. No remote code runs."""
+"""`hf:ORG/NAME` or `hf:FOLDER`, for every head that a task names. No remote code runs."""
 
 import json
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 from transformers.utils import cached_file
 
-from trtforge.config.data import Range
+from trtforge import tasks
 from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.sources import hf_audio, hf_images, hf_texts
 from trtforge.sources.exported import Exported, ExportInfo
-from trtforge.sources.images import export_image_model
 from trtforge.sources.kinds import hub_file
 from trtforge.sources.settings import ExportSettings
-from trtforge.sources.torch_onnx import Tensors, export_checked
 
-DEFAULT_SEQUENCE = 128
-HEADS = {
-    "ForImageClassification": "AutoModelForImageClassification",
-    "ForSequenceClassification": "AutoModelForSequenceClassification",
-    "ForMaskedLM": "AutoModel",
-    "Model": "AutoModel",
-}
 OWN_CODE = "Wrap it in a function of your own, and set `source: module:function`."
+# Weights that only training uses, which a checkpoint may well lack.
+FOR_TRAINING = ("masked_spec_embed",)
 
 
 class Wrapper(torch.nn.Module):
-    """Positional inputs in, one tensor out."""
+    """Positional inputs in, and tensors out."""
 
-    def __init__(self, model: Any, names: list[str], pooling: str, normalize: bool = False) -> None:
+    def __init__(self, model: Any, outputs: Callable[[Any, dict[str, Any]], Any]) -> None:
         super().__init__()
-        self.wrapped, self.names, self.pooling, self.normalize = model, names, pooling, normalize
+        self.wrapped, self.outputs, self.names = model, outputs, [model.main_input_name]
 
     def forward(self, *tensors: Any) -> Any:
-        """The logits, or the pooled embedding."""
+        """What `outputs` makes of the model's result and its inputs."""
         inputs = dict(zip(self.names, tensors, strict=True))
-        result = self.wrapped(**inputs)
-        if self.pooling == "logits":
-            return result.logits
-        if self.pooling == "pooler":
-            return result.pooler_output.flatten(1)
-        if self.pooling == "cls":
-            pooled = result.last_hidden_state[:, 0]
-        else:
-            mask = inputs["attention_mask"].unsqueeze(-1).float()
-            length = mask.sum(1).clamp(min=1)
-            length = length.sqrt() if self.pooling == "mean_sqrt_len" else length
-            pooled = (result.last_hidden_state * mask).sum(1) / length
-        return torch.nn.functional.normalize(pooled, dim=1) if self.normalize else pooled
+        return self.outputs(self.wrapped(**inputs), inputs)
 
 
 def export_hf(settings: ExportSettings) -> Exported:
@@ -61,50 +43,81 @@ def export_hf(settings: ExportSettings) -> Exported:
     )
     where = {"revision": commit, "trust_remote_code": False}
     with explained(f"transformers cannot load {name}.", OWN_CODE):
-        model, classifies = _load(name, where)
-        is_image = model.main_input_name == "pixel_values"
-        loader = transformers.AutoImageProcessor if is_image else transformers.AutoTokenizer
-        processor = loader.from_pretrained(name, **where)
-    info = ExportInfo(task="classification" if classifies else "embedding")
-    if classifies:
-        labels = [label for _, label in sorted(model.config.id2label.items())]
-        info.classes = [list(dict.fromkeys([*label.split(", "), label])) for label in labels]
-    output = "logits" if classifies else "embedding"
-    if is_image:
-        info.processor = "image"
-        shape = processor(Image.new("RGB", (640, 480)), return_tensors="pt")["pixel_values"].shape[
-            1:
+        config = transformers.AutoConfig.from_pretrained(name, **where)
+        task, outputs = _head(name, config)
+        model = _load(name, config, task, where)
+    info, takes = ExportInfo(task=task), model.main_input_name
+    module = Wrapper(model, lambda result, _: tasks.task_class(task).exported(result, outputs))
+    if task == "embedding":
+        pooling = ("pooler", False) if takes == "pixel_values" else _pooling(name, commit, info)
+        module.outputs = lambda result, inputs: _pooled(result, inputs, *pooling)
+    elif task == "classification" and takes == "input_ids" and config.num_labels == 1:
+        info.task = "ranking"
+    elif task != "question-answering":
+        labels = [label for _, label in sorted(config.id2label.items())]
+        is_whole = task != "classification"  # ImageNet's names list their synonyms.
+        info.classes = [
+            list(dict.fromkeys([*([] if is_whole else n.split(", ")), n])) for n in labels
         ]
-        module = Wrapper(model, ["pixel_values"], "logits" if classifies else "pooler")
-        exported = export_image_model(module, ("pixel_values", output), shape, settings, info)
-    else:
-        info.processor = "text"
-        pooling = ("logits", False) if classifies else _pooling(name, commit, info)
-        module = Wrapper(model, list(processor("text")), *pooling)
-        exported = _export_text(module, processor, output, settings, info)
-    exported.processor = processor
-    return exported
+
+    def load(loader: str) -> Any:
+        way_out = "Save its processor or tokenizer in the same folder, with save_pretrained."
+        with explained(f"transformers cannot load the processor of {name}.", way_out):
+            return getattr(transformers, loader).from_pretrained(name, **where)
+
+    kind = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
+    return kind.export(module, load, outputs, settings, info)
 
 
-def _load(name: str, where: dict[str, Any]) -> tuple[Any, bool]:
-    config = transformers.AutoConfig.from_pretrained(name, **where)
+def _head(name: str, config: Any) -> tuple[str, Sequence[str]]:
+    """The task, and the outputs to export."""
     architecture = (config.architectures or ["Model"])[0]
-    head = next((auto for end, auto in HEADS.items() if architecture.endswith(end)), None)
-    if head is None or config.is_encoder_decoder or "LMHead" in architecture:
+    heads = {
+        end: (task, outputs)
+        for task in tasks.MODULES
+        for end, outputs in tasks.task_class(task).heads.items()
+    }
+    ends = sorted((end for end in heads if architecture.endswith(end)), key=len)
+    if not ends or (
+        ends[-1] == "Model" and (config.is_encoder_decoder or "LMHead" in architecture)
+    ):
         raise TrtforgeError(
-            f"{name} is a {architecture}, and `hf:` takes classifiers and embedders.", OWN_CODE
+            f"{name} is a {architecture}, and `hf:` takes the heads {listed(sorted(heads), 40)}.",
+            OWN_CODE,
         )
-    model, loading = getattr(transformers, head).from_pretrained(
+    return heads[ends[-1]]
+
+
+def _load(name: str, config: Any, task: str, where: dict[str, Any]) -> Any:
+    loader = "AutoModel" if task == "embedding" else config.architectures[0]
+    if not hasattr(transformers, loader):  # A subclass of the user's, or a name of long ago.
+        loader = "AutoModelFor" + loader.rpartition("For")[2]
+    model, loading = getattr(transformers, loader).from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, **where
     )
-    pooler_unused = head == "AutoModel" and model.main_input_name == "input_ids"
-    missing = [key for key in loading["missing_keys"] if not (pooler_unused and "pooler" in key)]
-    if missing:
+    is_pooled = task == "embedding" and model.main_input_name == "input_ids"
+    idle = (*FOR_TRAINING, "pooler") if is_pooled else FOR_TRAINING
+    if missing := [key for key in loading["missing_keys"] if not any(w in key for w in idle)]:
         raise TrtforgeError(
             f"{name} has no weights for {listed(sorted(missing))}, which would be left random.",
             "Give a trained checkpoint.",
         )
-    return model, head != "AutoModel"
+    if hasattr(model.config, "use_cache"):
+        model.config.use_cache = False
+    return model
+
+
+def _pooled(result: Any, inputs: dict[str, Any], pooling: str, normalize: bool) -> Any:
+    if pooling == "pooler":
+        return result.pooler_output.flatten(1)
+    if pooling == "cls":
+        pooled = result.last_hidden_state[:, 0]
+    else:
+        mask = inputs["attention_mask"].unsqueeze(-1).float()
+        length = mask.sum(1).clamp(min=1)
+        length = length.sqrt() if pooling == "mean_sqrt_len" else length
+        pooled = (result.last_hidden_state * mask).sum(1) / length
+    return torch.nn.functional.normalize(pooled, dim=1) if normalize else pooled
 
 
 def _pooling(name: str, commit: str | None, info: ExportInfo) -> tuple[str, bool]:
@@ -132,25 +145,3 @@ def _pooling(name: str, commit: str | None, info: ExportInfo) -> tuple[str, bool
     if not known or steps.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise TrtforgeError(f"{name} does more than mean or CLS pooling.", OWN_CODE)
     return modes[0], "Normalize" in steps
-
-
-def _export_text(
-    module: Wrapper, tokenizer: Any, output: str, settings: ExportSettings, info: ExportInfo
-) -> Exported:
-    positions = getattr(
-        module.wrapped.config, "max_position_embeddings", tokenizer.model_max_length
-    )
-    longest = min(tokenizer.model_max_length, positions)
-    info.size_limits = {"sequence": longest}
-    info.default_sizes = {"sequence": min(DEFAULT_SEQUENCE, longest)}
-    lengths = Range(min=min(5, longest), opt=min(16, longest), max=min(77, longest))
-
-    def make_feed(batch: int, at: str) -> Tensors:
-        texts = [" ".join(["one two three"] * (1 + 9 * row)) for row in range(batch)]
-        options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
-        encoded = tokenizer(texts, max_length=getattr(lengths, at), **options)
-        return {name: encoded[name] for name in module.names}
-
-    axes = {name: {0: "batch", 1: "sequence"} for name in module.names}
-    model, info.framework_error = export_checked(module, make_feed, axes, settings.opset, [output])
-    return Exported(model, info)

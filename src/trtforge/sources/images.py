@@ -14,15 +14,17 @@ SIDES = {2: "height", 3: "width"}
 
 def export_image_model(
     module: Any,
-    names: tuple[str, str],
+    names: Sequence[str],
     shape: Sequence[int],
     settings: ExportSettings,
     info: ExportInfo,
 ) -> Exported:
-    """`shape` is channels, height and width. A side is dynamic if `shapes` names it."""
-    ranges = {
-        axis: settings.shapes[side] for axis, side in SIDES.items() if side in settings.shapes
-    }
+    """`names` are the input's and then the outputs'. `shape` is channels, height and width.
+
+    A side is dynamic if `shapes` or the model's processor gives it a range.
+    """
+    shapes = info.default_ranges | settings.shapes
+    ranges = {axis: shapes[side] for axis, side in SIDES.items() if side in shapes}
 
     def make_feed(batch: int, at: str) -> Tensors:
         sizes = [

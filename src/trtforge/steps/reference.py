@@ -45,7 +45,7 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
     for name in data.sets:
         samples = _sharing(SampleSet(dataset / name), data, fitted.interface)
         SampleSet(out / name).write(checked(reference.run(samples), info))
-    _refuse_one_answer(SampleSet(out / EVALUATION))
+    _refuse_one_answer(SampleSet(out / data.sets[0]))
     if fitted.interface.was_quantized:
         info.notes.append(
             _distance(source, reference, dataset, SampleSet(out / EVALUATION), settings)

@@ -26,5 +26,7 @@ def run(
     for row in results.results:  # Pictures are for the page.
         for sample in row.accuracy.changed if row.accuracy else ():
             sample.thumbnail = None
+        for answer in row.accuracy.changed_answers if row.accuracy else ():
+            answer.pictures = []
     results.save(out)
     terminal.show(results)

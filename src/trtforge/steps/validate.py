@@ -25,7 +25,14 @@ def open_validator(
     interface = PreparedInfo.load(prepared).interface
     graph = PreparedReference(prepared / "model.onnx", settings.onnxruntime_ops)
     return Validator(
-        dataset, reference, interface, batch, settings.tolerance, settings.metric, graph
+        dataset,
+        reference,
+        interface,
+        batch,
+        settings.tolerance,
+        settings.metric,
+        graph,
+        settings.calibrated,
     )
 
 
@@ -108,9 +115,6 @@ def run(
 
 def _illustrate(accuracy: Accuracy, dataset: Path) -> None:
     if accuracy.changed and (dataset / PREPROCESSING).exists():
-        from trtforge.datasets.preprocessing import Preprocessing
         from trtforge.validate.thumbnails import add_thumbnails
 
-        how = Preprocessing.load(dataset / PREPROCESSING)
-        if how.kind == "image":
-            add_thumbnails(accuracy.changed, SampleSet(dataset / EVALUATION), how.channels_last)
+        add_thumbnails(accuracy.changed, SampleSet(dataset / EVALUATION), dataset / PREPROCESSING)

@@ -9,7 +9,7 @@ import numpy as np
 from trtforge.config.limits import Limits
 from trtforge.samples import Sample
 from trtforge.tensors import Array
-from trtforge.validate.findings import Accuracy, Change, ChangedSample
+from trtforge.validate.findings import Accuracy, Change, ChangedSample, Score
 from trtforge.validate.tally import Z95, Tally, wilson_interval
 from trtforge.validate.ties import margins
 from trtforge.validate.wording import beside, percent
@@ -28,6 +28,7 @@ class ClassCheck:
         self.margins = margins((scores.ravel() for scores in typical), 0, limits)
         self.samples = self.same = self.same_or_tied = self.magnified_changes = 0
         self.hits: dict[int, Counter[tuple[bool, bool]]] = {1: Counter(), 5: Counter()}
+        self.labelled = False
         self.changed: list[ChangedSample] = []
 
     def add(self, actual: Array, expected: Array, sample: Sample) -> None:
@@ -55,9 +56,11 @@ class ClassCheck:
                     actual=ours[0],
                 )
             )
+        self.labelled = sample.label is not None
+        label = sample.label if self.labelled else theirs[0]
         for k, hits in self.hits.items():
-            if sample.label is not None and scores.size > k:
-                hits[sample.label in theirs[:k], sample.label in ours[:k]] += 1
+            if scores.size > k:
+                hits[label in theirs[:k], label in ours[:k]] += 1
         self.samples += 1
 
     def finish(self, accuracy: Accuracy) -> None:
@@ -83,7 +86,10 @@ class ClassCheck:
         low, high = wilson_interval(self.same_or_tied, count)
         if low < least <= high and (agreement < 1 or count < ENOUGH_IF_NONE_CHANGED):
             accuracy.undecided.append("min_agreement")
-        accuracy.top1, accuracy.top5 = (paired_change(h) if h else None for h in self.hits.values())
+        changes = {k: paired_change(hits) for k, hits in self.hits.items() if hits}
+        accuracy.scores |= {f"top{k}": _as_score(change) for k, change in changes.items()}
+        if self.labelled:
+            accuracy.top1, accuracy.top5 = changes.get(1), changes.get(5)
         for k, change, most in (
             (1, accuracy.top1, self.limits.max_top1_drop),
             (5, accuracy.top5, self.limits.max_top5_drop),
@@ -97,6 +103,15 @@ class ClassCheck:
                 )
             if change.interval[0] < -most <= change.interval[1]:
                 accuracy.undecided.append(f"max_top{k}_drop")
+
+
+def _as_score(change: Change) -> Score:
+    return Score(
+        value=change.actual / 100,
+        reference=change.reference / 100,
+        loss=0.0 - change.change / 100,
+        interval=(-change.interval[1] / 100, -change.interval[0] / 100),
+    )
 
 
 def paired_change(hits: Counter[tuple[bool, bool]]) -> Change:

@@ -1,20 +1,20 @@
 """Compare a stream of outputs with the reference's."""
 
-import math
 from collections.abc import Iterable
 from itertools import islice
 
+import numpy as np
+
 from trtforge.config.limits import Limits, Tolerance
-from trtforge.errors import explained
+from trtforge.items.task import Task, Used
 from trtforge.samples import Sample
 from trtforge.tensors import Arrays, is_float
-from trtforge.usercode import load_function
 from trtforge.validate.classes import ClassCheck
 from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.floats import FloatCheck
 from trtforge.validate.records import ReferenceInfo
-from trtforge.validate.wording import beside
+from trtforge.validate.scores import widened
 
 TYPICAL_SAMPLES, TYPICAL_VALUES = 256, 2**22
 
@@ -25,21 +25,22 @@ def compare(
     info: ReferenceInfo,
     tolerance: Tolerance,
     task_metrics: bool = True,
+    task: Task | None = None,
 ) -> Accuracy:
-    """Every check that needs the reference, which must be readable twice."""
+    """Every check that needs the reference, which must be readable twice.
+
+    Of the outputs that a `task` reads, only the part that its answers depend on is compared.
+    """
     scores = info.scores if task_metrics else None
     typical = _typical(reference) if info.origins or scores else []
-    checks = {
+    read = _read_by(task, info)
+    discrete = {
         name: DiscreteCheck(name, tolerance.of(name), info.origins[name], typical)
-        if name in info.origins
-        else FloatCheck(
-            name,
-            _float_limits(name, info, tolerance),
-            info.rounding.get(name, 0),
-            name == info.scores,
-        )
         for name in info.outputs
+        if name in info.origins and name not in read
     }
+    whole = [name for name in info.outputs if name not in discrete and name not in read]
+    floats: dict[str, FloatCheck] = {}
     classes = (
         ClassCheck(tolerance.of(scores), [each[scores] for each in typical]) if scores else None
     )
@@ -48,21 +49,50 @@ def compare(
         if mismatch := _mismatch(ours, theirs, info):
             accuracy.problems.append(mismatch)
             return accuracy
-        for name, check in checks.items():
+        pairs = {name: (ours.arrays[name], theirs.arrays[name]) for name in whole}
+        for name, (got, want) in (pairs | _used(task, read, ours, theirs)).items():
+            if name not in floats:
+                limits, rounding = _float_limits(name, info, tolerance), info.rounding.get(name, 0)
+                floats[name] = FloatCheck(name, limits, rounding, name == info.scores)
+            floats[name].add(got, theirs.holding({name: want}))
+        for name, check in discrete.items():
             check.add(ours.arrays[name], theirs)
         if classes and scores:
             classes.add(ours.arrays[scores], theirs.arrays[scores], theirs)
         accuracy.samples += 1
-    for name, check in checks.items():
-        accuracy.outputs[name], problems = check.finish()
+    has_loss_limit = any(own.max_loss is not None for own in tolerance.scores.values())
+    checks = floats | discrete
+    for name in dict.fromkeys(name for name in (*info.outputs, *floats) if name in checks):
+        accuracy.outputs[name], problems = checks[name].finish()
+        if problems and name in floats and (name not in whole or (has_loss_limit and not task)):
+            floats[name].limits = widened(floats[name].limits)
+            if not floats[name].finish()[1]:
+                accuracy.overruled, problems = accuracy.overruled + problems, []
         accuracy.problems += problems
-    errors = [accuracy.outputs[n].relative_error for n in info.outputs if n not in info.origins]
+    errors = [accuracy.outputs[name].relative_error for name in floats]
     accuracy.relative_error = (
         max(filter(None, errors), default=0.0) if errors and None not in errors else None
     )
     if classes:
         classes.finish(accuracy)
     return accuracy
+
+
+def _read_by(task: Task | None, info: ReferenceInfo) -> list[str]:
+    """Outputs that are all integers have no error to measure in part, and are judged whole."""
+    names = list(task.how.outputs.values()) if task else []
+    is_plain = {*names} <= {*info.outputs} and not {*names} <= {*info.origins}
+    return names if is_plain else []
+
+
+def _used(task: Task | None, read: list[str], ours: Sample, theirs: Sample) -> Used:
+    """A value that is not finite counts wherever it lies, so its output is then compared whole."""
+    if not (task and read):
+        return {}
+    pairs = {n: (ours.arrays[n], theirs.arrays[n]) for n in read if is_float(ours.arrays[n].dtype)}
+    if any((np.isfinite(got) != np.isfinite(want)).any() for got, want in pairs.values()):
+        return pairs
+    return task.used(ours.arrays, theirs.arrays, theirs.about)
 
 
 def _typical(reference: Iterable[Sample]) -> list[Arrays]:
@@ -74,36 +104,6 @@ def _typical(reference: Iterable[Sample]) -> list[Arrays]:
         ) > TYPICAL_VALUES:
             break
     return found
-
-
-def apply_metric(
-    metric: str,
-    actual: Iterable[Sample],
-    reference: Iterable[Sample],
-    limits: Limits,
-    accuracy: Accuracy,
-) -> None:
-    """Score both with the user's function, for which higher is better."""
-    function = load_function(metric)
-
-    def score(samples: Iterable[Sample]) -> float:
-        return float(
-            function({"name": s.name, "label": s.label, "outputs": s.arrays} for s in samples)
-        )
-
-    with explained(f"{metric} failed.", "It takes an iterator of samples, and returns a number."):
-        expected = score(reference)
-        if not math.isfinite(expected):
-            raise ValueError(f"it gave {expected} for the reference")
-        accuracy.reference_metric = expected
-        if accuracy.broken:  # Such outputs have already failed.
-            return
-        accuracy.metric = score(actual)
-    if not expected - accuracy.metric <= limits.max_metric_drop:
-        drop, limit = beside(expected - accuracy.metric, limits.max_metric_drop)
-        accuracy.problems.append(
-            f"{metric} drops by {drop}, from {expected:.4g}, and may drop by {limit}."
-        )
 
 
 def _float_limits(name: str, info: ReferenceInfo, tolerance: Tolerance) -> Limits:

@@ -74,6 +74,6 @@ def emulate(
     key = [settings.model_dump(), manifest.input_sha256, manifest.tf32, list(map(sha256, read))]
     with cache.turn("emulation", key):
         if not (stored := cache.read("emulation", key)):
-            accuracy = dataclasses.replace(validator, batch=SHARED_BATCH).judge(infer)
+            accuracy = dataclasses.replace(validator, batch=SHARED_BATCH, pads=False).judge(infer)
             cache.write("emulation", key, stored := accuracy.model_dump_json().encode())
     return Accuracy.model_validate_json(stored)

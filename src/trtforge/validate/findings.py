@@ -1,6 +1,10 @@
 """What a comparison measured, and what it found wrong."""
 
+from typing import Literal
+
 from pydantic import BaseModel
+
+Piece = tuple[Literal["same", "lost", "new"], str]
 
 
 class OutputAccuracy(BaseModel):
@@ -38,20 +42,49 @@ class ChangedSample(BaseModel):
     thumbnail: str | None = None
 
 
+class Score(BaseModel):
+    value: float | None = None
+    """None where the outputs were too broken to have one."""
+    reference: float
+    loss: float | None = None
+    """By how much it is worse than the reference's."""
+    interval: tuple[float, float] | None = None
+    """A 95% paired interval on the loss."""
+    lower_is_better: bool = False
+
+
+class ChangedAnswer(BaseModel):
+    index: int
+    """Its place in the user's data, from 0."""
+    name: str
+    place: str = ""
+    diff: list[Piece] = []
+    pictures: list[str] = []
+    """The reference's and the engine's, as JPEG files in base 64."""
+
+
 class Accuracy(BaseModel):
     samples: int = 0
     relative_error: float | None = None
     """The largest over the outputs."""
     outputs: dict[str, OutputAccuracy] = {}
     agreement: float | None = None
-    """The share of samples whose top class is the reference's."""
+    """The share of samples whose top class is the reference's, or a task's score against it."""
     agreement_with_ties: float | None = None
     top1: Change | None = None
     top5: Change | None = None
     metric: float | None = None
     reference_metric: float | None = None
     changed: list[ChangedSample] = []
+    scores: dict[str, Score] = {}
+    changed_answers: list[ChangedAnswer] = []
+    """The worst few, of `changed_count`."""
+    changed_count: int = 0
     problems: list[str] = []
+    overruled: list[str] = []
+    """Errors past their limits, which the scores showed to do no harm."""
+    model_faults: list[str] = []
+    """Floors and ceilings that the reference itself misses."""
     inconsistent: bool = False
     fails_at_an_end: bool = False
     """A problem showed at the min or max shape."""
@@ -62,6 +95,7 @@ class Accuracy(BaseModel):
         """Add what was found of other outputs."""
         self.outputs = self.outputs | other.outputs if other.outputs else {}
         self.problems += other.problems
+        self.overruled += other.overruled
         errors = [each.relative_error or 0.0 for each in self.outputs.values()]
         self.relative_error = None if self.broken else max(errors)
 

@@ -5,13 +5,14 @@ from itertools import islice
 from pathlib import Path
 
 from trtforge.batching import Interface
-from trtforge.config.limits import ERRORS, Limits, Tolerance
+from trtforge.config.limits import ERRORS, Limits, ScoreLimits, Tolerance
 from trtforge.datasets.description import CalibrationInfo, DatasetInfo
 from trtforge.graph import files
 from trtforge.samples import SampleSet
 from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.records import ReferenceInfo
 from trtforge.validate.reference import Reference, checked
+from trtforge.validate.scores import NO_LIMIT
 from trtforge.validate.settings import Goal
 from trtforge.validate.validator import Validator
 
@@ -35,7 +36,11 @@ def hold_out(
 ) -> HeldOut:
     """`graph` is the prepared one. Samples and their reference outputs are kept in `scratch`."""
     about, samples = CalibrationInfo.load(calibration), SampleSet(calibration)
-    libraries, half = goal.onnxruntime_ops, max(1, len(samples) // 2)
+    libraries, (for_scales, unseen), first = (
+        goal.onnxruntime_ops,
+        _halves(samples),
+        next(iter(samples)),
+    )
     reference = Reference(
         files.load(graph), interface.inputs, interface, samples.first(8), libraries
     )
@@ -45,7 +50,8 @@ def hold_out(
         sets=[calibration.name],
         evaluation_samples=0,
         calibration_samples=len(samples),
-        labelled=False,
+        labelled=bool(about.scoring) and first.label is not None,
+        scoring=about.scoring,
         task=about.task,
         classes=about.classes,
         notes=[],
@@ -59,6 +65,8 @@ def hold_out(
     tolerance = Tolerance(
         default=_with_margin(goal.tolerance.default),
         outputs={name: _with_margin(own) for name, own in goal.tolerance.outputs.items()},
+        # So few samples have another score than all do, so only a loss carries over.
+        scores={name: _loss_only(own) for name, own in goal.tolerance.scores.items()},
     )
     prepared = PreparedReference(graph, libraries)
 
@@ -69,12 +77,28 @@ def hold_out(
     expected = SampleSet(scratch / "all" / calibration.name)
     expected.write(checked(reference.run(samples), info))
     for name, whole in (("inputs", samples), ("outputs", expected)):
-        SampleSet(scratch / name / calibration.name).write(islice(whole, len(samples) - half, None))
+        SampleSet(scratch / name / calibration.name).write(islice(whole, unseen, None))
     about.save(scratch / "scales")
     return HeldOut(
         validator(calibration.parent, scratch / "all"),
-        SampleSet(scratch / "scales").write(islice(samples, half)),
+        SampleSet(scratch / "scales").write(islice(samples, for_scales)),
         validator(scratch / "inputs", scratch / "outputs"),
+    )
+
+
+def _halves(samples: SampleSet) -> tuple[int, int]:
+    """Where the first half ends and the second starts. No item or group is parted."""
+    keys = [sample.group or sample.number for sample in samples]
+    starts = [at for at in range(len(keys)) if not at or keys[at] != keys[at - 1]]
+    half = max(1, len(starts) // 2)
+    return [*starts, len(keys)][half], starts[-half]
+
+
+def _loss_only(limits: ScoreLimits) -> ScoreLimits:
+    is_error = limits.at_most is not None and limits.at_least is None
+    return ScoreLimits(
+        at_most=NO_LIMIT if is_error else None,
+        max_loss=None if limits.max_loss is None else MARGIN * limits.max_loss,
     )
 
 

@@ -17,7 +17,7 @@ from trtforge.graph.session import Session
 from trtforge.graph.walk import declared
 from trtforge.graph.widen import HALVES, float_types, widened
 from trtforge.samples import Sample, infer_each
-from trtforge.tensors import Arrays, is_float
+from trtforge.tensors import Arrays, class_scores, is_float
 from trtforge.validate.records import ReferenceInfo
 
 
@@ -110,14 +110,9 @@ def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:
 
 def _scores(sample: Sample, info: ReferenceInfo) -> str:
     arrays = {name: sample.arrays[name] for name in info.outputs}
-    vectors = [n for n, a in arrays.items() if is_float(a.dtype) and np.squeeze(a).ndim == 1]
-    if not vectors:
+    if (name := class_scores(arrays, len(info.dataset.classes))) is None:
         raise TrtforgeError(
             "no output holds one score for each class, so accuracy cannot be measured.",
             "Give a `metric` of your own, or set `task: other`.",
         )
-    named = [
-        name for name in vectors if any(word in name.lower() for word in ("logit", "prob", "score"))
-    ]
-    sized = [name for name in vectors if arrays[name].size == len(info.dataset.classes)]
-    return (sized or named or vectors)[0]
+    return name

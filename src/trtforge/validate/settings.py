@@ -26,6 +26,7 @@ class AskedBudget(Settings):
 
 class ValidateSettings(Goal):
     asked: list[AskedBudget] = []
+    calibrated: bool = False
     always_emulate: bool = False
     gpu: Gpu | None = None
     fingerprint: str = ""

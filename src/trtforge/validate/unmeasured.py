@@ -8,6 +8,7 @@ from trtforge.validate.records import ReferenceInfo
 from trtforge.validate.settings import AskedBudget
 
 NEEDS = {
+    "score": "a task that has this score, and data that the task can read and score",
     "min_agreement": "a classifier, or an integer or boolean output",
     "max_top1_drop": "a classifier with labels",
     "max_top5_drop": "a classifier with labels and more than five classes",
@@ -31,8 +32,9 @@ def unmeasured(
     if accuracy.broken:  # It has failed already, and that is why figures are missing.
         return
     unsplit = "an output cannot be split by sample at this batch size. Use batch size 1."
-    if whole and (metric or (info.scores and info.dataset.labelled)):
-        yield True, f"{metric or 'Top-1 accuracy'} could not be measured: {unsplit}"
+    if whole and (metric or info.dataset.scoring or (info.scores and info.dataset.labelled)):
+        what = "The task's score" if info.dataset.scoring else "Top-1 accuracy"
+        yield True, f"{metric or what} could not be measured: {unsplit}"
     for budget in asked:
         if _has_figure(budget, accuracy, info):
             continue
@@ -46,9 +48,9 @@ def unmeasured(
 
 
 def _has_figure(budget: AskedBudget, accuracy: Accuracy, info: ReferenceInfo) -> bool:
-    outputs = [
-        accuracy.outputs[name] for name in ([budget.output] if budget.output else info.outputs)
-    ]
+    if budget.key == "score":
+        return budget.path.removeprefix("scores.") in accuracy.scores
+    outputs = [each for name, each in accuracy.outputs.items() if budget.output in (None, name)]
     is_scores = budget.output in (None, info.scores)
     match budget.key:
         case "min_agreement":

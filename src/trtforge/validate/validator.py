@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
-from trtforge.batching import Interface, chunks, join
+from trtforge.batching import Interface, join
 from trtforge.config.limits import Tolerance
-from trtforge.samples import Infer, Sample, SampleSet, infer_each
+from trtforge.datasets.description import EVALUATION, OWN_SIZES, PREPROCESSING
+from trtforge.items.task import Task
+from trtforge.samples import Infer, Sample, SampleSet, batches, infer_each
+from trtforge.tasks import task_class
 from trtforge.tensors import Arrays
-from trtforge.validate.compare import apply_metric, compare
+from trtforge.validate.answers import score_answers
+from trtforge.validate.compare import compare
 from trtforge.validate.consistency import check_consistency
 from trtforge.validate.findings import Accuracy
+from trtforge.validate.metric import Metric
 from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.records import ReferenceInfo
 from trtforge.validate.replay import Replay
+from trtforge.validate.scores import judge_answers, judge_limits, metric_scale, too_much_loss
 
 # NaN in every float type, then huge values. An integer left unwritten differs between runs.
 POISONS = (0xFF, 0x7F, 0x7E)
@@ -42,10 +48,28 @@ class Validator:
     tolerance: Tolerance
     metric: str | None = None
     prepared: PreparedReference | None = None
+    calibrated: bool = False
+    """The graph rests on the calibration samples, so those are left out."""
+    pads: bool = True
+    """Whether every batch must be full, as an engine's must."""
 
     def __post_init__(self) -> None:
         self.info = ReferenceInfo.load(self.reference)
-        self.samples = SampleSet(self.dataset / self.info.dataset.sets[0])
+        main = self.info.dataset.sets[0]
+        self.samples = self.inputs(EVALUATION if main == OWN_SIZES else main)
+        """Samples that all have the `opt` shape."""
+
+    def inputs(self, name: str, folder: Path | None = None) -> SampleSet:
+        """The samples of a set that may judge this graph, from the data set or another folder."""
+        data = self.info.dataset
+        most = data.unseen_windows if self.calibrated and name == data.sets[0] else None
+        return SampleSet((folder or self.dataset) / name, most)
+
+    @property
+    def task(self) -> Task | None:
+        """Where its own scores judge the model."""
+        how = self.info.dataset.scoring
+        return task_class(how.task)(how, self.dataset / PREPROCESSING) if how else None
 
     def first_feed(self) -> Arrays:
         """A batch of real samples."""
@@ -57,7 +81,9 @@ class Validator:
         main = self.info.dataset.sets[0]
         with tempfile.TemporaryDirectory() as scratch:
             self._write(main, infer, Path(scratch))
-            return self._compare(main, Path(scratch))
+            accuracy = self._compare(main, Path(scratch))
+            self._score(accuracy, Path(scratch))
+            return accuracy
 
     def judge(self, infer: Infer, repeats: int = 1) -> Accuracy:
         """Every check, in one go."""
@@ -85,12 +111,17 @@ class Validator:
         """The figures are those of the evaluation set. The problems come from every set."""
         main, *ends = self.info.dataset.sets
         accuracy = self._compare(main, recording.folder / main)
+        self._score(accuracy, recording.folder / main)
         if not accuracy.outputs:  # An output is missing or misshapen.
             return accuracy
         for end in ends:
-            for problem in self._compare(end, recording.folder / end).problems:
-                accuracy.problems.append(f"At the {end} shape: {problem}")
-                accuracy.fails_at_an_end = True
+            found = self._compare(end, recording.folder / end)
+            at = f"At the {'opt' if end == EVALUATION else end} shape: "
+            if not accuracy.scores:  # Nothing speaks for it.
+                found.problems, found.overruled = found.overruled + found.problems, []
+            accuracy.problems += [at + problem for problem in found.problems]
+            accuracy.overruled += [at + problem for problem in found.overruled]
+            accuracy.fails_at_an_end |= bool(found.problems)
         accuracy.problems += recording.inconsistencies
         accuracy.inconsistent = bool(recording.inconsistencies)
         return accuracy
@@ -109,7 +140,7 @@ class Validator:
         return lambda feed: {name: a for name, a in infer(feed).items() if name not in between}
 
     def _batches(self, name: str) -> Iterator[Sample]:
-        for chunk in chunks(SampleSet(self.dataset / name), self.batch):
+        for chunk in batches(self.inputs(name), self.batch):
             feed = join(self.interface.inputs, [sample.arrays for sample in chunk], self.batch)
             title = f"the batch from {chunk[0]}" if self.batch > 1 else str(chunk[0])
             yield Sample(feed, title, number=chunk[0].number)
@@ -117,8 +148,8 @@ class Validator:
     def _outputs(self, name: str, infer: Infer) -> Iterator[Sample]:
         if self.by_batch:
             return (batch.holding(infer(batch.arrays)) for batch in self._batches(name))
-        samples, ports = SampleSet(self.dataset / name), self.interface
-        return infer_each(infer, samples, ports.inputs, ports.outputs, self.batch)
+        ports, pads = self.interface, self.pads or bool(self.interface.only_batch)
+        return infer_each(infer, self.inputs(name), ports.inputs, ports.outputs, self.batch, pads)
 
     def _write(self, name: str, infer: Infer, folder: Path) -> None:
         SampleSet(folder).write(self._outputs(name, self._only_outputs(infer)))
@@ -136,21 +167,44 @@ class Validator:
         actual, is_main = SampleSet(folder), name == self.info.dataset.sets[0]
         plain = [output for output in self.info.outputs if output not in self._selected]
         info = self.info.model_copy(update={"outputs": plain})
-        expected = SampleSet(self.reference / name)
+        expected = self.inputs(name, self.reference)
         if not plain:
             accuracy = Accuracy(samples=len(expected))
         elif self.by_batch and self.prepared:
-            batches = SampleSet(folder / "reference").write(
+            whole = SampleSet(folder / "reference").write(
                 self._outputs(name, self.prepared.whole())
             )
-            accuracy = compare(actual, batches, info, self.tolerance, task_metrics=False)
+            accuracy = compare(actual, whole, info, self.tolerance, task_metrics=False)
         else:
-            accuracy = compare(actual, expected, info, self.tolerance, is_main)
+            accuracy = compare(actual, expected, info, self.tolerance, is_main, self.task)
         if self._selected and self.prepared and (accuracy.outputs or not plain):
             parts = self.prepared.parts(self.interface)
             replay = Replay(self.interface, parts, self.info, self.tolerance)
             feeds = (batch.arrays for batch in self._batches(name))
             accuracy.absorb(replay.judge(feeds, SampleSet(folder / "traces"), folder / "replay"))
-        if self.metric and is_main and not self.by_batch:
-            apply_metric(self.metric, actual, expected, self.tolerance.default, accuracy)
         return accuracy
+
+    def _score(self, accuracy: Accuracy, folder: Path) -> None:
+        """Add the scores, and let them decide about the errors that they may overrule."""
+        data, tolerance, task, problems = self.info.dataset, self.tolerance, self.task, []
+        actual, inputs = SampleSet(folder), self.inputs(data.sets[0])
+        expected = self.inputs(data.sets[0], self.reference)
+        if task and accuracy.outputs and not self.by_batch:
+            accuracy.samples = data.evaluation_samples - self.calibrated * data.held_out
+            scored = score_answers(task, actual, expected, inputs)
+            problems += judge_answers(task, scored, data.labelled, tolerance, accuracy)
+        if self.metric and not self.by_batch:
+            scale, metric = metric_scale(tolerance), Metric(self.metric, inputs, task)
+            score = metric.score(actual, expected, accuracy.broken, scale.lower_is_better)
+            accuracy.scores["metric"] = score
+            accuracy.metric, accuracy.reference_metric = score.value, score.reference
+            own = tolerance.scores.get("metric")
+            if own is None or own.max_loss is None or "max_metric_drop" in tolerance.default.asked:
+                problems += too_much_loss(self.metric, score, scale.max_loss or 0, accuracy)
+        problems += judge_limits(tolerance.scores, accuracy)
+        if problems or accuracy.problems or not accuracy.scores:
+            accuracy.problems, accuracy.overruled = accuracy.problems + accuracy.overruled, []
+        is_first = bool(task) and not accuracy.broken  # The score says best what was lost.
+        accuracy.problems = (
+            problems + accuracy.problems if is_first else accuracy.problems + problems
+        )

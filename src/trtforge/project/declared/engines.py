@@ -2,12 +2,29 @@
 
 from typing import TYPE_CHECKING, Any
 
-from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED
-from trtforge.project.declared.models import CALIBRATION, DATASET, EVALUATION, PREPARE, REFERENCE
+from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, calibrates
+from trtforge.project.declared.models import (
+    CALIBRATION,
+    DATASET,
+    EVALUATION,
+    PREPARE,
+    REFERENCE,
+    SCORE,
+)
 from trtforge.project.layout import HISTORY, MODELS, RESULTS
-from trtforge.project.stage import BATCH, GRAPH_LIBRARIES, MODEL, PRECISION, Key, Needs, Stage
+from trtforge.project.stage import (
+    BATCH,
+    GRAPH_LIBRARIES,
+    MODEL,
+    PRECISION,
+    Key,
+    Needs,
+    Place,
+    Stage,
+)
 
 if TYPE_CHECKING:
+    from trtforge.config.params import Params
     from trtforge.project.context import Context
 
 CELL = (MODEL, PRECISION, BATCH)
@@ -58,7 +75,9 @@ def _lower_key(context: "Context") -> Key | None:
     settings, repair = lower_settings(context), context.params.lower.repair
     if context.precision in QUANTIZED and (context.has_budget if repair is None else repair):
         settings["repair"], files = _goal(context)
-        return Key(settings, SEARCH_LIBRARIES, files, ["trtforge.search.repair"])
+        return Key(
+            settings, SEARCH_LIBRARIES, files, ["trtforge.search.repair", *context.task_code]
+        )
     calibrator = ["nvidia-modelopt"] if context.precision in CALIBRATED else []
     return Key(settings, [*GRAPH_LIBRARIES, *calibrator], context.operators)
 
@@ -85,6 +104,11 @@ def _engine_settings(context: "Context") -> dict[str, Any]:
     }
 
 
+def _after_the_score(params: "Params", at: Place) -> list[Stage]:
+    model = params.models[at.model]
+    return [SCORE] if model.metric or model.scores else []
+
+
 def _search_key(context: "Context") -> Key | None:
     if context.precision != "auto":
         return None
@@ -101,7 +125,9 @@ def _search_key(context: "Context") -> Key | None:
         bool(settings["gpu"]),
         bool(engine["batch_range"]),
     )
-    return Key(settings, SEARCH_LIBRARIES, files, uses_gpu=gpu, shares_work=dynamic)
+    return Key(
+        settings, SEARCH_LIBRARIES, files, context.task_code, uses_gpu=gpu, shares_work=dynamic
+    )
 
 
 SEARCH = Stage(
@@ -111,6 +137,7 @@ SEARCH = Stage(
     reads={"prepared": PREPARE, "calibration": CALIBRATION, "support": SUPPORT},
     folder=MODELS / "search",
     key=_search_key,
+    after=_after_the_score,
     needs=Needs.GPU_ALONE,
     cores=16,
     copies=10,
@@ -136,6 +163,7 @@ BUILD = Stage(
     reads={"lowered": LOWER, "searched": SEARCH},
     folder=MODELS / "engines",
     key=_build_key,
+    after=_after_the_score,
     key_over=(MODEL, PRECISION),
     needs=Needs.GPU,
 )
@@ -145,9 +173,11 @@ def _validate_key(context: "Context") -> Key:
     gpu, metric = context.machine.gpu, context.model.metric
     settings = context.graph | {"tolerance": context.tolerance, "metric": metric, "gpu": gpu}
     settings |= {"always_emulate": context.params.validation.always_emulate, "asked": context.asked}
+    settings["calibrated"] = calibrates(context.precision)
     files = context.operators | context.code(metric)
+    libraries = ["polygraphy", "onnxruntime", *context.scorers]
     return Key(
-        settings, ["polygraphy", "onnxruntime"], files, uses_gpu=bool(gpu), shares_work=not gpu
+        settings, libraries, files, context.task_code, uses_gpu=bool(gpu), shares_work=not gpu
     )
 
 
@@ -182,7 +212,8 @@ BENCHMARK = Stage(
     key_over=(),
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.GPU_ALONE,
-    after=[VALIDATE],  # Which compiles the kernels, and need not have the GPU to itself for that.
+    # Validation compiles the kernels, and need not have the GPU to itself for that.
+    after=lambda params, at: [VALIDATE],
     seconds=6,
 )
 

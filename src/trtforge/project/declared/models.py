@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from trtforge import tasks
 from trtforge.datasets import kinds as data_kinds
 from trtforge.errors import TrtforgeError
 from trtforge.inputs import existing
@@ -20,7 +21,7 @@ DECODERS = {"photos": ("scikit-image", "pillow"), "images": ("pillow",), "random
 ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
 DATA_KEYS = {
     "data", "calibration_data", "labels", "classes", "preprocess", "tokenizer", "shapes",
-    "batch_axis", "task",
+    "batch_axis", "task", "audio", "postprocess",
 }  # fmt: skip
 
 
@@ -49,9 +50,8 @@ def _export_key(context: "Context") -> Key:
         "opset": context.params.export.opset,
     }
     libraries = (*GRAPH_LIBRARIES, "torch", "onnxscript", *FRAMEWORKS.get(kind, ()))
-    return Key(
-        settings, libraries, files | context.code(model.source if kind == "module" else None)
-    )
+    files |= context.code(model.source if kind == "module" else None)
+    return Key(settings, libraries, files, list(tasks.MODULES.values()) if kind == "hf" else ())
 
 
 def _exporter(params: "Params", at: Place) -> tuple[str, ...]:
@@ -101,14 +101,14 @@ CHECK = Stage(
 def _dataset_key(context: "Context") -> Key:
     model, files, libraries = context.model, context.operators, list[str]()
     for data in filter(None, [model.data, model.calibration_data]):
-        kind = data_kinds.kind_of(data)
+        kind = data_kinds.kind_of(data, any_file=bool(context.scorers))
         libraries += DECODERS.get(kind, ())
         if kind == "loader":
             files |= context.code(data)
         elif data not in data_kinds.GENERATED:
             files |= context.checksums.of([existing(data, "the data")])
-    if model.labels != "none":
-        files |= context.files([model.labels], "the labels")
+    if model.labels and model.labels != "none":
+        files |= context.checksums.of([existing(model.labels, "the labels")])
     if isinstance(model.classes, str):
         files |= context.files([model.classes], "the list of classes")
     if model.tokenizer:
@@ -116,10 +116,11 @@ def _dataset_key(context: "Context") -> Key:
         local = context.checksums.of(sources.source_files(source))
         files |= local or {source: sources.hub_file(source, None).parent.name}
     if model.tokenizer or model.source.startswith("hf:"):
-        libraries.append("transformers")
+        libraries += ["transformers", "tokenizers"]
+    libraries += ["soundfile", "soxr", "seqeval"] if context.scorers else []
     settings = model.model_dump(include=DATA_KEYS) | context.graph
     settings |= {"has_metric": bool(model.metric), "sampling": context.params.dataset}
-    return Key(settings, libraries, files)
+    return Key(settings, libraries, files, context.task_code)
 
 
 DATASET = Stage(
@@ -158,4 +159,24 @@ REFERENCE = Stage(
     reads={"export": EXPORT, "dataset": DATASET, "prepared": PREPARE},
     folder=MODELS / "reference",
     key=lambda context: Key(context.graph, GRAPH_LIBRARIES, context.operators),
+)
+
+
+def _score_key(context: "Context") -> Key | None:
+    settings, metric = context.model.model_dump(include={"metric", "scores"}), context.model.metric
+    return (
+        Key(settings, (), context.code(metric), context.task_code)
+        if any(settings.values())
+        else None
+    )
+
+
+SCORE = Stage(
+    "score",
+    "Try your metric on the reference, and check `scores`. With neither it is idle.",
+    over=(MODEL,),
+    reads={"dataset": DATASET, "reference": REFERENCE},
+    folder=MODELS / "score",
+    key=_score_key,
+    seconds=1,
 )

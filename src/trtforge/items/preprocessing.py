@@ -1,0 +1,72 @@
+"""The record of how a model's items become inputs, and how its outputs become answers."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel
+
+from trtforge.config.data import AudioPreprocess, ImagePreprocess, Postprocess, Range
+from trtforge.stored import Document
+
+Kind = Literal["image", "text", "audio"]
+
+
+class Edges(BaseModel):
+    """An image keeps its proportions, and is as large as these allow."""
+
+    shortest: int | None = None
+    height: int | None = None
+    width: int | None = None
+    multiple: int = 1
+
+
+class Preprocessing(Document):
+    """Saved in one folder with the files of its Hugging Face processor, if it has one."""
+
+    SCHEMA: ClassVar[int] = 2
+    FILE: ClassVar[str] = "preprocessing.json"
+
+    kind: Kind
+    inputs: list[str]
+    sizes: list[Range] = []
+    """The input's height and width, or its length."""
+
+    image: ImagePreprocess | None = None
+    """None where a Hugging Face processor does the work."""
+    channels: int = 3
+    channels_last: bool = False
+    crop_rounds_down: bool = False
+    edges: Edges | None = None
+    audio: AudioPreprocess | None = None
+
+    task: str | None = None
+    classes: list[str] = []
+    postprocess: Postprocess = Postprocess()
+    outputs: dict[str, str] = {}
+    """The name of each output that the answers come from, by what it holds."""
+    found: dict[str, Any] = {}
+    """Whatever else the task found out about the model."""
+
+    @property
+    def least_schema(self) -> int:
+        """Schema 1 has no task that reads outputs, and no letterbox."""
+        return 2 if self.outputs or (self.image and self.image.resize == "letterbox") else 1
+
+    @property
+    def varies(self) -> bool:
+        """Whether items may have sizes of their own."""
+        return any(span.min < span.max for span in self.sizes)
+
+    def pinned(self, at: str) -> Self:
+        """The same, with every item at the `min`, `opt` or `max` size."""
+        sizes = [Range.only(getattr(span, at)) for span in self.sizes]
+        return self.model_copy(update={"sizes": sizes})
+
+
+def padded_length(length: int, span: Range) -> int:
+    """The next of `opt`, its halves and its doubles, so that items fall into few shapes."""
+    step = span.opt
+    while step // 2 >= max(length, span.min, 1):
+        step //= 2
+    while step < length:
+        step *= 2
+    return min(step, span.max)

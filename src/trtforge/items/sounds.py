@@ -1,0 +1,93 @@
+"""A sound to a model's inputs, in overlapping windows where it is long."""
+
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtforge.config.data import AudioPreprocess
+from trtforge.errors import TrtforgeError, explained
+from trtforge.inputs import readable
+from trtforge.items.item import Note, Window
+from trtforge.items.preprocessing import Preprocessing, padded_length
+from trtforge.tensors import Array
+
+SUFFIXES = {".aif", ".aiff", ".au", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
+# A window hears this share of its length on each side only for context.
+CONTEXT = 1 / 6
+
+
+def open_sound(item: Any, rate: int, note: Note) -> Array:
+    """One channel at `rate`, from a path, bytes, floats at that rate, or (floats, rate)."""
+    with explained("audio needs a decoder.", "Run: pip install soundfile soxr"):
+        import soundfile
+        import soxr
+    name = "the sound"
+    if isinstance(item, np.ndarray | tuple):
+        wave, own = item if isinstance(item, tuple) else (item, rate)
+        if not isinstance(wave, np.ndarray) or wave.dtype.kind != "f" or wave.ndim not in (1, 2):
+            raise TrtforgeError("a sound's array must hold floats, as [samples] or with channels.")
+        wave = wave.T if wave.ndim == 2 and wave.shape[0] < wave.shape[1] else wave
+    else:
+        source, name = readable(item, "a sound")
+        with explained(f"cannot read the sound {name}.", "Save it as WAV, FLAC, MP3 or Ogg."):
+            wave, own = soundfile.read(
+                source if hasattr(source, "read") else bytes(source), dtype="float32"
+            )
+    if not wave.size or not np.isfinite(wave).all():
+        raise TrtforgeError(f"{name} is empty, or holds values that are not finite.", "Replace it.")
+    if wave.ndim == 2:
+        if wave.shape[1] > 1:
+            note("The channels were mixed into one in {}.")
+        wave = wave.mean(1)
+    if own != rate:
+        note(f"The sound was resampled to {rate:,} Hz in {{}}.")
+        wave = soxr.resample(wave, own, rate)
+    return wave.astype(np.float32, copy=False)
+
+
+class Sounds:
+    def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
+        self.how, self._folder = preprocessing, processor_folder
+        self.audio = preprocessing.audio or AudioPreprocess()
+
+    def windows(self, item: Any, note: Note) -> list[Window]:
+        """Each says which share of its length, from and to, is its own to transcribe."""
+        wave, span = open_sound(item, self.audio.sample_rate, note), self.how.sizes[0]
+        steps = self._features(wave) if self.how.found.get("features") else wave
+        if len(steps) <= span.max:
+            return [self._window(steps, 0, len(steps), note)]
+        note("The sound is longer than `shapes` allows, and was run in overlapping windows, in {}.")
+        last = len(steps) - span.max
+        starts = [*range(0, last, max(1, span.max - 2 * int(CONTEXT * span.max))), last]
+        joins = [0, *((a + span.max + b) // 2 for a, b in pairwise(starts))]
+        return [
+            self._window(steps[start : start + span.max], begin - start, end - start, note)
+            for start, begin, end in zip(starts, joins, [*joins[1:], len(steps)], strict=True)
+        ]
+
+    def _window(self, steps: Array, begin: int, end: int, note: Note) -> Window:
+        (name, *masks), span, count = self.how.inputs, self.how.sizes[0], len(steps)
+        if self.audio.normalize:
+            steps = (steps - steps.mean()) / np.sqrt(steps.var() + 1e-7)
+        length = padded_length(count, span) if masks else max(count, span.min)
+        if length > count and not masks:
+            note("Silence was added to reach `shapes`, and the model has no mask for it, in {}.")
+        padded = np.zeros((1, length, *steps.shape[1:]), np.float32)
+        padded[0, :count] = steps
+        mask = (np.arange(length) < count).astype(np.int64)[None]
+        return Window({name: padded} | dict.fromkeys(masks, mask), [begin / length, end / length])
+
+    def _features(self, wave: Array) -> Array:
+        found = self._extractor(wave, sampling_rate=self.audio.sample_rate)
+        steps = np.asarray(found[self.how.inputs[0]], np.float32)[0]
+        return steps[: int(np.sum(np.asarray(found.get("attention_mask", len(steps)))))]
+
+    @cached_property
+    def _extractor(self) -> Any:
+        with explained("cannot load the model's processor.", "Run: pip install transformers"):
+            from transformers import AutoFeatureExtractor
+
+            return AutoFeatureExtractor.from_pretrained(self._folder, trust_remote_code=False)

@@ -1,0 +1,107 @@
+"""Objects in an image, as boxes with a class and a score, judged by COCO's mean precision."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trtforge.items.drawing import SIDE, boxed
+from trtforge.items.image_files import open_image
+from trtforge.items.item import Item, Note, Window
+from trtforge.items.pictures import Frame, Pictures
+from trtforge.items.source import Source
+from trtforge.items.task import Answer, Scale, Task, Used
+from trtforge.tasks.detection import layouts
+from trtforge.tensors import Arrays
+
+SURE = 0.25
+"""A box that scores less is a guess, which no caller acts on."""
+MOST_DRAWN = 15
+
+
+class Detection(Task):
+    """An answer is an array with a row for each box: four corners, the score, and the class."""
+
+    takes = "image"
+    heads = {"ForObjectDetection": ["logits", "pred_boxes"]}
+    keys = ("labels", "layout", "box_format", "box_units", "min_score", "max_iou")
+    scales = {"map": Scale(0.01), "map50": Scale(0.01)}
+    slack = 5
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        """The encoder."""
+        return Pictures(self.how, self.folder)
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """An image."""
+        return [self.pictures.window(open_image(item, note), note)]
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """The boxes in the image's own pixels, the best first."""
+        frame = Frame(*abouts[0])
+        rows = layouts.detections(self, outputs[0], frame.input)
+        rows[:, :4] = frame.in_picture(rows[:, :4])
+        return rows
+
+    def plain(self, answer: Answer) -> Any:
+        """A dict for each box."""
+        return [
+            {"label": self.class_name(int(number)), "score": score, "box": box}
+            for *box, score, number in answer.tolist()
+        ]
+
+    def read(self, source: Source) -> Iterator[Item]:
+        """Images, with a COCO file or a folder of YOLO files."""
+        from trtforge.tasks.detection.labels import find_labels
+
+        items = source.pictures()
+        labels = find_labels(source) if source.labelled else None
+        layouts.inspect(self, source, items[0].value, labels.count if labels else None)
+        return labels.label(items, self.how) if labels else iter(items)
+
+    def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """The candidates that either is sure of, and the reference's best."""
+        return layouts.sure_rows(self, actual, expected, SURE)
+
+    def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
+        """The reference's sure boxes are true. Its others may be found or not, like a crowd.
+
+        A model that is rarely sure has its bar lowered, to give an image one box on average.
+        """
+        best = [answer[:MOST_DRAWN, 4].copy() for answer in answers()]
+        scores = np.sort(np.concatenate(best))[::-1][: len(best)]
+        bar = SURE if 4 * np.sum(scores >= SURE) >= len(best) else scores.min(initial=SURE)
+        for answer in answers():
+            near = answer[answer[:, 4] >= bar / 2]
+            yield np.column_stack([near[:, :4], near[:, 5], near[:, 4] < bar])
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """The image's matches, class by class."""
+        from trtforge.tasks.detection.precision import match
+
+        if isinstance(label, list):
+            label = [[*each["box"], each["class"], each["crowd"]] for each in label]
+        return match(answer, np.reshape(label, (-1, 6)))
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Over the classes that the labels hold."""
+        from trtforge.tasks.detection.precision import mean_precision
+
+        return mean_precision(tallies)
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Image.Image:
+        """The image, with the boxes that the model is sure of, or else its best."""
+        frame, rows = Frame(*windows[0].about), answers[0][:MOST_DRAWN]
+        picture = self.pictures.seen(windows[0].arrays, frame, SIDE)
+        rows = rows[rows[:, 4] >= min(SURE, rows[:, 4].max(initial=0))][::-1]
+        scale = picture.width / frame.picture[0]
+        return boxed(
+            picture,
+            ((r[:4] * scale, int(r[5]), f"{self.class_name(int(r[5]))} {r[4]:.2f}") for r in rows),
+        )
+
+
+TASK = Detection

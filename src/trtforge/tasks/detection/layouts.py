@@ -1,0 +1,214 @@
+"""The ways in which detectors lay out their outputs, and the boxes that those hold.
+
+| Layout  | Outputs                                                           | Needs NMS |
+| queries | logits [N, classes], and boxes [N, 4]; one more class means none  | no        |
+| dense   | scores [N, classes], and boxes [N, 4]                             | yes       |
+| yolov8  | [4 + classes, N]                                                  | yes       |
+| yolov5  | [N, 5 + classes], where the fifth says if it is an object at all  | yes       |
+| rows    | [N, 6]: a box, its score and its class                            | no        |
+| lists   | boxes [N, 4], scores [N] and labels [N], and perhaps their count  | no        |
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtforge.config.data import IMAGENET, Layout
+from trtforge.errors import TrtforgeError
+from trtforge.items.source import Source
+from trtforge.items.task import Task, Used, sigmoid, softmax
+from trtforge.tensors import Array, Arrays, is_float
+
+# Mean precision counts even unlikely boxes, so these are what detectors are scored with.
+MIN_SCORE, MAX_IOU, MOST_BOXES = 0.001, 0.7, 300
+MOST_CANDIDATES = 30_000
+SUPPRESSED = ("dense", "yolov8", "yolov5")
+YOLO = ("yolov8", "yolov5", "rows")
+
+
+class Candidates(NamedTuple):
+    boxes: Array
+    """As the model gives them."""
+    chances: Array
+    """For each class. With `labels`, for that class alone."""
+    labels: Array | None = None
+
+
+def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
+    """Rows of four corners in the input's pixels, a score and a class, the best first."""
+    how, (boxes, chances, labels) = task.how.postprocess, _candidates(task, outputs)
+    if how.layout == "queries" and not task.how.found["no_object"]:  # A query may be two classes.
+        best = np.argsort(-chances, axis=None, kind="stable")[: min(len(boxes), MOST_BOXES)]
+        rows, labels = np.divmod(best, chances.shape[1])
+        boxes, scores = boxes[rows], chances[rows, labels]
+    else:
+        labels, scores = chances.argmax(1) if labels is None else labels, chances.max(1)
+    order = np.argsort(-scores, kind="stable")[:MOST_CANDIDATES]
+    order = order[scores[order] >= (MIN_SCORE if how.min_score is None else how.min_score)]
+    first, second = np.split(boxes[order].astype(np.float64), 2, 1)
+    corners = np.hstack(
+        {
+            "xyxy": (first, second),
+            "yxyx": (first[:, ::-1], second[:, ::-1]),
+            "xywh": (first, first + second),
+            "cxcywh": (first - second / 2, first + second / 2),
+        }[how.box_format or "xyxy"]
+    )
+    corners *= np.tile(size, 2) if how.box_units == "fractions" else 1
+    found = np.column_stack([corners, scores[order], labels[order]])
+    if how.layout in SUPPRESSED:
+        found = _suppressed(found, MAX_IOU if how.max_iou is None else how.max_iou)
+    return found
+
+
+def sure_rows(task: Task, actual: Arrays, expected: Arrays, bar: float) -> Used:
+    """Boxes and chances apart, since coordinates in the hundreds would hide the chances."""
+    ours, theirs = _candidates(task, actual), _candidates(task, expected)
+    bar = min(bar, theirs.chances.max(initial=0))
+    picked = rows = np.flatnonzero(theirs.chances.max(1, initial=0) >= bar)
+    if task.how.postprocess.layout in SUPPRESSED:
+        picked = rows = np.union1d(rows, np.flatnonzero(ours.chances.max(1) >= bar))
+    elif len(ours.boxes):  # The model may order its rows by score, so each meets its nearest.
+        unit = np.abs(theirs.boxes).max(initial=1e-6)
+        flat = [np.hstack([each.boxes / unit, each.chances]) for each in (ours, theirs)]
+        picked = np.array([np.abs(flat[0] - row).sum(1).argmin() for row in flat[1][rows]], int)
+    else:
+        picked = rows = rows[:0]
+    boxes = task.how.outputs["boxes"]
+    return {
+        boxes: (ours.boxes[picked], theirs.boxes[rows]),
+        task.how.outputs.get("scores", f"{boxes}#scores"): (
+            ours.chances[picked],
+            theirs.chances[rows],
+        ),
+    }
+
+
+def inspect(task: Task, source: Source, picture: Any, labelled_classes: int | None) -> None:
+    """Fill in what `postprocess` leaves open, from the outputs for one image."""
+    how, given = task.how.postprocess, task.how.postprocess.model_dump(exclude_none=True)
+    outputs = source.run(picture)
+    how.layout = _find_outputs(task, outputs, len(task.how.classes) or labelled_classes)
+    if how.max_iou is not None and how.layout not in SUPPRESSED:
+        raise TrtforgeError(
+            f"postprocess.max_iou has no effect: the layout {how.layout} needs no NMS.",
+            "Remove it.",
+        )
+    pixels = IMAGENET.model_dump(include={"mean", "std"}) if how.layout == "queries" else {}
+    resize = "letterbox" if how.layout in YOLO else "stretch"
+    source.guess_preprocess(**{"resize": resize, "mean": [0], "std": [1]} | pixels)
+    task.how.found["logits"] = False
+    boxes, chances, _ = _candidates(task, source.run(picture))
+    if chances.size and not 0 <= chances.min() <= chances.max() <= 1:
+        task.how.found["logits"] = True
+        source.note("The model's scores lie outside 0 to 1, so they went through a sigmoid.")
+    centred = how.layout in ("queries", "yolov8", "yolov5")
+    is_small = boxes.size and np.abs(boxes).max() <= 2
+    how.box_format = how.box_format or ("cxcywh" if centred else "xyxy")
+    how.box_units = how.box_units or ("fractions" if is_small else "pixels")
+    guessed = how.model_dump(include={"layout", "box_format", "box_units"} - {*given})
+    if guessed and [*outputs] != ["logits", "pred_boxes"]:
+        keys = ", ".join(f"{key}: {value}" for key, value in guessed.items())
+        source.note(f"The outputs were read as `postprocess: {{{keys}}}`.")
+
+
+def _find_outputs(task: Task, outputs: Arrays, classes: int | None) -> Layout:
+    layout, found = task.how.postprocess.layout, task.how.found
+    four = [a for a in outputs.values() if is_float(a.dtype) and a.ndim > 1 and a.shape[-1] == 4]
+    if layout in YOLO or (layout is None and not (four and len(outputs) > 1)):
+        head = task.find(
+            "boxes", outputs, lambda a: is_float(a.dtype) and a.ndim in (2, 3), ["out"]
+        )
+        return _yolo_layout(task, head.reshape(head.shape[-2:]), classes, outputs)
+    boxes = task.find("boxes", outputs, lambda a: any(a is each for each in four), ["box"])
+    count = boxes.size // 4
+
+    def is_list(array: Array) -> bool:
+        return array.size == count and array.ndim > 0
+
+    if layout == "lists" or (layout is None and sum(map(is_list, outputs.values())) > 1):
+
+        def is_score(array: Array) -> bool:
+            return is_list(array) and is_float(array.dtype)
+
+        task.find("scores", outputs, is_score, ["score", "conf"])
+        task.find("labels", outputs, is_list, ["label", "class"])
+        if any(name.lower().startswith("num") for name in outputs):
+            task.find("count", outputs, lambda a: a.size == 1, ["num"])
+        return "lists"
+    scores = task.find(
+        "scores", outputs, lambda a: is_float(a.dtype) and a.shape[-2:-1] == (count,), ["logit"]
+    )
+    is_logits = "logit" in task.how.outputs["scores"].lower()
+    layout = layout or ("queries" if is_logits else "dense")
+    found["no_object"] = layout == "queries" and scores.shape[-1] == (classes or 0) + 1
+    found["count"] = scores.shape[-1] - found["no_object"]
+    if layout == "queries" and not classes:
+        raise TrtforgeError(
+            "the model's last logit may be a class, or may mean no object.",
+            "List its classes under `classes`.",
+        )
+    if task.how.classes and len(task.how.classes) != found["count"]:
+        raise task.misfit(f"{len(task.how.classes)} classes are named", outputs)
+    return layout
+
+
+def _yolo_layout(task: Task, head: Array, classes: int | None, outputs: Arrays) -> Layout:
+    layout, found = task.how.postprocess.layout, task.how.found
+    is_rows = head.shape[1] == 6 and np.array_equal(head[:, 5], np.rint(head[:, 5]))
+    if layout == "rows" or (layout is None and is_rows):
+        if head.shape[1] < 6:
+            raise task.misfit("a row holds fewer than six values", outputs)
+        return "rows"
+    suits = [classes is not None and size - classes in (4, 5) for size in head.shape]
+    found["transposed"] = suits[0] if sum(suits) == 1 else head.shape[0] < head.shape[1]
+    width = head.shape[0 if found["transposed"] else 1]
+    if layout is None and classes and width - classes in (4, 5):
+        layout = "yolov8" if width - classes == 4 else "yolov5"
+    layout = layout or ("yolov8" if found["transposed"] else "yolov5")
+    room = width - (5 if layout == "yolov5" else 4)
+    found["count"] = len(task.how.classes) or room  # Any more are key points or mask weights.
+    if not 0 < found["count"] <= room:
+        raise task.misfit(f"its head has no room for {found['count']} classes", outputs)
+    return layout
+
+
+def _candidates(task: Task, outputs: Arrays) -> Candidates:
+    layout, found, head = task.how.postprocess.layout, task.how.found, task.output("boxes", outputs)
+    squash = sigmoid if found["logits"] else np.asarray
+    if layout in YOLO:
+        head = head.reshape(head.shape[-2:])
+        head = head.T if found.get("transposed") else head
+        if layout == "rows":
+            return Candidates(head[:, :4], squash(head[:, 4:5]), np.rint(head[:, 5]))
+        start = 5 if layout == "yolov5" else 4
+        chances = squash(head[:, start : start + found["count"]])
+        return Candidates(head[:, :4], chances * squash(head[:, 4:start]).prod(1, keepdims=True))
+    boxes, scores = head.reshape(-1, 4), task.output("scores", outputs)
+    if layout == "lists":
+        has_count = "count" in task.how.outputs
+        real = slice(int(task.output("count", outputs).item()) if has_count else None)
+        labels = task.output("labels", outputs).ravel()
+        return Candidates(boxes[real], squash(scores.reshape(-1, 1)[real]), labels[real])
+    scores = scores.reshape(len(boxes), -1)
+    if layout == "dense":
+        return Candidates(boxes, squash(scores))
+    return Candidates(boxes, softmax(scores)[:, :-1] if found["no_object"] else sigmoid(scores))
+
+
+def _suppressed(rows: Array, max_iou: float) -> Array:
+    """Without each box that overlaps a better one of its class by more than this."""
+    areas, kept, left = (
+        np.prod(rows[:, 2:4] - rows[:, :2], 1),
+        list[int](),
+        np.ones(len(rows), bool),
+    )
+    while len(kept) < MOST_BOXES and left.any():
+        kept.append(at := int(left.argmax()))
+        left[at] = False
+        rivals = np.flatnonzero(left & (rows[:, 5] == rows[at, 5]))
+        best, others = rows[at], rows[rivals]
+        sides = np.minimum(best[2:4], others[:, 2:4]) - np.maximum(best[:2], others[:, :2])
+        shared = sides.clip(0).prod(1)
+        left[rivals] = shared <= max_iou * (areas[at] + areas[rivals] - shared).clip(0)
+    return rows[kept]

@@ -1,0 +1,51 @@
+"""A model whose outputs mean nothing to trtforge. The answer is those outputs."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from trtforge.items.item import Note, Window
+from trtforge.items.task import Answer, Task
+from trtforge.tensors import Arrays, portable
+
+
+class Other(Task):
+    """Takes an image or a text, whichever its data was."""
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """A text is cut to the longest length that the model takes."""
+        if self.how.kind == "image":
+            from trtforge.items.image_files import open_image
+
+            return [self._encoder.window(open_image(item, note), note)]
+        from trtforge.items.texts import MASK, text_pair
+
+        text, pair = text_pair(item, ["text"], ["text_pair"])
+        tokens = self._encoder.cut(text, pair or None, self.how.sizes[0].max, note)
+        # Validation pads these texts to `opt`, which matters to a model that has no mask.
+        least = 0 if MASK in self.how.inputs else self.how.sizes[0].opt
+        length = max(least, self._encoder.length_for(len(tokens.ids)))
+        return [Window(self._encoder.arrays(tokens, length))]
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """Each output, by its name."""
+        return outputs[0]
+
+    def plain(self, answer: Answer) -> Any:
+        """Arrays as lists."""
+        if isinstance(answer, Mapping):
+            return {name: portable(array).tolist() for name, array in answer.items()}
+        return answer
+
+    @cached_property
+    def _encoder(self) -> Any:
+        if self.how.kind == "image":
+            from trtforge.items.pictures import Pictures
+
+            return Pictures(self.how, self.folder)
+        from trtforge.items.texts import Texts
+
+        return Texts(self.how, self.folder)
+
+
+TASK = Other

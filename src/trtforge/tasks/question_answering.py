@@ -1,0 +1,189 @@
+"""The span of a context that answers a question, judged as SQuAD's own script judges it."""
+
+import json
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtforge.config.data import Range
+from trtforge.errors import TrtforgeError, explained
+from trtforge.items.item import Item, Note, Window
+from trtforge.items.source import Source
+from trtforge.items.task import Answer, Scale, Task, Used, softmax
+from trtforge.items.texts import Texts, text_pair
+from trtforge.tensors import Array, Arrays, is_float
+
+# As in the scripts that these models are trained and scored with.
+OVERLAP, LONGEST_ANSWER = 128, 30
+COLUMNS = {
+    "question": ("question", "query"),
+    "context": ("context", "passage", "text"),
+    "answer": ("answer", "answers", "answer_text", "label"),
+    "id": ("id",),
+}
+ROLES = ("start", "end")
+
+
+class QuestionAnswering(Task):
+    takes = "text"
+    heads = dict.fromkeys(
+        ("ForQuestionAnswering", "ForQuestionAnsweringSimple"), ("start_logits", "end_logits")
+    )
+    lengths = Range(min=96, opt=384, max=384)
+    scales = {"f1": Scale(0.01), "exact_match": Scale(0.01)}
+
+    @cached_property
+    def texts(self) -> Texts:
+        """The encoder."""
+        return Texts(self.how, self.folder)
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """A question and a context. Every window holds the question."""
+        question, context = text_pair(item, COLUMNS["question"], COLUMNS["context"])
+        if not (context and context.strip()):
+            raise TrtforgeError("a question needs its context.", "Give (question, context).")
+        tokens, most = self.texts.tokens(question.strip(), context), self.how.sizes[0].max // 2
+        if len(tokens.span(0)) > most and len(tokens.ids) > self.how.sizes[0].max:
+            note(f"The question was cut to {most} tokens in {{}}.")
+            tokens = tokens.keeping(0, 0, most)
+        pieces = [piece for _, piece in self.texts.windows(tokens, 1, OVERLAP)]
+        if pieces[1:]:
+            note("The context is longer than `shapes` allows, and was run in windows, in {}.")
+        length, windows = self.texts.length_for(len(pieces[0].ids)), list[Window]()
+        for piece in pieces:
+            span, start = piece.span(1), self.texts.start(piece, length)
+            about = {
+                "places": [start, *(start + at for at in span)],
+                "offsets": piece.offsets[span.start : span.stop],
+                "context": "" if windows else context,
+            }
+            windows.append(Window(self.texts.arrays(piece, length), about))
+        return windows
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """The span with the best sum of logits. A window's first token stands for no answer."""
+        context, spans, nothing = abouts[0]["context"], [], []
+        for found, about in zip(outputs, abouts, strict=True):
+            starts, ends = (self._logits(role, found, about) for role in ROLES)
+            chances = softmax(starts), softmax(ends)
+            nothing.append((starts[0] + ends[0], chances[0][0] * chances[1][0], 0, 0))
+            if count := len(about["offsets"]):
+                lengths = np.arange(count) - np.arange(count)[:, None]
+                fits = (lengths >= 0) & (lengths < LONGEST_ANSWER)
+                sums = np.where(fits, starts[1:, None] + ends[1:], -np.inf)
+                a, b = divmod(int(sums.argmax()), count)
+                chance = chances[0][a + 1] * chances[1][b + 1]
+                spans.append((sums[a, b], chance, about["offsets"][a][0], about["offsets"][b][1]))
+        if self.how.found.get("abstains") or not spans:
+            spans.append(min(nothing))
+        _, chance, start, end = max(spans, key=lambda span: span[0])
+        start = end - len(context[start:end].lstrip())
+        return {"answer": context[start:end], "score": float(chance), "start": start, "end": end}
+
+    def read(self, source: Source) -> Iterator[Item]:
+        """A SQuAD file, or a table with a row for each question."""
+        from trtforge.datasets.tables import SUFFIXES
+
+        outputs = source.run(("a question", "a context"))
+        for role in ROLES:
+            self.find(role, outputs, lambda a: is_float(a.dtype) and a.ndim == 2)
+        file, unanswered = source.file(".json", *SUFFIXES), list[str]()
+        for item in _squad(file) if file.suffix.lower() == ".json" else _table(file, source):
+            if not all(isinstance(text, str) and text.strip() for text in item.value):
+                raise TrtforgeError(f"{item.place} lacks its question or context.", "Fill it in.")
+            item.label = item.label if source.labelled else None
+            unanswered += [item.place] if item.label in ([], "") else []
+            yield item
+        if unanswered:
+            self.how.found["abstains"] = True
+            source.note(
+                f"{len(unanswered):,} questions have no answer (the first is {unanswered[0]}), so "
+                "the model may give none."
+            )
+
+    def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """Neither the padding nor the question."""
+        return {
+            self.how.outputs[role]: (
+                self._logits(role, actual, about),
+                self._logits(role, expected, about),
+            )
+            for role in ROLES
+        }
+
+    def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
+        """Their texts."""
+        return (answer["answer"] for answer in answers())
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """F1 and exact match against the nearest of the right answers."""
+        ours = _words(answer["answer"])
+        truths = list(filter(None, map(_words, [label] if isinstance(label, str) else label)))
+        pairs = [(_f1(ours, truth), ours == truth) for truth in truths or [[]]]
+        return np.max(pairs, 0)
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Means over the questions."""
+        return dict(zip(self.scales, tallies.mean(0), strict=True))
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
+        """The answer's text."""
+        return answers[0]["answer"] or "(no answer)"
+
+    def _logits(self, role: str, outputs: Arrays, about: Any) -> Array:
+        return self.output(role, outputs)[0, about["places"]]
+
+
+def _words(text: str) -> list[str]:
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _f1(ours: list[str], truth: list[str]) -> float:
+    shared = (Counter(ours) & Counter(truth)).total()
+    return 2 * shared / (len(ours) + len(truth)) if ours or truth else 1.0
+
+
+def _squad(file: Path) -> Iterator[Item]:
+    from trtforge.datasets.tables import read_json
+
+    document, way_out = read_json(file), "Give it SQuAD's form: data, paragraphs, qas, answers."
+    with explained(f"{file} is not a SQuAD file.", way_out):
+        paragraphs = [each for article in document["data"] for each in article["paragraphs"]]
+        questions = [(each, paragraph) for paragraph in paragraphs for each in paragraph["qas"]]
+    for number, (each, paragraph) in enumerate(questions, 1):
+        with explained(f"cannot read question {number} of {file}.", way_out):
+            name = each.get("id", number)
+            with explained(f"cannot read question {name} of {file}.", way_out):
+                answers = each.get("answers")
+                label = answers and [str(answer["text"]) for answer in answers]
+                value, place = (
+                    (each["question"], paragraph["context"]),
+                    f"question {name} of {file}",
+                )
+        yield Item(value, str(value[0])[:200], place, label, name)
+
+
+def _table(file: Path, source: Source) -> Iterator[Item]:
+    from trtforge.datasets.tables import read_rows
+
+    for line, row in read_rows(file, COLUMNS, source.unused):
+        label: Any = row.get("answer")
+        if label and label[0] in "[{":  # Several, as a list or as Hugging Face's data sets have it.
+            try:
+                several = json.loads(label)
+                several = several["text"] if isinstance(several, dict) else several
+                label = [str(each["text"] if isinstance(each, dict) else each) for each in several]
+            except (ValueError, KeyError):
+                pass
+        value, place = (row["question"], row.get("context")), f"line {line} of {file}"
+        yield Item(value, row["question"][:200], place, label, row.get("id") or line)
+
+
+TASK = QuestionAnswering

@@ -1,0 +1,139 @@
+"""A score for how well a passage suits a query, judged by the order that it gives a group."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trtforge.config.data import Range
+from trtforge.errors import TrtforgeError
+from trtforge.items.item import Item, Note, Window
+from trtforge.items.source import Source
+from trtforge.items.task import Answer, Scale, Task
+from trtforge.items.texts import Texts, text_pair
+from trtforge.stored import digest
+from trtforge.tensors import Arrays, is_float
+
+COLUMNS = {
+    "text": ("text", "query", "question", "sentence1"),
+    "text_pair": ("text_pair", "passage", "document", "sentence2"),
+    "label": ("label", "relevance", "labels", "target", "score"),
+    "group": ("group", "query_id", "qid"),
+    "id": ("id",),
+}
+DEPTH = 10
+SHOWN_CHARACTERS = 100
+
+
+class Ranking(Task):
+    takes = "text"
+    lengths = Range(min=32, opt=128, max=512)
+    scales = {"ndcg": Scale(0.01), "mrr": Scale(0.02)}
+
+    @cached_property
+    def texts(self) -> Texts:
+        """The encoder."""
+        return Texts(self.how, self.folder)
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """A query and a passage."""
+        query, passage = text_pair(item, COLUMNS["text"], COLUMNS["text_pair"])
+        if passage is None:
+            raise TrtforgeError("a ranker takes two texts.", "Give (query, passage).")
+        tokens = self.texts.cut(query, passage, self.how.sizes[0].max, note)
+        arrays = self.texts.arrays(tokens, self.texts.length_for(len(tokens.ids)))
+        return [Window(arrays, passage[:SHOWN_CHARACTERS])]
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """The model's own score. Of two classes, the second's lead over the first."""
+        scores = self.output("score", outputs[0]).ravel()
+        return float(scores[-1] - scores[:-1].sum())
+
+    def read(self, source: Source) -> Iterator[Item]:
+        """A table with a row for each passage."""
+        from trtforge.datasets.tables import SUFFIXES, read_rows
+
+        outputs = source.run(("query", "passage"))
+        self.find("score", outputs, lambda a: is_float(a.dtype) and a.size <= 2, ["logit"])
+        file, groups = source.file(*SUFFIXES), defaultdict[str, list[Any]](list)
+        for line, row in read_rows(file, COLUMNS, source.unused):
+            place = f"line {line} of {file}"
+            if not (row["text"] and row.get("text_pair")) or row.get("group") == "":
+                raise TrtforgeError(
+                    f"{place} lacks its `text`, its `text_pair` or its `group`.",
+                    "Fill it in. If the model is no ranker, set `task: other`.",
+                )
+            label = _gain(row["label"], place) if source.labelled and "label" in row else None
+            group = digest(row.get("group", row["text"]))[:16]
+            groups[group].append(label)
+            value, name = (row["text"], row["text_pair"]), row["text"][:200]
+            yield Item(value, name, place, label, row.get("id") or line, group)
+        if groups and max(map(len, groups.values())) == 1:
+            raise TrtforgeError(
+                f"no query in {file} has more than one passage, so there is no order to judge.",
+                "Give each several, under the same `text` or `group`. Or set `task: other`.",
+            )
+        idle = sum(len(g) == 1 or (None not in g and not any(g)) for g in groups.values())
+        if idle == len(groups) > 0:
+            raise TrtforgeError(f"no passage in {file} is relevant.", "Give labels above 0.")
+        if idle:
+            source.note(
+                f"{idle:,} of the {len(groups):,} groups have one passage or no relevant one, and "
+                "count in no score."
+            )
+
+    def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
+        """Gains follow from the order of these, within each group."""
+        return ({"score": answer} for answer in answers())
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """Nothing can be said before the group is whole."""
+        return answer, label
+
+    def merge(self, tallies: Sequence[Any]) -> Any:
+        """The group's NDCG, its reciprocal rank, and whether it counts."""
+        from sklearn.metrics import ndcg_score
+
+        scores, labels = np.array([each[0] for each in tallies]), [each[1] for each in tallies]
+        if isinstance(labels[0], dict):
+            theirs = np.array([label["score"] for label in labels])
+            above = len(theirs) - np.searchsorted(np.sort(theirs), theirs, "right")
+            gains, relevant = np.maximum(0, min(DEPTH, len(theirs)) - above), above == 0
+        else:
+            gains, relevant = np.array(labels), np.array(labels) > 0
+        if len(scores) < 2 or not relevant.any():
+            return np.zeros(3)
+        # A tie says nothing, so its passages count in their average order.
+        best = scores[relevant].max()
+        rank = 1 + np.sum(scores > best) + np.sum((scores == best) & ~relevant) / 2
+        return np.array([ndcg_score([gains], [scores], k=DEPTH), 1 / rank, 1])
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Means over the groups."""
+        ndcg, mrr, count = tallies.sum(0)
+        return {"ndcg": ndcg / count, "mrr": mrr / count} if count else {}
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
+        """The passages in their order."""
+        order = np.argsort(np.negative(answers), kind="stable")[:DEPTH]
+        return "\n".join(windows[at].about for at in order)
+
+
+def _gain(written: str, place: str) -> float:
+    words = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+    try:
+        gain = float(words.get(written.lower(), written).replace(",", "."))
+    except ValueError:
+        gain = math.nan
+    if not 0 <= gain < math.inf:
+        raise TrtforgeError(
+            f'{place} has the label "{written}".',
+            "Give its relevance as a number, with 0 for none. Or set `labels: none`.",
+        )
+    return int(gain) if gain.is_integer() else gain
+
+
+TASK = Ranking

@@ -1,0 +1,231 @@
+"""A class for each pixel, judged by the mean overlap of the classes."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.items.drawing import SIDE, tinted
+from trtforge.items.image_files import image_size, open_image
+from trtforge.items.item import Item, Note, Window
+from trtforge.items.pictures import Frame, Pictures
+from trtforge.items.source import Source
+from trtforge.items.task import Answer, Scale, Task, Used
+from trtforge.tensors import Array, Arrays, is_float
+
+IGNORED = 255
+NO_CLASS = 2**16 - 1  # In a stored mask.
+MASK_SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif"}
+
+
+class Segmentation(Task):
+    takes = "image"
+    heads = dict.fromkeys(
+        ("ForSemanticSegmentation", "ForUniversalSegmentation", "ForInstanceSegmentation"),
+        ("logits",),
+    )
+    keys = ("labels", "ignore_label")
+    scales = {"miou": Scale(0.01)}
+    slack = 4
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        """The encoder."""
+        return Pictures(self.how, self.folder)
+
+    @classmethod
+    def exported(cls, result: Any, names: Sequence[str]) -> tuple[Any, ...]:
+        """A model that gives a mask for each query has them added up, by their classes' chances."""
+        if (masks := getattr(result, "masks_queries_logits", None)) is None:
+            return (result.logits,)
+        chances = result.class_queries_logits.softmax(-1)[..., :-1].transpose(1, 2)
+        return ((chances @ masks.sigmoid().flatten(2)).unflatten(2, masks.shape[2:]),)
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """An image."""
+        return [self.pictures.window(open_image(item, note), note)]
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """The best class at each of the image's own pixels, with the scores resized bilinearly."""
+        frame, planes = Frame(*abouts[0]), self._planes(outputs[0])
+        across, down = (_places(frame, axis, planes.shape[2 - axis]) for axis in (0, 1))
+        if not is_float(planes.dtype):
+            rows, columns = (np.rint(each).astype(int) for each in (down, across))
+            return planes[0][np.ix_(rows, columns)].astype(np.uint16)
+        if len(planes) == 1:
+            return (_resized(planes[0], across, down) > self.how.found["level"]).astype(np.uint16)
+        best = np.full(frame.picture[::-1], -np.inf, np.float32)
+        classes = np.zeros(best.shape, np.uint16)
+        for number, plane in enumerate(planes):
+            scores = _resized(plane, across, down)
+            classes[scores > best] = number
+            np.maximum(best, scores, out=best)
+        return classes
+
+    def plain(self, answer: Answer) -> Any:
+        """Rows of class numbers."""
+        return answer.tolist()
+
+    def read(self, source: Source) -> Iterator[Item]:
+        """Images, and a folder with a mask for each."""
+        items, ignored = source.pictures(), self.how.postprocess.ignore_label
+        self._inspect(items[0], source)
+        if not (source.labels and source.labelled):
+            yield from items
+            return
+        masks, values = _match(items, source), set[int]()
+        for file in masks.values():
+            values.update(np.unique(_open_mask(file)).tolist())
+        numbers = self._numbers(values, IGNORED if ignored is None else ignored, source)
+        table = np.full(max(numbers) + 1, NO_CLASS, np.uint16)
+        table[list(numbers)] = list(numbers.values())
+        for item in (item for item in items if item.name in masks):
+            mask, size = _open_mask(file := masks[item.name]), image_size(item.value)
+            if wrong := sorted({*np.unique(mask).tolist()} - {*numbers}):
+                raise TrtforgeError(
+                    f"{file} holds the value {wrong[0]}, and the model has classes 0 to "
+                    f"{self.how.found['count'] - 1}.",
+                    "Save class numbers in it, or name the value as `postprocess.ignore_label`.",
+                )
+            if mask.shape[::-1] != size:
+                raise TrtforgeError(
+                    f"{file} is {mask.shape[1]} x {mask.shape[0]}, and its image is {size[0]} x "
+                    f"{size[1]}.",
+                    "Give it the image's size.",
+                )
+            Image.fromarray(table[mask]).save(packed := io.BytesIO(), "PNG")
+            yield Item(**vars(item) | {"label": base64.b64encode(packed.getvalue()).decode()})
+
+    def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """Not the letterbox's bars. Class numbers are judged like any integer output."""
+        ours, theirs, frame = self._planes(actual), self._planes(expected), Frame(*about)
+        across, down = (_places(frame, axis, theirs.shape[2 - axis]) for axis in (0, 1))
+        inside = np.s_[
+            None, :, int(down[0]) : int(down[-1]) + 2, int(across[0]) : int(across[-1]) + 2
+        ]
+        name = self.how.outputs["logits"]
+        return {name: (ours[inside], theirs[inside])} if is_float(theirs.dtype) else {}
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """For each class, the pixels that both give it, and those that either does."""
+        truth, count = self._mask(label), self.how.found["count"]
+        ours, truth = answer[truth != NO_CLASS], truth[truth != NO_CLASS]
+        both, found, true = (
+            np.bincount(each, minlength=count)[:count]
+            for each in (ours[ours == truth], ours, truth)
+        )
+        return np.array([both, found + true - both])
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Over the classes that are in the labels or in the answers."""
+        both, either = tallies.sum(0)
+        return {"miou": np.mean(both[either > 0] / either[either > 0])} if either.any() else {}
+
+    def written(self, label: Any) -> Any:
+        """An array of class numbers, with the ignored value where the mask had it."""
+        mask, ignored = self._mask(label).astype(np.int32), self.how.postprocess.ignore_label
+        return np.where(mask == NO_CLASS, IGNORED if ignored is None else ignored, mask)
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Image.Image:
+        """The image, with a colour for each class."""
+        picture = self.pictures.seen(windows[0].arrays, Frame(*windows[0].about), SIDE)
+        return tinted(picture, answers[0])
+
+    def _mask(self, label: Any) -> Array:
+        is_packed = isinstance(label, str)
+        return np.asarray(Image.open(io.BytesIO(base64.b64decode(label)))) if is_packed else label
+
+    def _planes(self, outputs: Arrays) -> Array:
+        array = self.output("logits", outputs)[0]
+        if array.ndim == 2:
+            return array[None]
+        return array.transpose(2, 0, 1) if self.how.found["channels_last"] else array
+
+    def _inspect(self, item: Item, source: Source) -> None:
+        source.guess_preprocess(resize="stretch")
+        outputs, found, names = source.run(item.value), self.how.found, self.how.classes
+        array = self.find("logits", outputs, lambda a: a.ndim in (3, 4), ["out", "mask"])
+        ends = array.shape[1], array.shape[-1]
+        is_named = [size == len(names) for size in ends]
+        last = is_named[1] if sum(is_named) == 1 else self.how.channels_last and ends[1] < ends[0]
+        found["channels_last"] = last or (array.ndim == 4 and ends[1] == 1)
+        planes = self._planes(outputs)
+        found["count"] = max(2, len(planes)) if is_float(planes.dtype) else len(names) or IGNORED
+        if len(planes) == 1 and is_float(planes.dtype):
+            found["level"] = 0.5 if 0 <= planes.min() <= planes.max() <= 1 else 0.0
+            source.note(
+                f"The model gives one plane, so class 1 is where it is over {found['level']}."
+            )
+        elif names and len(names) != found["count"]:
+            raise self.misfit(f"{len(names)} classes are named", outputs)
+
+    def _numbers(self, values: set[int], ignored: int, source: Source) -> dict[int, int]:
+        """The class for each value that a mask may hold."""
+        count, is_own = self.how.found["count"], self.how.postprocess.ignore_label is not None
+        if values == {0, IGNORED} and not is_own:
+            if count != 2:
+                raise TrtforgeError(
+                    f"the masks in {source.labels} hold only 0 and 255, and the model has "
+                    f"{count} classes.",
+                    "Save class numbers in them, or set `postprocess: {ignore_label: 255}`.",
+                )
+            source.note("The masks hold only 0 and 255, so 255 was taken for class 1.")
+            return {0: 0, IGNORED: 1}
+        first = int(bool(self.how.found.get("reduce_labels")))
+        if first:
+            source.note("As in the model's processor, 0 in a mask is ignored, and 1 is class 0.")
+        numbers = {0: NO_CLASS} | {number + first: number for number in range(count)}
+        if is_own or count <= IGNORED:
+            numbers[ignored] = NO_CLASS
+            if ignored in values:
+                source.note(f"Pixels whose label is {ignored} count in no score.")
+        return numbers
+
+
+def _places(frame: Frame, axis: int, size: int) -> Array:
+    """Where the centres of the image's pixels lie in an output of this size."""
+    centres = (np.arange(frame.picture[axis]) + 0.5) * frame.size[axis] / frame.picture[axis]
+    return ((centres + frame.corner[axis]) * size / frame.input[axis] - 0.5).clip(0, size - 1)
+
+
+def _resized(plane: Array, across: Array, down: Array) -> Array:
+    for places in (across, down):
+        low, plane = places.astype(int), np.ascontiguousarray(plane.T)
+        share = (places - low).astype(np.float32)[:, None]
+        plane = plane[low] * (1 - share) + plane[np.minimum(low + 1, len(plane) - 1)] * share
+    return plane
+
+
+def _open_mask(file: Path) -> Array:
+    with explained(f"cannot read the mask {file}.", "Replace it."), Image.open(file) as picture:
+        mask = np.asarray(ImageOps.exif_transpose(picture))
+    if mask.ndim == 3:
+        if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
+            raise TrtforgeError(
+                f"{file} holds colours, which do not say what class they stand for.",
+                "Save it as a palette or grey PNG whose values are class numbers.",
+            )
+        mask = mask[..., 0]
+    return mask.astype(np.int32)
+
+
+def _match(items: Sequence[Item], source: Source) -> dict[str, Path]:
+    from trtforge.datasets.folders import companions, files_in
+
+    folder = source.labels or Path()
+    if not folder.is_dir():
+        raise TrtforgeError(f"`labels` is {folder}.", "Give a folder with a PNG for each image.")
+    files = files_in(folder, MASK_SUFFIXES, "masks", source.note)
+    found = companions([item.name for item in items], files, folder, "mask", source.note)
+    if lacking := [item.name for item in items if item.name not in found]:
+        source.note(f"Skipped {len(lacking)} images that have no mask: {listed(lacking, 4)}.")
+    return found
+
+
+TASK = Segmentation

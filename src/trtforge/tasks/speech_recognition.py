@@ -1,0 +1,134 @@
+"""The words in a sound, judged by their error rate."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from trtforge.config.data import Range
+from trtforge.errors import TrtforgeError, listed
+from trtforge.items.item import Item, Note, Window
+from trtforge.items.sounds import SUFFIXES, Sounds
+from trtforge.items.source import Source
+from trtforge.items.task import Answer, Scale, Task, Used
+from trtforge.tensors import Array, Arrays, is_float
+
+COLUMNS = {
+    "file": ("file_name", "file", "filename", "audio", "path", "audio_filepath", "id"),
+    "text": ("text", "transcription", "transcript", "sentence", "label"),
+}
+TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+MARK = re.compile(r"<.*>|\[.*\]")
+BLANKS = ("<blank>", "<blk>", "<pad>", "[pad]", "_", "-")
+
+
+class SpeechRecognition(Task):
+    takes = "audio"
+    heads = {"ForCTC": ["logits"]}
+    lengths = Range(min=4_000, opt=160_000, max=480_000)
+    keys = ("labels",)
+    scales = {"wer": Scale(0.01, lower_is_better=True)}
+
+    @cached_property
+    def sounds(self) -> Sounds:
+        """The encoder."""
+        return Sounds(self.how, self.folder)
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """A sound of any length."""
+        return self.sounds.windows(item, note)
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """Greedy CTC: each frame's best token, without repeats and blanks."""
+        best = np.concatenate(
+            [self._frames(*each).argmax(1) for each in zip(outputs, abouts, strict=True)]
+        )
+        return {"text": " ".join("".join(self._pieces[n] for n, _ in groupby(best)).split())}
+
+    def read(self, source: Source) -> Iterator[Item]:
+        """A folder of sounds, with their transcripts in a table."""
+        from trtforge.datasets.folders import files_in, labels_by_file
+
+        names = files_in(source.data, SUFFIXES, "sounds", source.note, TABLES)
+        inside = (file for file in sorted(source.data.iterdir()) if file.name.lower() in TABLES)
+        table = source.labels or next(inside, None)
+        texts: dict[str, str] = {}
+        if table and source.labelled:
+            texts = labels_by_file(
+                table, COLUMNS, source.data, names, source.unused, may_be_empty=True
+            )
+            if len(texts) < len(names):
+                source.note(f"Skipped {len(names) - len(texts)} sounds that {table} leaves out.")
+            if silent := [name for name, text in texts.items() if not text]:
+                source.note(f"These sounds have an empty transcript: {listed(silent)}.")
+        self._inspect(source.run(source.data / next(iter(texts or names))))
+        for name in (name for name in names if name in texts or not texts):
+            yield Item(source.data / name, name, label=texts.get(name), id=name)
+
+    def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """The frames that are the window's own, and not its padding or its context."""
+        name = self.how.outputs["logits"]
+        return {name: (self._frames(actual, about), self._frames(expected, about))}
+
+    def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
+        """Their texts."""
+        return (answer["text"] for answer in answers())
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """The wrong words, and the true ones. Neither case nor punctuation counts."""
+        import jiwer
+
+        truth, ours = _bare(label), _bare(answer["text"])
+        if not truth:
+            return np.array([len(ours.split()), 0])
+        found = jiwer.process_words(truth, ours)
+        wrong = found.substitutions + found.deletions + found.insertions
+        return np.array([wrong, len(truth.split())])
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Over all words together."""
+        wrong, words = tallies.sum(0)
+        return {"wer": wrong / max(1, words)}
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
+        """The transcript."""
+        return answers[0]["text"]
+
+    def _inspect(self, outputs: Arrays) -> None:
+        logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3, ["prob"])
+        if not self.how.classes or logits.shape[2] - len(self.how.classes) not in (0, 1):
+            raise TrtforgeError(
+                f"the model has {logits.shape[2]} tokens, and {len(self.how.classes)} are named.",
+                "List them under `classes` in the order of its output, with | for the space and "
+                "<blank> for CTC's blank.",
+            )
+
+    def _frames(self, outputs: Arrays, about: Any) -> Array:
+        frames = self.output("logits", outputs)[0]
+        begin, end = (math.floor(share * len(frames) + 0.5) for share in about)
+        return frames[begin:end]
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        """What each token writes. One past those that are named is the blank, as in NeMo."""
+        names = [name.lower() for name in self.how.classes]
+        blank = next((names.index(name) for name in BLANKS if name in names), None)
+        spaces = {"|": " ", "<space>": " "}
+        return [
+            spaces.get(name, "" if at == blank or MARK.fullmatch(name) else name.replace("▁", " "))
+            for at, name in enumerate([*self.how.classes, ""])
+        ]
+
+
+def _bare(text: str) -> str:
+    plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
+    kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in plain)
+    return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
+
+
+TASK = SpeechRecognition
