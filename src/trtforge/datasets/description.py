@@ -8,6 +8,7 @@ from trtforge.stored import Document
 
 CALIBRATION = "calibration"
 EVALUATION = "evaluation"
+ITEMS = "items"
 OWN_SIZES = "own_sizes"
 PREPROCESSING = "preprocessing"
 

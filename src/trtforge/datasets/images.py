@@ -59,7 +59,7 @@ def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
         return image, printable(names[index]), labelling.values.get(label), as_written(label)
 
     reader = image_reader(len(names), picture, context)
-    reader.classes = labelling.classes
+    reader.classes, reader.raw = labelling.classes, lambda index: folder / names[index]
     reader.notes += labelling.notes
     return reader
 
@@ -75,7 +75,7 @@ def image_reader(count: int, picture: Callable[[int], Picture], context: Context
         image, title, label, written = picture(index)
         return Sample(encoder.arrays(image, height, width), title, label, id=title, written=written)
 
-    return Reader(count, read, {name: 0}, how)
+    return Reader(count, read, {name: 0}, how, raw=lambda index: picture(index)[0])
 
 
 def image_preprocessing(context: Context) -> Preprocessing:

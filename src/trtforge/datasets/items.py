@@ -64,7 +64,7 @@ class ItemReader(Reader):
                     f"{lacking.place or lacking.name} has no label, and others have.",
                     "Add one, or set `labels: none`.",
                 )
-        self._groups = list(groups.values())
+        self._groups, self.raw = list(groups.values()), lambda number: self._items[number].value
         self.count, self.batch_axes = len(groups), dict.fromkeys(context.inputs, 0)
         self.preprocessing, self.classes, self.notes = how, [[name] for name in how.classes], []
 

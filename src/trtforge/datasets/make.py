@@ -12,6 +12,7 @@ from trtforge.datasets.axes import resolve_shapes
 from trtforge.datasets.description import (
     CALIBRATION,
     EVALUATION,
+    ITEMS,
     OWN_SIZES,
     PREPROCESSING,
     CalibrationInfo,
@@ -20,6 +21,7 @@ from trtforge.datasets.description import (
 from trtforge.datasets.fitting import Fitter
 from trtforge.datasets.items import ItemReader, holds_items, shape_of
 from trtforge.datasets.parts import Parts, count_items, part_data
+from trtforge.datasets.raw import write_raw
 from trtforge.datasets.reader import Context, Reader
 from trtforge.datasets.valid_sizes import check_sizes
 from trtforge.errors import TrtforgeError
@@ -74,6 +76,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     # Only a classifier's labels are sure to be class names, which may leave in a bundle.
     found = reader.classes if scoring or calibration.task == "classification" else []
     calibration.classes = [names[0] for names in found or context.classes]
+    write_raw(out / ITEMS, (windows[0].number for windows in by_item(main)), reader.raw)
     if how:
         for folder in (context.export / PROCESSOR, context.scratch / PROCESSOR):
             if folder.exists():
@@ -82,6 +85,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
                 )
         how.task, how.classes = calibration.task, calibration.classes
         how.save(out / PREPROCESSING)
+        shutil.copytree(out / PREPROCESSING, out / ITEMS / PREPROCESSING)
         if how.kind == "image":
             shape = inputs[how.inputs[0]].shape
             calibration.pixels = Pictures(how, out / PREPROCESSING).pixels(shape)

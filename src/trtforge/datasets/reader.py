@@ -66,6 +66,8 @@ class Reader:
     preprocessing: Preprocessing | None = None
     classes: list[list[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    raw: Callable[[int], Any] | None = None
+    """The item that has a sample's number, as a caller would give it."""
 
     def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
         """The samples that no split may part. `at` is where `sizes` lie in their ranges."""

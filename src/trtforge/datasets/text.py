@@ -64,8 +64,12 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
             written=as_written(label),
         )
 
+    def raw(index: int) -> str | list[str]:
+        row = rows[index][1]
+        return [row["text"], row["text_pair"]] if row.get("text_pair") else row["text"]
+
     axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
-    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes)
+    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes, raw)
 
 
 def text_preprocessing(context: Context) -> tuple[Preprocessing, Path]:

@@ -38,21 +38,25 @@ class Pictures:
 
     def window(self, picture: Image.Image, note: Note) -> Window:
         """A picture at the size that the model takes, with its frame."""
-        wanted = self.own_sides(picture) or [span.opt for span in self.how.sizes]
+        frame = self.frame(picture.size, note)
+        return Window(self.arrays(picture, *frame.input[::-1]), frame)
+
+    def frame(self, size: tuple[int, int], note: Note) -> Frame:
+        """Where an upright picture of this width and height will lie."""
+        wanted = self.own_sides(size) or [span.opt for span in self.how.sizes]
         height, width = (
             min(max(side, span.min), span.max)
             for side, span in zip(wanted, self.how.sizes, strict=True)
         )
         if [height, width] != wanted:
             note("The image was stretched to fit `shapes`, unlike the processor's own size, in {}.")
-        frame = _frame(picture.size, (width, height), self.how)
-        return Window(self.arrays(picture, height, width), frame)
+        return _frame(size, (width, height), self.how)
 
-    def own_sides(self, picture: Image.Image) -> list[int] | None:
+    def own_sides(self, size: tuple[int, int]) -> list[int] | None:
         """The height and width at which it keeps its proportions, if the model wants that."""
         if (edges := self.how.edges) is None:
             return None
-        sides = picture.height, picture.width
+        sides = size[::-1]
         limits = zip((edges.shortest, edges.height, edges.width), (min(sides), *sides), strict=True)
         scale = min(limit / side for limit, side in limits if limit)
         # As transformers rounds them.

@@ -115,7 +115,7 @@ def _imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
     def distance(how: Preprocessing) -> float:
         ours, worst = Pictures(how, Path()), 0.0
         for picture, theirs in trials:
-            if tuple(ours.own_sides(picture) or sides) != theirs.shape[1:]:
+            if tuple(ours.own_sides(picture.size) or sides) != theirs.shape[1:]:
                 return np.inf
             (pixels,) = ours.arrays(picture, *theirs.shape[1:]).values()
             worst = max(worst, float(np.abs(pixels[0] - theirs).mean() * 255 / (high - low).mean()))

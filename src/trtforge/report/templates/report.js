@@ -1,14 +1,39 @@
+// A phone starts with the answers and the tables alone.
+if (matchMedia("(max-width: 700px)").matches) {
+  for (const part of document.querySelectorAll(".roomy")) part.open = false;
+}
+
+function unfold(hash) {
+  const target = document.getElementById(decodeURIComponent(hash.slice(1)));
+  if (target?.matches("details")) target.open = true;
+}
+unfold(location.hash);
+for (const link of document.links) link.addEventListener("click", () => unfold(link.hash));
+
+// The second pinned column stays where the first one ends.
+const pinning = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    target.closest("table").style.setProperty("--first-column", `${target.getBoundingClientRect().width}px`);
+  }
+});
+for (const cell of document.querySelectorAll(".pinned th:first-child")) pinning.observe(cell);
+
 const charts = [...document.querySelectorAll(".chart")].map(
   (element) => [element, JSON.parse(element.querySelector("script").textContent)],
 );
 
 function draw() {
   const font = { color: getComputedStyle(document.body).color, family: "system-ui, sans-serif" };
+  // Dragging zooms, which under a finger would keep the page from scrolling.
+  const dragmode = matchMedia("(any-pointer: coarse)").matches ? false : "zoom";
   for (const [element, figure] of charts) {
-    Plotly.react(element, figure.data, { ...figure.layout, font }, { responsive: true, displayModeBar: false });
+    if (element.closest("details").open) {
+      Plotly.react(element, figure.data, { ...figure.layout, font, dragmode }, { responsive: true, displayModeBar: false });
+    }
   }
 }
 draw();
+for (const [element] of charts) element.closest("details").ontoggle = draw;
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 
 // Figures sort by their unrounded values. Words come after them, and empty cells last.

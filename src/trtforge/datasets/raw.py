@@ -1,0 +1,44 @@
+"""The first evaluation items as a caller would give them, for timing and checking what serves."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+INDEX = "items.jsonl"
+MOST_ITEMS, MOST_BYTES = 1000, 2**28
+MOST_ENCODED = 64  # A picture that has no file is slow to save.
+
+
+def write_raw(folder: Path, numbers: Iterable[int], item_at: Callable[[int], Any] | None) -> None:
+    """Neither names nor labels are kept, so a change to those changes nothing here."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stored = encoded = 0
+    with (folder / INDEX).open("w") as index:
+        for number in islice(numbers, MOST_ITEMS):
+            if item_at is None or stored >= MOST_BYTES or encoded >= MOST_ENCODED:
+                break
+            item, file = item_at(number), None
+            if isinstance(item, Path):
+                file = shutil.copyfile(item, folder / f"{number}{item.suffix.lower()}")
+            elif hasattr(item, "save"):
+                item.save(file := folder / f"{number}.png", compress_level=1)
+                encoded += 1
+            line = json.dumps(
+                {"number": number} | ({"file": file.name} if file else {"item": item})
+            )
+            index.write(f"{line}\n")
+            stored += len(line) + (file.stat().st_size if file else 0)
+
+
+def read_raw(folder: Path) -> dict[int, Any]:
+    """By each sample's number: a file, a text, or a list of texts. Arrays have no items."""
+    if not (folder / INDEX).exists():
+        return {}
+    with (folder / INDEX).open() as index:
+        return {
+            line["number"]: folder / line["file"] if "file" in line else line["item"]
+            for line in map(json.loads, index)
+        }
