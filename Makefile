@@ -16,7 +16,8 @@ test-unit: install
 	$(BIN)/pytest tests/unit
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,13 +2,19 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
+import tqdm
 from projects import Project
 
+from trtforge import usercode
 from trtforge.engine.lock import gpu_lock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, before any fork.
+# With a second thread in this process, TensorRT would start in a fresh Python for each build.
+tqdm.tqdm.monitor_interval = 0
 
 
 @functools.cache
@@ -40,6 +46,28 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def warm_tensorrt():
+    """Each build is forked from here. CUDA cannot cross a fork, so this needs there be no GPU."""
+    if not Path("/dev/nvidiactl").exists():
+        from trtforge.engine import runtime
+
+        tensorrt = runtime.load("tensorrt-rtx")
+        tensorrt.api.Builder(tensorrt.logger)
+
+
+@pytest.fixture(autouse=True)
+def own_modules(tmp_path_factory):
+    """Stages run in this process, which must forget a project's modules before the next test."""
+    yield
+    usercode.take_files_run()
+    base = str(tmp_path_factory.getbasetemp())
+    for folder in [folder for folder in sys.path if folder.startswith(base)]:
+        sys.path.remove(folder)
+        for file in Path(folder).glob("*.py"):
+            sys.modules.pop(file.stem, None)
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "my project")
@@ -51,13 +79,13 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     @contextlib.contextmanager
-    def opened(file, width=1280):
+    def opened(file, width=1280, **options):
         problems = []
         assert shutil.which("chromium"), "The page is tested in Chromium. Put it on PATH."
         with sync_playwright() as playwright:
             chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
             size = {"width": width, "height": 800}
-            tab = chromium.new_context(offline=True, viewport=size).new_page()
+            tab = chromium.new_context(offline=True, viewport=size, **options).new_page()
             tab.on("console", lambda said: said.type == "error" and problems.append(said.text))
             tab.on("request", lambda sent: sent.url.startswith("http") and problems.append(sent))
             for event in ("pageerror", "dialog"):

@@ -83,7 +83,7 @@ def test_new_data_is_validated_on_without_a_new_export_or_engine(project):
     ran = kinds(project.give(x=normal(24, 16)).repro())
     assert ran >= {"dataset", "reference", "validate", "benchmark"}
     assert ran.isdisjoint({"export", "build"})
-    assert project.rows()["fp32", 4]["accuracy"]["samples"] == 18
+    assert project.rows()["fp32", 4]["accuracy"]["samples"] == 24
 
 
 def test_changed_code_reruns_the_stages_that_use_it(project, tmp_path):

@@ -95,7 +95,7 @@ def test_a_cell_that_fails_is_a_row_and_gives_no_bundle(here):
         "net.onnx", samples, precisions=["fp16"], metric=fine_digits, benchmark=QUICK, quiet=True
     )
     assert [row["status"] for row in result.rows] == ["failed"]
-    with pytest.raises(TrtforgeError, match=r"(?s)the gate is closed.*drops by 15, from 15"):
+    with pytest.raises(TrtforgeError, match=r"(?s)the gate is closed.*drops by 20, from 20"):
         result.bundle(1)
 
 

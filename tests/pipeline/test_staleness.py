@@ -68,7 +68,7 @@ def test_a_module_that_only_running_the_loader_finds_is_tracked(project, how):
     assert project.fast() == set()
     (project.folder / "lib/sizes.py").write_text("COUNT = 120\n")
     assert "dataset@net" in project.fast()
-    assert project.rows()["fp32", 4]["accuracy"]["samples"] == 90
+    assert project.rows()["fp32", 4]["accuracy"]["samples"] == 120
     assert project.repro() == {"probe"}
 
 
@@ -86,7 +86,7 @@ def test_an_upgrade_of_a_library_that_a_loader_imports_reruns_it(project, tmp_pa
 
     (project.folder / "loading.py").write_text("import sizes" + ROWS)
     project.model(data="loading:rows")
-    assert (install("1.0", 20), install("2.0", 120)) == (15, 90)
+    assert (install("1.0", 20), install("2.0", 120)) == (20, 120)
 
 
 def test_a_result_of_older_calibration_samples_is_not_reported(project):

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 
 import numpy as np
 import onnx
@@ -42,7 +43,8 @@ def paste_and_rerun(project, precision, capsys, reduce=None):
     with contextlib.chdir(project.folder):
         diagnose("net", precision.upper(), reduce)
     printed, progress = capsys.readouterr()
-    assert "Ranking the layers.\n  Trying with the worst " in progress
+    assert re.search(r"Ranking the layers; up to about \d+ s left", progress)
+    assert re.search(r"Trying with the worst .* kept; up to about \d+ s left", progress)
     lines = YAML(typ="safe").load(printed.split("in params.yaml:\n")[1])
     assert project.model(**lines).run()[precision, 4]["status"] == "passed"
     return printed, lines

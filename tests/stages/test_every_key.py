@@ -5,23 +5,28 @@ import copy
 import json
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args, get_origin
 
 import numpy as np
 import onnx
 import pytest
-from graphs import convnet, graph, mlp, normal
+import soundfile
+from graphs import convnet, graph, ints, mlp, normal
 from PIL import Image
 from projects import Project
 from pydantic import BaseModel
+from tiny_tasks import yolo
 
 from trtforge import TrtforgeError
 from trtforge.benchmark.host import time_calls
 from trtforge.config.params import Params
 from trtforge.graph.session import Session
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.project import Cell
 from trtforge.samples import SampleSet
 from trtforge.stored import sha256
+from trtforge.tasks import task_class
 
 MODULE = """import torch
 def net():
@@ -78,6 +83,23 @@ def deformed(project):
     project.give(model, x=normal(24, 4, 6, 6)).model(max_host_share=1)
 
 
+def boxes(project):
+    with contextlib.chdir(project.folder):
+        project.model(**yolo(Path("data")))
+
+
+def sounds(project):
+    text = """(float[batch, 4000] x) => (float[batch, 40, 3] logits) {
+        frames = Reshape(x, shape)  logits = MatMul(frames, w) }"""
+    (project.folder / "data/clips").mkdir()
+    for number in range(4):
+        soundfile.write(
+            project.folder / f"data/clips/{number}.wav", normal(4000, seed=number), 16_000
+        )
+    project.give(graph(text, shape=ints(0, 40, 100), w=normal(100, 3)))
+    project.model(data="data/clips", task="speech-recognition", classes=["<blank>", "|", "a"])
+
+
 def pinned(project):
     photos(project)
     project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
@@ -95,9 +117,16 @@ def graphs(project, stage):
 def data(project):
     sets = [SampleSet(each) for each in sorted(project.folder.glob("models/dataset/net/*/"))]
     info = project.read("dataset/net/dataset.json")
-    return [s.checksum() for s in sets if s.folder.name != "preprocessing"], [
+    return [s.checksum() for s in sets if s.folder.name not in ("preprocessing", "items")], [
         info[key] for key in ("task", "classes", "notes")
     ]
+
+
+def answers(project):
+    """The reference's, for the first sample."""
+    how = Preprocessing.load(project.folder / "models/dataset/net/preprocessing")
+    first = next(iter(SampleSet(project.folder / "models/reference/net/evaluation")))
+    return task_class(how.task)(how).decode([first.arrays], [first.about]).tolist()
 
 
 def engines(project):
@@ -152,12 +181,14 @@ def refused(stage, message):
 
 EXPORT = Effect("export", "export", lambda project: graphs(project, "export"))
 DATA = Effect("dataset", "dataset", data)
+ANSWERS = Effect("dataset", "dataset", answers)
 LOWERED = Effect("dataset", "lower", lambda project: graphs(project, "lowered"))
 ENGINES = Effect("search", "build", engines)
 LEVEL = Effect("search", "report", lambda project: (engines(project), project.results()["notes"]))
 VERDICTS = Effect("validate", "validate", verdicts)
 TIMINGS = Effect("baseline", "report", timings)
 REPORT = Effect("support", "report", report)
+SCORES = Effect("validate", "report", report)
 GATE = Effect("report", "report", report)
 PACKAGE = Effect("report", "package", package)
 
@@ -185,6 +216,17 @@ KEYS = {
     "models.net.preprocess.scale": (photos, 1, DATA),
     "models.net.preprocess.mean": (photos, 0.5, DATA),
     "models.net.preprocess.std": (photos, 0.5, DATA),
+    "models.net.audio.sample_rate": (sounds, 8000, DATA),
+    "models.net.audio.normalize": (sounds, False, DATA),
+    "models.net.postprocess.layout": (boxes, "yolov5", refused("dataset", "classes lack")),
+    "models.net.postprocess.box_format": (boxes, "xywh", ANSWERS),
+    "models.net.postprocess.box_units": (boxes, "fractions", ANSWERS),
+    "models.net.postprocess.min_score": (boxes, 0.5, ANSWERS),
+    "models.net.postprocess.max_iou": (boxes, 0.1, ANSWERS),
+    "models.net.postprocess.ignore_label": (boxes, 9, refused("dataset", "would have no effect")),
+    "models.net.scores.metric.at_least": (scores, 400, SCORES),
+    "models.net.scores.metric.at_most": (scores, 1, SCORES),
+    "models.net.scores.metric.max_loss": (scores, 0, VERDICTS),
     "models.net.tokenizer": (photos, "data", DATA),
     "models.net.depends_on": (photos, ["data/net.onnx"], REPORT),
     "models.net.keep_fp32": (photos, ["second_node"], LOWERED),
@@ -196,7 +238,7 @@ KEYS = {
     "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),
     "models.net.input_type": (pinned, "uint8", ENGINES),
     "models.net.task": (photos, "other", DATA),
-    "models.net.metric": (scores, "scoring:misses", refused("validate", "misses")),
+    "models.net.metric": (scores, "scoring:misses", refused("score", "misses")),
     **{
         f"{place}.{key}": (scores, value, VERDICTS)
         for place in ("models.net.accuracy", "models.net.outputs.y", "validate.tolerances.int8")
@@ -234,11 +276,12 @@ KEYS = {
     "gate.min_top1": (scores, 99, GATE),
     "gate.max_top1_drop": (scores, 0, GATE),
     "package.allow_emulated": (scores, False, PACKAGE),
+    "package.cpu": (scores, False, PACKAGE),
     "package.triton": (scores, False, PACKAGE),
 }
 EXAMPLE_NAMES = {
     "models": "net", "inputs": "input", "shapes": "steps", "recipes": "4", "outputs": "y",
-    "tolerances": "int8",
+    "tolerances": "int8", "scores": "metric",
 }  # fmt: skip
 
 

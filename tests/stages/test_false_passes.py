@@ -59,7 +59,7 @@ def test_a_metric_is_not_skipped_where_outputs_cannot_be_split(project):
         metric="counting:count"
     )
     rows = project.configure(batch_sizes=[1, 4]).run()
-    assert (rows["fp16", 1]["status"], rows["fp16", 1]["accuracy"]["metric"]) == ("passed", 15)
+    assert (rows["fp16", 1]["status"], rows["fp16", 1]["accuracy"]["metric"]) == ("passed", 20)
     assert "counting:count could not be measured" in rows["fp16", 4]["reason"]
 
 

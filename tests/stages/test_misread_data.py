@@ -106,8 +106,8 @@ def test_a_key_that_would_not_be_applied_is_refused(project, keys, message):
 def test_what_goes_unused_is_named(project):
     project.configure(dataset={"evaluation_samples": 137}).give(mlp(), x=X, weights=X[:, 0])
     samples, notes = dataset(project)
-    assert len(samples) == 18
-    assert "evaluation_samples is 137, and the data has only 18" in notes
+    assert len(samples) == 24
+    assert "evaluation_samples is 137, and the data has only 24" in notes
     assert '"weights"' in notes
 
 

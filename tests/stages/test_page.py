@@ -58,8 +58,14 @@ def verdict(row):
     return "refused" if row["refused"] else row["status"]
 
 
-def test_the_table_sorts_by_value_and_shows_each_verdict(shown):
-    tab, cells = shown
+def test_the_table_and_the_charts_hold_the_files_values(shown):
+    check_charts_by_batch_size(*shown)
+    check_the_error_chart(*shown)
+    check_the_table(*shown)
+
+
+def check_the_table(tab, cells):
+    """It sorts by value, and shows each verdict."""
     table = tab.locator("table").first
 
     def lines():
@@ -82,8 +88,7 @@ def test_the_table_sorts_by_value_and_shows_each_verdict(shown):
     assert all((colour == green) == (name == "passed") for name, colour in colours)
 
 
-def test_charts_by_batch_size_hold_the_files_values_and_gaps(shown):
-    tab, cells = shown
+def check_charts_by_batch_size(tab, cells):
     _, times, rates, spread = tab.locator(".chart").evaluate_all(DRAWN)
     for chart, value in ((times, COLUMNS["GPU ms"]), (rates, COLUMNS["Samples/s"])):
         assert chart["ticks"][0] == ["1", "8", "32"]
@@ -102,8 +107,8 @@ def test_charts_by_batch_size_hold_the_files_values_and_gaps(shown):
             assert top == pytest.approx(100 * (latency["p99"] / latency["median"] - 1))
 
 
-def test_the_error_chart_has_every_timed_cell_and_a_front_that_may_ship(shown):
-    tab, cells = shown
+def check_the_error_chart(tab, cells):
+    """It has every timed cell, and a front that may ship."""
     chart = tab.locator(".chart").evaluate_all(DRAWN)[0]
     timed = {row["latency_ms"]["median"]: row for row in cells.values() if row["latency_ms"]}
     assert chart["points"] == len(timed)
@@ -121,3 +126,37 @@ def test_the_error_chart_has_every_timed_cell_and_a_front_that_may_ship(shown):
     assert (down[0] == "no number", down[-1] == "0") == (None in errors, 0 in errors)
     assert len(across) >= 2
     assert list(map(float, across)) == sorted(map(float, across))
+
+
+def test_on_a_phone_four_models_are_short_linked_pinned_and_scroll(browser, tmp_path):
+    document = json.loads(MEASURED.read_bytes())
+    with_gaps(document["results"])
+    (summary,) = document["models"].values()
+    document["models"] = dict.fromkeys("abcd", summary)
+    for key in ("results", "baselines"):
+        document[key] = [row | {"model": name} for name in "abcd" for row in document[key]]
+    (tmp_path / "results.json").write_text(json.dumps(document))
+    page.write_html(Results.load(tmp_path), tmp_path / "report.html")
+    with browser(tmp_path / "report.html", 390, has_touch=True, is_mobile=True) as tab:
+        width, height = tab.evaluate("[document.body.scrollWidth, document.body.scrollHeight]")
+        assert (width, height < 5000) == (390, True)
+        lost = "a => a.filter(link => !document.getElementById(link.hash.slice(1))).length"
+        assert tab.locator("a").evaluate_all(lost) == 0
+
+        tab.locator(".card").nth(2).get_by_role("link", name="reasons").first.tap()
+        assert 0 < tab.locator("[id='reasons:c'] li").first.bounding_box()["y"] < 400
+
+        cells = tab.locator("[id='table:c:8'] td")
+        before = [cells.nth(at).bounding_box()["x"] for at in range(3)]
+        tab.locator(".scroll").nth(2).evaluate("table => table.scrollBy(200, 0)")
+        after = [cells.nth(at).bounding_box()["x"] for at in range(3)]
+        assert after == pytest.approx([*before[:2], before[2] - 200], abs=1)
+
+        tab.get_by_role("heading", name="Charts").first.tap()
+        (chart := tab.locator(".chart .nsewdrag").first).scroll_into_view_if_needed()
+        box, start = chart.bounding_box(), tab.evaluate("scrollY")
+        finger = tab.context.new_cdp_session(tab)
+        for step, kind in enumerate(["touchStart", *["touchMove"] * 8]):
+            point = {"x": box["x"] + 100, "y": box["y"] + 190 - 20 * step}
+            finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        tab.wait_for_function(f"scrollY > {start + 100}", timeout=5000)

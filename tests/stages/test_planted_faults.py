@@ -172,7 +172,7 @@ def test_a_fault_is_caught_even_at_the_loosest_defaults(subject, fault):
 def test_a_healthy_graph_raises_no_alarm(subject, precision):
     accuracy = validator_of(subject, precision).judge(emulator(lowered(subject, precision)))
     assert accuracy.problems == []
-    assert accuracy.samples == 63
+    assert accuracy.samples == 83
 
 
 def test_a_wrong_quantisation_scale_is_caught(subject):

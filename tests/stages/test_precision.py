@@ -139,8 +139,8 @@ def test_budgets_per_output_and_a_metric_of_the_users(project):
     )
     project.give(mlp(), x=normal(20, 16)).configure(precisions=["fp32", "fp16"])
     fp32, fp16 = project.model(metric="my_metric:fine_digits").run().values()
-    assert (fp32["status"], fp32["accuracy"]["metric"]) == ("passed", 15)
-    assert fp16["reason"] == "my_metric:fine_digits drops by 15, from 15, and may drop by 0.01."
+    assert (fp32["status"], fp32["accuracy"]["metric"]) == ("passed", 20)
+    assert fp16["reason"] == "my_metric:fine_digits drops by 20, from 20, and may drop by 0.01."
     project.configure(precisions=["fp16"])
     row = project.model(metric=None, outputs={"y": {"relative_error": 1e-5}}).run()["fp16", 4]
     assert (row["status"], row["fault"]) == ("failed", "precision")

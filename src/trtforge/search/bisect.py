@@ -15,6 +15,8 @@ from trtforge.graph import edit
 from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, declared_inputs, producers, reads
 from trtforge.precision.emulate import emulator
+from trtforge.search.kept_layers import Say, silent
+from trtforge.search.pace import Pace
 from trtforge.tensors import Arrays, is_float, portable, relative_error
 
 Execute = Callable[[ModelProto, Arrays], Arrays]
@@ -64,10 +66,15 @@ class Cutter:
         }
         return Piece(part, feed, [node.name for node in self.layers[start:stop]])
 
-    def smallest_wrong_piece(self, execute: Execute, tolerance: float) -> Piece | None:
+    def smallest_wrong_piece(
+        self, execute: Execute, tolerance: float, say: Say = silent
+    ) -> Piece | None:
         """The fewest consecutive layers on which `execute` differs from emulation."""
+        count, pace = len(self.layers), Pace()
 
         def wrong(start: int, stop: int) -> bool:
+            left = pace.left(2 * count.bit_length() + 1 - pace.trials)
+            say(f"Trying layers {start + 1} to {stop} of {count} alone{left}.")
             piece = self.piece(start, stop)
             try:
                 actual = execute(piece.model, piece.feed)
@@ -77,7 +84,6 @@ class Cutter:
             floats = [name for name, array in expected.items() if is_float(array.dtype)] or expected
             return any(relative_error(portable(actual[n]), expected[n]) > tolerance for n in floats)
 
-        count = len(self.layers)
         if not wrong(0, count):
             return None
         stop = 1 + bisect_left(range(1, count), True, key=lambda stop: wrong(0, stop))

@@ -1,5 +1,7 @@
 """Why a cell fails, and the fewest layers to keep at higher precision so that it passes."""
 
+import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -15,13 +17,15 @@ from trtforge.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.samples import SampleSet, batches
 from trtforge.search.bisect import Cutter, Execute, Piece
 from trtforge.search.kept_layers import Judge, Say, fewest_to_keep, silent
-from trtforge.search.sensitivity import Sensitivity
+from trtforge.search.pace import Pace
+from trtforge.search.sensitivity import RANKED, TRY_ALL, Sensitivity
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.validator import Validator
 
 LARGEST = {"fp16": 65504.0, "bf16": 3.38e38}
 RANKING_SAMPLES = 8
+QUIET_S = 15
 
 
 @dataclass
@@ -40,6 +44,23 @@ class Diagnosis:
     piece: Piece | None = None
 
 
+class _Ranker(Sensitivity):
+    """Says now and then how long it has left."""
+
+    def ranking(self, say: Say = silent) -> list[tuple[str, float]]:
+        self._say, self._pace, self._quiet_until = say, Pace(), 0.0
+        splits = (max(0, len(self.layers) - 1) // TRY_ALL).bit_length()
+        self._most = min(len(self.layers), TRY_ALL) + 2 * RANKED * splits
+        return super().ranking()
+
+    def error(self, lowered: Collection[str]) -> float:
+        left = self._pace.left(self._most - self._pace.trials)
+        if left and time.monotonic() > self._quiet_until:
+            self._say(f"Ranking the layers{left} of that.")
+            self._quiet_until = time.monotonic() + QUIET_S
+        return super().error(lowered)
+
+
 def diagnose_precision(lowering: Lowering, validator: Validator, say: Say = silent) -> Diagnosis:
     """For a graph that is inaccurate even when emulated."""
     libraries = lowering.settings.onnxruntime_ops
@@ -48,19 +69,20 @@ def diagnose_precision(lowering: Lowering, validator: Validator, say: Say = sile
         return validator.judge(emulator(model, lowering.tf32, libraries))
 
     say("Validating the whole graph.")
-    lowered = lowering.lower().model
+    started, lowered = time.monotonic(), lowering.lower().model
     before = judge(lowered)
-    found = Diagnosis(before.problems)
+    found, seconds = Diagnosis(before.problems), time.monotonic() - started
     if not _adjustable(lowering):
         return found
     say("Looking for overflow.")
     found.overflow, found.keep_fp32 = _overflows(lowering, validator)
     feeds = _feeds(validator, before)
     kept = {*found.keep_fp32, *lowering.kept_fp32, *lowering.kept_16bit}
-    say("Ranking the layers.")
-    found.ranking = Sensitivity(lowering, feeds, kept).ranking()
+    found.ranking = _Ranker(lowering, feeds, kept).ranking(say)
     order = [layer for layer, _ in found.ranking]
-    if found.problems and (fix := fewest_to_keep(lowering, judge, order, found.keep_fp32, say)):
+    if found.problems and (
+        fix := fewest_to_keep(lowering, judge, order, found.keep_fp32, say, seconds)
+    ):
         found.keep_fp32, found.keep_16bit = fix.fp32, fix.half
         found.repaired, found.share_left = True, fix.share_left
     culprit = found.overflow[0] if found.overflow else next(iter(found.ranking), ("",))[0]
@@ -98,8 +120,9 @@ def diagnose_engine(
                 found.repaired = True
                 found.share_left = lowered.shares.multiply_adds.get(lowering.precision)
                 break
-        say("Cutting the graph short.")
-        piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(execute, tolerance)
+        piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(
+            execute, tolerance, say
+        )
         found.piece = found.piece or piece
         keep = found.keep_16bit if lowering.precision in QUANTIZED else found.keep_fp32
         new = [layer for layer in (piece.layers if piece else ()) if layer not in keep]

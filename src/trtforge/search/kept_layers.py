@@ -12,6 +12,7 @@ from trtforge.graph.walk import consumers
 from trtforge.graph.widen import EXACT
 from trtforge.precision.lower import Lowering
 from trtforge.precisions import QUANTIZED
+from trtforge.search.pace import Pace
 from trtforge.validate.findings import Accuracy
 
 Judge = Callable[[ModelProto], Accuracy]
@@ -36,8 +37,13 @@ def fewest_to_keep(
     order: Sequence[str],
     overflowing: Sequence[str] = (),
     say: Say = silent,
+    seconds: float = 0,
 ) -> Kept | None:
-    """Double the run until it passes, then bisect. None if only keeping every layer would do."""
+    """Double the run until it passes, then bisect. None if only keeping every layer would do.
+
+    `seconds` is a guess at the length of a trial.
+    """
+    pace, most_trials = Pace(seconds), 2 * len(order).bit_length() + 1
 
     def keeping(count: int) -> tuple[list[str], list[str]]:
         if lowering.precision in QUANTIZED:
@@ -48,7 +54,8 @@ def fewest_to_keep(
     @cache
     def share_if_passes(count: int) -> float | None:
         """-1 where nothing is left at the precision, which is no repair but ends the search."""
-        say(f"Trying with the worst {count} of {len(order)} layers kept.")
+        left = pace.left(most_trials - pace.trials)
+        say(f"Trying with the worst {count} of {len(order)} layers kept{left}.")
         try:
             lowered = lowering.lower(*keeping(count))
         except UnsupportedError:
@@ -59,6 +66,7 @@ def fewest_to_keep(
     low = high = 0 if overflowing else 1
     while high < len(order) and share_if_passes(high) is None:
         low, high = high + 1, min(len(order), 2 * high or 1)
+    most_trials = pace.trials + (high - low).bit_length() + 1
     count = low + bisect_left(range(low, high), True, key=lambda n: share_if_passes(n) is not None)
     share = share_if_passes(count)
     return Kept(*keeping(count), share) if share is not None and share >= 0 else None

@@ -1,0 +1,65 @@
+import json
+
+import independent
+import numpy as np
+import pytest
+from PIL import Image
+from task_projects import assert_ruined, fixtures
+
+example, project = fixtures("detection")
+
+
+def test_the_scores_are_those_of_transformers_and_coco(example):
+    assert example.reported == example.independent(independent.detection)
+
+
+def test_an_answer_is_in_the_images_own_pixels(example):
+    file = example.data / "images/001.png"
+    (theirs,) = independent.boxes(example.data / "model", [file])
+    theirs, ours = theirs[np.argsort(-theirs[:, 4])], example.answers()[1]
+    assert [box["label"] for box in ours] == [
+        ("red", "green", "blue")[int(n)] for n in theirs[:, 5]
+    ]
+    found = np.array([[*box["box"], box["score"]] for box in ours])
+    assert found == pytest.approx(theirs[:, :5], abs=0.01)
+
+
+def test_boxes_that_move_fail(example):
+    def moved(outputs, feed):
+        outputs["pred_boxes"][..., :2] += 0.15
+
+    accuracy = example.judged(moved)
+    assert_ruined(accuracy, "map")
+    assert len(set(accuracy.changed_answers[0].pictures)) == 2
+
+
+def test_with_no_labels_the_references_answers_judge(project):
+    def swapped(outputs, feed):
+        outputs["logits"][..., :3] = np.roll(outputs["logits"][..., :3], 1, -1)
+
+    del project.params["models"]["net"]["labels"]
+    assert project.scores() == {"map": 1, "map50": 1}
+    assert "agree with the reference's to" in project.judged(swapped).problems[0]
+
+
+def test_a_photo_that_its_camera_turned_keeps_its_boxes(project, example):
+    for file in (project.data / "images").iterdir():
+        picture = Image.open(file).transpose(Image.Transpose.ROTATE_90)
+        (exif := picture.getexif())[274] = 6
+        picture.save(file, exif=exif)
+    assert project.scores() == pytest.approx(example.reported)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("annotations", {"category_id": 5}, "annotation 1 of data/coco.json names category 5"),
+        ("annotations", {"bbox": [1, 2, -3, 4]}, r"annotation 1 of .* has the box \[1, 2, -3"),
+        ("images", {"width": 64, "height": 48}, "000.png is 128 x 96 .* says 64 x 48"),
+    ],
+)
+def test_a_bad_label_is_named(project, part, change, message):
+    coco = json.loads((project.data / "coco.json").read_text())
+    coco[part][0] |= change
+    (project.data / "coco.json").write_text(json.dumps(coco))
+    project.refuses(message)

@@ -1,0 +1,43 @@
+import independent
+import numpy as np
+import pytest
+from PIL import Image
+from task_projects import assert_ruined, fixtures
+
+example, project = fixtures("segmentation")
+
+
+def test_the_score_is_that_of_transformers_and_scikit_learn(example):
+    assert example.reported == example.independent(independent.segmentation)
+    assert np.shape(example.answers()[0]) == (96, 128)
+
+
+def test_a_mirrored_mask_fails(example):
+    def mirrored(outputs, feed):
+        outputs["logits"] = outputs["logits"][..., ::-1]
+
+    assert_ruined(example.judged(mirrored), "miou")
+
+
+@pytest.mark.parametrize(("kind", "ignored"), [("L", 255), ("RGB", 255), ("I;16", 999)])
+def test_masks_as_people_save_them(project, example, kind, ignored):
+    for file in list((project.data / "masks").iterdir()):
+        mask = np.asarray(Image.open(file), np.uint16)
+        picture = Image.fromarray(np.where(mask == 255, ignored, mask)).convert(kind)
+        picture.save(file.with_name(f"{file.stem}_mask.PNG"))
+        file.unlink()
+    keys = {} if ignored == 255 else {"postprocess": {"ignore_label": ignored}}
+    assert project.scores(**keys) == pytest.approx(example.reported)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (Image.new("L", (128, 96), 7), "holds the value 7, and the model has classes 0 to 2"),
+        (Image.new("L", (64, 48)), "is 64 x 48, and its image is 128 x 96"),
+        (Image.new("RGB", (128, 96), "teal"), "holds colours"),
+    ],
+)
+def test_a_bad_mask_is_named(project, mask, message):
+    mask.save(project.data / "masks/003.png")
+    project.refuses(f"masks/003.png {message}")

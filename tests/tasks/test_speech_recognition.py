@@ -1,0 +1,69 @@
+import independent
+import numpy as np
+import pytest
+import soundfile
+from task_projects import assert_ruined, fixtures
+from tiny_tasks import tones
+
+from trtforge.config.data import AudioPreprocess, Range
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.sounds import open_sound
+from trtforge.tasks import task_class
+
+example, project = fixtures("speech")
+
+
+def test_the_score_is_that_of_transformers_and_jiwer(example):
+    assert example.reported == example.independent(independent.speech)
+
+
+def test_frames_in_reverse_fail(example):
+    def backwards(outputs, feed):
+        outputs["logits"] = outputs["logits"][:, ::-1]
+
+    assert_ruined(example.judged(backwards), "wer")
+
+
+@pytest.mark.parametrize(("name", "rate"), [("a.wav", 8000), ("a.flac", 48000), ("a.mp3", 44100)])
+def test_a_file_at_any_rate_and_in_stereo_gives_the_same_sound(tmp_path, name, rate):
+    wave, notes = tones(1, rate=rate), []
+    soundfile.write(tmp_path / name, np.column_stack([1.5 * wave, 0.5 * wave]), rate)
+    ours, true = open_sound(tmp_path / name, 16_000, notes.append), tones(1)
+    assert (len(ours), len(notes)) == (16_000, 2)
+    spectra = [np.abs(np.fft.rfft(each.reshape(10, -1))) for each in (ours, true)]
+    assert spectra[0].argmax(1).tolist() == spectra[1].argmax(1).tolist()
+    assert ours.std() == pytest.approx(true.std(), rel=0.05)
+
+
+def test_a_long_sound_is_transcribed_whole():
+    """Each of this sound's values is the token that its frame should give."""
+    letters, notes = "a|bb|cab|ba|" * 9, []
+    how = Preprocessing(
+        kind="audio",
+        inputs=["x"],
+        sizes=[Range(min=10, opt=50, max=90)],
+        audio=AudioPreprocess(normalize=False),
+        classes=["<blank>", *"|abc"],
+        outputs={"logits": "y"},
+    )
+    wave = np.ravel([[how.classes.index(each)] * 3 + [0] for each in letters]).astype("f")
+    task = task_class("speech-recognition")(how)
+    windows = task.encode(wave, notes.append)
+    outputs = [{"y": np.eye(5)[each.arrays["x"].astype(int)]} for each in windows]
+    answer = task.decode(outputs, [each.about for each in windows])
+    assert answer == {"text": letters.replace("|", " ").strip()}
+    assert (len(windows), "overlapping windows" in notes[0]) == (7, True)
+
+
+def test_case_and_punctuation_do_not_count(project, example):
+    rows = independent.table(project.data / "clips/metadata.csv")
+    lines = [f"{row['text'].title()}.;clips\\{row['file_name']}\r\n" for row in rows]
+    (project.data / "clips/metadata.csv").write_text("".join(["Transcript;File\r\n", *lines]))
+    assert project.scores() == pytest.approx(example.reported)
+
+
+def test_a_broken_or_missing_sound_is_named(project):
+    (project.data / "clips/3.wav").write_text("not a sound")
+    project.refuses("cannot read the sound .*3.wav")
+    (project.data / "clips/3.wav").unlink()
+    project.refuses('metadata.csv, line 5: .* no file named "3.wav"')

@@ -1,0 +1,121 @@
+"""Detectors that come as an ONNX file, and whose outputs must be recognised."""
+
+import independent
+import numpy as np
+import pytest
+import torch
+from graphs import normal
+from PIL import Image
+from task_projects import assert_ruined, fixtures
+from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
+from torchvision.ops import batched_nms, box_convert
+
+from trtforge.config.data import ImagePreprocess, Range
+from trtforge.graph.session import Session
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.source import Source
+from trtforge.tasks.detection import Detection, layouts
+
+example, project = fixtures("yolo")
+
+
+def letterboxed_boxes(file):
+    picture, canvas = Image.open(file), Image.new("RGB", (64, 64), (114,) * 3)
+    corner = tuple((64 - side // 2) // 2 for side in picture.size)
+    canvas.paste(picture.resize([n // 2 for n in picture.size], Image.Resampling.BILINEAR), corner)
+    pixels = np.asarray(canvas, "f").transpose(2, 0, 1)[None] / 255
+    head = torch.tensor(Session(yolo_graph())({"images": pixels})["output0"][0].T)
+    head = head[head[:, 4:].amax(1) >= 0.001]
+    boxes, (scores, classes) = box_convert(head[:, :4], "cxcywh", "xyxy"), head[:, 4:].max(1)
+    placed = (2 * (boxes.numpy() - corner * 2)).clip(0, picture.size * 2)
+    return np.column_stack([placed, scores, classes])[batched_nms(boxes, scores, classes, 0.7)]
+
+
+def test_the_scores_are_those_of_a_letterbox_torchvisions_nms_and_coco(project):
+    rows = list(map(letterboxed_boxes, sorted((project.data / "images").iterdir())))
+    theirs = independent.coco_scores(project.data / "coco.json", rows, CATEGORIES.__getitem__)
+    assert 0.5 < theirs["map"] < 0.99
+    assert project.scores(labels="data/coco.json", classes=CLASSES) == pytest.approx(
+        theirs, abs=1e-3
+    )
+
+
+def test_what_was_guessed_is_said(example):
+    assert "layout: yolov8, box_format: cxcywh, box_units: pixels" in example.notes
+    assert "letterbox" in example.notes
+
+
+def test_swapped_classes_fail(example):
+    def swapped(outputs, feed):
+        outputs["output0"][:, 4:6] = outputs["output0"][:, [5, 4]]
+
+    assert_ruined(example.judged(swapped), "map")
+
+
+@pytest.mark.parametrize(("value", "passes"), [(5000, True), (np.nan, False)])
+def test_a_box_that_no_answer_holds_may_be_wrong_but_must_be_finite(example, value, passes):
+    def spoilt(outputs, feed):
+        cells = outputs["output0"].transpose(0, 2, 1)
+        cells[cells[..., 4:].max(2) < 5e-4, :4] = value
+
+    assert (example.judged(spoilt).problems == []) == passes
+
+
+def test_labels_as_people_save_them(project, example):
+    for number, file in enumerate(sorted((project.data / "labels").glob("0*.txt"))):
+        rows = np.loadtxt(file)
+        if number % 2:  # As polygons.
+            rows = [
+                [n, *np.ravel([[x + a * w, y + b * h] for a in (-0.5, 0.5) for b in (-0.5, 0.5)])]
+                for n, x, y, w, h in rows
+            ]
+        np.savetxt(file, rows, "%g", "\t", "\r\n\r\n", encoding="utf-8-sig")
+    assert project.scores() == pytest.approx(example.reported, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("0 40 40 32 32", "outside 0 to 1"), ("3 .5 .5 .1 .1", "no class 3"), ("0 .5 .5", "no box")],
+)
+def test_a_bad_line_is_named(project, line, message):
+    (project.data / "labels/004.txt").write_text(f"0 .5 .5 .1 .1\n{line}\n")
+    project.refuses(f"004.txt, line 2: .*{message}")
+
+
+def test_a_metric_gets_each_items_id_inputs_label_and_answer(project):
+    (project.folder / "own.py").write_text(
+        "def hits(samples):\n"
+        "    return sum(s['id'].endswith('.png') and s['inputs']['images'].shape[2] == 64\n"
+        "        and s['answer'][0]['label'] in [box['label'] for box in s['label']]\n"
+        "        for s in samples)\n"
+    )
+    project.model(metric="own:hits").until("score", "score")
+    assert project.judged(lambda outputs, feed: None).scores["metric"].reference == 12
+
+
+CORNERS = np.float32([[10, 20, 30, 40], [11, 20, 31, 40], [40, 40, 60, 50], *[[0, 0, 9, 9]] * 17])
+CENTRED = np.hstack([(CORNERS[:, :2] + CORNERS[:, 2:]) / 2, CORNERS[:, 2:] - CORNERS[:, :2]])
+CHANCES = np.abs(normal(20, 3, scale=1e-5))
+CHANCES[[0, 1, 2], [2, 2, 0]] = 0.9, 0.8, 0.6
+KEPT = [0, 2]
+SCORES, LABELS = CHANCES[KEPT].max(1), CHANCES[KEPT].argmax(1)
+OUTPUTS = {
+    "yolov8": {"out": np.hstack([CENTRED, CHANCES]).T},
+    "yolov5": {"out": np.hstack([CENTRED, np.full((20, 1), 0.9), CHANCES / 0.9])},
+    "dense": {"boxes": CORNERS / 64, "scores": CHANCES},
+    "rows": {"out": np.column_stack([CORNERS[KEPT], SCORES, LABELS])},
+    "lists": {"labels": LABELS, "boxes": CORNERS[KEPT], "scores": SCORES},
+}
+
+
+@pytest.mark.parametrize("layout", OUTPUTS)
+def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
+    outputs, picture = {n: a[None] for n, a in OUTPUTS[layout].items()}, Image.new("RGB", (128, 64))
+    how = Preprocessing(kind="image", inputs=["x"], sizes=[Range.only(64)] * 2, classes=CLASSES)
+    how.image, source = ImagePreprocess(resize="stretch"), Source(*[None] * 8)
+    source.run, source.note, source.guess_preprocess = lambda _: outputs, print, dict
+    layouts.inspect(task := Detection(how), source, picture, None)
+    answer = task.plain(task.decode([outputs], [task.encode(picture, print)[0].about]))
+    assert (how.postprocess.layout, [box["label"] for box in answer]) == (layout, ["blue", "red"])
+    found = np.array([[*box["box"], box["score"]] for box in answer])
+    assert found == pytest.approx(np.array([[20, 20, 60, 40, 0.9], [80, 40, 120, 50, 0.6]]))
