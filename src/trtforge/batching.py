@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
+from trtforge.generation.loop import FORCED, TOKENS, Loop
 from trtforge.tensors import Array, Arrays, Shape
 
 T = TypeVar("T")
@@ -108,6 +109,16 @@ class Interface(BaseModel):
     """The source was, in a form that TensorRT does not take, and went back to floats."""
     parts: list[Part] = []
     """In the order in which they run. Empty where one engine is the whole model."""
+    loop: Loop | None = None
+    """Set for a model that generates. Its last part then runs once for each token."""
+
+    @property
+    def served(self) -> "Interface":
+        """Without what a loop takes and gives only for validation."""
+        if not self.loop:
+            return self
+        inputs = {name: port for name, port in self.inputs.items() if name != FORCED}
+        return self.model_copy(update={"inputs": inputs, "outputs": {TOKENS: self.outputs[TOKENS]}})
 
     @property
     def handoffs(self) -> list[str]:

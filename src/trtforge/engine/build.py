@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,13 @@ class Built(BaseModel):
 
 
 def build_safely(
-    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
+    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path, *more: Shapes
 ) -> Built:
-    """Build in a process of its own, within the time limit.
+    """Build in a process of its own, within the time limit. Any `more` are further profiles.
 
     A builder that crashes twice will crash again, so that is a result and not a passing fault.
     """
-    job = ("TensorRT's builder", _build_to_file, file, shapes, settings, tf32, out)
+    job = ("TensorRT's builder", _build_to_file, file, [shapes, *more], settings, tf32, out)
     # A build that uses the GPU starts its own clock, once it has the GPU's lock.
     seconds = None if settings.target.gpu else settings.timeout_s
     for _ in range(2):
@@ -50,7 +50,7 @@ def build_safely(
 
 
 def _build_to_file(
-    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, out: Path
+    file: Path, profiles: Sequence[Shapes], settings: BuildSettings, tf32: bool, out: Path
 ) -> Built:
     if settings.target.gpu is None:
         # A portable engine needs no GPU, so it is the same whichever machine builds it.
@@ -63,7 +63,7 @@ def _build_to_file(
             # Classic TensorRT chooses its kernels by timing them, and remembers those timings.
             held.enter_context(gpu_lock(bus_id(), exclusive=True, seconds=settings.timeout_s))
         start = time.perf_counter()
-        serialized, outputs = _build(file, shapes, settings, tf32, alone=True)
+        serialized, outputs = _build(file, profiles, settings, tf32, alone=True)
         seconds = time.perf_counter() - start
     out.write_bytes(serialized)
     return Built(seconds=seconds, outputs=outputs)
@@ -71,11 +71,11 @@ def _build_to_file(
 
 def build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True) -> Any:
     """The serialized engine. An axis whose min and max are equal is static in it."""
-    return _build(file, shapes, settings, tf32, alone=False)[0]
+    return _build(file, [shapes], settings, tf32, alone=False)[0]
 
 
 def _build(
-    file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool, alone: bool
+    file: Path, profiles: Sequence[Shapes], settings: BuildSettings, tf32: bool, alone: bool
 ) -> tuple[Any, dict[str, Tensor]]:
     """`alone` says that the process is the build's own, and so is the GPU if it uses one."""
     runtime.commit_process(settings.target.runtime, tf32)
@@ -90,14 +90,15 @@ def _build(
 
     G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
     api = tensorrt.api
-    builder, network, parser = parse(file, settings.target, open_dims(shapes))
-    profile = Profile()
-    for name, bounds in shapes.items():
-        profile.add(name, *bounds)
+    builder, network, parser = parse(file, settings.target, open_dims(*profiles))
+    filled = [Profile() for _ in profiles]
+    for profile, shapes in zip(filled, profiles, strict=True):
+        for name, bounds in shapes.items():
+            profile.add(name, *bounds)
     workspace = settings.workspace_mib
     make_config = CreateConfig(
         tf32=tf32,
-        profiles=[profile],
+        profiles=filled,
         builder_optimization_level=settings.optimization_level,
         memory_pool_limits=workspace and {api.MemoryPoolType.WORKSPACE: workspace * 2**20},
     )

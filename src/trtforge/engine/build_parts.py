@@ -12,6 +12,8 @@ from trtforge.engine.manifest import ENGINE, Manifest, Tensor, host_file
 from trtforge.engine.network import refused_nodes
 from trtforge.engine.profiles import open_dims, part_shapes
 from trtforge.engine.settings import Target
+from trtforge.generation.graph import engine_graphs
+from trtforge.generation.loop import SLOTS, TOKENS, Loop
 from trtforge.graph import files
 from trtforge.graph.parts import branches, part_graph
 from trtforge.graph.walk import declared
@@ -24,6 +26,8 @@ def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
     interface, how = manifest.interface, (manifest.settings, manifest.tf32)
     if not interface.parts:
         return build_safely(graph, manifest.shapes, *how, out / ENGINE)
+    if interface.loop:
+        return _build_loop(graph, manifest, interface.loop, out)
     model, seconds = files.load(graph), 0.0
     for number, part in enumerate(interface.parts):
         if part.runs_on == "engine":
@@ -46,6 +50,23 @@ def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
         for name in interface.outputs
     }
     return Built(seconds=seconds, outputs=outputs)
+
+
+def _build_loop(graph: Path, manifest: Manifest, loop: Loop, out: Path) -> Built:
+    """A decoder reads its prompt and its steps in one engine, with a profile for each."""
+    interface, seconds = manifest.interface, 0.0
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = [
+            (files.save(piece, Path(scratch) / str(number)), [v.name for v in piece.graph.input])
+            for number, piece in enumerate(engine_graphs(files.load(graph), interface, loop))
+        ]
+        for number, (file, inputs) in enumerate(saved):
+            shapes = part_shapes(interface, interface.parts[number], *manifest.batch_range)
+            taken = {name: shapes[name] for name in inputs}
+            more = [taken | {SLOTS: ((1,), (1,), (1,))}] if loop.prompt > 1 else []
+            how = manifest.settings, manifest.tf32, out / manifest.engine_file(number)
+            seconds += build_safely(file, taken, *how, *more).seconds
+    return Built(seconds=seconds, outputs={TOKENS: Tensor(dtype="int64", shape=(-1, loop.output))})
 
 
 def parser_refusals(

@@ -32,7 +32,7 @@ class Tensor(BaseModel):
 
 
 class Manifest(Document):
-    SCHEMA: ClassVar[int] = 2
+    SCHEMA: ClassVar[int] = 3
     FILE: ClassVar[str] = "manifest.json"
 
     model: str
@@ -62,8 +62,8 @@ class Manifest(Document):
 
     @property
     def least_schema(self) -> int:
-        """A reader of schema 1 would take `model.engine` for the whole model."""
-        return 1 if self.interface.is_one_engine else 2
+        """A reader of schema 1 would take `model.engine` for the whole model, and 2 has no loop."""
+        return 1 if self.interface.is_one_engine else 3 if self.interface.loop else 2
 
     def engine_file(self, number: int) -> str:
         """The name of a part's engine."""

@@ -36,9 +36,10 @@ def part_shapes(interface: Interface, part: Part, least: int, most: int) -> dict
     return shapes
 
 
-def open_dims(shapes: Shapes) -> dict[str, list[int | None]]:
+def open_dims(*profiles: Shapes) -> dict[str, list[int | None]]:
     """Each size, or None where it varies."""
+    seen = {name: [shape for each in profiles for shape in each[name]] for name in profiles[0]}
     return {
-        name: [a if a == b else None for a, b in zip(low, high, strict=True)]
-        for name, (low, _, high) in shapes.items()
+        name: [sizes[0] if len({*sizes}) == 1 else None for sizes in zip(*shapes, strict=True)]
+        for name, shapes in seen.items()
     }

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,12 @@ from trtforge.batching import Interface
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.profiles import Shapes, part_shapes
 from trtforge.errors import RunError, explained
+from trtforge.generation.generator import Generator, HostSteps
 from trtforge.logs import log
 from trtforge.tensors import Arrays, cast_exactly
+
+if TYPE_CHECKING:
+    from trtforge.engine.plan import Plan
 
 SILENT = 4
 
@@ -28,6 +32,8 @@ class Step:
     inputs: Collection[str]
     run: Callable[[Arrays, int | None], Arrays]
     """Takes a feed, and a byte to fill an engine's outputs with first."""
+    plan: "Plan | None" = None
+    """That of a real engine."""
 
 
 class Program:
@@ -48,7 +54,9 @@ class Program:
         return {name: known[name] for name in self._kept}
 
 
-def open_program(folder: Path, manifest: Manifest, open_engine: Callable[[int], Step]) -> Program:
+def open_program(
+    folder: Path, manifest: Manifest, open_engine: Callable[[int], Step]
+) -> Program | Generator:
     """`open_engine` gives the step for a part's number: a real engine, or its emulation."""
     interface, steps = manifest.interface, []
     libraries = [folder / name for name in manifest.host_libraries]
@@ -62,7 +70,13 @@ def open_program(folder: Path, manifest: Manifest, open_engine: Callable[[int], 
             steps.append(_within(shapes, open_engine(number), functools.cache(on_host)))
         else:
             steps.append(open_engine(number))
-    return Program(interface, steps)
+    if not interface.loop:
+        return Program(interface, steps)
+    if plans := [step.plan for step in steps if step.plan]:
+        from trtforge.generation.on_gpu import DeviceSteps
+
+        return Generator(interface.loop, DeviceSteps(interface.loop, plans))
+    return Generator(interface.loop, HostSteps(interface.loop, steps))
 
 
 def _on_host(graphs: Sequence[Path], libraries: Sequence[Path]) -> Step:

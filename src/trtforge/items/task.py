@@ -97,6 +97,18 @@ class Task:
         """The scores of some groups. Tallies that are arrays come stacked."""
         raise NotImplementedError
 
+    def disagreement(self, tallies: Any) -> float | None:
+        """How far the first score falls, for tallies against the reference's answers."""
+        name, scale = next(iter(self.scales.items()))
+        if (score := self.score(tallies).get(name)) is None:
+            return None
+        return score if scale.lower_is_better else 1 - score
+
+    @property
+    def agreement_by(self) -> str:
+        """What `disagreement` measures."""
+        return next(iter(self.scales))
+
     def written(self, label: Any) -> Any:
         """A label as a user's metric gets it."""
         return label

@@ -10,6 +10,7 @@ from trtforge.graph.multiply_adds import MULTIPLIERS
 from trtforge.graph.walk import (
     SHAPE_READERS,
     activations,
+    consumers,
     downstream,
     is_standard,
     producers,
@@ -27,6 +28,7 @@ GUARDS = {"Add", "Clip", "Max"}
 WIDEST_ANGLE = 8 * math.pi
 ARITHMETIC = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
 INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+ROOTS = {"ReduceMean", "Add", "Sqrt", "Reciprocal"}
 SAMPLERS = {"GridSample", "RoiAlign"}
 MOST_AXES = 4  # A product over so few values turns or projects points.
 
@@ -56,6 +58,20 @@ def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> li
         for node in graph.node
         if node.op_type not in SHAPE_READERS and unsafe.intersection([*node.input, *node.output])
     ]
+
+
+def mean_squares(model: ModelProto) -> list[str]:
+    """The nodes of each RMS normalisation up to its root, as transformers computes them.
+
+    A language model's states have outliers on rare tokens, whose squares no calibration foresees.
+    """
+    readers, kept = consumers(model.graph), []
+    for node in (node for node in model.graph.node if node.op_type == "Pow"):
+        chain = [node]
+        while len(following := readers[chain[-1].output[0]]) == 1 and following[0].op_type in ROOTS:
+            chain += following
+        kept += [each.name for each in chain] if "ReduceMean" in (n.op_type for n in chain) else []
+    return kept
 
 
 def never_lowered(model: ModelProto) -> list[str]:

@@ -16,7 +16,7 @@ from trtforge.errors import TrtforgeError, UnsupportedError, listed, nearest
 from trtforge.graph import edit, files
 from trtforge.graph.multiply_adds import count_multiply_adds
 from trtforge.graph.normalize import tidied
-from trtforge.graph.parts import host_nodes
+from trtforge.graph.parts import host_nodes, part_nodes
 from trtforge.graph.records import PreparedInfo
 from trtforge.graph.widen import EXACT
 from trtforge.precision import hazards, modelopt
@@ -78,6 +78,9 @@ class Lowering:
         self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
         self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
         self.on_host = host_nodes(source, interface)
+        if interface.loop:  # The loop itself does what lies outside its engines.
+            built = {name for part in interface.parts for name in part_nodes(source, part)}
+            self.on_host = {node.name for node in source.graph.node} - built
 
     def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
         """Lower all but the nodes that the settings and the arguments keep."""
@@ -143,7 +146,9 @@ class Lowering:
     @cached_property
     def out_of_range(self) -> list[str]:
         """The nodes that must stay in fp32."""
-        return hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
+        found = hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
+        squares = hazards.mean_squares(self.source) if self.interface.loop else []
+        return list(dict.fromkeys([*found, *squares]))
 
     @cached_property
     def quantized(self) -> tuple[ModelProto, list[str]]:

@@ -9,6 +9,7 @@ from trtforge.benchmark.statistics import NOISE, Layer, Timing
 from trtforge.config.release import Gate
 from trtforge.engine.manifest import ENGINE
 from trtforge.errors import TrtforgeError
+from trtforge.generation.times import LoopTimes
 from trtforge.precisions import PRECISIONS, calibrates
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
@@ -53,6 +54,8 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         places = folders(model, precision, batch)
         validation = Validation.load(places.validation)
         results.results.append(_row(validation, Timing.load(places.timing), batch, places.engine))
+        if (places.timing / LoopTimes.FILE).exists():
+            results.results[-1].loop = LoopTimes.load(places.timing)
         if len(set(validation.manifest.batch_range)) > 1:
             dynamic.setdefault((model, precision), []).append(results.results[-1])
         _summarize(results.models, model, validation, settings.precisions)
@@ -135,6 +138,7 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         parts=[
             PartSummary(**part.model_dump(), ms=ms)
             for part, ms in zip_longest(manifest.interface.parts, timing.parts_ms)
+            if not manifest.interface.loop
         ],
         recipe=manifest.recipe,
         trials=validation.trials,

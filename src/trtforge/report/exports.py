@@ -20,6 +20,7 @@ METRICS = (
     "latency_median_ms",
     "samples_per_second",
 )
+LOOP = {"first_token_ms", "token_ms", "tokens_per_second", "times_real_time"}
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -68,6 +69,7 @@ def _flat(row: Row) -> dict[str, Any]:
         "reason": row.reason and " ".join(row.reason.split()),
         "refused": " ".join(row.refused) or None,
         "gpu": row.gpu,
+        **(row.loop.model_dump(include=LOOP) if row.loop else {}),
         **{name: row.scores[name].value for name in task_scores(row)},
         **{f"reference_{name}": row.scores[name].reference for name in task_scores(row)},
     }

@@ -9,6 +9,7 @@ from trtforge.benchmark.statistics import Conditions, Latency, Layer, Throughput
 from trtforge.config.recipe import Recipe
 from trtforge.config.timing import Benchmark
 from trtforge.engine.settings import Machine
+from trtforge.generation.times import LoopTimes
 from trtforge.search.record import Trial
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy, Score
@@ -54,6 +55,8 @@ class Row(BaseModel):
     emulation: Accuracy | None = None
     parts: list[PartSummary] = []
     """For a split model, whose `latency_ms` is then that of the whole, transfers included."""
+    loop: LoopTimes | None = None
+    """For a model that generates, whose `latency_ms` is then that of the whole loop."""
     recipe: Recipe | None = None
     trials: list[Trial] = []
     layers: list[Layer] = Field(default=[], exclude=True)

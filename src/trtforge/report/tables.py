@@ -14,8 +14,8 @@ from trtforge.validate.wording import percent
 
 HEADINGS = (
     "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
-    "Metric", "GPU ms", "Whole ms", "Engine ms", "End-to-end ms", "Samples/s", "MiB",
-    "Multiply-adds", "Weights",
+    "Metric", "GPU ms", "Whole ms", "Engine ms", "First token ms", "Token ms", "Tokens/s",
+    "Times real time", "End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights",
 )  # fmt: skip
 
 
@@ -126,7 +126,11 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
             accuracy.top1.actual if accuracy.top1 else None, lambda v: percent(v / 100) + change
         ),
         "Metric": figure(accuracy.metric, "{:.4g}".format),
-        "Whole ms" if row.parts else "GPU ms": _median(row.latency_ms),
+        "Whole ms" if row.parts or row.loop else "GPU ms": _median(row.latency_ms),
+        "First token ms": figure(row.loop.first_token_ms if row.loop else None, ms),
+        "Token ms": figure(row.loop.token_ms if row.loop else None, ms),
+        "Tokens/s": figure(row.loop.tokens_per_second if row.loop else None),
+        "Times real time": figure(row.loop.times_real_time if row.loop else None),
         "Engine ms": figure(row.engine_ms, ms),
         "End-to-end ms": _median(row.end_to_end_ms),
         "Samples/s": figure(row.samples_per_second),

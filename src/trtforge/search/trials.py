@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from trtforge.benchmark.gpu import time_in_turns, time_on_gpu
 from trtforge.config.recipe import Recipe, Rewrite
@@ -21,6 +22,8 @@ from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.profiles import shapes_for
 from trtforge.engine.settings import BuildSettings
 from trtforge.errors import GraphError, UnsupportedError
+from trtforge.generation.generator import Generator
+from trtforge.generation.on_gpu import DeviceSteps
 from trtforge.graph import files
 from trtforge.isolation import CrashError, HangError, Isolated
 from trtforge.precision.emulate import emulator
@@ -83,9 +86,9 @@ class Workshop:
             model="trial",
             precision=recipe.precision,
             settings=self.settings.at_level(recipe.optimization_level),
-            interface=interface,
+            interface=interface.served,
             batch_range=self.batch_range,
-            shapes=shapes_for(interface, *self.batch_range),
+            shapes=shapes_for(interface.served, *self.batch_range),
         )
         folder.mkdir()
         with tempfile.TemporaryDirectory() as scratch:
@@ -96,7 +99,7 @@ class Workshop:
                 job = (_record_and_time, folder, validator, Path(scratch))
                 recording, ms = on_gpu(self.settings.target, *job)
                 return validator.judge_recording(recording), ms
-        if interface.parts:
+        if interface.parts and not interface.loop:
             infer: Infer = emulated_program(lowered.model, folder, manifest).run
         else:
             infer = emulator(lowered.model, True, libraries)
@@ -173,6 +176,13 @@ def _open(folder: Path) -> Loaded:
     return open_model(folder, manifest, cache_name=manifest.sha256[ENGINE])
 
 
+def _timed(loaded: Loaded) -> list[Any]:
+    """The engines that ran or, of a loop, its step, where nearly all of its time goes."""
+    if isinstance(loaded.program, Generator) and isinstance(loaded.program.steps, DeviceSteps):
+        return [loaded.program.steps.last_step]
+    return [runner for runner in loaded.runners if runner.is_bound]
+
+
 def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple[Recording, float]:
     """No recipe changes a split model's host parts, so its engines' times are what is compared."""
     with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S + len(validator.samples)):
@@ -180,7 +190,7 @@ def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple
         recording = validator.record_engine(loaded.run, scratch)
         loaded.run(validator.first_feed())
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
-        traces = [time_on_gpu([runner], SHORT) for runner in loaded.runners if runner.is_bound]
+        traces = [time_on_gpu([runner], SHORT) for runner in _timed(loaded)]
     loaded.keep_kernels()
     return recording, sum(statistics.median(trace.gpu_ms) for trace in traces)
 
@@ -190,7 +200,7 @@ def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
         models = list(map(_open, folders))
         for loaded in models:
             loaded.run(feed)
-    groups = [[runner for runner in loaded.runners if runner.is_bound] for loaded in models]
+    groups = list(map(_timed, models))
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
         times = iter(time_in_turns([runner for group in groups for runner in group]))
     return [list(map(sum, zip(*(next(times) for _ in group), strict=True))) for group in groups]

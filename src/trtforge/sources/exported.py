@@ -7,6 +7,7 @@ from onnx import ModelProto
 
 from trtforge.batching import Noise
 from trtforge.config.data import AudioPreprocess, ImagePreprocess, Range
+from trtforge.generation.loop import Loop
 from trtforge.items.preprocessing import Edges, Kind
 from trtforge.stored import Document
 
@@ -32,6 +33,7 @@ class ExportInfo(Document):
     size_limits: dict[str, int] = {}
     noise: dict[str, Noise] = {}
     """The inputs that stand for random operators."""
+    loop: Loop | None = None
     framework_error: float | None = None
     """The largest relative error between the graph and its framework."""
     notes: list[str] = []

@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 
 from trtforge import tasks
 from trtforge.errors import TrtforgeError, explained, listed
-from trtforge.sources import hf_audio, hf_images, hf_texts
+from trtforge.sources import hf_audio, hf_generation, hf_images, hf_texts
 from trtforge.sources.exported import Exported, ExportInfo
 from trtforge.sources.kinds import hub_file
 from trtforge.sources.settings import ExportSettings
@@ -20,6 +20,7 @@ from trtforge.sources.settings import ExportSettings
 OWN_CODE = "Wrap it in a function of your own, and set `source: module:function`."
 # Weights that only training uses, which a checkpoint may well lack.
 FOR_TRAINING = ("masked_spec_embed",)
+GENERATES = re.compile("LMHead|ForCausalLM|ForConditionalGeneration")
 
 
 class Wrapper(torch.nn.Module):
@@ -47,6 +48,14 @@ def export_hf(settings: ExportSettings) -> Exported:
         task, outputs = _head(name, config)
         model = _load(name, config, task, where)
     info, takes = ExportInfo(task=task), model.main_input_name
+
+    def load(loader: str) -> Any:
+        way_out = "Save its processor or tokenizer in the same folder, with save_pretrained."
+        with explained(f"transformers cannot load the processor of {name}.", way_out):
+            return getattr(transformers, loader).from_pretrained(name, **where)
+
+    if task == "generation":
+        return hf_generation.export(model, load, settings, info)
     module = Wrapper(model, lambda result, _: tasks.task_class(task).exported(result, outputs))
     if task == "embedding":
         pooling = ("pooler", False) if takes == "pixel_values" else _pooling(name, commit, info)
@@ -59,12 +68,6 @@ def export_hf(settings: ExportSettings) -> Exported:
         info.classes = [
             list(dict.fromkeys([*([] if is_whole else n.split(", ")), n])) for n in labels
         ]
-
-    def load(loader: str) -> Any:
-        way_out = "Save its processor or tokenizer in the same folder, with save_pretrained."
-        with explained(f"transformers cannot load the processor of {name}.", way_out):
-            return getattr(transformers, loader).from_pretrained(name, **where)
-
     kind = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
     return kind.export(module, load, outputs, settings, info)
 
@@ -72,6 +75,9 @@ def export_hf(settings: ExportSettings) -> Exported:
 def _head(name: str, config: Any) -> tuple[str, Sequence[str]]:
     """The task, and the outputs to export."""
     architecture = (config.architectures or ["Model"])[0]
+    known = getattr(transformers, architecture, None)
+    if known.can_generate() if known else GENERATES.search(architecture):
+        return "generation", ()
     heads = {
         end: (task, outputs)
         for task in tasks.MODULES
@@ -82,7 +88,8 @@ def _head(name: str, config: Any) -> tuple[str, Sequence[str]]:
         ends[-1] == "Model" and (config.is_encoder_decoder or "LMHead" in architecture)
     ):
         raise TrtforgeError(
-            f"{name} is a {architecture}, and `hf:` takes the heads {listed(sorted(heads), 40)}.",
+            f"{name} is a {architecture}, and `hf:` takes models that generate, and the heads "
+            f"{listed(sorted(heads), 40)}.",
             OWN_CODE,
         )
     return heads[ends[-1]]
@@ -91,7 +98,8 @@ def _head(name: str, config: Any) -> tuple[str, Sequence[str]]:
 def _load(name: str, config: Any, task: str, where: dict[str, Any]) -> Any:
     loader = "AutoModel" if task == "embedding" else config.architectures[0]
     if not hasattr(transformers, loader):  # A subclass of the user's, or a name of long ago.
-        loader = "AutoModelFor" + loader.rpartition("For")[2]
+        writer = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+        loader = "AutoModelFor" + (writer if task == "generation" else loader.rpartition("For")[2])
     model, loading = getattr(transformers, loader).from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, **where
     )

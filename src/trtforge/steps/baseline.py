@@ -8,6 +8,8 @@ from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.statistics import Timing, summarize
 from trtforge.config.timing import Benchmark
 from trtforge.errors import GraphError
+from trtforge.generation.graph import host_generator
+from trtforge.generation.timing import time_loop
 from trtforge.graph import files
 from trtforge.graph.records import GraphSettings, PreparedInfo
 from trtforge.graph.session import Session
@@ -38,8 +40,14 @@ def run(
         feed = join(interface.inputs, SampleSet(samples).first(batch), batch)
         try:
             graph = widened(files.load(prepared / files.MODEL))
-            session = Session(graph, settings.onnxruntime_ops, optimize=True)
-            timing.end_to_end_ms = summarize(time_calls(lambda: session(feed), settings.method))
+            libraries, method = settings.onnxruntime_ops, settings.method
+            if interface.loop:
+                generator = host_generator(graph, interface.loop, libraries, optimize=True)
+                runs = time_loop(generator, feed, method)[0]
+            else:
+                session = Session(graph, libraries, optimize=True)
+                runs = time_calls(lambda: session(feed), method)
+            timing.end_to_end_ms = summarize(runs)
             timing.samples_per_second = 1000 * batch / timing.end_to_end_ms.mean
         except GraphError as error:
             timing.reason = str(error)

@@ -48,7 +48,7 @@ def run(
         )
     lowered = graph_folder(searched, lowered)
     info = LoweredInfo.load(lowered)
-    interface, recipe = info.interface, info.search.recipe if info.search else None
+    interface, recipe = info.interface.served, info.search.recipe if info.search else None
     settings = stage.engine.at_level(recipe.optimization_level if recipe else None)
     least, most = interface.batch_range(settings.batch_range, batch)
     manifest = Manifest(

@@ -15,6 +15,7 @@ from trtforge.graph.records import CheckInfo
 from trtforge.graph.split import known_refusals
 from trtforge.graph.walk import declared_inputs
 from trtforge.isolation import isolated
+from trtforge.sources.exported import ExportInfo
 
 
 class CheckSettings(Settings):
@@ -29,6 +30,8 @@ def run(settings: CheckSettings, *, export: Path, out: Path) -> None:
         heading = f"{len(found)} things must change." if found[1:] else ""
         raise TrtforgeError(heading, *(f"  {line}" if heading else line for line in found))
     ports, info = declared_inputs(model), CheckInfo(shape_inputs=[])
+    if ExportInfo.load(export).loop:  # Only its parts are built, once their shapes are known.
+        return info.save(out)
     info.refused = bool(known_refusals(model))
     # Where an input's rank is not declared, only the data can tell it, and the build checks.
     if not info.refused and all(port.dims is not None for port in ports.values()):

@@ -5,10 +5,14 @@ import tempfile
 from pathlib import Path
 
 from trtforge.batching import Input
+from trtforge.config.data import Range
 from trtforge.datasets.labels import read_classes
 from trtforge.datasets.make import make_dataset
 from trtforge.datasets.reader import Context
 from trtforge.datasets.settings import DatasetSettings
+from trtforge.generation.answering import add_answers
+from trtforge.generation.graph import host_generator
+from trtforge.generation.loop import FORCED
 from trtforge.graph import edit, files
 from trtforge.graph.normalize import normalized
 from trtforge.graph.session import Session
@@ -22,6 +26,11 @@ def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
     """Write the sample sets, and what is known of them."""
     info = ExportInfo.load(export)
     ports = declared_inputs(files.load(export / files.MODEL, weights=False))
+    if info.loop:
+        del ports[FORCED]
+        longest = {key: Range.only(span.max) for key, span in settings.shapes.items()}
+        info.default_ranges |= longest
+        settings = settings.model_copy(update={"shapes": {}})
     noise = {}
     for name, kind in info.noise.items():
         shape = (1, int((ports[name].dims or ())[-1] or 0))
@@ -48,6 +57,9 @@ def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
             scratch=Path(scratch),
         )
         made = make_dataset(context, out)
+    if info.loop:
+        model = normalized(files.load(export / files.MODEL))[0]
+        add_answers(host_generator(model, info.loop, settings.onnxruntime_ops), made, out)
     made.save(out)
     counts = (
         f"{made.evaluation_samples} samples to evaluate, {made.calibration_samples} to calibrate."

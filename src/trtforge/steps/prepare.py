@@ -9,13 +9,16 @@ from trtforge.batching import Interface
 from trtforge.datasets.description import CalibrationInfo
 from trtforge.engine.build_parts import parser_refusals
 from trtforge.engine.settings import Target
+from trtforge.generation.graph import interface_of
 from trtforge.graph import files
-from trtforge.graph.prepare import PROOF_SAMPLES, native_batch, prepare
+from trtforge.graph.normalize import normalized
+from trtforge.graph.prepare import PROOF_SAMPLES, Prepared, native_batch, prepare
 from trtforge.graph.ragged import trace_flow
 from trtforge.graph.records import CheckInfo, GraphSettings, PreparedInfo
 from trtforge.graph.split import MOST_OBSERVED, Splitter
 from trtforge.logs import log
 from trtforge.samples import SampleSet
+from trtforge.sources.exported import ExportInfo
 
 
 class PrepareSettings(GraphSettings):
@@ -40,7 +43,12 @@ def run(
         refusals = functools.partial(parser_refusals, settings.target)
         return splitter.split(refusals, settings.max_host_share)
 
-    prepared = prepare(source, inputs, samples, checked.shape_inputs, libraries, split)
+    if loop := ExportInfo.load(export).loop:
+        # The reference stage runs the source, so validation shows any change in this graph.
+        model, notes = normalized(source)
+        prepared = Prepared(model, interface_of(loop, inputs), notes)
+    else:
+        prepared = prepare(source, inputs, samples, checked.shape_inputs, libraries, split)
     files.save(prepared.model, out)
     PreparedInfo(interface=prepared.interface, notes=prepared.notes).save(out)
     for note in prepared.notes:

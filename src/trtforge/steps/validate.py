@@ -52,7 +52,7 @@ def run(
     lowered = graph_folder(searched, engine / CHOSEN, lowered)
     manifest, graph = Manifest.load(engine), LoweredInfo.load(lowered)
     validator = open_validator(settings, batch, dataset, prepared, reference)
-    validator.interface = manifest.interface
+    validator.interface = graph.interface
     result = Validation(
         status="unsupported",
         reason=manifest.unsupported,

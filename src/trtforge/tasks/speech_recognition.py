@@ -6,15 +6,19 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError, listed
+from trtforge.items.generated import Generated
 from trtforge.items.item import Item, Note, Window
-from trtforge.items.sounds import SUFFIXES, Sounds
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.sounds import SUFFIXES, Sounds, open_sound
 from trtforge.items.source import Source
+from trtforge.items.spectra import MEL_FILTERS, Spectrum, stretches
 from trtforge.items.task import Answer, Scale, Task, Used
 from trtforge.tensors import Array, Arrays, is_float
 
@@ -33,6 +37,10 @@ class SpeechRecognition(Task):
     lengths = Range(min=4_000, opt=160_000, max=480_000)
     keys = ("labels",)
     scales = {"wer": Scale(0.01, lower_is_better=True)}
+
+    def __new__(cls, how: Preprocessing, *_: Path) -> "SpeechRecognition":
+        """This class decodes CTC. A model with a loop gets the other."""
+        return object.__new__(LoopedSpeech if "end_tokens" in how.found else cls)
 
     @cached_property
     def sounds(self) -> Sounds:
@@ -66,7 +74,7 @@ class SpeechRecognition(Task):
                 source.note(f"Skipped {len(names) - len(texts)} sounds that {table} leaves out.")
             if silent := [name for name, text in texts.items() if not text]:
                 source.note(f"These sounds have an empty transcript: {listed(silent)}.")
-        self._inspect(source.run(source.data / next(iter(texts or names))))
+        self._inspect(source, source.data / next(iter(texts or names)))
         for name in (name for name in names if name in texts or not texts):
             yield Item(source.data / name, name, label=texts.get(name), id=name)
 
@@ -99,7 +107,8 @@ class SpeechRecognition(Task):
         """The transcript."""
         return answers[0]["text"]
 
-    def _inspect(self, outputs: Arrays) -> None:
+    def _inspect(self, source: Source, sound: Path) -> None:
+        outputs = source.run(sound)
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3, ["prob"])
         if not self.how.classes or logits.shape[2] - len(self.how.classes) not in (0, 1):
             raise TrtforgeError(
@@ -123,6 +132,43 @@ class SpeechRecognition(Task):
             spaces.get(name, "" if at == blank or MARK.fullmatch(name) else name.replace("▁", " "))
             for at, name in enumerate([*self.how.classes, ""])
         ]
+
+
+class LoopedSpeech(Generated, SpeechRecognition):
+    """A model that hears a stretch of sound, and then writes its words token by token."""
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """Each window says how many seconds it holds."""
+        rate, length = self.sounds.audio.sample_rate, self.how.found["window"]
+        pieces = list(stretches(open_sound(item, rate, note), length))
+        if pieces[1:]:
+            note(f"The sound is over {length / rate:g} s long, and was parted at pauses, in {{}}.")
+        return [Window(self._arrays(piece, length, note), len(piece) / rate) for piece in pieces]
+
+    def join(self, texts: Sequence[str]) -> str:
+        """With single spaces."""
+        return " ".join(" ".join(texts).split())
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """The steps, and then the words."""
+        truth = label if isinstance(label, str) else label.text
+        return np.array([*self.steps(answer, label), *super().tally(self.plain(answer), truth)])
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Of the words alone."""
+        return super().score(tallies[:, -2:])
+
+    def _inspect(self, source: Source, sound: Path) -> None:
+        self.name_outputs()
+
+    def _arrays(self, wave: Array, length: int, note: Note) -> Arrays:
+        if "hop" not in self.how.found:
+            return self.sounds.windows(wave, note)[0].arrays
+        return {self.how.inputs[0]: self._spectrum(wave, length)[None]}
+
+    @cached_property
+    def _spectrum(self) -> Spectrum:
+        return Spectrum(np.load(self.folder / MEL_FILTERS), self.how.found["hop"])
 
 
 def _bare(text: str) -> str:

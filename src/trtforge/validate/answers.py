@@ -89,10 +89,8 @@ def _stacked(tallies: Sequence[Any]) -> Any:
 
 
 def _disagreement(task: Task, tallies: Sequence[Any]) -> float | None:
-    name, scale = next(iter(task.scales.items()))
-    if (score := task.score(_stacked(tallies)).get(name)) is None:
-        return None
-    return round(min(1.0, float(score if scale.lower_is_better else 1 - score)), 9)
+    lost = task.disagreement(_stacked(tallies))
+    return None if lost is None else round(min(1.0, float(lost)), 9)
 
 
 def _paired(task: Task, ours: Any, theirs: Any) -> dict[str, Score]:

@@ -9,6 +9,7 @@ from onnx import ModelProto
 from trtforge import cache
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.program import Program, Step, open_program
+from trtforge.generation.generator import Generator
 from trtforge.graph import files
 from trtforge.graph.parts import part_graph
 from trtforge.graph.walk import declared
@@ -24,7 +25,7 @@ from trtforge.validate.validator import Validator
 SHARED_BATCH = 4
 
 
-def emulated_program(lowered: ModelProto, folder: Path, manifest: Manifest) -> Program:
+def emulated_program(lowered: ModelProto, folder: Path, manifest: Manifest) -> Program | Generator:
     """The host's parts as they ship, around an emulation of each engine."""
     libraries = [str(folder / name) for name in manifest.host_libraries]
 
@@ -55,6 +56,7 @@ def emulate(
     interface = validator.interface
     if interface.parts:
         program = emulated_program(files.load(lowered / files.MODEL), engine, manifest)
+        validator = dataclasses.replace(validator, pads=not interface.loop)
         return validator.judge(lambda feed: program.run(interface.typed(feed)))
     session = functools.cache(
         lambda: emulator(files.load(lowered / files.MODEL), manifest.tf32, settings.onnxruntime_ops)

@@ -31,6 +31,7 @@ class Reference:
         libraries: Sequence[str] = (),
     ) -> None:
         self.inputs, self.batch = inputs, native_batch(source, inputs) or 1
+        self._in_a_loop = bool(interface.loop)
         types = {value.name: declared(value).dtype for value in source.graph.output}
         self.rounding = {
             name: float(ml_dtypes.finfo(dtype).eps)
@@ -54,9 +55,7 @@ class Reference:
             if is_own or self.batch == 1
             else outputs_at(model, inputs, samples, self.batch, libraries)
         )
-        self._between = {name for part in interface.parts for name in part.outputs} - {
-            *interface.outputs
-        }
+        self._between = {*types} - {*interface.outputs} if interface.parts else set()
 
     def run(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Each sample's outputs."""
@@ -69,7 +68,7 @@ class Reference:
         return infer_each(infer, samples, self.inputs, self.outputs, self.batch)
 
     def _open(self, model: ModelProto, libraries: Sequence[str], feed: Arrays) -> ModelProto:
-        self.origins = find_origins(model)
+        self.origins = {} if self._in_a_loop else find_origins(model)
         if behind := [name for origin in self.origins.values() for name in origin.tensors]:
             model = edit.copy(model)
             edit.add_outputs(model, behind)

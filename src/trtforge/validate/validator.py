@@ -1,5 +1,6 @@
 """Put one way of running a model, an engine or an emulation, through every check."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -102,7 +103,8 @@ class Validator:
         """Run every sample, and the checks that need no reference."""
         for name in self.info.dataset.sets:
             self._write(name, infer, folder / name)
-        first = self.samples.first(self.batch + 1)
+        first, loop = self.samples.first(self.batch + 1), self.interface.loop
+        repeats = math.ceil(repeats / loop.output) if loop else repeats
         infer = self._only_outputs(infer)
         found = check_consistency(infer, first, self.interface, self.batch, self.tolerance, repeats)
         return Recording(folder, found)
@@ -136,7 +138,8 @@ class Validator:
         return lambda feed: run(self.interface.typed(feed), next(poisons))
 
     def _only_outputs(self, infer: Infer) -> Infer:
-        between = {n for p in self.interface.parts for n in p.outputs} - {*self.interface.outputs}
+        between = {n for p in self.interface.parts for n in (*p.outputs, *p.crossings)}
+        between -= {*self.interface.outputs}
         return lambda feed: {name: a for name, a in infer(feed).items() if name not in between}
 
     def _batches(self, name: str) -> Iterator[Sample]:

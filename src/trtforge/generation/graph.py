@@ -1,0 +1,173 @@
+"""The one graph of a model that generates: how it is put together, and cut into engines."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from trtforge.batching import Crossing, Input, Interface, Output, Part
+from trtforge.engine.program import Step
+from trtforge.errors import UnsupportedError, listed
+from trtforge.generation import loop as names
+from trtforge.generation.generator import Generator, HostSteps
+from trtforge.generation.loop import Loop, following
+from trtforge.graph import edit
+from trtforge.graph.parts import part_graph
+from trtforge.graph.session import Session
+from trtforge.graph.walk import attribute, consumers, producers
+from trtforge.graph.widen import HALVES
+from trtforge.tensors import Shape
+
+OUTPUTS = (names.TOKENS, names.LOGITS, names.CHOICES)
+
+
+def joined(pieces: Mapping[str, ModelProto]) -> ModelProto:
+    """Graphs that read each other's outputs by name, as one. What passes stays an output."""
+    whole = ModelProto(ir_version=max(piece.ir_version for piece in pieces.values()))
+    graph, opsets = whole.graph, dict[str, int]()
+    graph.name = "generation"
+    for prefix, piece in pieces.items():
+        _multiply_outer_products(piece)
+        ports = {value.name for value in (*piece.graph.input, *piece.graph.output)}
+        inner = [*producers(piece.graph), *(tensor.name for tensor in piece.graph.initializer)]
+        edit.rename(piece.graph, {name: prefix + name for name in inner if name not in ports})
+        for node in piece.graph.node:
+            node.name = prefix + node.name
+        known = {value.name for value in (*graph.input, *graph.output)}
+        graph.input.extend(value for value in piece.graph.input if value.name not in known)
+        graph.output.extend(piece.graph.output)
+        graph.node.extend(piece.graph.node)
+        while piece.graph.initializer:
+            graph.initializer.add().CopyFrom(piece.graph.initializer.pop())
+        whole.functions.extend(piece.functions)
+        opsets |= {each.domain: each.version for each in piece.opset_import}
+    whole.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
+    edit.forget_shapes(whole)
+    return whole
+
+
+def _multiply_outer_products(model: ModelProto) -> None:
+    """Rotary positions come from a product over one value, which TF32 would round."""
+    known = {value.name: value for value in model.graph.value_info}
+    for node in (node for node in model.graph.node if node.op_type == "MatMul"):
+        if node.input[1] in known:
+            dims = known[node.input[1]].type.tensor_type.shape.dim
+            node.op_type = "Mul" if len(dims) > 1 and dims[-2].dim_value == 1 else "MatMul"
+
+
+def opening(loop: Loop, given: str, opset: int) -> ModelProto:
+    """The state in which one step reads the prompt and all but the last of the forced tokens."""
+    nodes, length = list[NodeProto](), loop.prompt + loop.output
+    constants: dict[str, np.ndarray] = {}
+
+    def add(operator: str, *inputs: object, into: str = "", **attributes: Any) -> str:
+        read = []
+        for each in inputs:
+            if not isinstance(each, str):
+                constants[f"constant_{len(constants)}"] = np.asarray(each)
+            read.append(each if isinstance(each, str) else next(reversed(constants)))
+        into = into or f"{operator}_{len(nodes)}"
+        nodes.append(helper.make_node(operator, read, [into], into, **attributes))
+        return into
+
+    rows = add("Shape", given, end=1)
+
+    def filled(value: object, *shape: int, into: str = "") -> str:
+        return add(
+            "Expand", value, add("Concat", rows, shape, axis=0) if shape else rows, into=into
+        )
+
+    if loop.start_token is None:
+        prompt = names.IDS
+        add("Sub", loop.prompt, add("ReduceSum", names.MASK, [1], keepdims=0), into=names.PADS)
+    else:
+        prompt = filled(loop.start_token, 1)
+        filled(0, into=names.PADS)
+    rest = filled(names.NO_TOKEN, loop.places + 2 - length)
+    history = add("Concat", prompt, names.FORCED, rest, axis=1)
+    add("Slice", history, [0], [loop.places + 1], [1], into=names.HISTORY)
+    # No size here is a constant, since a rewrite that knew it would build it into the step.
+    first = add("ReduceMin", names.PADS, keepdims=0)
+    add("Range", first, length - 1, 1, into=names.SLOTS)
+    add("Range", add("Add", add("Mul", first, 0), loop.output - 1), -1, -1, into=names.BACK)
+    for name, shape in loop.caches.items():
+        filled(np.float32(0), *shape[1:], into=name)
+    ranks = {names.SLOTS: 1, names.HISTORY: 2, names.PADS: 1, names.BACK: 1}
+    outputs = [
+        helper.make_tensor_value_info(n, TensorProto.INT64, [None] * r) for n, r in ranks.items()
+    ]
+    outputs += [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * len(shape))
+        for name, shape in loop.caches.items()
+    ]
+    weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = helper.make_graph(nodes, "opening", [], outputs, weights)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def interface_of(loop: Loop, inputs: Mapping[str, Input]) -> Interface:
+    """With the encoder, if there is one, and the step as its parts."""
+    outputs = dict.fromkeys(OUTPUTS, Output(batch_axis=0))
+    return Interface(inputs=dict(inputs), outputs=outputs, parts=parts_of(loop, inputs), loop=loop)
+
+
+def parts_of(loop: Loop, inputs: Iterable[str]) -> list[Part]:
+    """A step reads the encoder's mask, beside what the encoder makes."""
+
+    def crossing(shape: Shape) -> Crossing:
+        fixed, each = (0, *shape[1:]), (1, *[0] * len(shape[1:]))
+        return Crossing(fixed=(fixed,) * 3, per_sample=(each,) * 3)
+
+    shapes = {names.HISTORY: (1, loop.places + 1), names.PADS: (1,), **loop.caches, **loop.encoded}
+    crossings = {name: crossing(shape) for name, shape in shapes.items()}
+    for name, size in ((names.SLOTS, loop.prompt), (names.BACK, 1)):
+        crossings[name] = Crossing(fixed=((size,),) * 3, per_sample=((0,),) * 3)
+    given = [name for name in inputs if name != names.FORCED and loop.encoded]
+    step = Part(
+        runs_on="engine",
+        inputs=[*given, *crossings],
+        outputs=[*map(following, loop.state), names.STEP_LOGITS, names.SCORES, names.CHOICE],
+        multiply_adds=0,
+        crossings=crossings,
+    )
+    encoder = Part(runs_on="engine", inputs=given, outputs=[*loop.encoded], multiply_adds=0)
+    return [encoder, step] if loop.encoded else [step]
+
+
+def host_generator(
+    model: ModelProto, loop: Loop, libraries: Sequence[str] = (), optimize: bool = False
+) -> Generator:
+    """The loop over an fp32 graph's parts, in ONNX Runtime."""
+
+    def opened(part: Part) -> Step:
+        session = Session(piece := part_graph(model, part), libraries, optimize)
+        return Step([value.name for value in piece.graph.input], lambda feed, _: session(feed))
+
+    parts = parts_of(loop, (value.name for value in model.graph.input))
+    return Generator(loop, HostSteps(loop, list(map(opened, parts))))
+
+
+def engine_graphs(model: ModelProto, interface: Interface, loop: Loop) -> list[ModelProto]:
+    """Each part of a lowered graph, with the caches in the type that it computes them in."""
+    pieces = [part_graph(model, part) for part in interface.parts]
+    for piece, part in zip(pieces, interface.parts, strict=True):
+        if beyond := {value.name for value in piece.graph.input} - {*part.inputs}:
+            raise UnsupportedError(f"A rewrite made the loop's step read {listed(sorted(beyond))}.")
+    step = pieces[-1].graph
+    readers, retyped = consumers(step), dict[str, int]()
+    made_by = {name: node for piece in pieces for name, node in producers(piece.graph).items()}
+    types = {name: kind for piece in pieces for name, kind in edit.element_types(piece).items()}
+    sources = {name: following(name) for name in loop.caches} | {n: n for n in loop.encoded}
+    for name, source in sources.items():
+        writer = made_by[source]
+        half = types.get(writer.input[0], 0) if writer.op_type == "Cast" else 0
+        casts = [n for n in readers[name] if n.op_type != "Shape"]
+        is_narrow = all(n.op_type == "Cast" and attribute(n, "to") == half for n in casts)
+        is_narrow &= all(n.op_type in ("Cast", "Shape") for n in readers[source])
+        if half in HALVES and is_narrow:
+            retyped |= {name: half, source: half}
+            next(each for each in writer.attribute if each.name == "to").i = half
+    for value in (value for piece in pieces for value in (*piece.graph.input, *piece.graph.output)):
+        value.type.tensor_type.elem_type = retyped.get(value.name, value.type.tensor_type.elem_type)
+    return pieces

@@ -1,0 +1,115 @@
+"""What the tasks whose answers come from a loop have in common."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trtforge.generation.loop import CHOICES, LOGITS, TOKENS, answer_length
+from trtforge.items.item import Window
+from trtforge.items.task import Answer, Task, Used
+from trtforge.items.texts import Texts
+from trtforge.tensors import Array, Arrays
+
+BANDS = 4
+
+
+@dataclass
+class Written:
+    """An answer. Each list has an entry for each of the item's windows."""
+
+    text: str
+    tokens: list[Array]
+    choices: list[Array]
+    """In validation: what each step chose, after the reference's tokens."""
+    chances: list[Array]
+    """In validation: the logs of those tokens' chances."""
+
+
+class Generated(Task):
+    """A subclass gives `encode`, `read`, and the scores of a text against its label."""
+
+    @cached_property
+    def texts(self) -> Texts:
+        """The tokenizer."""
+        return Texts(self.how, self.folder)
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """Without the tokenizer's own marks."""
+        has_file = (self.folder / "tokenizer.json").exists()
+        tokenizer = self.texts.tokenizer if has_file else self.texts._from_transformers
+        return tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+    def join(self, texts: Sequence[str]) -> str:
+        """An item's text, from those of its windows."""
+        return "".join(texts)
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """Up to the token that ends it."""
+        rows = (found[TOKENS][0] for found in outputs)
+        tokens = [row[: answer_length(row, self.how.found["end_tokens"])] for row in rows]
+        fed = [found for found in outputs if LOGITS in found]
+        return Written(
+            self.join([self.text_of(row[row >= 0].tolist()) for row in tokens]),
+            tokens,
+            [found[CHOICES][0] for found in fed],
+            [found[LOGITS][0, :, 0].copy() for found in fed],
+        )
+
+    def plain(self, answer: Answer) -> Any:
+        """Its text."""
+        return {"text": answer.text}
+
+    def name_outputs(self) -> None:
+        """For `read` to call."""
+        self.how.outputs |= {name: name for name in (TOKENS, LOGITS, CHOICES)}
+
+    def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """Every step's logits, in bands, so that good steps cannot hide a few bad ones."""
+        count = expected[LOGITS].shape[1]
+        edges = sorted({0, 1, *(count * n // BANDS for n in range(BANDS)), count - 1, count})
+        return {
+            f"{LOGITS}#{f'steps {a + 1} to {b}' if b - a > 1 else f'step {b}'}": (
+                actual[LOGITS][:, a:b],
+                expected[LOGITS][:, a:b],
+            )
+            for a, b in pairwise(edges)
+        }
+
+    def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
+        """Whole, with their tokens."""
+        return answers()
+
+    def steps(self, answer: Written, label: Any) -> list[float]:
+        """Against a reference's answer: the steps that chose alike, all steps, and their surprise.
+
+        One changed token changes all that follow, so each step counts as if it had come after the
+        reference's tokens. A free run must have chosen as those steps did, up to the first change.
+        """
+        if not isinstance(label, Written):
+            return [0, 0, 0]
+        same = count = surprise = 0.0
+        windows = zip(label.tokens, answer.tokens, answer.choices, answer.chances, strict=True)
+        for wanted, free, choices, chances in windows:
+            alike = choices[: len(wanted)] == wanted
+            shared = len(wanted) if alike.all() else int(alike.argmin()) + 1
+            same += alike.sum() * np.array_equal(free[:shared], choices[:shared])
+            count, surprise = count + len(wanted), surprise - float(chances[: len(wanted)].sum())
+        return [same, count, surprise]
+
+    def disagreement(self, tallies: Any) -> float | None:
+        """The share of steps that chose another token. A tally starts with what `steps` gives."""
+        same, count = tallies.sum(0)[:2]
+        return 1 - same / count
+
+    @property
+    def agreement_by(self) -> str:
+        """Not by a score."""
+        return "their tokens"
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
+        """The text."""
+        return answers[0].text

@@ -1,0 +1,87 @@
+"""Text from text, token by token. It is judged by chrF against targets, or else by perplexity."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trtforge.errors import TrtforgeError
+from trtforge.generation.loop import IDS, MASK
+from trtforge.items.generated import Generated
+from trtforge.items.item import Item, Note, Window
+from trtforge.items.source import Source
+from trtforge.items.task import Answer, Scale
+from trtforge.items.texts import text_pair
+
+COLUMNS = {
+    "text": ("text", "prompt", "source", "input"),
+    "target": ("target", "reference", "translation", "summary", "completion", "output", "label"),
+    "id": ("id",),
+}
+MOST_SURPRISE = 700  # Past this, perplexity is no float.
+
+
+class Generation(Generated):
+    takes = "text"
+    scales = {"chrf": Scale(0.01), "perplexity": Scale(None, True, is_fraction=False)}
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """A prompt. No part of it may be dropped, so one that is too long is refused."""
+        text, second = text_pair(item, COLUMNS["text"], ["text_pair"])
+        most = self.how.sizes[0].max
+        ids = self.texts.cut(text, None, most + 1, lambda _: None).ids
+        if second or not text or not ids:
+            raise TrtforgeError("a prompt is one text, and is not empty.")
+        if len(ids) > most:
+            raise TrtforgeError(
+                f"the prompt has more than the {most} tokens that the model was built for.",
+                "Shorten it, or raise `shapes: {prompt: ...}` in params.yaml.",
+            )
+        own = slice(len(ids)) if self.how.found["has_encoder"] else slice(most - len(ids), None)
+        arrays = {name: np.zeros((1, most), np.int64) for name in (IDS, MASK)}
+        arrays[IDS][0, own], arrays[MASK][0, own] = ids, 1
+        return [Window(arrays)]
+
+    def read(self, source: Source) -> Iterator[Item]:
+        """A table with a row for each prompt, or a text file with a line for each."""
+        from trtforge.datasets.tables import SUFFIXES, read_rows
+        from trtforge.datasets.text import text_rows
+
+        if "end_tokens" not in self.how.found:
+            raise TrtforgeError(
+                "the task is generation, and the model has no loop.",
+                "Give the model as `source: hf:...`. For a single step, set `task: other`.",
+            )
+        self.name_outputs()
+        file = source.file(".txt", *SUFFIXES)
+        is_plain = file.suffix.lower() == ".txt"
+        for line, row in text_rows(file) if is_plain else read_rows(file, COLUMNS, source.unused):
+            label = (row.get("target") or None) if source.labelled else None
+            place = f"line {line} of {file}"
+            yield Item(row["text"], row["text"][:200], place, label, row.get("id") or line)
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """Against a target, sacreBLEU's counts of character n-grams."""
+        has_target = isinstance(label, str)
+        counts = (
+            self._chrf._extract_corpus_statistics([answer.text], [[label]]) if has_target else [[]]
+        )
+        return np.array([*self.steps(answer, label), *counts[0]], float)
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """Over all items together. Perplexity is that of the reference's answers."""
+        _, count, surprise, *counts = tallies.sum(0).tolist()
+        if counts:
+            return {"chrf": self._chrf._compute_score_from_stats(counts).score / 100}
+        return {"perplexity": math.exp(min(surprise / count, MOST_SURPRISE))}
+
+    @cached_property
+    def _chrf(self) -> Any:
+        from sacrebleu.metrics import CHRF
+
+        return CHRF()
+
+
+TASK = Generation
