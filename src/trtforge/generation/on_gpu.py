@@ -160,7 +160,6 @@ class DeviceSteps:
         self, start: Arrays, count: int, wanted: Sequence[str], edited: bool = False
     ) -> Generator[Arrays, None, None]:
         """As `Steps` says."""
-        cuda.activate()
         batch = self.batch(start)
 
         def queue(number: int) -> None:
