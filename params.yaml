@@ -4,6 +4,10 @@ models:
   resnet18:
     source: timm:resnet18.a1_in1k # or data/net.onnx, .pt2, .keras, hf:ORG/NAME, module:function
     data: sample:photos           # or a folder of images, .npz, .csv, .jsonl, module:function
+    # For a detector, segmenter, tagger, reader, ranker or speech model, see docs/tasks.md:
+    # task: detection             # an hf: source says this itself
+    # labels: data/coco.json      # or a folder of YOLO files or masks
+    # scores: {map: {at_least: 0.35, max_loss: 0.005}}
 
 precisions: [fp32, fp16]          # also tf32, bf16, int8, fp8, int4, auto
 batch_sizes: [1, 8, 32]
@@ -14,7 +18,7 @@ export:
   opset: 20                 # for models exported from a framework
 
 dataset:
-  calibration_samples: 64   # held out from evaluation; at most a quarter of the data
+  calibration_samples: 64   # held out where a precision calibrates; at most a quarter of the data
   evaluation_samples: null  # null is all the rest, or 250 of generated data
   seed: 0
 
@@ -61,3 +65,4 @@ gate:
 package:
   allow_emulated: false     # package engines that no GPU has run
   triton: true
+  cpu: true                 # add the ONNX graph, so that a bundle runs with no GPU too

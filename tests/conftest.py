@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import tqdm
-from projects import Project
+from graphs import mlp, normal
+from projects import BUILT, Project, new_dvc_project
 
 from trtforge import usercode
 from trtforge.engine.lock import gpu_lock
@@ -71,6 +72,16 @@ def own_modules(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "my project")
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """A DVC project that has run, for tests to copy. `fresh`, beside it, is that before the run."""
+    project = new_dvc_project(tmp_path_factory.mktemp("built") / "my project", **BUILT)
+    project.give(mlp(), x=normal(20, 16))
+    shutil.copytree(project.folder, project.folder.with_name("fresh"))
+    project.fast()
+    return project
 
 
 @pytest.fixture

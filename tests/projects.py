@@ -19,6 +19,7 @@ from trtforge.project.declared import PIPELINE
 from trtforge.run.jobs import plan
 
 ROOT = Path(__file__).parents[1]
+BUILT = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
 QUICK = {"warmup_ms": 0, "duration_s": 0, "iterations": 2}
 
 

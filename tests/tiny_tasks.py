@@ -38,7 +38,7 @@ def save_model(folder, head, config, *processors, classes=()):
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 and "parametrizations" not in name:
+        if weight.ndim > 1 and weight.numel() and "parametrizations" not in name:
             is_table = isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding)
             weight.data.normal_(0, 1 if is_table else weight[0].numel() ** -0.5)
     for each in (model, *processors):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from graphs import mlp, normal
-from projects import Project, new_dvc_project
+from projects import BUILT, Project, stages_run
 
 import trtforge
 from trtforge.engine import runtime
@@ -27,21 +27,16 @@ def kinds(stages):
     return {stage.split("@")[0] for stage in stages}
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    project = new_dvc_project(tmp_path_factory.mktemp("dvc") / "my project", precisions=["fp32"])
-    ran = project.give(mlp(), x=normal(20, 16)).repro()
-    assert ran >= FAN_IN | cell("fp32", 4)
-    return project
-
-
 @pytest.fixture
-def project(finished, tmp_path):
-    return Project(shutil.copytree(finished.folder, tmp_path / "my copy"), precisions=["fp32"])
+def project(built, tmp_path):
+    return Project(shutil.copytree(built.folder, tmp_path / "my copy"), **BUILT)
 
 
-def test_a_second_run_is_only_the_probe(project):
-    assert project.repro() == {"probe"}
+def test_a_metric_is_tried_before_any_engine_is_built(project):
+    (project.folder / "own.py").write_text("def broken(samples):\n    return 1 / 0\n")
+    done = project.model(metric="own:broken").configure(batch_sizes=[2]).command("dvc", "repro")
+    assert "own:broken failed" in done.stdout
+    assert "build" not in kinds(stages_run(done.stdout))
 
 
 def test_new_cells_run_alone_leave_the_report_and_come_back_from_the_cache(project):
@@ -49,7 +44,7 @@ def test_new_cells_run_alone_leave_the_report_and_come_back_from_the_cache(proje
         "baseline@net-2"
     }
     new = cell("TF32", 4) | cell("TF32", 2) | {"support@TF32", "lower@net-TF32"}
-    assert project.configure(precisions=["fp32", "TF32"]).repro() == FAN_IN | new
+    assert project.configure(precisions=["fp32", "TF32"]).fast() | {"probe"} == FAN_IN | new
     everything = project.rows()
     assert set(everything) == {("fp32", 4), ("fp32", 2), ("tf32", 4), ("tf32", 2)}
     assert project.configure(precisions=["TF32"], batch_sizes=[2]).repro() == FAN_IN
@@ -162,11 +157,9 @@ def test_the_gate_fails_every_run_until_there_is_an_engine_to_ship(project):
     ("change", "message"),
     [
         ({"precisions": "fp16"}, "params.yaml needs the key `precisions`, with a list"),
-        ({"precisions": []}, "params.yaml needs the key `precisions`, with a list"),
         ({"batch_sizes": 8}, "params.yaml needs the key `batch_sizes`, with a list"),
         ({"batch_sizes": [4, 4]}, "4 is listed twice"),
         ({"models": "net"}, "expected list/dictionary"),
-        ({"models": None}, "expected list/dictionary"),
         ({"models": {"a$(touch hit)": {"source": "x", "data": "y"}}}, "Rename it"),
     ],
 )

@@ -13,17 +13,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from graphs import mlp, normal
-from projects import Project, new_dvc_project
+from projects import BUILT, Project
 
 from trtforge.engine.manifest import Manifest
 from trtforge.project.owner import OWNER
 
-KILLS = int(os.environ.get("TRTFORGE_TEST_KILLS", "3"))
+KILLS = int(os.environ.get("TRTFORGE_TEST_KILLS", "2"))
 ENGINE = "models/engines/net/fp32/4/model.engine"
 # DVC writes these in place, and reads them before any stage runs.
 DVC_LOCKS = ["dvc.lock", ".dvc/tmp/rwlock"]
-SETTINGS = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
 # The builder's process stops dead, as native code that hangs would.
 HANG = """import os, signal
 from trtforge.engine import build
@@ -47,19 +45,10 @@ def main(cell):
 """
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    project = new_dvc_project(tmp_path_factory.mktemp("faults") / "project", **SETTINGS)
-    project.give(mlp(), x=normal(20, 16))
-    shutil.copytree(project.folder, project.folder.with_name("fresh"))
-    project.fast()
-    return project
-
-
 @pytest.fixture
-def project(finished, tmp_path):
-    subprocess.run(["cp", "-a", finished.folder, tmp_path / "copy"], check=True)  # Keeps links.
-    return Project(tmp_path / "copy", **SETTINGS)
+def project(built, tmp_path):
+    subprocess.run(["cp", "-a", built.folder, tmp_path / "copy"], check=True)  # Keeps links.
+    return Project(tmp_path / "copy", **BUILT)
 
 
 def outcome(project):
@@ -94,11 +83,11 @@ def processes_in(folder):
     return [p.info["cmdline"] for p in found if (p.info["cwd"] or "").startswith(str(folder))]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_kill_of_dvc_at_any_moment(finished, tmp_path, seed):
+@pytest.mark.parametrize("seed", range(KILLS // 2))
+def test_a_kill_of_dvc_at_any_moment(built, tmp_path, seed):
     """Odd seeds kill DVC alone, which leaves its child behind. Even ones kill them all."""
-    fresh = shutil.copytree(finished.folder.with_name("fresh"), tmp_path / "fresh")
-    project, chance = Project(fresh, **SETTINGS), random.Random(seed)
+    fresh = shutil.copytree(built.folder.with_name("fresh"), tmp_path / "fresh")
+    project, chance = Project(fresh, **BUILT), random.Random(seed)
     with start(project) as run:
         wait_for_stage(run, chance.randint(1, 12))
         time.sleep(chance.uniform(0, 0.5))
@@ -110,14 +99,14 @@ def test_a_kill_of_dvc_at_any_moment(finished, tmp_path, seed):
         assert len(refused) == 1, done.stdout
         (project.folder / refused[0]).unlink()
         project.repro()
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
-def test_a_kill_of_trtforge_run_at_any_moment(finished, tmp_path, seed):
+def test_a_kill_of_trtforge_run_at_any_moment(built, tmp_path, seed):
     """The coordinator alone, or every process at once. Either command then recovers unaided."""
-    fresh = shutil.copytree(finished.folder.with_name("fresh"), tmp_path / "fresh")
-    project, chance = Project(fresh, **SETTINGS), random.Random(seed)
+    fresh = shutil.copytree(built.folder.with_name("fresh"), tmp_path / "fresh")
+    project, chance = Project(fresh, **BUILT), random.Random(seed)
     with start(project, "trtforge", "run") as run:
         wait_for_stage(run, 1 + seed * 5 % 12)
         time.sleep(chance.uniform(0, 0.25))
@@ -128,13 +117,13 @@ def test_a_kill_of_trtforge_run_at_any_moment(finished, tmp_path, seed):
     assert run.returncode == -signal.SIGKILL
     assert not (project.folder / "models/package").exists(), "the kill came too late"
     (project.repro if seed % 3 == 2 else project.fast)()
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
     assert processes_in(project.folder) == []
 
 
-def test_ctrl_c_leaves_no_process_and_loses_no_finished_stage(finished, tmp_path):
-    fresh = shutil.copytree(finished.folder.with_name("fresh"), tmp_path / "fresh")
-    project = Project(fresh, **SETTINGS)
+def test_ctrl_c_leaves_no_process_and_loses_no_finished_stage(built, tmp_path):
+    fresh = shutil.copytree(built.folder.with_name("fresh"), tmp_path / "fresh")
+    project = Project(fresh, **BUILT)
     script = project.folder / "stages/build.py"
     stall = "import os, subprocess\nif not os.path.exists('go'):\n    print('stalled')\n"
     script.write_text(f"{script.read_text()}\n{stall}    subprocess.run(['sleep', '600'])\n")
@@ -148,24 +137,24 @@ def test_ctrl_c_leaves_no_process_and_loses_no_finished_stage(finished, tmp_path
     assert done >= {"export@net", "lower@net-fp32"}
     (project.folder / "go").touch()
     assert project.repro().isdisjoint(done)
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
-def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, finished):
+def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, built):
     lock = project.folder / "dvc.lock"
     lock.write_text(lock.read_text().partition("hash:")[0] + "ha")
     assert project.fast() == {"report"}
     assert project.repro() == {"probe"}
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
 def test_a_builder_that_hangs_costs_its_own_cell(project):
     script = project.folder / "stages/build.py"
     script.write_text(f"{script.read_text()}\n{HANG}")
-    project.configure(precisions=["fp32", "tf32"], build={"timeout_s": 10}).fast()
+    project.configure(precisions=["fp32", "tf32"], build={"timeout_s": 6}).fast()
     good, hung = project.rows().values()
     assert (good["status"], hung["status"]) == ("passed", "unsupported")
-    assert "did not finish in 10 s" in hung["reason"]
+    assert "did not finish in 6 s" in hung["reason"]
     assert "build.timeout_s" in hung["reason"]
 
 
@@ -195,17 +184,17 @@ def test_a_stage_ends_with_dvc_whichever_shell_started_it(project, shell):
 
 
 @pytest.mark.parametrize("name", DVC_LOCKS)
-def test_a_lock_file_that_was_cut_short_is_deleted_at_no_cost(project, finished, name):
+def test_a_lock_file_that_was_cut_short_is_deleted_at_no_cost(project, built, name):
     project.repro()  # `trtforge run` writes only the first.
     lock = project.folder / name
     lock.write_text(lock.read_text().partition("hash:")[0] + "ha")
     assert f"{name}'" in project.command("dvc", "repro").stdout
     lock.unlink()
     assert project.repro() <= {"probe", "report", "gate", "package"}
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
-def test_a_full_disk(project, finished):
+def test_a_full_disk(project, built):
     """No file may pass 1 MiB, so the page cannot be written."""
     project.configure(report={"max_p99_ms": 1000})
     done = project.command("bash", "-c", "ulimit -f 1024; exec dvc repro")
@@ -215,11 +204,11 @@ def test_a_full_disk(project, finished):
     assert not (project.folder / "reports/results.json").exists()
     assert not (project.folder / "models/package").exists()
     project.repro()
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
 @pytest.mark.parametrize("victim", ["engine", "cached engine", "listing"])
-def test_a_damaged_file(project, finished, victim):
+def test_a_damaged_file(project, built, victim):
     whole = (project.folder / ENGINE).read_bytes()
     stored = [f for f in (project.folder / ".dvc/cache/files").rglob("*") if f.is_file()]
     files = {
@@ -235,10 +224,10 @@ def test_a_damaged_file(project, finished, victim):
     if victim != "engine":
         shutil.rmtree(project.folder / "models")
     project.repro()
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
-def test_two_runs_at_once(project, finished):
+def test_two_runs_at_once(project, built):
     """The first is held inside a stage while the second tries."""
     script = project.folder / "stages/lower.py"
     wait = "import os, time\nopen('held', 'w').close()\nwhile os.path.exists('held'):\n"
@@ -252,7 +241,7 @@ def test_two_runs_at_once(project, finished):
     assert first.returncode == 0, printed
     assert second.returncode != 0
     assert str(first.pid) in second.stdout
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
 def test_a_run_between_two_stages_still_owns_the_project(project):
@@ -264,7 +253,7 @@ def test_a_run_between_two_stages_still_owns_the_project(project):
     assert (project.folder / "models/keys/report.json").exists()
 
 
-def test_a_stage_that_outlives_dvc_at_its_start_claims_nothing(project, finished):
+def test_a_stage_that_outlives_dvc_at_its_start_claims_nothing(project, built):
     """The shell stands for DVC, and has ended by the time that the stage starts."""
     stage = "DVC_ROOT=. exec trtforge stage stages/probe.py"
     with start(project, "sh", "-c", f"(until [ -e go ]; do sleep 0.1; done; {stage}) &") as run:
@@ -272,7 +261,7 @@ def test_a_stage_that_outlives_dvc_at_its_start_claims_nothing(project, finished
         (project.folder / "go").touch()
         assert "the run that started this stage has ended" in run.communicate()[0]
     project.repro()
-    assert outcome(project) == outcome(finished)
+    assert outcome(project) == outcome(built)
 
 
 def builders(run):

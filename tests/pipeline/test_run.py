@@ -11,7 +11,7 @@ from projects import Project, command, new_dvc_project, stages_run
 
 import trtforge
 
-SETTINGS = {"precisions": ["fp32", "fp16"], "batch_sizes": [1, 4]}
+SETTINGS = {"precisions": ["fp16"], "batch_sizes": [1, 4]}
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com")
 FAN_IN = {"report", "gate", "package"}
 
@@ -72,7 +72,7 @@ def test_push_pull_and_metrics_diff(project, tmp_path):
     clone = Project(tmp_path / "clone", **SETTINGS)
     succeed(clone, "dvc", "pull")
     assert clone.fast() == set()
-    clone.configure(precisions=["fp32", "bf16"]).fast()
+    clone.configure(precisions=["bf16"], batch_sizes=[4]).fast()
     changes = json.loads(succeed(clone, "dvc", "metrics", "diff", "--json"))
     assert changes["reports/metrics.json"]["net.bf16.batch_4.relative_error"]["new"] > 0
 

@@ -6,9 +6,9 @@ import time
 import urllib.request
 
 import pytest
-from graphs import mlp, normal
+from graphs import normal
 from moto.server import ThreadedMotoServer
-from projects import Project, command, new_dvc_project
+from projects import BUILT, Project, command
 
 ENVIRONMENT = {
     **{f"GIT_{who}_NAME": "test" for who in ("AUTHOR", "COMMITTER")},
@@ -33,17 +33,11 @@ def commit(project):
     succeed(project, "git", "commit", "--message", "results")
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    project = new_dvc_project(tmp_path_factory.mktemp("shared") / "first", precisions=["fp32"])
-    project.give(mlp(), x=normal(20, 16)).fast()
+@pytest.fixture
+def project(built, tmp_path):
+    project = Project(shutil.copytree(built.folder, tmp_path / "first"), **BUILT)
     commit(project)
     return project
-
-
-@pytest.fixture
-def project(finished, tmp_path):
-    return Project(shutil.copytree(finished.folder, tmp_path / "first"), precisions=["fp32"])
 
 
 @pytest.fixture
@@ -63,7 +57,7 @@ def test_a_second_clone_rebuilds_nothing_and_other_hardware_only_measures(projec
     succeed(project, "dvc", "push", "--run-cache")
     commit(project)
     assert command("git", "clone", project.folder, tmp_path / "second").returncode == 0
-    second = Project(tmp_path / "second", precisions=["fp32"])
+    second = Project(tmp_path / "second", **BUILT)
     succeed(second, "dvc", "pull", "--run-cache")
     cold = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     assert second.repro(**cold) == {"probe"}

@@ -4,10 +4,9 @@ import shutil
 
 import pytest
 from graphs import mlp, normal
-from projects import Project, new_dvc_project
+from projects import BUILT, Project
 
 LONG = "a-model-whose-name-is-so-long-that-yaml-folds-its-paths"
-SETTINGS = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
 LOADERS = {
     "sys.path": "import sys\nsys.path.insert(0, 'lib')\nimport sizes",
     "importlib": "import importlib\nsizes = importlib.import_module('lib.' + 'sizes')",
@@ -19,16 +18,9 @@ def rows():
 """
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    project = new_dvc_project(tmp_path_factory.mktemp("stale") / "project", **SETTINGS)
-    project.give(mlp(), x=normal(20, 16)).fast()
-    return project
-
-
 @pytest.fixture
-def project(finished, tmp_path):
-    return Project(shutil.copytree(finished.folder, tmp_path / "copy"), **SETTINGS)
+def project(built, tmp_path):
+    return Project(shutil.copytree(built.folder, tmp_path / "copy"), **BUILT)
 
 
 def succeed(project, *words):
