@@ -190,6 +190,7 @@ stages:
       - stages/benchmark.py
       - models/keys/benchmark.json
       - models/dataset/${item.model}/evaluation
+      - models/dataset/${item.model}/items
       - models/engines/${item.model}/${item.precision}/${item.batch}
     outs:
       - models/results/timing/${item.model}/${item.precision}/${item.batch}
@@ -264,4 +265,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (88b2768261f5). `trtforge upgrade` renews it.
+# Written by trtforge (8851907ab35d). `trtforge upgrade` renews it.

@@ -8,11 +8,16 @@ from trtforge.errors import TrtforgeError
 if TYPE_CHECKING:
     from trtforge.api.optimize import optimize
     from trtforge.engine.engine import Engine
+    from trtforge.serve.predictor import Predictor
 
-__all__ = ["Engine", "TrtforgeError", "optimize"]
+__all__ = ["Engine", "Predictor", "TrtforgeError", "optimize"]
 
-# Every stage imports this package, and a serving machine has only what Engine needs.
-_HOMES = {"Engine": "trtforge.engine.engine", "optimize": "trtforge.api.optimize"}
+# Every stage imports this package, and a serving machine has only what serving needs.
+_HOMES = {
+    "Engine": "trtforge.engine.engine",
+    "Predictor": "trtforge.serve.predictor",
+    "optimize": "trtforge.api.optimize",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -88,7 +88,7 @@ def test_a_device_tensor_of_the_engines_batch_size_is_read_in_place(built):
     engine, zeros = Engine.load(built[0]), np.zeros((4, 16), "f")
     engine.run(zeros)
     engine.run(torch.ones(4, 16).cuda())
-    runner = engine._loaded.runners[0]
+    runner = engine._lanes.model
     runner.enqueue()  # On the engine's own input buffer, which a copy would have overwritten.
     output = runner.outputs["y"]
     runner.stream.copy(output.host.address, output.device.address, output.size)
@@ -173,7 +173,7 @@ def test_an_output_can_be_allocated_as_the_engine_runs(tmp_path):
 
 
 def test_poison_shows_in_an_output_that_is_not_written(built):
-    runner = Engine.load(built[0])._loaded.runners[0]
+    runner = Engine.load(built[0])._lanes.model
     runner.run({"x": normal(4, 16)})
     elsewhere = type(runner.outputs["y"].device)(1024)
     runner.context.set_tensor_address("y", elsewhere.address)

@@ -72,7 +72,7 @@ def test_a_bundle_holds_what_serving_needs(packaged):
     row["accuracy"]["outputs"]["logits"] |= {"worst_sample": None, "worst_sample_name": None}
     assert json.loads((bundle / "bundle.json").read_text())["result"] == row
     checked = command("sha256sum", "--check", "SHA256SUMS", cwd=bundle)
-    assert (checked.returncode, checked.stdout.count(": OK")) == (0, 5)
+    assert (checked.returncode, checked.stdout.count(": OK")) == (0, 7)
     check_bundle(bundle)
 
 
@@ -104,7 +104,10 @@ def test_the_serving_distribution_follows_the_main_one():
         for folder in (ROOT, ROOT / "serving")
     )
     assert serving["version"] == main["version"]
-    assert set(serving["dependencies"]) < set(main["dependencies"])
+    extras = serving["optional-dependencies"]
+    needed = {each for group in (serving["dependencies"], *extras.values()) for each in group}
+    # Triton before 24.11 cannot use NumPy 2.
+    assert needed - {*main["dependencies"], *extras["tensorrt"]} == {"numpy>=1.26"}
 
 
 def test_emulation_alone_packages_nothing_by_default(copy):

@@ -7,6 +7,7 @@ from trtforge.batching import join
 from trtforge.benchmark.conditions import watching
 from trtforge.benchmark.gpu import time_on_gpu
 from trtforge.benchmark.host import time_calls
+from trtforge.benchmark.items import time_items
 from trtforge.benchmark.profile import profile_layers
 from trtforge.benchmark.program import time_program
 from trtforge.benchmark.statistics import Timing, summarize
@@ -14,46 +15,62 @@ from trtforge.benchmark.streams import sweep_streams
 from trtforge.benchmark.trace import TIMES
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
-from trtforge.engine.engine import Engine, open_model
+from trtforge.engine.engine import Engine, lanes_of, open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
 from trtforge.engine.lock import HANG_S, gpu_lock
 from trtforge.engine.manifest import Manifest
+from trtforge.engine.program import Program
 from trtforge.engine.settings import Gpu
 from trtforge.samples import SampleSet
 
 END_TO_END_SHARE = 1 / 3
+NO_GRAPH = "The engine cannot be captured as a CUDA graph, and was timed without one."
 
 
 def time_engine(
-    engine: Path, samples: Path, batch: int, method: Benchmark, gpu: Gpu, out: Path
+    engine: Path,
+    samples: Path,
+    batch: int,
+    method: Benchmark,
+    gpu: Gpu,
+    out: Path,
+    items: Path | None = None,
 ) -> Timing:
     """Load the engine in a process of its own, and time it on a batch of real samples."""
     target = Manifest.load(engine).settings.target
-    return on_gpu(target, _measure, engine, samples, batch, method, gpu, out)
+    return on_gpu(target, _measure, engine, samples, batch, method, gpu, out, items)
 
 
 def _measure(
-    engine: Path, samples: Path, batch: int, method: Benchmark, gpu: Gpu, out: Path
+    engine: Path,
+    samples: Path,
+    batch: int,
+    method: Benchmark,
+    gpu: Gpu,
+    out: Path,
+    items: Path | None,
 ) -> Timing:
     manifest, name = Manifest.load(engine), expected_gpu(gpu)
     interface = manifest.interface
     feed = interface.typed(join(interface.inputs, SampleSet(samples).first(batch), batch))
     shorter = method.model_copy(update={"duration_s": method.duration_s * END_TO_END_SHARE})
     each_run_s = method.warmup_ms / 1000 + method.duration_s + method.iterations
-    seconds = HANG_S + each_run_s * (2 + len(method.streams))
+    seconds = HANG_S + each_run_s * (8 + len(method.streams))
     # From before the load, because another job's memory would count as ours.
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=seconds):
         free, started = cuda.free_bytes(), time.perf_counter()
         loaded = open_model(engine, manifest)
         loaded.run(feed)
         load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
-        runner, served = loaded.runners[0], Engine(loaded, manifest)
+        runner, lanes = loaded.runners[0], lanes_of(loaded, manifest)
+        served = Engine(lanes)
         given = {name: feed[name] for name in interface.given}
-        if loaded.program:
+        if isinstance(loaded.program, Program):
             timing = time_program(loaded.program, loaded.runners, feed, batch, method)
             timing.end_to_end_ms = summarize(time_calls(lambda: served.run(given), shorter))
             timing.gpu, timing.load_seconds = name, load_seconds
             timing.device_memory_bytes = max(used, sum(r.device_bytes for r in loaded.runners))
+            timing.item_rates = time_items(lanes, batch, items, shorter, timing.warnings)
             loaded.keep_kernels()
             return timing
         with watching(cuda.bus_id()) as conditions:
@@ -61,21 +78,24 @@ def _measure(
         end_to_end = time_calls(lambda: served.run(given), shorter)
         layers = profile_layers(runner, feed)
         streams = sweep_streams(runner, feed, batch, method)
+        used, warnings = max(used, runner.device_bytes), trace.warnings() + conditions.warnings()
+        if not runner.uses_graph:
+            warnings.append(NO_GRAPH)
+        item_rates = time_items(lanes, batch, items, shorter, warnings)
     runner.plan.keep_kernels()
     if method.export_times:
         trace.export(out / TIMES)
-    latency, warnings = summarize(trace.gpu_ms), trace.warnings() + conditions.warnings()
-    if not runner.uses_graph:
-        warnings.append("The engine cannot be captured as a CUDA graph, and was timed without one.")
+    latency = summarize(trace.gpu_ms)
     return Timing(
         gpu=name,
         latency_ms=latency,
         end_to_end_ms=summarize(end_to_end),
         samples_per_second=batch * latency.iterations / trace.seconds,
-        device_memory_bytes=max(used, runner.device_bytes),
+        device_memory_bytes=used,
         load_seconds=load_seconds,
         streams=streams,
         conditions=conditions,
+        item_rates=item_rates,
         layers=layers,
         warnings=warnings,
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -65,6 +65,16 @@ class Throughput(BaseModel):
     latency_ms: Latency
 
 
+class ItemRate(BaseModel):
+    """What `trtforge.Predictor` gives, from raw items to answers."""
+
+    items_per_second: float
+    decoded_on: Literal["cpu", "gpu"]
+    alone: dict[str, float]
+    """Items a second for each of `preprocessing`, `engine` and `postprocessing` on its own."""
+    bottleneck: str
+
+
 class Conditions(BaseModel):
     clock_mhz: tuple[int, int] | None = None
     """The lowest and the highest."""
@@ -97,6 +107,8 @@ class Timing(Document):
     streams: list[Throughput] = []
     """With more than one."""
     conditions: Conditions | None = None
+    item_rates: list[ItemRate] = []
+    """With items decoded on the CPU and then, where it can take JPEG files, on the GPU."""
     layers: list[Layer] = []
     parts_ms: list[float] = []
     """For a split model: each engine's GPU time, and each host part's time on the host's clock."""

@@ -137,15 +137,18 @@ def doctor(runtime: Runtime = "auto") -> None:
 
 @app.command()
 def predict(
-    model: Model,
-    files: Annotated[list[str], Argument(help="Images or folders; or text files, or texts.")],
+    model: Annotated[str, Argument(help="A model's name in params.yaml, or a bundle's folder.")],
+    files: Annotated[
+        list[str], Argument(help="Images, sounds or folders; or text files, or texts.")
+    ],
     top: Annotated[int, Option(min=1, help="How many labels to show.")] = 5,
     as_json: Json = False,
+    device: Annotated[str | None, Option(help="A GPU's number, or cpu.")] = None,
 ) -> None:
-    """Run a model's recommended engine on images or text."""
+    """Give the answers of a bundle, or of a model's recommended engine."""
     from trtforge.cli.predict import predict
 
-    predict(model, files, top, as_json)
+    predict(model, files, top, as_json, device)
 
 
 @app.command()

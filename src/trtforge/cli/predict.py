@@ -1,137 +1,189 @@
 """`trtforge predict`."""
 
 import json
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtforge.batching import join, split
-from trtforge.datasets import kinds
-from trtforge.datasets.description import PREPROCESSING
-from trtforge.datasets.text import text_rows
-from trtforge.engine.engine import open_model
+from trtforge.cli.predict_items import read_items
+from trtforge.engine import cuda
+from trtforge.engine.engine import find_model, gpu_number, open_lanes
+from trtforge.engine.lanes import Lanes
 from trtforge.engine.machine import find_machine
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.errors import TrtforgeError
-from trtforge.graph import files
-from trtforge.graph.session import Session
-from trtforge.graph.widen import widened
-from trtforge.inputs import existing, existing_file, files_under
-from trtforge.items.image_files import SUFFIXES
+from trtforge.items.item import Item
 from trtforge.items.preprocessing import Preprocessing
+from trtforge.package.cpu_graph import write_cpu_graph
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
 from trtforge.report.results import Row
-from trtforge.samples import Sample, batches
+from trtforge.serve import bundle
+from trtforge.serve.flow import Flow
+from trtforge.serve.model import Model
+from trtforge.serve.predictor import Predictor
 from trtforge.tasks.other import Other
-from trtforge.tensors import Arrays, portable
+from trtforge.tensors import class_scores
 from trtforge.validate.records import ReferenceInfo
 
+ON_CPU = "the CPU with ONNX Runtime in fp32, not the engine"
+UNPROVED = ", so far validated only by emulation"
 
-def predict(model: str, items: Sequence[str], top: int, as_json: bool) -> None:
-    """Print a model's answers for some images or texts."""
-    results, cell = current_results(), Cell(model)
-    rows = [row for row in rows_of(results, model) if row.recommended]
+
+@dataclass
+class Job:
+    model: Model
+    items: list[Item]
+    ran_on: str
+
+
+def predict(
+    model: str, items: Sequence[str], top: int, as_json: bool, device: str | None = None
+) -> None:
+    """Print the answers for some items. A bad one is named at the end, and costs no other."""
+    is_bundle = "/" in model or (Path(model) / Manifest.FILE).exists()
+    job = _from_bundle(model, items, device) if is_bundle else _from_project(model, items, device)
+    how = job.model.task.how
+    if how.task in (None, "other", *bundle.PLAIN_TASKS):
+        job.model.task = Outputs(how, job.model.task.folder, top)
+    with suppress(Exception):  # Loads the processor, which is not part of the time.
+        job.model.encode(job.items[0].value, lambda _: None)
+    key = None if isinstance(job.model.task, Outputs) else "answer"
+    with Predictor(Flow(job.model)) as predictor:
+        started = time.perf_counter()
+        answers = predictor([item.value for item in job.items], errors="return")
+        total_ms = (time.perf_counter() - started) * 1000
+    errors = [str(answer) for answer in answers if isinstance(answer, TrtforgeError)]
+    predictions = [
+        {"input": item.name, **_entry(answer, key)}
+        for item, answer in zip(job.items, answers, strict=True)
+    ]
+    if len(errors) < len(answers) and as_json:
+        whole = {"ran_on": job.ran_on, "total_ms": total_ms, "predictions": predictions}
+        print(json.dumps({"schema": 1, **whole}))
+    elif len(errors) < len(answers):
+        for prediction in predictions:
+            print(prediction["input"], *(f"  {line}" for line in _lines(prediction)), sep="\n")
+        print(f"{len(predictions)} in {total_ms:.1f} ms, preprocessing included, on {job.ran_on}")
+    if errors:
+        raise TrtforgeError(*errors)
+
+
+class Outputs(Other):
+    """A classifier's best classes with their numbers, or any other plain model's outputs."""
+
+    def __init__(self, how: Preprocessing, folder: Path, top: int) -> None:
+        super().__init__(how, folder)
+        unnamed = how.model_copy(update={"classes": [], "found": how.found | {"top": top}})
+        self._numbers = bundle.open_task(unnamed, folder)
+
+    def plain(self, answer: Any) -> Any:
+        """The keys to add to an item's prediction."""
+        names = self.how.classes
+        scores = self.how.outputs.get("scores") or class_scores(answer, len(names))
+        if self.how.task != "classification" or not scores:
+            return {"outputs": super().plain(answer)}
+        best = self._numbers.decode([{scores: answer[scores]}], [None])
+        return {
+            "top": [
+                {"class": n, "label": names[n] if names else f"class {n}", "confidence": score}
+                for n, score in ((int(each["label"]), each["score"]) for each in best)
+            ]
+        }
+
+
+def _from_bundle(path: str, arguments: Sequence[str], device: str | None) -> Job:
+    folder, manifest = find_model(path)
+    how = bundle.read_preprocessing(folder, manifest.interface)
+    if not bundle.has_preprocessing(folder):
+        raise _takes_arrays(manifest.model)
+    items, model = read_items(arguments, how), bundle.open_bundle(folder, manifest, device or 0)
+    if model.lanes.device is None:
+        return Job(model, items, f"{ON_CPU}.")
+    unproved = UNPROVED * (bundle.read_record(folder)["result"]["validated_on"] != "engine")
+    return Job(model, items, f"{cuda.find_gpu(model.lanes.device).name} with {folder}{unproved}.")
+
+
+def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Job:
+    results, cell = current_results(), Cell(name)
+    rows = [row for row in rows_of(results, name) if row.recommended]
     if not rows:
         raise TrtforgeError(
-            f'model "{model}" has no engine that passed.', "See reports/report.html."
+            f'model "{name}" has no engine that passed.', "See reports/report.html."
         )
-    if not (cell.dataset / PREPROCESSING).exists():
-        raise TrtforgeError(
-            f'the data of model "{model}" is arrays, so trtforge does not know how to prepare a '
-            "file.",
-            "Run the engine from Python, with trtforge.Engine.",
-        )
-    how = Preprocessing.load(cell.dataset / PREPROCESSING)
-    sources = list(_images(items) if how.kind == "image" else _texts(items))
-    if not sources:
-        raise TrtforgeError(f"there is no {how.kind} in {', '.join(items)}.")
+    if not bundle.has_preprocessing(cell.dataset):
+        raise _takes_arrays(name)
+    how = Preprocessing.load(folder := cell.dataset / bundle.PREPROCESSING)
+    if scores := ReferenceInfo.load(cell.reference).scores:
+        how.outputs["scores"] = scores
+    items = read_items(arguments, how)
     if not Manifest.load(Path(rows[0].engine or "").parent).interface.separable:
         rows = [row for row in rows if row.batch == 1]
     if not rows:
         raise TrtforgeError(
-            f'the outputs of "{model}" cannot be split by sample.', "Add 1 to `batch_sizes`."
+            f'the outputs of "{name}" cannot be split by sample.', "Add 1 to `batch_sizes`."
         )
-    row = min(rows, key=lambda row: (row.batch < len(sources), abs(row.batch - len(sources))))
-    manifest = Manifest.load(Path(row.engine or "").parent)
-    run, ran_on = _open(row, manifest, cell)
-    info, interface = ReferenceInfo.load(cell.reference), manifest.interface
-    encode = _encoder(Other(how, cell.dataset / PREPROCESSING))
-    encode(sources[0])  # Loads the processor, which is not part of the time.
-    started, predictions, random = time.perf_counter(), [], np.random.default_rng(0)
-    for chunk in batches(map(encode, sources), row.batch):
-        feed = join(interface.given, [sample.arrays for sample in chunk], row.batch)
-        found = run(interface.with_noise(feed, random))
-        outputs = {name: found[name] for name in interface.outputs}
-        for sample, own in zip(chunk, split(interface.outputs, outputs, row.batch), strict=False):
-            predictions.append({"input": sample.name, **_read(own, info, top)})
-    total_ms = (time.perf_counter() - started) * 1000
-    if as_json:
-        print(
-            json.dumps(
-                {"schema": 1, "ran_on": ran_on, "total_ms": total_ms, "predictions": predictions}
-            )
-        )
-        return
-    for prediction in predictions:
-        print(prediction["input"])
-        for entry in prediction.get("top", ()):
-            print(f"  {entry['confidence']:7.2%}  {entry['label']}")
-        for name, values in prediction.get("outputs", {}).items():
-            print(
-                f"  {name}: {np.array2string(np.array(values).squeeze(), precision=4, threshold=8)}"
-            )
-    print(f"{len(predictions)} in {total_ms:.1f} ms, preprocessing included, on {ran_on}")
+    row = min(rows, key=lambda row: (row.batch < len(items), abs(row.batch - len(items))))
+    lanes, ran_on = _open(row, cell, device)
+    return Job(Model(lanes, bundle.open_task(how, folder)), items, ran_on)
 
 
-def _open(row: Row, manifest: Manifest, cell: Cell) -> tuple[Callable[[Arrays], Arrays], str]:
+def _open(row: Row, cell: Cell, device: str | None) -> tuple[Lanes, str]:
+    """With no `device`, a machine that has no GPU uses its CPU, and says so."""
+    manifest = Manifest.load(engine := Path(row.engine or "").parent)
     if manifest.sha256.get(ENGINE) != row.engine_sha256:
         raise TrtforgeError(
             f"{row.engine} is not the engine that the report is about.", "Run `dvc repro`."
         )
-    machine = find_machine(manifest.settings.target.runtime.name)
-    if machine.gpu:
-        unproved = "" if row.validated_on == "engine" else ", so far validated only by emulation"
-        loaded = open_model(Path(row.engine or "").parent, manifest)
-        where = f"{machine.gpu.name} with {row.engine}{unproved}."
-        return lambda feed: loaded.run(manifest.interface.typed(feed)), where
-    model = widened(files.load(cell.prepared / files.MODEL))
-    session = Session(model, cell.settings("prepare").onnxruntime_ops)
-    return session, f"the CPU with ONNX Runtime in fp32, not the engine: {machine.no_gpu_reason}"
+    lack = None if device else find_machine(manifest.settings.target.runtime.name).no_gpu_reason
+    if not lack and (number := gpu_number(device or 0)) is not None:
+        lanes, unproved = open_lanes(engine, manifest, number), row.validated_on != "engine"
+        return lanes, f"{cuda.find_gpu(number).name} with {row.engine}{UNPROVED * unproved}."
+    with tempfile.TemporaryDirectory() as scratch:  # The weights stay mapped after it is removed.
+        write_cpu_graph(cell.prepared, cell.settings("prepare").onnxruntime_ops, Path(scratch))
+        lanes = open_lanes(Path(scratch), manifest, "cpu")
+    return lanes, f"{ON_CPU}: {lack}" if lack else f"{ON_CPU}."
 
 
-def _images(items: Sequence[str]) -> Iterator[Path]:
-    for path in (existing(item, "the image") for item in items):
-        yield from (f for f in files_under(path) if f == path or f.suffix.lower() in SUFFIXES)
+def _takes_arrays(model: str) -> TrtforgeError:
+    return TrtforgeError(
+        f'the data of model "{model}" is arrays, so trtforge does not know how to prepare a file.',
+        "Run the engine from Python, with trtforge.Engine.",
+    )
 
 
-def _texts(items: Sequence[str]) -> Iterator[dict[str, str]]:
-    """An item is a file of texts if it is named like one, and otherwise a text."""
-    for item in items:
-        if kinds.SUFFIXES.get(Path(item).suffix.lower()) == "text":
-            yield from (row for _, row in text_rows(existing_file(item, "the texts")))
-        else:
-            yield {"text": item}
+def _entry(answer: Any, key: str | None) -> dict[str, Any]:
+    if isinstance(answer, TrtforgeError):
+        return {"error": str(answer)}
+    return {key: answer} if key else answer
 
 
-def _encoder(task: Other) -> Callable[[Any], Sample]:
-    def encode(source: Any) -> Sample:
-        name = str(source) if isinstance(source, Path) else source["text"]
-        return Sample(task.encode(source, lambda _: None)[0].arrays, name)
+def _lines(prediction: dict[str, Any]) -> list[str]:
+    if "top" in prediction:
+        return [f"{each['confidence']:7.2%}  {each['label']}" for each in prediction["top"]]
+    if "outputs" in prediction:
+        return [f"{name}: {_brief(values)}" for name, values in prediction["outputs"].items()]
+    if "error" in prediction:
+        return ["no answer"]
+    answer = prediction["answer"]
+    if isinstance(answer, list) and answer and not isinstance(answer[0], dict):
+        return _brief(answer).splitlines()
+    entries = answer if isinstance(answer, list) else [answer]
+    return [_in_words(entry) for entry in entries] or ["nothing found"]
 
-    return encode
+
+def _in_words(entry: Any) -> str:
+    if not isinstance(entry, dict):
+        return _brief(entry)
+    shown = ((key, each if isinstance(each, str) else _brief(each)) for key, each in entry.items())
+    return "  ".join(f"{key}: {text}" for key, text in shown)
 
 
-def _read(outputs: Arrays, info: ReferenceInfo, top: int) -> dict[str, Any]:
-    if info.scores is None:
-        return {"outputs": {name: portable(array).tolist() for name, array in outputs.items()}}
-    scores = outputs[info.scores].astype(np.float64).ravel()
-    if not (scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2):
-        scores = np.exp(scores - scores.max())
-        scores /= scores.sum()
-    names = info.dataset.classes or [f"class {number}" for number in range(scores.size)]
-    best = np.argsort(-scores, kind="stable")[:top].tolist()
-    return {"top": [{"class": n, "label": names[n], "confidence": float(scores[n])} for n in best]}
+def _brief(values: Any) -> str:
+    return np.array2string(np.array(values).squeeze(), precision=4, threshold=8)

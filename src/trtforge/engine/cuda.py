@@ -46,6 +46,11 @@ def find_gpu(index: int = DEVICE) -> Gpu:
         raise NoGpuError("no NVIDIA driver is installed.") from None
     if status != driver.CUresult.CUDA_SUCCESS:
         raise NoGpuError(f"the NVIDIA driver shows no GPU ({status.name}).")
+    if not 0 <= index < (count := check(driver.cuDeviceGetCount())):
+        raise TrtforgeError(
+            f"there is no GPU {index}: this process sees {count}, numbered from 0.",
+            "Give another `device`, or change CUDA_VISIBLE_DEVICES.",
+        )
     device = check(driver.cuDeviceGet(index))
     kinds = driver.CUdevice_attribute
     major = check(
@@ -79,38 +84,59 @@ def bus_id() -> str:
 
 
 @functools.cache
-def _primary_context() -> Any:
-    find_gpu()
-    return check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(DEVICE))))
+def _primary_context(device: int) -> Any:
+    find_gpu(device)
+    return check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(device))))
 
 
-def activate() -> None:
+def activate(device: int = DEVICE) -> None:
     """Make the context that TensorRT and PyTorch share current on this thread."""
-    check(driver.cuCtxSetCurrent(_primary_context()))
+    check(driver.cuCtxSetCurrent(_primary_context(device)))
 
 
-def _free_later(owner: object, free: Callable[[Any], Any], handle: Any) -> None:
-    weakref.finalize(owner, free, handle).atexit = False
+class Using:
+    """Works on one GPU for a while, and leaves the thread with the context that it had."""
+
+    def __init__(self, device: int) -> None:
+        self._context = _primary_context(device)
+
+    def __enter__(self) -> None:
+        check(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+def free_later(owner: object, free: Callable[[Any], Any], handle: Any) -> None:
+    """Free something of the current context, once its owner is gone."""
+    weakref.finalize(owner, _free, check(driver.cuCtxGetCurrent()), free, handle).atexit = False
+
+
+def _free(context: Any, free: Callable[[Any], Any], handle: Any) -> None:
+    """Any thread may drop the last reference, whichever GPU it works on."""
+    driver.cuCtxPushCurrent(context)
+    free(handle)
+    driver.cuCtxPopCurrent()
 
 
 class DeviceMemory:
     def __init__(self, size: int) -> None:
         self.size = max(size, 1)  # TensorRT wants an address even for an empty tensor.
         self.address = int(check(driver.cuMemAlloc(self.size)))
-        _free_later(self, driver.cuMemFree, self.address)
+        free_later(self, driver.cuMemFree, self.address)
 
 
 class PinnedMemory:
     def __init__(self, size: int) -> None:
         self.address = int(check(driver.cuMemHostAlloc(max(size, 1), 0)))
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
-        _free_later(self, driver.cuMemFreeHost, self.address)
+        free_later(self, driver.cuMemFreeHost, self.address)
 
 
 class Event:
     def __init__(self) -> None:
         self.handle = check(driver.cuEventCreate(0))
-        _free_later(self, driver.cuEventDestroy, self.handle)
+        free_later(self, driver.cuEventDestroy, self.handle)
 
     def wait(self) -> None:
         """Block until the GPU has reached this event."""
@@ -125,14 +151,14 @@ class Graph:
     def __init__(self, captured: Any) -> None:
         self.handle = check(driver.cuGraphInstantiate(captured, 0))
         check(driver.cuGraphDestroy(captured))
-        _free_later(self, driver.cuGraphExecDestroy, self.handle)
+        free_later(self, driver.cuGraphExecDestroy, self.handle)
 
 
 class Stream:
     def __init__(self) -> None:
         self.handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.address = int(self.handle)
-        _free_later(self, driver.cuStreamDestroy, self.handle)
+        free_later(self, driver.cuStreamDestroy, self.handle)
 
     def wait(self) -> None:
         """Block until all that was queued is done."""
@@ -187,7 +213,7 @@ def l2_bytes() -> int:
     return check(driver.cuDeviceGetAttribute(size, check(driver.cuDeviceGet(DEVICE))))
 
 
-def free_bytes() -> int:
+def free_bytes(device: int = DEVICE) -> int:
     """How much of the GPU's memory is free."""
-    activate()
+    activate(device)
     return check(driver.cuMemGetInfo())

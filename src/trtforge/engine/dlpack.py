@@ -33,7 +33,7 @@ def run_on_device(
     """At a batch size that the engine has, it reads the caller's memory and nothing is copied."""
     if not interface.separable:
         raise TrtforgeError("outputs of data-dependent shape need NumPy inputs.")
-    cuda.activate()
+    cuda.activate(runner.plan.device)
     inputs = {name: _borrow(name, value, runner) for name, value in feed.items()}
     aligned = all(tensor.address % ALIGNMENT == 0 for tensor in inputs.values())
     outputs: dict[str, Tensor] = {}
@@ -66,9 +66,10 @@ def _borrow(name: str, value: Any, runner: Runner) -> Tensor:
         view = StridedMemoryView.from_dlpack(
             value, -1 if isinstance(value, np.ndarray) else runner.stream.address
         )
-    if not view.is_device_accessible or view.device_id != cuda.DEVICE:
+    if not view.is_device_accessible or view.device_id != runner.plan.device:
         raise TrtforgeError(
-            f'"{name}" is not on GPU {cuda.DEVICE}.', "Put every input there, or all on the host."
+            f'"{name}" is not on GPU {runner.plan.device}.',
+            "Put every input there, or all on the host.",
         )
     dtype, shape = runner.inputs[name].dtype, tuple(view.shape)
     packed = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

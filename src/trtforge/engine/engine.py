@@ -1,8 +1,9 @@
 """`trtforge.Engine`: a built engine that takes any number of samples."""
 
 import os
-import threading
+import re
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,15 +11,19 @@ from typing import Any, Self
 import numpy as np
 
 from trtforge.engine import cuda, integrity, runtime
+from trtforge.engine.cpu import open_on_cpu
+from trtforge.engine.lanes import Lanes
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.plan import Plan
 from trtforge.engine.program import Program, Step, open_program
 from trtforge.engine.rows import check_feed, run_in_batches
 from trtforge.engine.runner import Runner
 from trtforge.errors import TrtforgeError
+from trtforge.generation.generator import Generator
 from trtforge.tensors import Arrays
 
 DLPACK_CUDA = 2
+Device = int | str
 
 
 @dataclass
@@ -26,7 +31,7 @@ class Loaded:
     """A model on the GPU."""
 
     runners: list[Runner]
-    program: Program | None = None
+    program: Program | Generator | None = None
     """None where one engine is the whole model."""
 
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
@@ -39,17 +44,21 @@ class Loaded:
             runner.plan.keep_kernels()
 
 
-def open_model(folder: Path, manifest: Manifest, cache_name: str = "") -> Loaded:
+def open_model(
+    folder: Path, manifest: Manifest, cache_name: str = "", device: int = cuda.DEVICE
+) -> Loaded:
     """Check a model's integrity and compatibility, then load every part."""
     first, built_with = manifest.read_engine(folder), manifest.settings.target.runtime
     manifest.check_runtime(runtime.installed(built_with.name))
     try:
-        manifest.check_gpu(cuda.find_gpu())
+        gpu = cuda.find_gpu(device)
     except cuda.NoGpuError as error:
         raise TrtforgeError(
             f"an engine needs an NVIDIA GPU, and {error}",
-            "`trtforge doctor` shows what this machine can run.",
+            '`trtforge doctor` shows what this machine can run. A bundle also runs on "cpu" as its '
+            "device.",
         ) from None
+    manifest.check_gpu(gpu)
     loaded, plugins = Loaded([]), manifest.plugins(folder)
     cache_name = cache_name or f"{manifest.model} {manifest.precision} {manifest.shapes}"
 
@@ -57,10 +66,10 @@ def open_model(folder: Path, manifest: Manifest, cache_name: str = "") -> Loaded
         file = manifest.engine_file(number)
         serialized = first if file == ENGINE else (folder / file).read_bytes()
         runner = Runner(
-            Plan(serialized, built_with, manifest.tf32, plugins, f"{cache_name} {file}")
+            Plan(serialized, built_with, manifest.tf32, plugins, f"{cache_name} {file}", device)
         )
         loaded.runners.append(runner)
-        return Step(runner.inputs, runner.run)
+        return Step(runner.inputs, runner.run, runner.plan)
 
     if manifest.interface.parts:
         loaded.program = open_program(folder, manifest, open_engine)
@@ -70,72 +79,108 @@ def open_model(folder: Path, manifest: Manifest, cache_name: str = "") -> Loaded
     return loaded
 
 
-class Engine:
-    """A TensorRT engine that trtforge built. Calls from several threads take turns."""
+def find_model(path: str | os.PathLike[str]) -> tuple[Path, Manifest]:
+    """The folder of a bundle or an engine, once a bundle's checksums are seen to hold."""
+    path = Path(path)
+    folder = path if path.is_dir() else path.parent
+    if not path.exists():
+        raise TrtforgeError(f"{path} does not exist.", "reports/results.json lists the engines.")
+    if not (folder / Manifest.FILE).exists() or (path.is_file() and path.name != ENGINE):
+        raise TrtforgeError(
+            f"{path} is not a {ENGINE} with its {Manifest.FILE} beside it.",
+            "Copy the engine's whole folder, and keep the names in it.",
+        )
+    integrity.check_bundle(folder)
+    return folder, Manifest.load(folder)
 
-    def __init__(self, loaded: Loaded, manifest: Manifest, seed: int | None = 0) -> None:
-        self._loaded: Loaded | None = loaded
-        self._manifest, self._random = manifest, np.random.default_rng(seed)
-        self._lock = threading.Lock()
+
+def gpu_number(device: Device) -> int | None:
+    """None for the CPU. A `torch.device` counts as its name."""
+    if (name := str(device)) == "cpu":
+        return None
+    if not (found := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name)):
+        raise TrtforgeError(
+            f"there is no device {device!r}.", 'Give the number of a GPU, "cuda:N" or "cpu".'
+        )
+    return int(found[1] or cuda.DEVICE)
+
+
+def open_lanes(folder: Path, manifest: Manifest, device: Device) -> Lanes:
+    """A model on a GPU or on the CPU. The calling thread keeps the GPU that it worked on."""
+    if (number := gpu_number(device)) is None:
+        return Lanes(open_on_cpu(folder, manifest), manifest)
+    with ExitStack() as held:
+        with suppress(cuda.NoGpuError):  # Opening says so, once it has checked the files.
+            held.enter_context(cuda.Using(number))
+        return lanes_of(open_model(folder, manifest, device=number), manifest)
+
+
+def lanes_of(loaded: Loaded, manifest: Manifest) -> Lanes:
+    """Only a model that is one engine runs several batches at once."""
+    return Lanes(loaded.program or loaded.runners[0], manifest, loaded.runners[0].plan.device)
+
+
+class Engine:
+    """A TensorRT engine that trtforge built. Calls from several threads run together."""
+
+    def __init__(self, lanes: Lanes, seed: int | None = 0) -> None:
+        self._lanes: Lanes | None = lanes
+        self._interface, self._random = lanes.interface, np.random.default_rng(seed)
+        self._given = list(self._interface.given)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, seed: int | None = 0) -> Self:
+    def load(
+        cls, path: str | os.PathLike[str], *, device: Device = 0, seed: int | None = 0
+    ) -> Self:
         """Load a bundle, a `model.engine` file, or the folder that holds one.
 
+        `device` is the number of a GPU, or "cpu" for a bundle's fp32 graph in ONNX Runtime.
         `seed` is for a model that draws random numbers. With None, each load draws others.
         """
-        path = Path(path)
-        folder = path if path.is_dir() else path.parent
-        if not path.exists():
-            raise TrtforgeError(
-                f"{path} does not exist.", "reports/results.json lists the engines."
-            )
-        if not (folder / Manifest.FILE).exists() or (path.is_file() and path.name != ENGINE):
-            raise TrtforgeError(
-                f"{path} is not a {ENGINE} with its {Manifest.FILE} beside it.",
-                "Copy the engine's whole folder, and keep the names in it.",
-            )
-        integrity.check_bundle(folder)
-        manifest = Manifest.load(folder)
-        return cls(open_model(folder, manifest), manifest, seed)
+        return cls(open_lanes(*find_model(path), device), seed)
 
     @property
     def input_names(self) -> list[str]:
         """The keys that `run` takes."""
-        return list(self._manifest.interface.given)
+        return list(self._given)
 
     @property
     def output_names(self) -> list[str]:
         """The keys that `run` returns."""
-        return list(self._manifest.interface.outputs)
+        return list(self._interface.outputs)
 
     def run(self, inputs: Mapping[str, Any] | Any) -> dict[str, Any]:
         """Outputs by name, from inputs by name or from the model's only input.
 
         NumPy arrays give NumPy arrays, and DLPack tensors on the GPU give DLPack tensors there.
         """
-        interface = self._manifest.interface
-        feed = dict(inputs) if isinstance(inputs, Mapping) else {self.input_names[0]: inputs}
-        feed = {
-            name: value if _on_gpu(value) else np.asarray(value) for name, value in feed.items()
-        }
-        if (on_gpu := any(map(_on_gpu, feed.values()))) and not interface.is_one_engine:
-            raise TrtforgeError("part of this model runs on the host.", "Give it NumPy arrays.")
-        with self._lock:
-            rows = check_feed(feed := interface.with_noise(feed, self._random), interface)
-            if self._loaded is None:
-                raise TrtforgeError("the engine is closed.", "Load it again.")
-            sizes = self._manifest.batch_range
-            if on_gpu:
-                from trtforge.engine.dlpack import run_on_device
+        interface, lanes, on_gpu = self._interface, self._lanes, False
+        feed = dict(inputs) if isinstance(inputs, Mapping) else {self._given[0]: inputs}
+        for name, value in feed.items():
+            if type(value) is not np.ndarray and _on_gpu(value):
+                on_gpu = True
+            else:
+                feed[name] = np.asarray(value)
+        if lanes is None:
+            raise TrtforgeError("the engine is closed.", "Load it again.")
+        if on_gpu and not (interface.is_one_engine and lanes.has_runners):
+            what = "this model" if lanes.device is None else "part of this model"
+            raise TrtforgeError(f"{what} runs on the host.", "Give it NumPy arrays.")
+        if len(self._given) < len(interface.inputs):
+            feed = interface.with_noise(feed, self._random)
+        rows = check_feed(feed, interface)
+        if not on_gpu:
+            return run_in_batches(lanes.run, feed, rows, interface, lanes.sizes, lanes.map)
+        from trtforge.engine.dlpack import run_on_device
 
-                return run_on_device(self._loaded.runners[0], feed, rows, interface, sizes)
-            return run_in_batches(self._loaded.run, feed, rows, interface, sizes)
+        with lanes.runner({}) as runner:
+            return run_on_device(runner, feed, rows, interface, lanes.sizes)
 
     def close(self) -> None:
-        """Free the engine's GPU memory."""
-        with self._lock:
-            self._loaded = None
+        """Free the engine's GPU memory, as soon as no call is running."""
+        if self._lanes:
+            with self._lanes.on_device():
+                self._lanes = None
 
     def __enter__(self) -> Self:
         return self

@@ -23,10 +23,12 @@ class Plan:
         tf32: bool = True,
         plugins: Iterable[Path] = (),
         cache_name: str = "",
+        device: int = cuda.DEVICE,
     ) -> None:
+        self.device, gpu = device, cuda.find_gpu(device)
         runtime.commit_process(using, tf32)
-        runtime.check_driver(using, cuda.find_gpu())
-        cuda.activate()
+        runtime.check_driver(using, gpu)
+        cuda.activate(device)
         self.tensorrt = runtime.load(using.name)
         self.tensorrt.load_plugins(plugins)
         api = self.tensorrt.api
@@ -34,12 +36,10 @@ class Plan:
         self._runtime = api.Runtime(self.tensorrt.logger)
         # One that failed to start is an object like any other, and only its log tells.
         if self.tensorrt.errors:
-            raise self.tensorrt.failure(f"{using} does not start on {cuda.find_gpu().name}.")
+            raise self.tensorrt.failure(f"{using} does not start on {gpu.name}.")
         self.engine = self._runtime.deserialize_cuda_engine(serialized)
         if not self.engine:
-            raise self.tensorrt.failure(
-                f"{using} cannot load the engine on {cuda.find_gpu().name}."
-            )
+            raise self.tensorrt.failure(f"{using} cannot load the engine on {gpu.name}.")
         self.inputs: dict[str, np.dtype] = {}
         self.outputs: dict[str, np.dtype] = {}
         for name in map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)):
@@ -48,15 +48,18 @@ class Plan:
             is_input = self.engine.get_tensor_mode(name) == api.TensorIOMode.INPUT
             dtype = tensors.from_tensorrt(self.engine.get_tensor_dtype(name).name)
             (self.inputs if is_input else self.outputs)[name] = dtype
-        self._cache_key = cache_name and [cache_name, str(using), cuda.find_gpu().model_dump()]
+        self._cache_key = cache_name and [cache_name, str(using), gpu.model_dump()]
         self._cached: bytes | None = None
         self._config = self._rtx_config() if self.tensorrt.is_rtx else None
 
     def new_context(self) -> Any:
         """An execution context, with its own memory for activations."""
-        context = self.engine.create_execution_context(*filter(None, [self._config]))
-        if context is None:
-            raise self.tensorrt.failure("TensorRT cannot make an execution context for the engine.")
+        with self.tensorrt.turn:
+            context = self.engine.create_execution_context(*filter(None, [self._config]))
+            if context is None:
+                raise self.tensorrt.failure(
+                    "TensorRT cannot make an execution context for the engine."
+                )
         self.tensorrt.show_warnings()
         return context
 

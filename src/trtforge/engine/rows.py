@@ -1,6 +1,6 @@
 """Fitting any number of rows to the batch sizes that an engine was built for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from trtforge.batching import Interface
 from trtforge.errors import TrtforgeError, listed
 from trtforge.samples import Infer
-from trtforge.tensors import Arrays
+from trtforge.tensors import Array, Arrays
 
 
 def check_feed(feed: dict[str, Any], interface: Interface) -> int:
@@ -67,21 +67,27 @@ def batches(
 
 
 def run_in_batches(
-    infer: Infer, feed: Arrays, rows: int, interface: Interface, sizes: tuple[int, int]
+    infer: Infer,
+    feed: Arrays,
+    rows: int,
+    interface: Interface,
+    sizes: tuple[int, int],
+    apply: Callable[..., Iterable[Arrays]] = map,
 ) -> Arrays:
-    """Pad and split a feed to fit the engine, and join the outputs of its real rows."""
-    pieces: dict[str, list[Any]] = {name: [] for name in interface.outputs}
-    for start, real, batch in batches(rows, interface, sizes):
+    """Pad and split a feed to fit the engine, and join the outputs of its real rows.
+
+    `apply` works like `map`, and may run several batches at once.
+    """
+
+    def run(span: tuple[int, int, int]) -> Arrays:
+        start, real, batch = span
         part = feed
         if batch != rows or start:
-            picks = np.minimum(np.arange(start, start + batch), rows - 1)
             part = {
-                name: feed[name]
-                if port.batch_axis is None
-                else feed[name].take(picks, port.batch_axis)
+                name: _rows(feed[name], port.batch_axis, start, real, batch)
                 for name, port in interface.inputs.items()
             }
-        results = infer(part)
+        results, kept = infer(part), {}
         for name, port in interface.outputs.items():
             array = results[name]
             if port.batch_axis is not None and port.squeezed and batch == 1:
@@ -90,10 +96,25 @@ def run_in_batches(
                 array = array.take(
                     range(array.shape[port.batch_axis] // batch * real), port.batch_axis
                 )
-            pieces[name].append(array)
+            kept[name] = array
+        return kept
+
+    first, *others = spans = list(batches(rows, interface, sizes))
+    if not others:
+        return run(first)
+    pieces = list(apply(run, spans))
     return {
-        name: pieces[name][0]
-        if port.batch_axis is None or len(pieces[name]) == 1
-        else np.concatenate(pieces[name], port.batch_axis)
+        name: pieces[0][name]
+        if port.batch_axis is None
+        else np.concatenate([piece[name] for piece in pieces], port.batch_axis)
         for name, port in interface.outputs.items()
     }
+
+
+def _rows(array: Array, axis: int | None, start: int, real: int, batch: int) -> Array:
+    """A whole batch is a view. A short one is filled up with its last row."""
+    if axis is None:
+        return array
+    if real == batch:
+        return array[(slice(None),) * axis + (slice(start, start + real),)]
+    return array.take(start + np.minimum(np.arange(batch), real - 1), axis)

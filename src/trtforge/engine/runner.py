@@ -35,6 +35,7 @@ class Buffer:
 class Runner:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        cuda.activate(plan.device)
         self.context = plan.new_context()
         self.stream = cuda.Stream()
         self.inputs = {name: Buffer(dtype) for name, dtype in plan.inputs.items()}
@@ -55,6 +56,10 @@ class Runner:
         """Whether it has been given inputs."""
         return self._shapes is not None
 
+    def is_bound_to(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether inputs of these shapes would find everything ready."""
+        return shapes == self._shapes
+
     @property
     def uses_graph(self) -> bool:
         """Whether a launch has been captured as a CUDA graph."""
@@ -62,7 +67,7 @@ class Runner:
 
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
         """Host arrays to host arrays. `poison` is a byte to fill the outputs with first."""
-        cuda.activate()
+        cuda.activate(self.plan.device)
         self.bind({name: array.shape for name, array in feed.items()})
         for name, buffer in self.inputs.items():
             tensors.write_device_bytes(feed[name], buffer.dtype, name, buffer.host.bytes)
@@ -87,8 +92,11 @@ class Runner:
 
     def bind(self, shapes: Mapping[str, Shape]) -> None:
         """Set the input shapes, and size every buffer for them."""
-        if shapes == self._shapes:
-            return
+        if shapes != self._shapes:
+            with self.plan.tensorrt.turn:
+                self._bind(shapes)
+
+    def _bind(self, shapes: Mapping[str, Shape]) -> None:
         if shapes.keys() != self.inputs.keys():
             raise TrtforgeError(f"the engine takes {listed(self.inputs)}, not {listed(shapes)}.")
         self._shapes, self._graphs, self._warm = None, {}, False
@@ -123,8 +131,9 @@ class Runner:
         """Queue one inference: as a CUDA graph, from the second time that these shapes run."""
         if self._warm and not self._allocators and transfers not in self._graphs:
             # Trying is the test: `is_stream_capturable` says no for engines that capture well.
-            self._graphs[transfers] = self.stream.capture(lambda: self._enqueue(transfers))
-            self.plan.tensorrt.errors.clear()
+            with self.plan.tensorrt.turn:
+                self._graphs[transfers] = self.stream.capture(lambda: self._enqueue(transfers))
+                self.plan.tensorrt.errors.clear()
         if graph := self._graphs.get(transfers):
             self.stream.launch(graph)
         else:
@@ -132,8 +141,9 @@ class Runner:
 
     def enqueue(self, transfers: bool = False) -> None:
         """Queue one inference, layer by layer."""
-        if not self._enqueue(transfers):
-            raise self.plan.tensorrt.failure("TensorRT cannot run the engine.")
+        with self.plan.tensorrt.turn:
+            if not self._enqueue(transfers):
+                raise self.plan.tensorrt.failure("TensorRT cannot run the engine.")
         self._warm = True
 
     def enqueue_on(self, addresses: Mapping[str, int]) -> None:

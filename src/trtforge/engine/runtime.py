@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import re
+import threading
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
@@ -121,6 +122,8 @@ class TensorRT:
             self.api: Any = importlib.import_module(name.replace("-", "_"))
         self.errors: list[str] = []
         self.warnings: list[str] = []
+        self.turn = threading.RLock()
+        """Held around calls that may compile or log. Replaying a CUDA graph needs no turn."""
         api, errors, warnings = self.api, self.errors, self.warnings
 
         class Logger(api.ILogger):  # type: ignore[name-defined]

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from trtforge.datasets.description import PREPROCESSING, DatasetInfo
 from trtforge.engine import integrity
+from trtforge.engine.cpu import CPU
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.settings import Machine
 from trtforge.errors import TrtforgeError
 from trtforge.items.preprocessing import Preprocessing
 from trtforge.report.results import ModelSummary, Results, Row
+from trtforge.serve.bundle import LABELS
 from trtforge.stored import Document
-
-LABELS = "labels.txt"
 
 
 class Record(Document):
@@ -28,8 +28,11 @@ class Record(Document):
     versions: dict[str, str]
 
 
-def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
-    """The bundle of a row that passed. It holds no sample and no label, class names aside."""
+def write_bundle(results: Results, row: Row, dataset: Path, cpu: Path | None, out: Path) -> None:
+    """The bundle of a row that passed. It holds no sample and no label, class names aside.
+
+    `cpu` is the folder that `write_cpu_graph` made.
+    """
     if row.status != "passed" or row.engine is None:
         raise TrtforgeError(f"{row.model} {row.precision} did not pass, so it is not packaged.")
     folder = Path(row.engine).parent
@@ -44,6 +47,8 @@ def write_bundle(results: Results, row: Row, dataset: Path, out: Path) -> None:
         shutil.copytree(dataset / PREPROCESSING, out / PREPROCESSING, copy_function=shutil.copyfile)
         if any(port.pixels for port in manifest.interface.inputs.values()):
             _stop_at_pixels(out / PREPROCESSING)
+    if cpu:
+        shutil.copytree(cpu, out / CPU, copy_function=shutil.copyfile)
     if classes := DatasetInfo.load(dataset).classes:
         lines = (" ".join(name.splitlines()) + "\n" for name in classes)
         (out / LABELS).write_text("".join(lines), "utf-8")

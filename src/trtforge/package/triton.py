@@ -1,9 +1,10 @@
-"""A bundle as one model of a Triton repository.
+"""A bundle as models of a Triton repository: one that takes tensors, and one that takes items.
 
 Triton's TensorRT backend loads only classic TensorRT's engines. Those of TensorRT-RTX, and any
 model that is more than one engine, go through its Python backend, and `trtforge.Engine`.
 """
 
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +13,24 @@ from google.protobuf.text_encoding import CEscape
 
 from trtforge.engine.manifest import ENGINE, Manifest, Tensor
 from trtforge.errors import UnsupportedError
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.serve.bundle import PREPROCESSING
 
 TYPES = {
     "bool": "BOOL", "uint8": "UINT8", "int8": "INT8", "int32": "INT32", "int64": "INT64",
-    "float16": "FP16", "float32": "FP32",
+    "float16": "FP16", "float32": "FP32", "bfloat16": "BF16",
 }  # fmt: skip
-BACKEND = Path(__file__).with_name("triton_model.py")
+TENSORS, ITEMS = (Path(__file__).with_name(f"triton_{kind}.py") for kind in ("model", "items"))
+JOINING = "dynamic_batching { max_queue_delay_microseconds: 1000 }"
+INSTANCES = "instance_group { kind: KIND_GPU gpus: [0] }"
+# Triton hands over one group of requests at a time, so it must keep every lane and core busy.
+ITEM_BATCHES, LEAST_ITEMS = 8, 64
 
 
 def write_model(bundle: Path, out: Path) -> None:
-    """Write one model's folder."""
+    """Write the folder of the model that takes tensors."""
     manifest, version = Manifest.load(bundle), out / "1"
+    manifest.interface = manifest.interface.served
     text = config(manifest, out.name)
     version.mkdir(parents=True)
     (out / "config.pbtxt").write_text(text)
@@ -31,8 +39,26 @@ def write_model(bundle: Path, out: Path) -> None:
         for plugin in manifest.plugins(bundle):
             shutil.copyfile(plugin, version / plugin.name)
     else:
-        shutil.copytree(bundle, version / "bundle")
-        shutil.copyfile(BACKEND, version / "model.py")
+        _add_python(bundle, TENSORS, version)
+
+
+def write_items_model(bundle: Path, out: Path) -> None:
+    """Write the folder of the model that takes files or texts, and gives answers as JSON."""
+    manifest, how = Manifest.load(bundle), Preprocessing.load(bundle / PREPROCESSING)
+    if not manifest.interface.served.separable and manifest.batch_range[0] > 1:
+        raise UnsupportedError("its outputs cannot be split by item. Use batch size 1.")
+    string = "data_type: TYPE_STRING dims: [1]"
+    lines = [
+        f"name: {_quoted(out.name)}",
+        'backend: "python"',
+        f"max_batch_size: {max(LEAST_ITEMS, ITEM_BATCHES * manifest.batch_range[1])}",
+        f'input {{ name: "item" {string} }}',
+        *[f'input {{ name: "pair" {string} optional: true }}'] * (how.kind == "text"),
+        f'output {{ name: "answer" {string} }}',
+    ]
+    (out / "1").mkdir(parents=True)
+    (out / "config.pbtxt").write_text("\n".join([*lines, JOINING, INSTANCES, ""]))
+    _add_python(bundle, ITEMS, out / "1")
 
 
 def config(manifest: Manifest, name: str) -> str:
@@ -54,15 +80,31 @@ def config(manifest: Manifest, name: str) -> str:
     for (kind, port, tensor), axis in zip(_ports(manifest), axes, strict=True):
         # trtforge.Engine takes any number of samples.
         dims = [-1 if i == axis and not classic else n for i, n in enumerate(tensor.shape)]
-        if tensor.dtype not in TYPES or not dims:
-            what = tensor.dtype if dims else "a scalar"
+        # The Python backend hands over NumPy arrays, and NumPy has no bf16.
+        dtype = "float32" if tensor.dtype == "bfloat16" and not classic else tensor.dtype
+        if dtype not in TYPES or not dims:
+            what = dtype if dims else "a scalar"
             raise UnsupportedError(f'{kind} "{port}" is {what}, which Triton cannot pass.')
         dims = dims[1:] if batches else dims
         size = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
-        typed = f"name: {_quoted(port)} data_type: TYPE_{TYPES[tensor.dtype]}"
+        typed = f"name: {_quoted(port)} data_type: TYPE_{TYPES[dtype]}"
         lines.append(f"{kind} {{ {typed} {size} }}")
-    lines += ["dynamic_batching {}"] if batches and classic else []
-    return "\n".join([*lines, "instance_group { kind: KIND_GPU gpus: [0] }", ""])
+    if batches:
+        lines.append("dynamic_batching {}" if classic else JOINING)
+    return "\n".join([*lines, INSTANCES, ""])
+
+
+def _add_python(bundle: Path, script: Path, version: Path) -> None:
+    shutil.copytree(bundle, version / "bundle", copy_function=_link)
+    shutil.copyfile(script, version / "model.py")
+
+
+def _link(source: str, target: str) -> None:
+    """A file takes its space once, where the file system allows."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def _ports(manifest: Manifest) -> Iterator[tuple[str, str, Tensor]]:

@@ -118,6 +118,7 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
             f"the validation and the benchmark of {folder} are of different engines.",
             "Run `dvc repro`, with no target.",
         )
+    decoding, rates = validation.gpu_decoding, {each.decoded_on: each for each in timing.item_rates}
     row = Row(
         model=manifest.model,
         precision=manifest.precision,
@@ -133,6 +134,8 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         latency_ms=timing.latency_ms,
         end_to_end_ms=timing.end_to_end_ms,
         samples_per_second=timing.samples_per_second,
+        item_rate=rates.get("gpu" if decoding and decoding.passed else "cpu"),
+        gpu_decoding=decoding,
         streams=timing.streams,
         conditions=timing.conditions,
         parts=[
@@ -153,6 +156,8 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         or [Layer(name=n, input_types=t) for n, t in validation.shares.products.items()],
         notes=[*validation.notes, *timing.warnings],
     )
+    if decoding and decoding.samples and not decoding.passed:
+        row.notes.append(f"JPEG files are left to the CPU. Decoded on the GPU: {decoding.reason}")
     if row.status == "passed" and row.validated_on == "engine" and timing.reason:
         row.status, row.reason = (
             "unsupported",

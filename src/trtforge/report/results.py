@@ -5,14 +5,14 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, Field, computed_field
 
-from trtforge.benchmark.statistics import Conditions, Latency, Layer, Throughput
+from trtforge.benchmark.statistics import Conditions, ItemRate, Latency, Layer, Throughput
 from trtforge.config.recipe import Recipe
 from trtforge.config.timing import Benchmark
 from trtforge.engine.settings import Machine
 from trtforge.generation.times import LoopTimes
 from trtforge.search.record import Trial
 from trtforge.stored import Document
-from trtforge.validate.findings import Accuracy, Score
+from trtforge.validate.findings import Accuracy, GpuDecoding, Score
 
 
 class PartSummary(BaseModel):
@@ -43,6 +43,9 @@ class Row(BaseModel):
     latency_ms: Latency | None = None
     end_to_end_ms: Latency | None = None
     samples_per_second: float | None = None
+    item_rate: ItemRate | None = None
+    """From raw items to answers, by the way that a bundle of this engine takes."""
+    gpu_decoding: GpuDecoding | None = None
     streams: list[Throughput] = []
     """With more than one at once."""
     conditions: Conditions | None = None

@@ -15,7 +15,7 @@ from trtforge.validate.wording import percent
 HEADINGS = (
     "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
     "Metric", "GPU ms", "Whole ms", "Engine ms", "First token ms", "Token ms", "Tokens/s",
-    "Times real time", "End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights",
+    "Times real time", "End-to-end ms", "Samples/s", "Items/s", "MiB", "Multiply-adds", "Weights",
 )  # fmt: skip
 
 
@@ -134,6 +134,7 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
         "Engine ms": figure(row.engine_ms, ms),
         "End-to-end ms": _median(row.end_to_end_ms),
         "Samples/s": figure(row.samples_per_second),
+        "Items/s": figure(row.item_rate.items_per_second if row.item_rate else None),
         "MiB": figure(row.engine_bytes and row.engine_bytes / 2**20),
         "Multiply-adds": shares(row.multiply_add_share) if row.engine else "",
         "Weights": shares(row.weight_share) if row.engine else "",

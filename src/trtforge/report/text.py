@@ -49,7 +49,22 @@ def serving(results: Results, model: str) -> str:
     return (
         f"Most throughput{within}: {way.precision} at batch {way.batch} on {way.streams} "
         f"stream{'s' * (way.streams > 1)}, {significant(way.samples_per_second)} samples per "
-        f"second at a p99 of {ms(way.p99_ms)} ms."
+        f"second at a p99 of {ms(way.p99_ms)} ms. {from_items(results, model)}"
+    ).strip()
+
+
+def from_items(results: Results, model: str) -> str:
+    """The most that a caller gets from raw items, and what holds it back."""
+    rows = (row for row in results.results if row.model == model and row.recommended)
+    rates = [(row.item_rate, row.batch) for row in rows if row.item_rate]
+    if not rates:
+        return ""
+    rate, batch = max(rates, key=lambda each: each[0].items_per_second)
+    where = " on the GPU" * (rate.bottleneck == "preprocessing" and rate.decoded_on == "gpu")
+    return (
+        f"From raw items to answers: {significant(rate.items_per_second)} a second, at batch "
+        f"{batch}. The bottleneck is the {rate.bottleneck}{where}, which alone does "
+        f"{significant(rate.alone[rate.bottleneck])}."
     )
 
 

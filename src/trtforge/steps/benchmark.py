@@ -25,6 +25,7 @@ def run(
     engine: Path,
     history: Path,
     out: Path,
+    items: Path | None = None,
 ) -> None:
     """Write one cell's timing, or why there is none."""
     manifest = Manifest.load(engine)
@@ -32,9 +33,11 @@ def run(
         timing = Timing(reason=manifest.unsupported or "There is no GPU to run the engine.")
     else:
         from trtforge.benchmark.engine import time_engine
+        from trtforge.generation.benchmark import time_generator
 
+        job = engine, samples, batch, settings.method, settings.gpu, out
         try:
-            timing = time_engine(engine, samples, batch, settings.method, settings.gpu, out)
+            timing = time_generator(*job) if manifest.interface.loop else time_engine(*job, items)
         except UnsupportedError as error:
             timing = Timing(reason=str(error))
     timing.engine_sha256 = manifest.sha256.get(ENGINE)

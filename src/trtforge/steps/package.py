@@ -1,8 +1,10 @@
 """The recommended engines to bundles, and to a Triton model repository."""
 
-from collections.abc import Callable
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from trtforge.config.fields import Settings
 from trtforge.config.release import Package
@@ -10,7 +12,9 @@ from trtforge.errors import TrtforgeError, UnsupportedError
 from trtforge.logs import log
 from trtforge.package import triton
 from trtforge.package.bundle import write_bundle
+from trtforge.package.cpu_graph import write_cpu_graph
 from trtforge.report.results import Results
+from trtforge.serve.bundle import has_preprocessing
 from trtforge.stored import sha256
 
 EMULATED = (
@@ -27,6 +31,13 @@ class ModelFolders(Protocol):
     def dataset(self) -> Path:
         """The one with the model's preprocessing and class names."""
 
+    @property
+    def prepared(self) -> Path:
+        """The one with the graph that its engines were made from."""
+
+    def settings(self, stage: str) -> Any:
+        """Those of one of its stages."""
+
 
 def run(
     settings: PackageSettings,
@@ -37,22 +48,51 @@ def run(
     out: Path,
 ) -> None:
     """Write a bundle for each recommended engine that may ship."""
-    report, lines, served = Results.load(results), [], set()
+    report = Results.load(results)
     if (gate / "passed").read_text().strip() != sha256(results / Results.FILE):
         raise TrtforgeError("the gate has not passed this report.", "Run `dvc repro`.")
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        lines = _write(settings, report, folders, Path(scratch), out)
+    (out / "contents.txt").write_text("\n".join(lines) + "\n", "utf-8")
+    log.info("\n".join(lines))
+
+
+def _write(
+    settings: PackageSettings,
+    report: Results,
+    folders: Callable[[str], ModelFolders],
+    scratch: Path,
+    out: Path,
+) -> list[str]:
+    @functools.cache
+    def cpu_graph(model: str) -> Path:
+        libraries = folders(model).settings("prepare").onnxruntime_ops
+        return write_cpu_graph(folders(model).prepared, libraries, scratch / model)
+
+    lines, served = [], set()
     for row in (row for row in report.results if row.recommended):
         name = f"{row.model}_batch_{row.batch}"
         if row.validated_on != "engine" and not settings.package.allow_emulated:
             lines.append(f"{name} is not packaged: {EMULATED}")
             continue
         bundle = out / "bundles" / name
-        write_bundle(report, row, folders(row.model).dataset, bundle)
+        cpu = cpu_graph(row.model) if settings.package.cpu else None
+        write_bundle(report, row, folders(row.model).dataset, cpu, bundle)
         lines.append(f"bundles/{name}: {row.headline}, validated on {row.validated_on}.")
         if settings.package.triton and row.engine not in served:
             served.add(row.engine)
-            try:
-                triton.write_model(bundle, out / "triton" / name)
-            except UnsupportedError as error:
-                lines.append(f"{name} has no Triton model: {error}")
-    (out / "contents.txt").write_text("\n".join(lines) + "\n", "utf-8")
-    log.info("\n".join(lines))
+            lines += _write_for_triton(bundle, out / "triton")
+    return lines
+
+
+def _write_for_triton(bundle: Path, repository: Path) -> Iterator[str]:
+    """Gives the reason for each model that cannot be written."""
+    try:
+        triton.write_model(bundle, repository / bundle.name)
+    except UnsupportedError as error:
+        yield f"{bundle.name} has no Triton model: {error}"
+    try:
+        if has_preprocessing(bundle):
+            triton.write_items_model(bundle, repository / f"{bundle.name}_items")
+    except UnsupportedError as error:
+        yield f"{bundle.name} has no Triton model for items: {error}"

@@ -108,6 +108,10 @@ def run(
         result.status = "failed" if accuracy.problems else "passed"
         result.reason = "\n".join(accuracy.problems) or None
         _illustrate(accuracy, dataset)
+        if settings.gpu and not accuracy.problems:
+            from trtforge.validate.gpu_decoding import check_gpu_decoding
+
+            result.gpu_decoding = check_gpu_decoding(validator, engine)
     result.save(out)
     how = f" on {result.validated_on}" if result.validated_on else ""
     log.info(f"{result.status}{how}. {result.reason or ''}".strip())

@@ -53,6 +53,16 @@ class Score(BaseModel):
     lower_is_better: bool = False
 
 
+class GpuDecoding(BaseModel):
+    """The engine's answers from JPEG files that the GPU decoded, against the reference's."""
+
+    passed: bool
+    reason: str | None = None
+    samples: int = 0
+    agreement: float | None = None
+    scores: dict[str, Score] = {}
+
+
 class ChangedAnswer(BaseModel):
     index: int
     """Its place in the user's data, from 0."""

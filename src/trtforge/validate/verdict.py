@@ -7,7 +7,7 @@ from trtforge.engine.manifest import Manifest
 from trtforge.precision.records import Shares
 from trtforge.search.record import Trial
 from trtforge.stored import Document
-from trtforge.validate.findings import Accuracy
+from trtforge.validate.findings import Accuracy, GpuDecoding
 
 Status = Literal["passed", "failed", "unsupported"]
 Fault = Literal["precision", "tensorrt"]
@@ -28,6 +28,7 @@ class Validation(Document):
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
     """What emulation gave, where it ran beside the engine."""
+    gpu_decoding: GpuDecoding | None = None
     manifest: Manifest
     shares: Shares
     dataset: DatasetInfo

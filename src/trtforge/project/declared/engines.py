@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from trtforge import tasks
 from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, calibrates
 from trtforge.project.declared.models import (
     CALIBRATION,
     DATASET,
     EVALUATION,
+    ITEMS,
     PREPARE,
     REFERENCE,
     SCORE,
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 CELL = (MODEL, PRECISION, BATCH)
 SEARCH_LIBRARIES = (*GRAPH_LIBRARIES, "nvidia-modelopt", "polygraphy")
+GPU_DECODER = ("nvidia-cuda-nvrtc", "nvidia-nvjpeg")
 MODELOPT = ("modelopt.onnx.quantization",)
 
 
@@ -175,7 +178,7 @@ def _validate_key(context: "Context") -> Key:
     settings |= {"always_emulate": context.params.validation.always_emulate, "asked": context.asked}
     settings["calibrated"] = calibrates(context.precision)
     files = context.operators | context.code(metric)
-    libraries = ["polygraphy", "onnxruntime", *context.scorers]
+    libraries = ["polygraphy", "onnxruntime", *context.scorers, *GPU_DECODER * bool(gpu)]
     return Key(
         settings, libraries, files, context.task_code, uses_gpu=bool(gpu), shares_work=not gpu
     )
@@ -200,15 +203,22 @@ VALIDATE = Stage(
     seconds=6,
 )
 
+
+def _benchmark_key(context: "Context") -> Key:
+    settings = {"method": context.params.benchmark, "gpu": context.machine.gpu}
+    if not context.machine.gpu:
+        return Key(settings)
+    libraries = ("pillow", "soundfile", "tokenizers", *GPU_DECODER)
+    return Key(settings, libraries, code=list(tasks.MODULES.values()), uses_gpu=True)
+
+
 BENCHMARK = Stage(
     "benchmark",
     "Time one engine.",
     over=CELL,
-    reads={"samples": EVALUATION, "engine": BUILD},
+    reads={"samples": EVALUATION, "items": ITEMS, "engine": BUILD},
     folder=RESULTS / "timing",
-    key=lambda c: Key(
-        {"method": c.params.benchmark, "gpu": c.machine.gpu}, uses_gpu=bool(c.machine.gpu)
-    ),
+    key=_benchmark_key,
     key_over=(),
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.GPU_ALONE,

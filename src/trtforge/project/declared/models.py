@@ -133,6 +133,7 @@ DATASET = Stage(
     key=_dataset_key,
 )
 CALIBRATION, EVALUATION = DATASET / "calibration", DATASET / "evaluation"
+ITEMS = DATASET / "items"
 
 
 def _prepare_key(context: "Context") -> Key:

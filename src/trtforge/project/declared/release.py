@@ -85,7 +85,7 @@ BUNDLE = Stage(
     over=(),
     reads={"results": REPORT, "gate": GATE},
     folder=PACKAGE,
-    key=lambda context: Key({"package": context.params.package}, code=["package/triton_model.py"]),
+    key=lambda context: Key({"package": context.params.package}, code=["package/triton_*.py"]),
     arguments=_package_arguments,
     needs=Needs.PROJECT,
     seconds=1,

@@ -1,0 +1,63 @@
+"""A model for Triton's Python backend, which gives the answers of the bundle beside it.
+
+An item is a text, or the bytes of a file. It is never taken for a path on the server.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+import trtforge
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        """Load the bundle on the instance's GPU, or on the CPU if the instance is of that kind."""
+        on_cpu = arguments["model_instance_kind"] == "CPU"
+        device = "cpu" if on_cpu else arguments["model_instance_device_id"]
+        self.predictor = trtforge.Predictor.load(Path(__file__).with_name("bundle"), device=device)
+        ports = json.loads(arguments["model_config"])["input"]
+        self.takes_text = any(port["name"] == "pair" for port in ports)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """The items of all the requests run together. A bad one fails its own request alone."""
+        asked = [self._items(request) for request in requests]
+        sound = [item for items in asked for item in items if not isinstance(item, Exception)]
+        answers = iter(self.predictor(sound, errors="return"))
+        return [
+            _response([item if isinstance(item, Exception) else next(answers) for item in items])
+            for items in asked
+        ]
+
+    def finalize(self) -> None:
+        """Free the GPU's memory."""
+        self.predictor.close()
+
+    def _items(self, request: Any) -> list[Any]:
+        given = {each.name(): each.as_numpy().ravel().tolist() for each in request.inputs()}
+        if not self.takes_text:
+            return [bytes(item) for item in given["item"]]
+        return [_texts(*row) for row in zip(*(given[n] for n in sorted(given)), strict=True)]
+
+
+def _texts(item: bytes, pair: bytes | None = None) -> Any:
+    try:
+        return item.decode() if pair is None else (item.decode(), pair.decode())
+    except UnicodeDecodeError:
+        return trtforge.TrtforgeError("the text is not UTF-8.")
+
+
+def _response(answers: list[Any]) -> Any:
+    # The predictor counts the items of all the requests, so its error's cause is quoted.
+    errors = [
+        f"item {number}: {answer.__cause__ or answer}"
+        for number, answer in enumerate(answers)
+        if isinstance(answer, Exception)
+    ]
+    if errors:
+        return triton.InferenceResponse([], error=triton.TritonError("\n".join(errors)))
+    texts = np.array([[json.dumps(answer).encode()] for answer in answers], object)
+    return triton.InferenceResponse([triton.Tensor("answer", texts)])

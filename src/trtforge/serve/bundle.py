@@ -1,0 +1,91 @@
+"""What a bundle of any release says about its items and its answers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trtforge.batching import Input, Interface, Pixels
+from trtforge.config.data import Range
+from trtforge.engine.engine import Device, open_lanes
+from trtforge.engine.integrity import RECORD
+from trtforge.engine.manifest import Manifest
+from trtforge.errors import TrtforgeError, explained
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.task import Task
+from trtforge.serve.model import Model
+from trtforge.tasks import MODULES, task_class
+
+LABELS = "labels.txt"
+PREPROCESSING = "preprocessing"
+# These read their answers from the outputs alone, so they also serve a model that takes arrays.
+PLAIN_TASKS = ("classification", "embedding")
+
+
+def open_bundle(
+    folder: Path,
+    manifest: Manifest,
+    device: Device,
+    gpu_decoding: bool = True,
+    seed: int | None = 0,
+) -> Model:
+    """The GPU decodes JPEG files only if that passed the bundle's validation."""
+    task = open_task(read_preprocessing(folder, manifest.interface), folder / PREPROCESSING)
+    lanes, ports = open_lanes(folder, manifest, device), _given_ports(manifest.interface.served)
+    model = Model(lanes, task, ports, takes_arrays=not has_preprocessing(folder), seed=seed)
+    verdict = read_record(folder)["result"].get("gpu_decoding")
+    if gpu_decoding and verdict and verdict["passed"] and lanes.device is not None:
+        model.prefer_gpu_decoding()
+    return model
+
+
+def read_record(bundle: Path) -> dict[str, Any]:
+    """`bundle.json`, as it is stored."""
+    if not (bundle / RECORD).exists():
+        raise TrtforgeError(
+            f"{bundle} is an engine's folder, and not a bundle.",
+            "Bundles are in models/package/bundles. To run arrays here, use trtforge.Engine.",
+        )
+    return json.loads((bundle / RECORD).read_bytes())
+
+
+def has_preprocessing(bundle: Path) -> bool:
+    """Whether its items are images, texts or sounds, rather than arrays."""
+    return (bundle / PREPROCESSING / Preprocessing.FILE).exists()
+
+
+def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
+    """Earlier releases kept the sizes, the task and the classes elsewhere in the bundle."""
+    task = read_record(bundle)["data"]["task"]
+    if has_preprocessing(bundle):
+        how = Preprocessing.load(bundle / PREPROCESSING)
+        how.task = how.task or task
+        how.sizes = how.sizes or _sizes(how, interface.inputs[how.inputs[0]])
+    else:
+        task = task if task in PLAIN_TASKS else None
+        how = Preprocessing(kind="image", inputs=list(interface.given), task=task)
+    if not how.classes and (bundle / LABELS).exists():
+        how.classes = (bundle / LABELS).read_text("utf-8").splitlines()
+    return how
+
+
+def open_task(how: Preprocessing, folder: Path) -> Task:
+    """`folder` holds the tokenizer or the processor, if there is one."""
+    if (how.task or "other") not in MODULES:
+        raise TrtforgeError(f'this trtforge has no task "{how.task}".', "Upgrade trtforge.")
+    way_out = "Install trtforge-serving with the extra for its items: images, text or audio."
+    with explained(f"cannot load the task {how.task}.", way_out):
+        return task_class(how.task)(how, folder)
+
+
+def _given_ports(interface: Interface) -> dict[str, Input]:
+    """The inputs as a bundle's preprocessing fills them: for a uint8 engine it stops at pixels."""
+    unchanged = {"pixels": Pixels(gain=[1], offset=[0], channels_last=False)}
+    return {
+        name: port.model_copy(update=unchanged) if port.pixels else port
+        for name, port in interface.given.items()
+    }
+
+
+def _sizes(how: Preprocessing, port: Input) -> list[Range]:
+    axes = (1,) if how.kind != "image" else (1, 2) if how.channels_last else (2, 3)
+    return [Range(min=port.min_shape[a], opt=port.shape[a], max=port.max_shape[a]) for a in axes]

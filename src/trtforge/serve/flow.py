@@ -1,0 +1,204 @@
+"""The threads that take items through a model's three steps, all steps at once."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from trtforge.engine.lanes import cores
+from trtforge.errors import TrtforgeError, brief
+from trtforge.items.item import Window
+from trtforge.logs import log
+from trtforge.serve.batcher import Batcher
+from trtforge.serve.model import Model
+from trtforge.serve.shares import Shares
+
+WAIT_MS = 2.0
+MOST_WORKERS = 32
+NAME_CHARACTERS = 60
+
+
+class Ticket:
+    """One item on its way."""
+
+    def __init__(self, item: Any, number: int, is_patient: bool) -> None:
+        self.item, self.number, self.is_patient = item, number, is_patient
+        self.abouts: list[Any] = []
+        self.outputs: dict[int, Any] = {}
+        self.on_cpu = self.is_dropped = False
+        self._result: Any = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def __str__(self) -> str:
+        if isinstance(self.item, os.PathLike):
+            return f"item {self.number} ({os.fsdecode(self.item)})"
+        if isinstance(self.item, str):
+            start = self.item[:NAME_CHARACTERS]
+            return f"item {self.number} ({start + '...' * (start != self.item)!r})"
+        return f"item {self.number}"
+
+    @property
+    def is_done(self) -> bool:
+        """Whether `result` would return at once."""
+        return not self._pending.locked()
+
+    def result(self) -> Any:
+        """The answer, or the error in its place."""
+        with self._pending:
+            return self._result
+
+    def settle(self, result: Any) -> None:
+        """Wake the caller."""
+        self._result, self.item, self.outputs = result, None, {}
+        self._pending.release()
+
+    def fail(self, cause: Exception) -> None:
+        """With an error that names the item."""
+        error = TrtforgeError(
+            f"{self}: {cause if isinstance(cause, TrtforgeError) else brief(cause)}"
+        )
+        error.__cause__ = cause
+        self.settle(error)
+
+
+Row = tuple[Ticket, int, Window]
+
+
+class Flow:
+    def __init__(self, model: Model, wait_ms: float = WAIT_MS, warns: bool = True) -> None:
+        """With `warns`, the log is told of items that were cut or changed."""
+        self.model, self._warns, self._process = model, warns, os.getpid()
+        self.workers = min(cores(), MOST_WORKERS)
+        self._batcher, self._lock = Batcher(model.batch, wait_ms / 1000), threading.Lock()
+        self._noted = Counter[str]()
+        self._pool = ThreadPoolExecutor(self.workers, "trtforge-items")
+        self.encoding = Shares(self._pool, self._encode)
+        self._answering = Shares(self._pool, self._answer)
+        self._threads = [
+            threading.Thread(target=self._serve, name="trtforge-batches", daemon=True)
+            for _ in range(model.lanes.width)
+        ]
+        for thread in self._threads:
+            thread.start()
+        _OPEN.add(self)
+
+    def submit(self, tickets: Sequence[Ticket], here: bool = False) -> None:
+        """Start some items. With `here`, this thread encodes them."""
+        self.check_process()
+        if not self._batcher.expect(len(tickets)):
+            raise TrtforgeError("the predictor is closed.", "Load it again.")
+        (self.encoding.do if here else self.encoding.hand_over)(tickets)
+
+    def check_process(self) -> None:
+        """A fork has none of these threads, so it would wait for ever."""
+        if os.getpid() != self._process:
+            raise TrtforgeError(
+                "the predictor was loaded in another process.", "Load it after the fork."
+            )
+
+    def stop(self) -> None:
+        """Let the threads end, once the items that were started have their answers."""
+        self._batcher.close()
+
+    def close(self) -> None:
+        """The same, and wait for it."""
+        if os.getpid() == self._process:
+            self.stop()
+            for thread in self._threads:
+                thread.join()
+            self._pool.shutdown()
+
+    def _encode(self, tickets: Sequence[Ticket]) -> None:
+        rows: list[tuple[Hashable, Row]] = []
+        try:
+            for ticket in tickets:
+                rows += self._windows(ticket)
+        finally:  # The caller's own thread may be interrupted here.
+            self._batcher.put(rows, len(tickets), tickets[0].is_patient)
+
+    def _windows(self, ticket: Ticket) -> list[tuple[Hashable, Row]]:
+        if ticket.is_dropped:
+            return []
+        try:
+            windows = self.model.encode(
+                ticket.item, lambda said: self._note(said, ticket), ticket.on_cpu
+            )
+            if not windows:
+                raise TrtforgeError("it holds nothing that the model could run on.")
+            ticket.abouts = [window.about for window in windows]
+            return [(self.model.kind(each), (ticket, n, each)) for n, each in enumerate(windows)]
+        except Exception as error:
+            ticket.fail(error)
+            return []
+
+    def _note(self, said: str, ticket: Ticket) -> None:
+        """Warn of the first item, the tenth, the hundredth and so on."""
+        with self._lock:
+            self._noted[said] += 1
+            count = self._noted[said]
+        if self._warns and str(count).rstrip("0") == "1":
+            which = str(ticket) if count == 1 else f"{count:,} items so far"
+            log.warning(said.replace("{}", which))
+
+    def _serve(self) -> None:
+        while (rows := self._batcher.take()) is not None:
+            try:
+                whole = self._run(rows)
+            finally:
+                self._batcher.finish()
+            if whole:
+                self._answering.do(whole)
+            del rows, whole  # An idle thread holds no batch.
+        self._pool.shutdown(wait=False)
+
+    def _run(self, rows: Sequence[Row]) -> list[Ticket]:
+        """The items that now have the outputs of all their windows."""
+        found: Sequence[Any]
+        try:
+            found = self.model.run([window for _, _, window in rows])
+        except Exception as error:
+            if len(rows) > 1:  # One item may be at fault, so each is tried alone.
+                return [ticket for row in rows for ticket in self._run([row])]
+            found = [error]
+        whole, undecoded = [], []
+        with self._lock:
+            for (ticket, number, _), outputs in zip(rows, found, strict=True):
+                if outputs is None:
+                    undecoded.append(ticket)
+                    continue
+                ticket.outputs[number] = outputs
+                if len(ticket.outputs) == len(ticket.abouts):
+                    whole.append(ticket)
+        for ticket in undecoded:
+            ticket.on_cpu = True
+            try:
+                self.submit([ticket])
+            except TrtforgeError as error:
+                ticket.fail(error)
+        return whole
+
+    def _answer(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            outputs = [ticket.outputs[number] for number in range(len(ticket.abouts))]
+            if failure := next((each for each in outputs if isinstance(each, Exception)), None):
+                ticket.fail(failure)
+                continue
+            try:
+                ticket.settle(self.model.answer(outputs, ticket.abouts))
+            except Exception as error:
+                ticket.fail(error)
+
+
+_OPEN = weakref.WeakSet[Flow]()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is still in native code as Python ends would crash it."""
+    for flow in list(_OPEN):
+        flow.close()

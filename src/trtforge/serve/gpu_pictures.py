@@ -1,0 +1,129 @@
+"""JPEG files straight into an engine's input, with no pixel on the host."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trtforge.batching import Input
+from trtforge.engine.lanes import Lanes
+from trtforge.engine.nvjpeg import Jpeg, JpegDecoder
+from trtforge.engine.resize import REACH, Picture, Resizer, Style, load_kernels
+from trtforge.engine.runner import Runner
+from trtforge.errors import UnsupportedError
+from trtforge.items.item import Note, Window
+from trtforge.items.pictures import LETTERBOX_GREY, LONGEST_SHAPE, Pictures
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.task import Task
+from trtforge.serve.jpeg_files import plain_jpeg
+from trtforge.tensors import Arrays
+
+AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each lane.
+LEVELS = 256
+
+
+@dataclass
+class JpegWindow(Window):
+    file: Any = None
+
+
+def style_of(how: Preprocessing, port: Input) -> Style:
+    """The values come from the CPU's own preprocessing, run on every level of grey."""
+    image = how.image
+    if not image or how.channels != 3 or image.interpolation not in REACH:
+        raise UnsupportedError(
+            "The GPU prepares only colour images, resized by bilinear, bicubic or lanczos, "
+            "with no processor of transformers."
+        )
+    if np.dtype(port.dtype).itemsize > 4 or port.batch_axis != 0:
+        raise UnsupportedError(f"The GPU cannot prepare this input of {port.dtype}.")
+    as_it_is = image.model_copy(update={"resize": "stretch", "crop_fraction": 1})
+    levels = Image.fromarray(np.arange(LEVELS, dtype=np.uint8)[None])
+    encoder = Pictures(how.model_copy(update={"image": as_it_is}), Path())
+    (values,) = encoder.arrays(levels, 1, LEVELS).values()
+    values = port.typed(values)[0]
+    values = values[0].T if how.channels_last else values[:, 0]
+    return Style(
+        image.interpolation, values, how.channels_last, image.channels == "bgr", LETTERBOX_GREY
+    )
+
+
+class GpuPictures:
+    def __init__(self, lanes: Lanes, task: Task, ports: Mapping[str, Input]) -> None:
+        if not (lanes.has_runners and lanes.interface.is_one_engine):
+            raise UnsupportedError("The GPU decodes only for a model that is one engine.")
+        self._lanes, self._name = lanes, task.how.inputs[0]
+        self._pictures = Pictures(task.how, task.folder)
+        self._style = style_of(task.how, ports[self._name])
+        self._kernels = load_kernels(lanes.device or 0)
+        self._tools: dict[Runner, tuple[JpegDecoder, Resizer]] = {}
+        with lanes.runner({}) as runner:  # Whatever is missing shows now.
+            self._tools_of(runner)
+
+    def window(self, item: Any, note: Note) -> JpegWindow | None:
+        """None for an item that is left to the CPU."""
+        if (file := plain_jpeg(item)) is None:
+            return None
+        size = (file.height, file.width) if file.orientation > 4 else (file.width, file.height)
+        if max(size) > LONGEST_SHAPE * min(size):  # The CPU first cuts the ends off a strip.
+            return None
+        return JpegWindow({}, self._pictures.frame(size, note), file)
+
+    def run(
+        self, windows: Sequence[Any], size: int, engine: bool = True
+    ) -> tuple[Arrays, list[bool]]:
+        """The outputs of a batch of `size`, and which of its files were decoded.
+
+        Without `engine` it only decodes and resizes, so that those can be timed alone.
+        """
+        width, height = windows[0].about.input
+        sides = (height, width, 3) if self._style.channels_last else (3, height, width)
+        shapes, decoded = {self._name: (size, *sides)}, list[bool]()
+        with self._lanes.runner(shapes) as runner:
+            runner.bind(shapes)
+            for start, stop in _groups([window.file for window in windows]):
+                if start:  # The last group's pixels are about to be overwritten.
+                    runner.stream.wait()
+                ends = size if stop == len(windows) else stop
+                decoded += self._fill(runner, windows[start:stop], start, ends)
+            if not (engine and any(decoded)):
+                runner.stream.wait()
+                return {}, decoded
+            runner.launch(transfers=False)
+            return runner.fetch(), decoded
+
+    def _fill(self, runner: Runner, windows: Sequence[Any], start: int, stop: int) -> list[bool]:
+        """Each picture also fills the rows up to the next: those of padding and of bad files."""
+        decoder, resizer = self._tools_of(runner)
+        addresses, pictures = decoder.decode([window.file for window in windows]), []
+        for row in reversed(range(len(windows))):
+            if (address := addresses[row]) is not None:
+                file, frame = windows[row].file, windows[row].about
+                stored, rows = (file.width, file.height), range(start + row, stop)
+                pictures.append(
+                    Picture(address, stored, file.orientation, frame.size, frame.corner, rows)
+                )
+                stop = rows.start
+        if pictures:
+            resizer.fill(pictures, runner.inputs[self._name])
+        return [address is not None for address in addresses]
+
+    def _tools_of(self, runner: Runner) -> tuple[JpegDecoder, Resizer]:
+        if runner not in self._tools:
+            resizer = Resizer(self._kernels, self._style, runner.stream)
+            self._tools[runner] = JpegDecoder(runner.stream), resizer
+        return self._tools[runner]
+
+
+def _groups(files: Sequence[Jpeg]) -> Iterator[tuple[int, int]]:
+    """From and to, for files that are decoded at once."""
+    start = held = 0
+    for at, file in enumerate(files):
+        if held and held + file.decoded_bytes >= AT_ONCE_BYTES:
+            yield start, at
+            start, held = at, 0
+        held += file.decoded_bytes
+    yield start, len(files)

@@ -1,0 +1,152 @@
+"""The three steps from an item to its answer: encode, run and answer. Any thread may call them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trtforge.batching import Input, join, split
+from trtforge.engine.lanes import Lanes
+from trtforge.engine.rows import check_feed
+from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.items.item import Note, Window
+from trtforge.items.task import Task
+from trtforge.logs import log
+from trtforge.tasks.other import Other
+from trtforge.tensors import Arrays, cast_exactly, is_float
+
+if TYPE_CHECKING:
+    from trtforge.serve.gpu_pictures import GpuPictures
+
+MASKED = -1e4  # What validation scores in place of minus infinity.
+
+
+class Faulty(dict[str, Any]):
+    """A window's outputs, of which some value is not finite."""
+
+
+class Model:
+    def __init__(
+        self,
+        lanes: Lanes,
+        task: Task,
+        ports: Mapping[str, Input] | None = None,
+        *,
+        takes_arrays: bool = False,
+        seed: int | None = 0,
+    ) -> None:
+        """`ports` say how the task's arrays become the engine's, if not as in validation."""
+        self.lanes, self.task, self._interface = lanes, task, lanes.interface
+        self.ports = self._interface.given if ports is None else ports
+        self.pictures: GpuPictures | None = None
+        """Set where JPEG files are decoded on the GPU."""
+        self._takes_arrays, self._random = takes_arrays, np.random.default_rng(seed)
+        self._given = self._interface.model_copy(update={"inputs": self._interface.given})
+        self._least, self.batch = lanes.sizes
+        if not self._interface.separable:
+            if self._least > 1:
+                raise TrtforgeError(
+                    f"this engine runs {self._least} samples at once, and its outputs cannot be "
+                    "split by sample.",
+                    "Add 1 to `batch_sizes`, and use that bundle.",
+                )
+            self.batch = 1
+        # Raw outputs are passed on as they are. An answer that is read from them must be sound.
+        is_raw = type(task).decode is Other.decode
+        read = task.how.outputs.values() or self._interface.outputs
+        self._read = [name for name in self._interface.outputs if name in read and not is_raw]
+
+    def decode_on_gpu(self) -> None:
+        """From now on, have the GPU decode and resize JPEG files."""
+        with explained("the GPU cannot decode.", "Install trtforge-serving's extra: images."):
+            from trtforge.serve.gpu_pictures import GpuPictures
+
+            self.pictures = GpuPictures(self.lanes, self.task, self.ports)
+
+    def prefer_gpu_decoding(self) -> None:
+        """The same if this machine can, and else a warning."""
+        try:
+            self.decode_on_gpu()
+        except TrtforgeError as error:
+            log.warning(f"JPEG files are decoded on the CPU, which is slower: {error}")
+
+    def encode(self, item: Any, note: Note, on_cpu: bool = False) -> list[Window]:
+        """An item's windows, in the engine's types. One that the GPU decodes has no arrays yet."""
+        if self._takes_arrays:
+            return [Window(self._sample(item))]
+        if self.pictures and not on_cpu and (window := self.pictures.window(item, note)):
+            return [window]
+        return [
+            Window({n: port.typed(each.arrays[n]) for n, port in self.ports.items()}, each.about)
+            for each in self.task.encode(item, note)
+        ]
+
+    def kind(self, window: Window) -> Hashable:
+        """What windows must share to be in one batch."""
+        if not window.arrays:
+            return window.about.input
+        return tuple(
+            (array.shape, array.tobytes() if self.ports[name].batch_axis is None else None)
+            for name, array in window.arrays.items()
+        )
+
+    def run(self, windows: Sequence[Window]) -> Sequence[Arrays | None]:
+        """The outputs of one batch of a kind. None for a file that the GPU could not decode."""
+        size, decoded = self.size_for(len(windows)), [True] * len(windows)
+        if self.pictures and not windows[0].arrays:
+            found, decoded = self.pictures.run(windows, size)
+        else:
+            feed = join(self.ports, [window.arrays for window in windows], size)
+            found = self.lanes.run(self._interface.with_noise(feed, self._random))
+        if not found:
+            return [None] * len(windows)
+        outputs = {name: found[name] for name in self._interface.outputs}
+        rows = split(self._interface.outputs, outputs, size)
+        if not self._is_finite(outputs):
+            rows = [row if self._is_finite(row) else Faulty(row) for row in rows]
+        return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
+
+    def answer(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Any:
+        """In a form that JSON can hold."""
+        sound = [self._sound(each) if isinstance(each, Faulty) else each for each in outputs]
+        return self.task.plain(self.task.decode(sound, abouts))
+
+    def size_for(self, count: int) -> int:
+        """A dynamic engine compiles kernels for each batch size that it sees, so it gets few."""
+        size = count if self.lanes.device is None else 1 << (count - 1).bit_length()
+        return min(max(size, self._least), self.batch)
+
+    def _is_finite(self, outputs: Arrays) -> bool:
+        return all(np.isfinite(outputs[name]).all() for name in self._read)
+
+    def _sound(self, outputs: Arrays) -> Arrays:
+        """Minus infinity masks a choice. Anything else would give an answer that means nothing."""
+        floats = {n: outputs[n].astype("f") for n in self._read if is_float(outputs[n].dtype)}
+        if broken := [name for name, array in floats.items() if not (array < np.inf).all()]:
+            raise TrtforgeError(
+                f"the model gave NaN or infinity in {listed(broken)}.",
+                "Check the item. If it is sound, add it to the data and validate again.",
+            )
+        return outputs | {n: np.nan_to_num(array, neginf=MASKED) for n, array in floats.items()}
+
+    def _sample(self, item: Any) -> Arrays:
+        """One sample's array, or its arrays by name, each without its batch axis."""
+        given = item if isinstance(item, Mapping) else {next(iter(self.ports)): item}
+        feed = {name: np.asarray(value) for name, value in given.items()}
+        for name, port in self.ports.items():
+            if name in feed:
+                feed[name] = cast_exactly(feed[name], np.dtype(port.dtype), name)
+                if port.batch_axis is not None:
+                    feed[name] = _with_batch_axis(feed[name], port, name)
+        check_feed(feed, self._given)
+        return {name: feed[name] for name in self.ports}
+
+
+def _with_batch_axis(array: Any, port: Input, name: str) -> Any:
+    wanted = [size for axis, size in enumerate(port.shape) if axis != port.batch_axis]
+    if array.ndim != len(wanted):
+        raise TrtforgeError(
+            f'"{name}" has shape {list(array.shape)}, and one sample is like {wanted}.',
+            "Give each sample as an item of its own, with no batch axis.",
+        )
+    return np.expand_dims(array, port.batch_axis or 0)

@@ -1,0 +1,169 @@
+"""`trtforge.Predictor`: a bundle that takes raw items, and gives its task's answers."""
+
+import copy
+import math
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+from trtforge.engine.engine import Device, find_model
+from trtforge.errors import TrtforgeError
+from trtforge.serve.bundle import open_bundle
+from trtforge.serve.flow import WAIT_MS, Flow, Ticket
+from trtforge.serve.generating import sample, text_pieces
+from trtforge.serve.shares import SHARE_S
+
+Errors = Literal["raise", "return"]
+UNCHANGING = (str, bytes, os.PathLike)
+
+
+class Predictor:
+    """Calls from several threads run together, and share batches."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow: Flow | None = flow
+        weakref.finalize(self, _stop, weakref.ref(flow)).atexit = False
+        # Enough for each lane to find a batch waiting, while every core encodes.
+        self._ahead = max(64, 2 * (flow.model.lanes.width + 1) * flow.model.batch, 4 * flow.workers)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: Device = 0,
+        max_wait_ms: float = WAIT_MS,
+        gpu_decoding: bool = True,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = 0,
+    ) -> Self:
+        """Load a bundle.
+
+        `device` is the number of a GPU, or "cpu" for the bundle's fp32 graph in ONNX Runtime.
+        `max_wait_ms` is how long an item may wait for those of other calls to fill its batch.
+        `gpu_decoding` lets the GPU decode JPEG files, if that passed this bundle's validation.
+        `temperature` and `top_p` make a model that generates draw its tokens by their chances.
+        `seed` is for a model that draws random numbers. With None, each load draws others.
+        """
+        if not (isinstance(max_wait_ms, int | float) and 0 <= max_wait_ms < math.inf):
+            raise TrtforgeError(f"max_wait_ms is {max_wait_ms!r}.", "Give 0 or more milliseconds.")
+        model = open_bundle(*find_model(path), device, gpu_decoding, seed)
+        if temperature is not None or top_p is not None:
+            sample(model, temperature, top_p, seed)
+        return cls(Flow(model, max_wait_ms))
+
+    def __call__(self, items: Iterable[Any], *, errors: Errors = "raise") -> list[Any]:
+        """An answer for each item. With `errors="return"`, a bad item's is its error."""
+        _check(items, errors)
+        if isinstance(items, list | tuple) and len(items) == 1:
+            ticket = Ticket(items[0], 0, is_patient=False)
+            self._open().submit([ticket], here=True)
+            return [_answer(ticket, errors)]
+        return list(self._answers(items, errors))
+
+    def stream(self, items: Iterable[Any], *, errors: Errors = "raise") -> Iterator[Any]:
+        """The same answers in the same order, from an iterable that is read a little ahead."""
+        _check(items, errors)
+        return self._answers(items, errors)
+
+    def stream_text(self, item: Any) -> Iterator[str]:
+        """For a model that generates: one item's text in pieces, as its tokens come."""
+        flow = self._open()
+        flow.check_process()
+        return text_pieces(flow.model, item)
+
+    def close(self) -> None:
+        """Finish the items that were started, then free the threads and the GPU's memory."""
+        flow, self._flow = self._flow, None
+        if flow:
+            flow.close()
+            with flow.model.lanes.on_device():
+                del flow.model
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Flow:
+        if (flow := self._flow) is None:
+            raise TrtforgeError("the predictor is closed.", "Load it again.")
+        return flow
+
+    def _answers(self, items: Iterable[Any], errors: Errors) -> Iterator[Any]:
+        flow, flying = self._open(), deque[Ticket]()
+        shares, failure = self._shares(items, flow), None
+        try:
+            while True:
+                try:
+                    share = next(shares)
+                except StopIteration:
+                    break
+                except Exception as error:  # The items before it keep their answers.
+                    failure = error
+                    break
+                flow.submit(share)
+                flying += share
+                while flying and (flying[0].is_done or len(flying) >= self._ahead):
+                    yield _answer(flying.popleft(), errors)
+            while flying:
+                yield _answer(flying.popleft(), errors)
+            if failure:
+                raise failure
+        finally:
+            for ticket in flying:
+                ticket.is_dropped = True
+
+    def _shares(self, items: Iterable[Any], flow: Flow) -> Iterator[list[Ticket]]:
+        """A slow source has each item started as it comes."""
+        is_whole = isinstance(items, list | tuple)
+        is_patient = not isinstance(items, list | tuple) or len(items) > flow.model.batch
+        share, size, since = list[Ticket](), flow.encoding.size, time.perf_counter()
+        try:
+            for number, item in enumerate(items):
+                share.append(Ticket(item if is_whole else _snapshot(item), number, is_patient))
+                if len(share) >= size or time.perf_counter() - since > SHARE_S:
+                    yield share
+                    share, size, since = [], flow.encoding.size, time.perf_counter()
+        except Exception:
+            yield from [share] if share else []
+            raise
+        yield from [share] if share else []
+
+
+def _stop(reference: "weakref.ref[Flow]") -> None:
+    if flow := reference():
+        flow.stop()
+
+
+def _check(items: Any, errors: str) -> None:
+    if errors not in ("raise", "return"):
+        raise TrtforgeError(f"errors is {errors!r}.", 'Give "raise" or "return".')
+    is_one = isinstance(items, (*UNCHANGING, bytearray, memoryview, Mapping))
+    # The rows of one image's array would each pass for a grey image.
+    if is_one or hasattr(items, "shape") or not isinstance(items, Iterable):
+        raise TrtforgeError(
+            f"a predictor takes a list of items, and was given {type(items).__name__}.",
+            "For one item, write predictor([item]). For an array of many, predictor(list(array)).",
+        )
+
+
+def _snapshot(item: Any) -> Any:
+    """A source such as a camera may fill the same array again while this one waits."""
+    if not isinstance(item, UNCHANGING):
+        with suppress(Exception):  # Encoding says what is wrong with it.
+            return bytes(item) if isinstance(item, memoryview) else copy.deepcopy(item)
+    return item
+
+
+def _answer(ticket: Ticket, errors: Errors) -> Any:
+    result = ticket.result()
+    if errors == "raise" and isinstance(result, TrtforgeError):
+        raise result
+    return result

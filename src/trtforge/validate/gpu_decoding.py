@@ -1,0 +1,123 @@
+"""Whether JPEG files that the GPU decodes give answers as good as those that Pillow decodes.
+
+Two decoders may differ by a few levels in a pixel. That moves outputs by more than most limits on
+errors allow, so a task's scores decide. A model with no score is held to those limits.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from trtforge.batching import chunks
+from trtforge.config.data import LEAST_EVALUATED
+from trtforge.datasets.description import ITEMS, PREPROCESSING
+from trtforge.datasets.raw import read_raw
+from trtforge.engine import cuda
+from trtforge.engine.engine import lanes_of, open_model
+from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.manifest import Manifest
+from trtforge.errors import ExhaustedError, TrtforgeError
+from trtforge.isolation import isolated
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.samples import Sample, SampleSet
+from trtforge.serve.bundle import open_task
+from trtforge.serve.jpeg_files import plain_jpeg
+from trtforge.serve.model import Model
+from trtforge.validate.answers import score_answers
+from trtforge.validate.classes import ClassCheck
+from trtforge.validate.compare import TYPICAL_SAMPLES, compare
+from trtforge.validate.findings import Accuracy, GpuDecoding
+from trtforge.validate.metric import Metric
+from trtforge.validate.scores import judge_answers, judge_limits, metric_scale, too_much_loss
+from trtforge.validate.validator import Validator
+
+TOO_FEW = f"It needs {LEAST_EVALUATED} plain JPEG files among the evaluation images."
+
+
+def check_gpu_decoding(validator: Validator, engine: Path) -> GpuDecoding | None:
+    """None where the items are no images. The engine's own verdict never rests on this."""
+    raw, folder = read_raw(validator.dataset / ITEMS), validator.dataset / PREPROCESSING
+    if not raw or Preprocessing.load(folder).kind != "image":
+        return None
+    files = {number: file for number, file in raw.items() if plain_jpeg(file)}
+    if len(files) < LEAST_EVALUATED:
+        return GpuDecoding(passed=False, reason=TOO_FEW)
+    if not validator.interface.is_one_engine or validator.by_batch:
+        return GpuDecoding(passed=False, reason="It is only for a model that is one engine.")
+    with tempfile.TemporaryDirectory() as scratch:
+        actual = SampleSet(Path(scratch) / "actual")
+        try:
+            isolated("The GPU's decoder", _record, validator, engine, files, actual)
+            if len(actual) < LEAST_EVALUATED:
+                return GpuDecoding(passed=False, reason=TOO_FEW)
+            return judge(validator, actual, Path(scratch))
+        except ExhaustedError:
+            raise
+        except TrtforgeError as error:
+            return GpuDecoding(passed=False, reason=str(error))
+
+
+def judge(validator: Validator, actual: SampleSet, scratch: Path) -> GpuDecoding:
+    """The outputs of some samples of the main set, against the reference's."""
+    info, tolerance, task = validator.info, validator.tolerance, validator.task
+    numbers, main = {sample.number for sample in actual}, info.dataset.sets[0]
+    inputs = validator.inputs(main)
+    expected = SampleSet(scratch / "expected").write(
+        each for each in validator.inputs(main, validator.reference) if each.number in numbers
+    )
+    accuracy = compare(actual, expected, info, tolerance, task=task)
+    problems = accuracy.problems + accuracy.overruled
+    if task and not accuracy.broken:
+        scored = score_answers(task, actual, expected, inputs)
+        problems = judge_answers(task, scored, info.dataset.labelled, tolerance, accuracy)
+    elif info.scores and not accuracy.broken:
+        problems = _class_problems(info.scores, validator, actual, expected)
+    if validator.metric:
+        own = SampleSet(scratch / "inputs").write(s for s in inputs if s.number in numbers)
+        scale, metric = metric_scale(tolerance), Metric(validator.metric, own, task)
+        score = metric.score(actual, expected, accuracy.broken, scale.lower_is_better)
+        accuracy.scores["metric"], limits = score, tolerance.scores.get("metric")
+        if limits is None or limits.max_loss is None:
+            problems += too_much_loss(validator.metric, score, scale.max_loss or 0, accuracy)
+    problems += judge_limits(tolerance.scores, accuracy)
+    return GpuDecoding(
+        passed=not problems,
+        reason=" ".join(problems) or None,
+        samples=len(numbers),
+        agreement=accuracy.agreement,
+        scores=accuracy.scores,
+    )
+
+
+def _class_problems(
+    name: str, validator: Validator, actual: SampleSet, expected: SampleSet
+) -> list[str]:
+    typical = [each[name] for each in expected.first(TYPICAL_SAMPLES)]
+    check, found = ClassCheck(validator.tolerance.of(name), typical), Accuracy()
+    for ours, theirs in zip(actual, expected, strict=True):
+        check.add(ours.arrays[name], theirs.arrays[name], theirs)
+    check.finish(found)
+    return found.problems
+
+
+def _record(validator: Validator, engine: Path, files: Mapping[int, Path], out: SampleSet) -> None:
+    manifest, folder = Manifest.load(engine), validator.dataset / PREPROCESSING
+    samples = validator.inputs(validator.info.dataset.sets[0], validator.reference)
+    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S + len(files)):
+        lanes = lanes_of(open_model(engine, manifest), manifest)
+        model = Model(lanes, open_task(Preprocessing.load(folder), folder))
+        model.batch = min(model.batch, validator.batch)
+        model.decode_on_gpu()
+        out.write(_outputs(model, (each for each in samples if each.number in files), files))
+
+
+def _outputs(model: Model, samples: Iterable[Sample], files: Mapping[int, Any]) -> Iterator[Sample]:
+    """Of those that the GPU decodes, by the very calls that serve them."""
+    encoded = ((each, model.encode(files[each.number], lambda _: None)[0]) for each in samples)
+    on_gpu = (pair for pair in encoded if not pair[1].arrays)
+    for _, alike in groupby(on_gpu, lambda pair: model.kind(pair[1])):
+        for batch in chunks(alike, model.batch):
+            rows = zip(batch, model.run([window for _, window in batch]), strict=True)
+            yield from (sample.holding(row) for (sample, _), row in rows if row is not None)
