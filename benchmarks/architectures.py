@@ -94,13 +94,12 @@ CASES = {
         )},
     ),
     "electra": lambda: ("ranking", {"config": hf.ElectraConfig(**LAYERS)}),
-    "hubert": lambda: ("speech", {"config": hf.HubertConfig(**SOUND_LAYERS)}),
-    "wavlm": lambda: (
+    "hubert": lambda: (
         "speech",
-        {
-            "config": hf.WavLMConfig(feat_extract_norm="layer", **SOUND_LAYERS),
-            "extractor": hf.Wav2Vec2FeatureExtractor(return_attention_mask=True),
-        },
+        {"config": hf.HubertConfig(**SOUND_LAYERS), "extractor": hf.Wav2Vec2FeatureExtractor()},
+    ),
+    "wavlm": lambda: (
+        "speech", {"config": hf.WavLMConfig(feat_extract_norm="layer", **SOUND_LAYERS)}
     ),
     "wav2vec2-bert": lambda: (
         "speech",

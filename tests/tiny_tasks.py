@@ -245,9 +245,9 @@ def speech(folder, count=8, config=None, extractor=None):
     (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
     marks = {"bos_token": None, "eos_token": None, "unk_token": "<pad>"}
     tokenizer = transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"), **marks)
-    config = config or transformers.Wav2Vec2Config(**SOUND_LAYERS)
+    config = config or transformers.Wav2Vec2Config(feat_extract_norm="layer", **SOUND_LAYERS)
     config.vocab_size = len(tokens)
-    extractor = extractor or transformers.Wav2Vec2FeatureExtractor()
+    extractor = extractor or transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
     source = save_model(folder, "CTC", config, tokenizer, extractor)
     files = [clips / f"{number}.wav" for number in range(count)]
     for number, file in enumerate(files):

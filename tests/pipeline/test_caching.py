@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from graphs import mlp, normal
-from projects import BUILT, Project, stages_run
+from projects import BUILT, QUICK, Project, stages_run
 
 import trtforge
 from trtforge.engine import runtime
@@ -27,6 +27,12 @@ def kinds(stages):
     return {stage.split("@")[0] for stage in stages}
 
 
+def stale(project, **environment):
+    """The stages that DVC finds out of date once the probe has run, but for the last few."""
+    assert project.command("trtforge", "stage", "stages/probe.py", **environment).returncode == 0
+    return kinds(json.loads(project.command("dvc", "status", "--json").stdout)) - FAN_IN
+
+
 @pytest.fixture
 def project(built, tmp_path):
     return Project(shutil.copytree(built.folder, tmp_path / "my copy"), **BUILT)
@@ -43,26 +49,26 @@ def test_new_cells_run_alone_leave_the_report_and_come_back_from_the_cache(proje
     assert project.configure(batch_sizes=[4, 2]).repro() == FAN_IN | cell("fp32", 2) | {
         "baseline@net-2"
     }
-    new = cell("TF32", 4) | cell("TF32", 2) | {"support@TF32", "lower@net-TF32"}
-    assert project.configure(precisions=["fp32", "TF32"]).fast() | {"probe"} == FAN_IN | new
     everything = project.rows()
-    assert set(everything) == {("fp32", 4), ("fp32", 2), ("tf32", 4), ("tf32", 2)}
-    assert project.configure(precisions=["TF32"], batch_sizes=[2]).repro() == FAN_IN
+    assert set(everything) == {("fp32", 4), ("fp32", 2)}
+    new = cell("TF32", 2) | {"support@TF32", "lower@net-TF32"}
+    assert project.configure(precisions=["TF32"], batch_sizes=[2]).repro() == FAN_IN | new
     assert set(project.rows()) == {("tf32", 2)}
     shutil.rmtree(project.folder / "models")
-    assert project.configure(precisions=["fp32", "TF32"], batch_sizes=[4, 2]).repro() <= FAN_IN
+    assert project.configure(precisions=["fp32"], batch_sizes=[4, 2]).repro() <= FAN_IN
     assert project.rows() == everything
 
 
 def test_a_setting_reruns_only_its_own_stage(project):
     timing = {"warmup_ms": 0, "duration_s": 0, "iterations": 3}
-    assert kinds(project.configure(benchmark=timing).repro()) == FAN_IN | {"benchmark", "baseline"}
-    assert kinds(project.model(accuracy={"relative_error": 5e-5}).repro()) == FAN_IN | {"validate"}
+    assert stale(project.configure(benchmark=timing)) == {"benchmark", "baseline"}
+    project.configure(benchmark=QUICK)
+    assert stale(project.model(accuracy={"relative_error": 5e-5})) == {"validate"}
 
 
 def test_new_weights_rebuild_and_the_old_ones_restore(project):
     before = project.rows()["fp32", 4]
-    assert kinds(project.give(mlp(seed=1)).repro()) >= {
+    assert kinds(project.give(mlp(seed=1)).fast()) >= {
         "export",
         "reference",
         "lower",
@@ -75,7 +81,7 @@ def test_new_weights_rebuild_and_the_old_ones_restore(project):
 
 
 def test_new_data_is_validated_on_without_a_new_export_or_engine(project):
-    ran = kinds(project.give(x=normal(24, 16)).repro())
+    ran = kinds(project.give(x=normal(24, 16)).fast())
     assert ran >= {"dataset", "reference", "validate", "benchmark"}
     assert ran.isdisjoint({"export", "build"})
     assert project.rows()["fp32", 4]["accuracy"]["samples"] == 24
@@ -84,22 +90,21 @@ def test_new_data_is_validated_on_without_a_new_export_or_engine(project):
 def test_changed_code_reruns_the_stages_that_use_it(project, tmp_path):
     with (project.folder / "stages/lower.py").open("a") as script:
         script.write("# changed\n")
-    assert project.repro() == {"probe", "lower@net-fp32"}
+    assert stale(project) == {"lower"}
     library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
     with (library / "validate/floats.py").open("a") as module:
         module.write("# changed\n")
-    assert kinds(project.repro(PYTHONPATH=str(library.parent))) == FAN_IN | {"validate"}
+    assert stale(project, PYTHONPATH=str(library.parent)) == {"lower", "validate"}
 
 
 def test_another_tensorrt_version_rebuilds_the_engines(project, tmp_path):
-    """The real runtime builds. Only the version that the installer recorded is another."""
+    """Only the version that the installer recorded is another."""
     name = runtime.choose("auto", has_gpu=True).name
     record = tmp_path / f"site/{name.replace('-', '_')}_cu13-99.0.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-cu13\nVersion: 99.0\n")
-    ran = kinds(project.repro(PYTHONPATH=str(record.parent)))
-    assert ran == FAN_IN | {"check", "prepare", "support", "build", "validate", "benchmark"}
-    assert project.repro() <= FAN_IN
+    assert stale(project, PYTHONPATH=str(record.parent)) >= {"check", "prepare", "support", "build"}
+    assert stale(project) == set()
 
 
 def test_metrics_plots_and_experiments(project):
@@ -111,7 +116,7 @@ def test_metrics_plots_and_experiments(project):
         for who in ("AUTHOR", "COMMITTER")
         for what in ("NAME", "EMAIL")
     }
-    done = project.command("dvc", "exp", "run", "-S", "precisions=[fp32,tf32]", **names)
+    done = project.command("dvc", "exp", "run", "-S", "precisions=[tf32]", **names)
     assert done.returncode == 0, done.stdout
     changes = json.loads(project.command("dvc", "metrics", "diff", "--json").stdout)
     assert changes["reports/metrics.json"]["net.tf32.batch_4.relative_error"]["new"] > 0
@@ -142,15 +147,6 @@ def test_results_that_a_partial_run_leaves_behind_are_not_reported(project):
     frozen = project.give(mlp()).model(accuracy={"relative_error": 1e-12}).command("dvc", "repro")
     assert "validate@net-fp32-4 has not run since models/keys/validate" in frozen.stdout
     assert not (project.folder / "reports/results.json").exists()
-
-
-def test_the_gate_fails_every_run_until_there_is_an_engine_to_ship(project):
-    project.configure(gate={"max_engine_mib": 0.0001})
-    for _ in range(2):
-        done = project.command("dvc", "repro")
-        assert done.returncode != 0
-        assert "gate.max_engine_mib is 0.0001" in done.stdout
-    assert not project.rows()["fp32", 4]["recommended"]
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_a_stage_ends_with_dvc_whichever_shell_started_it(project, shell):
 
 @pytest.mark.parametrize("name", DVC_LOCKS)
 def test_a_lock_file_that_was_cut_short_is_deleted_at_no_cost(project, built, name):
-    project.repro()  # `trtforge run` writes only the first.
+    project.repro("probe")  # `trtforge run` writes only the first.
     lock = project.folder / name
     lock.write_text(lock.read_text().partition("hash:")[0] + "ha")
     assert f"{name}'" in project.command("dvc", "repro").stdout

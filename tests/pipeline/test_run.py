@@ -135,13 +135,6 @@ def test_a_failure_is_one_message_and_keeps_the_finished_stages(project):
     assert "export@net" not in project.give(x=normal(20, 16)).fast()
 
 
-def test_a_closed_gate_fails_every_run(project):
-    project.configure(gate={"max_engine_mib": 0.0001})
-    for _ in range(2):
-        done = project.command("trtforge", "run")
-        assert (done.returncode, "error: the gate is closed" in done.stdout) == (1, True)
-
-
 def test_stages_of_the_users_own_are_left_to_dvc(project):
     file = project.folder / "dvc.yaml"
     own = (

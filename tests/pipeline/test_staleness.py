@@ -7,10 +7,11 @@ from graphs import mlp, normal
 from projects import BUILT, Project
 
 LONG = "a-model-whose-name-is-so-long-that-yaml-folds-its-paths"
-LOADERS = {
-    "sys.path": "import sys\nsys.path.insert(0, 'lib')\nimport sizes",
-    "importlib": "import importlib\nsizes = importlib.import_module('lib.' + 'sizes')",
-}
+LOADER = """import importlib, sys
+importlib.import_module("lib." + "other")
+sys.path.insert(0, "lib")
+import sizes
+"""
 ROWS = """
 import numpy
 def rows():
@@ -41,8 +42,12 @@ def test_bundles_that_the_gate_now_refuses_do_not_come_back(project, tmp_path, c
     succeed(project, "dvc", "pull")
     assert bundles(project) == ["net_batch_4"]
 
-    done = project.configure(gate={"max_engine_mib": 1e-4}).command(*command.split())
-    assert "the gate is closed" in done.stdout
+    for _ in range(2):  # A closed gate fails every run.
+        done = project.configure(gate={"max_engine_mib": 1e-4}).command(*command.split())
+        assert (done.returncode != 0, "gate.max_engine_mib is 0.0001" in done.stdout) == (
+            True,
+            True,
+        )
     for restore in ("checkout", "push", "pull"):
         succeed(project, "dvc", restore)
         assert bundles(project) == []
@@ -51,13 +56,14 @@ def test_bundles_that_the_gate_now_refuses_do_not_come_back(project, tmp_path, c
     assert bundles(project) == ["net_batch_4"]
 
 
-@pytest.mark.parametrize("how", LOADERS)
-def test_a_module_that_only_running_the_loader_finds_is_tracked(project, how):
+def test_modules_that_only_running_the_loader_finds_are_tracked(project):
     (project.folder / "lib").mkdir()
     (project.folder / "lib/sizes.py").write_text("COUNT = 20\n")
-    (project.folder / "loading.py").write_text(LOADERS[how] + ROWS)
+    (project.folder / "lib/other.py").write_text("")
+    (project.folder / "loading.py").write_text(LOADER + ROWS)
     project.model(data="loading:rows").fast()
     assert project.fast() == set()
+    assert project.read("dataset/net/imports.json")["files"] == ["lib/other.py", "lib/sizes.py"]
     (project.folder / "lib/sizes.py").write_text("COUNT = 120\n")
     assert "dataset@net" in project.fast()
     assert project.rows()["fp32", 4]["accuracy"]["samples"] == 120

@@ -3,8 +3,13 @@ import json
 import independent
 import numpy as np
 import pytest
+import tokenizers
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import TAGS, sentences
+
+from trtforge.config.data import Range
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.tasks import task_class
 
 example, project = fixtures("entities")
 
@@ -32,6 +37,20 @@ def test_padding_may_hold_anything_finite(example):
         outputs["logits"][feed["attention_mask"] == 0] = 1000
 
     assert example.judged(spoilt).problems == []
+
+
+@pytest.mark.parametrize("kind", ["SentencePieceBPETokenizer", "ByteLevelBPETokenizer"])
+def test_a_words_first_token_is_the_one_that_training_labels(tmp_path, kind):
+    """Before "xb" and "b", the space is a token of its own."""
+    tokenizer = getattr(tokenizers, kind)(add_prefix_space=True)
+    tokenizer.train_from_iterator(["ax ab ax ab"] * 3, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    words = ["b", "ax", "xb", "abx", "b"]
+    how = Preprocessing(kind="text", inputs=["input_ids"], sizes=[Range(min=1, opt=8, max=64)])
+    (window,) = task_class("token-classification")(how, tmp_path).encode(words, print)
+    theirs = tokenizer.encode(words, is_pretokenized=True)
+    assert window.arrays["input_ids"].tolist() == [theirs.ids]
+    assert [word[0] for word in window.about["words"]] == list(map(theirs.word_ids.index, range(5)))
 
 
 def conll_2003(rows):

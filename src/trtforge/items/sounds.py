@@ -78,7 +78,12 @@ class Sounds:
         padded = np.zeros((1, length, *steps.shape[1:]), np.float32)
         padded[0, :count] = steps
         mask = (np.arange(length) < count).astype(np.int64)[None]
-        return Window({name: padded} | dict.fromkeys(masks, mask), [begin / length, end / length])
+        shares = [begin / length, end / length]
+        if length > count and "framing" in self.how.found:  # No frame that lies in the padding.
+            first, stride = self.how.found["framing"]
+            own, whole = (max(1, (each - first) // stride + 1) for each in (count, length))
+            shares[1] = own / whole
+        return Window({name: padded} | dict.fromkeys(masks, mask), shares)
 
     def _features(self, wave: Array) -> Array:
         found = self._extractor(wave, sampling_rate=self.audio.sample_rate)

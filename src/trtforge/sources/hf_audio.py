@@ -49,6 +49,7 @@ def export(
         )
     steps, usual = example[name].shape[1], task_class(info.task).lengths
     info.default_ranges["sequence"] = Range(**{at: n * steps // USUAL_RATE for at, n in usual})
+    info.found |= _framing(module.wrapped)
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
     own = {getattr(tokenizer, "word_delimiter_token", None): "|", None: "<unk>"}
     info.classes = [[own.get(token, token)] for token in tokens]
@@ -57,3 +58,12 @@ def export(
     axes = {each: {0: "batch", 1: "sequence"} for each in module.names}
     model, info.framework_error = export_checked(module, make_feed, axes, settings.opset, outputs)
     return Exported(model, info, extractor)
+
+
+def _framing(model: Any) -> dict[str, list[int]]:
+    """The length that gives one frame, and what each further frame takes, if the model says."""
+    if (frames_of := getattr(model, "_get_feat_extract_output_lengths", None)) is None:
+        return {}
+    frames = frames_of(torch.arange(USUAL_RATE))
+    first, second = (int((frames < count).sum()) for count in (1, 2))
+    return {"framing": [first, second - first]} if second > first else {}

@@ -155,6 +155,14 @@ def export_checked(
     torch.manual_seed(0)
     module = module.cpu().float().eval()
     example = make_feed(EXPORT_BATCH, "opt")
-    model = to_onnx(module, example, axes, opset, outputs)
+    try:
+        model = to_onnx(module, example, axes, opset, outputs)
+    except TrtforgeError:
+        # PyTorch's fused attention gives strides that some models' next `view` cannot take.
+        owner = next((m for m in module.modules() if hasattr(m, "set_attn_implementation")), None)
+        if owner is None or owner.config._attn_implementation == "eager":
+            raise
+        owner.set_attn_implementation("eager")
+        model = to_onnx(module, example, axes, opset, outputs)
     others = [make_feed(batch, at) for batch, at in zip(CHECK_BATCHES, ("max", "min"), strict=True)]
     return model, check_export(model, module, [example, *others])

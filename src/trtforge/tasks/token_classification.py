@@ -48,8 +48,9 @@ class TokenClassification(Task):
         offsets = [tokens.offsets[at] for at in tokens.span(0)]
         spans = _spans(item) if is_words else _own_words(text, offsets, tokens)
         # A word's tag is that of its first token. A word of nothing but control marks has none.
+        # The space before a word may be a token of its own, which is then that first token.
         ends = [end for _, end in offsets]
-        firsts = [bisect_right(ends, start) for start, _ in spans]
+        firsts = [bisect_right(ends, at - (at == 0 or text[at - 1] == " ")) for at, _ in spans]
         words = [
             (first, *span)
             for first, span in zip(firsts, spans, strict=True)
