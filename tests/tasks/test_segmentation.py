@@ -1,6 +1,7 @@
 import independent
 import numpy as np
 import pytest
+from graphs import graph
 from PIL import Image
 from task_projects import assert_ruined, fixtures
 
@@ -17,6 +18,23 @@ def test_a_mirrored_mask_fails(example):
         outputs["logits"] = outputs["logits"][..., ::-1]
 
     assert_ruined(example.judged(mirrored), "miou")
+
+
+def test_a_graph_that_takes_channels_last_and_gives_class_numbers(project):
+    text = """(float[batch, 128, 128, 3] image) => (int64[batch, 128, 128] mask) {
+        scores = MatMul(image, mixing)  mask = ArgMax<axis=3, keepdims=0>(scores) }"""
+    for file in (project.data / "images").iterdir():
+        colours = np.asarray(Image.open(file)).argmax(2).astype(np.uint8)
+        Image.fromarray(colours).save(project.data / "masks" / file.name)
+    project.give(graph(text, mixing=np.eye(3, dtype="f")))
+    project.model(source="data/net.onnx", task="segmentation", preprocess={"resize": "letterbox"})
+    row = project.run()["fp16", 2]
+    assert (row["status"], row["scores"]["miou"]["value"]) == ("passed", 1)
+
+    def shifted(outputs, feed):
+        outputs["mask"] = np.roll(outputs["mask"], 9, 1)
+
+    assert_ruined(project.judged(shifted), "miou")
 
 
 @pytest.mark.parametrize(("kind", "ignored"), [("L", 255), ("RGB", 255), ("I;16", 999)])

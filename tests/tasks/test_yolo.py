@@ -2,9 +2,10 @@
 
 import independent
 import numpy as np
+import onnx
 import pytest
 import torch
-from graphs import normal
+from graphs import graph, ints, normal
 from PIL import Image
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
@@ -38,6 +39,34 @@ def test_the_scores_are_those_of_a_letterbox_torchvisions_nms_and_coco(project):
     assert project.scores(labels="data/coco.json", classes=CLASSES) == pytest.approx(
         theirs, abs=1e-3
     )
+
+
+def test_a_graph_with_its_own_nms_gives_the_same_scores(project, example):
+    tail = graph(
+        """(float[batch, 7, 144] head) => (float[n, 4] boxes, float[n] scores, int64[n] labels) {
+            placing, chance = Split<axis=1>(head, sizes)
+            centred = Transpose<perm=[0, 2, 1]>(placing)
+            kept = NonMaxSuppression<center_point_box=1>(centred, chance, most, overlap, bottom)
+            where = Gather<axis=1>(kept, image_and_box)
+            corners = MatMul(centred, cornering)
+            boxes = GatherND(corners, where)
+            scores = GatherND(chance, kept)
+            labels = Gather<axis=1>(kept, one)
+        }""",
+        sizes=ints(4, 3),
+        most=ints(100),
+        overlap=np.float32([0.7]),
+        bottom=np.float32([0.001]),
+        image_and_box=ints(0, 2),
+        cornering=np.kron([[1, 1], [-0.5, 0.5]], np.eye(2)).astype("f"),
+        one=np.int64(1),
+    )
+    project.give(onnx.compose.merge_models(yolo_graph(), tail, [("output0", "head")]))
+    project.model(source="data/net.onnx", preprocess={"resize": "letterbox"})
+    row = project.configure(batch_sizes=[1]).run()["fp16", 1]
+    assert (row["status"], "layout: lists" in project.notes) == ("passed", True), row["reason"]
+    scores = {name: score["reference"] for name, score in row["scores"].items()}
+    assert scores == pytest.approx(example.reported, abs=0.01)
 
 
 def test_what_was_guessed_is_said(example):
