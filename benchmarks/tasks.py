@@ -9,13 +9,15 @@ import sys
 from pathlib import Path
 
 from common import new_dvc_project
+from yolov8 import yolov8
 
 from tiny_tasks import MAKERS  # isort: skip - `common` puts it on the path
 
 
 def main(folder: str, *names: str) -> int:
     project = new_dvc_project(Path(folder).resolve(), package={"allow_emulated": True})
-    models = {name: MAKERS[name](project.folder / "data" / name) for name in names or MAKERS}
+    makers = MAKERS | {"yolov8": yolov8}
+    models = {name: makers[name](project.folder / "data" / name) for name in names or makers}
     done = project.configure(models=models, batch_sizes=[2]).command("trtforge", "run")
     print(done.stdout[-4000:] if done.returncode else "Every model has a bundle.")
     if (project.folder / "reports/results.json").exists():
