@@ -1,7 +1,8 @@
 """The loop, whatever runs its steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import islice
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -58,12 +59,14 @@ class Generator:
 
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
         """Each row's tokens, then `NO_TOKEN`. Given `forced`, each step's logits too."""
-        made = np.stack(list(self.tokens(feed)), 1)
+        most = feed[names.FORCED].shape[1] if names.FORCED in feed else None
+        with closing(self.tokens(feed)) as chosen:
+            made = np.stack(list(islice(chosen, most)), 1)
         tokens = np.full((len(made), self.loop.output), NO_TOKEN, np.int64)
         tokens[:, : made.shape[1]] = made
         return {names.TOKENS: tokens} | (self._forced(feed) if names.FORCED in feed else {})
 
-    def tokens(self, feed: Arrays, count: int | None = None) -> Iterator[Array]:
+    def tokens(self, feed: Arrays, count: int | None = None) -> "Closable[Array, None, None]":
         """A token for each row, as it is chosen. With a `count`, no token ends a row."""
         loop, start = self.loop, self.start(feed)
         history, ends = start[names.HISTORY], set() if count else {*loop.end_tokens}
@@ -82,9 +85,9 @@ class Generator:
 
     def _forced(self, feed: Arrays) -> Arrays:
         loop, start, forced = self.loop, self.start(feed), feed[names.FORCED]
-        start[names.HISTORY][:, loop.prompt : loop.prompt + loop.output] = forced
+        start[names.HISTORY][:, loop.prompt : loop.prompt + forced.shape[1]] = forced
         logits, choices = [], []
-        for at, found in enumerate(self.steps.run(start, loop.output, [STEP_LOGITS, CHOICE])):
+        for at, found in enumerate(self.steps.run(start, forced.shape[1], [STEP_LOGITS, CHOICE])):
             logits.append(_summary(found[STEP_LOGITS][:, 0], forced[:, at], loop.buckets))
             choices.append(found[CHOICE].astype(np.int64))
         return {names.LOGITS: np.stack(logits, 1), names.CHOICES: np.stack(choices, 1)}

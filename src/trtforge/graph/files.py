@@ -1,19 +1,23 @@
 """ONNX files. Ours always keep their weights beside them, so size is no special case."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, numpy_helper
 from onnx.external_data_helper import set_external_data
 
 from trtforge.errors import TrtforgeError, explained
 from trtforge.graph.walk import graphs, nodes
+from trtforge.tensors import Array
 
 MODEL = "model.onnx"
 WEIGHTS = "weights.bin"
 INLINE_BYTES = 1024
 ALIGNMENT = 64
+LEAN_VALUES = 2**16
 # New onnx releases stamp a version that ONNX Runtime does not know yet, whatever the graph holds.
 NEWEST_IR = 11
 
@@ -29,6 +33,35 @@ def load(file: Path, weights: bool = True) -> ModelProto:
         with explained(f"cannot read the weights of {file}.", "Copy them again, beside it."):
             _load_weights(model, file.parent)
     return model
+
+
+def load_lean(file: Path) -> ModelProto:
+    """One of our own files, with its large fp32 weights left on disk, so that copies are cheap.
+
+    Only `values` and `save` can read those weights.
+    """
+    model = load(file, weights=False)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) > LEAN_VALUES:
+            for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+                entry.value = str((file.parent / entry.value).absolute())
+    _load_weights(model, file.parent, lean=True)
+    return model
+
+
+def values(tensor: TensorProto) -> Array:
+    """A weight, whether it is in memory or was left on disk."""
+    if (place := _left_at(tensor)) is None:
+        return numpy_helper.to_array(tensor)
+    return np.fromfile(place[0], np.float32, math.prod(tensor.dims), offset=place[1]).reshape(
+        tensor.dims
+    )
+
+
+def _left_at(tensor: TensorProto) -> tuple[str, int] | None:
+    entry = {item.key: item.value for item in tensor.external_data}
+    is_left = Path(entry.get("location", "")).is_absolute()
+    return (entry["location"], int(entry.get("offset", 0))) if is_left else None
 
 
 def weight_files(file: Path) -> list[Path]:
@@ -48,10 +81,10 @@ def save(model: ModelProto, folder: Path) -> Path:
     bare, large = skeleton(model)
     with (folder / WEIGHTS).open("wb") as file:
         for stub in bare.graph.initializer:
-            if stub.name in large:
+            if stub.name in large or _left_at(stub):
                 file.write(bytes(-file.tell() % ALIGNMENT))
-                offset = file.tell()
-                length = file.write(large[stub.name].raw_data)
+                offset, is_held = file.tell(), stub.name in large
+                length = file.write(large[stub.name].raw_data if is_held else values(stub).data)
                 stub.raw_data = b""
                 set_external_data(stub, WEIGHTS, offset, length)
                 stub.ClearField("raw_data")
@@ -101,10 +134,10 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
-def _load_weights(model: ModelProto, folder: Path) -> None:
+def _load_weights(model: ModelProto, folder: Path, lean: bool = False) -> None:
     # onnx's own loader refuses linked files, which is what DVC and Hugging Face check out.
     for tensor in tensors(model):
-        if tensor.data_location != TensorProto.EXTERNAL:
+        if tensor.data_location != TensorProto.EXTERNAL or (lean and _left_at(tensor)):
             continue
         entry = {item.key: item.value for item in tensor.external_data}
         place, length = Path(entry["location"]), int(entry.get("length", -1))

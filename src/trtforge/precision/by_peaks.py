@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from trtforge.graph import edit
+from trtforge.graph import edit, files
 from trtforge.graph.walk import attribute
 from trtforge.tensors import Array
 
@@ -50,7 +50,7 @@ def with_eight_bits(
             _output_axis(node, len(weights[w].dims)) if w in weights and x not in weights else None
         )
         if axis is not None and x in peaks and min(weights[w].dims[:2]) >= narrowest:
-            sizes = np.abs(np.moveaxis(numpy_helper.to_array(weights[w]), axis, 0))
+            sizes = np.abs(np.moveaxis(files.values(weights[w]), axis, 0))
             by_channel = sizes.reshape(len(sizes), -1).max(1)
             node.input[:2] = pair(x, np.array(peaks[x]), None), pair(w, by_channel, axis)
         nodes.append(node)

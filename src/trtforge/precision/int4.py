@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from trtforge.graph import edit
+from trtforge.graph import edit, files
 from trtforge.graph.normalize import at_least_opset
 from trtforge.graph.walk import attribute
 from trtforge.tensors import Array
@@ -32,7 +32,7 @@ def with_int4_weights(source: ModelProto) -> ModelProto:
         if weight is not None and len(weight.dims) == 2 and weight.dims[axis] % BLOCKS[-1] == 0:
             block = next(size for size in BLOCKS if weight.dims[axis] % size == 0)
             scale, packed, restored = (f"{node.name}/int4_{part}" for part in ("scale", "q", "dq"))
-            scales = _scales(numpy_helper.to_array(weight), axis, block)
+            scales = _scales(files.values(weight), axis, block)
             graph.initializer.append(numpy_helper.from_array(scales, scale))
             how: dict[str, Any] = {"axis": axis, "block_size": block}
             to_int4: dict[str, Any] = how | {"output_dtype": TensorProto.INT4}

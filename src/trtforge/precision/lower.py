@@ -1,6 +1,7 @@
 """An fp32 graph to one at a lower precision."""
 
 import fnmatch
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -44,6 +45,7 @@ from trtforge.tensors import Arrays
 CALIBRATION_BATCH = 2
 FEW_FEEDS = 4
 MOST_FOR_MODELOPT = 600  # Nodes.
+WEIGHTS_FOR_MODELOPT = 2**27  # It holds several copies of them.
 FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
 
 
@@ -178,6 +180,10 @@ class Lowering:
         lacking = {
             op: level for op, level in self.support.items() if level != "full" and op in used
         }
+        # A step is bound by reading its weights, and its states have outliers that int8 would clip.
+        if self.interface.loop and self.precision == "int8" and "MatMul" not in lacking:
+            unquantize(model, lambda node, is_weight: not is_weight or node.op_type == "Conv")
+            return model, ["In a loop int8 holds the weights of products. They multiply in fp16."]
         # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
         # transformer's residual stream, whose outliers they clip, they only cost accuracy.
         bare = "Conv" in lacking or not self._is_convolutional
@@ -209,7 +215,9 @@ class Lowering:
         method = self.settings.calibration
         # Where convolutions keep only their weights in 8 bits, calibrating them would be wasted.
         is_idle = self._is_convolutional and self.support.get("Conv", "full") != "full"
-        is_plain = method == "max" and (is_idle or len(source.graph.node) > MOST_FOR_MODELOPT)
+        weights = sum(math.prod(tensor.dims) for tensor in source.graph.initializer)
+        is_large = len(source.graph.node) > MOST_FOR_MODELOPT or weights > WEIGHTS_FOR_MODELOPT
+        is_plain = method == "max" and (is_idle or is_large or self.interface.loop)
         if is_plain and quantized_nodes(
             model := with_eight_bits(source, self.precision, self.peaks)
         ):
@@ -260,9 +268,13 @@ class Lowering:
 
 
 def open_lowering(
-    settings: LowerSettings, prepared: Path, calibration: Path, support: Path
+    settings: LowerSettings, prepared: Path, calibration: Path, support: Path, lean: bool = False
 ) -> Lowering:
-    """The lowering of a prepared graph, from the folders of the stages before it."""
-    source, interface = files.load(prepared / files.MODEL), PreparedInfo.load(prepared).interface
+    """The lowering of a prepared graph, from the folders of the stages before it.
+
+    A `lean` one leaves the weights on disk. Its graphs can be saved, but not searched or emulated.
+    """
+    source = (files.load_lean if lean else files.load)(prepared / files.MODEL)
+    interface = PreparedInfo.load(prepared).interface
     operators = Support.load(support).operators
     return Lowering(source, interface, SampleSet(calibration), settings, operators)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
-from trtforge.graph import edit
+from trtforge.graph import edit, files
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.session import Session
 from trtforge.graph.walk import SHAPE_READERS, consumers
@@ -40,14 +40,14 @@ def with_small_fills(
         for tensor in model.graph.initializer
         if tensor.data_type == FLOAT
         and ends_in_softmax(tensor.name)
-        and numpy_helper.to_array(tensor).min(initial=0) < FILL
+        and files.values(tensor).min(initial=0) < FILL
     ]
     if not fills:
         return model, []
     clamped = edit.copy(model)
     for tensor in clamped.graph.initializer:
         if tensor.name in fills:
-            values = np.asarray(numpy_helper.to_array(tensor).clip(min=FILL))
+            values = np.asarray(files.values(tensor).clip(min=FILL))
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     before, after = Session(widened(model), libraries), Session(widened(clamped), libraries)
     for feed in feeds:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, helper
 
-from trtforge.graph import edit
+from trtforge.graph import edit, files
 from trtforge.graph.session import Session
 from trtforge.graph.widen import FLOAT, widened
 from trtforge.tensors import Arrays
@@ -21,7 +21,7 @@ def peaks(
     probe = widened(model)
     graph, types = probe.graph, edit.element_types(probe)
     found = {
-        tensor.name: float(np.abs(numpy_helper.to_array(tensor)).max(initial=0))
+        tensor.name: float(np.abs(files.values(tensor)).max(initial=0))
         for tensor in graph.initializer
         if tensor.data_type == FLOAT
     }

@@ -127,7 +127,7 @@ class _Converter:
         if name in self.weights:
             dtype = helper.tensor_dtype_to_np_dtype(kind)
             with np.errstate(over="ignore"):
-                values = numpy_helper.to_array(self.weights[name]).astype(dtype)
+                values = files.values(self.weights[name]).astype(dtype)
             if is_scale:  # One that rounds to zero would divide by it.
                 values = np.asarray(np.maximum(values, ml_dtypes.finfo(dtype).smallest_subnormal))
             self.graph.initializer.add().CopyFrom(numpy_helper.from_array(values, copy))

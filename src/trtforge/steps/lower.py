@@ -25,7 +25,7 @@ def run(
     interface = PreparedInfo.load(prepared).interface
     info = LoweredInfo(precision=settings.precision, interface=interface)
     try:
-        lowering = open_lowering(settings, prepared, calibration, support)
+        lowering = open_lowering(settings, prepared, calibration, support, lean=not settings.repair)
         if settings.repair:
             repair = importlib.import_module("trtforge.search.repair")
             lowered = repair.lower_within(settings.repair, lowering, prepared)

@@ -10,6 +10,7 @@ from pathlib import Path
 from trtforge.batching import Interface, join
 from trtforge.config.limits import Tolerance
 from trtforge.datasets.description import EVALUATION, OWN_SIZES, PREPROCESSING
+from trtforge.generation.loop import FORCED
 from trtforge.items.task import Task
 from trtforge.samples import Infer, Sample, SampleSet, batches, infer_each
 from trtforge.tasks import task_class
@@ -28,6 +29,7 @@ from trtforge.validate.scores import judge_answers, judge_limits, metric_scale, 
 POISONS = (0xFF, 0x7F, 0x7E)
 # A race in a kernel may spoil one run in dozens. Emulation has no races, and is run once more.
 ENGINE_REPEATS = 100
+EMULATED_STEPS = 12  # Of a loop, in the checks that need no reference.
 RunEngine = Callable[[Arrays, int], Arrays]
 """Takes a feed, and a byte to fill the outputs with first."""
 
@@ -104,6 +106,8 @@ class Validator:
         for name in self.info.dataset.sets:
             self._write(name, infer, folder / name)
         first, loop = self.samples.first(self.batch + 1), self.interface.loop
+        if loop and repeats == 1:
+            first = [each | {FORCED: each[FORCED][:, :EMULATED_STEPS]} for each in first]
         repeats = math.ceil(repeats / loop.output) if loop else repeats
         infer = self._only_outputs(infer)
         found = check_consistency(infer, first, self.interface, self.batch, self.tolerance, repeats)

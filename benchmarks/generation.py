@@ -1,0 +1,156 @@
+"""A bundle that generates, against transformers: its texts, and the speed of its whole loop.
+
+    python benchmarks/generation.py texts PROJECT
+    python benchmarks/generation.py speed PROJECT [STEPS]
+
+PROJECT has run, and has one model. `texts` compares each of its fp32 engines with greedy `generate`
+on every item. `speed` times each other engine that was built beside `generate`, compiled in fp16
+with a static cache. Both get the same batch on the host, and give the same number of tokens there.
+Compiling takes minutes, and may start before the project has finished.
+"""
+
+import json
+import math
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from common import Project  # noqa: F401 - puts the tests' helpers on the path
+from ruamel.yaml import YAML
+
+from trtforge.datasets.raw import read_raw
+from trtforge.engine import cuda
+from trtforge.engine.engine import open_model
+from trtforge.engine.lock import gpu_lock
+from trtforge.engine.manifest import Manifest
+from trtforge.generation.loop import FORCED, IDS, MASK
+from trtforge.generation.timing import first_batch
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.samples import SampleSet, batches
+from trtforge.tasks import task_class
+
+from looping import greedy_texts  # isort: skip
+
+RUNS = 7
+
+
+class Built:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder).resolve()
+        self.params = YAML(typ="safe").load(self.folder / "params.yaml")
+        ((self.name, model),) = self.params["models"].items()
+        self.source = model["source"].removeprefix("hf:")
+        self.dataset = self.folder / "models/dataset" / self.name
+        wait_for(self.folder / "models/prepared" / self.name / "prepared.json")
+        self.samples = SampleSet(self.dataset / "evaluation")
+
+    def engine(self, precision: str, batch: int) -> Path:
+        return self.folder / "models/engines" / self.name / precision / str(batch)
+
+
+def wait_for(file: Path) -> None:
+    while not file.exists():
+        time.sleep(1)
+
+
+def texts(built: Built) -> None:
+    how = Preprocessing.load(built.dataset / "preprocessing")
+    task = task_class(how.task)(how, built.dataset / "preprocessing")
+    items = read_raw(built.dataset / "items")
+    prepared = built.folder / "models/prepared" / built.name / "prepared.json"
+    most = json.loads(prepared.read_text())["interface"]["loop"]["output"]
+    expected = dict(zip(items, greedy_texts(built.source, items.values(), most), strict=True))
+    for batch in built.params["batch_sizes"]:
+        wait_for((folder := built.engine("fp32", batch)) / Manifest.FILE)
+        loaded, same = open_model(folder, Manifest.load(folder)), 0
+        for chunk in batches(built.samples, batch):
+            rows = [each.arrays for each in (chunk * batch)[:batch]]
+            feed = {n: np.concatenate([row[n] for row in rows]) for n in rows[0] if n != FORCED}
+            for sample, tokens in zip(chunk, loaded.run(feed)["tokens"], strict=False):
+                text = task.decode([{"tokens": tokens[None]}], [sample.about]).text
+                same += text == expected[sample.number]
+        print(f"{built.name} fp32, batch {batch}: {same} of {len(items)} texts are equal.")
+
+
+def median_ms(call) -> float:
+    times = []
+    for _ in range(RUNS + 1):
+        started = time.perf_counter()
+        call()
+        times.append(1000 * (time.perf_counter() - started))
+    return statistics.median(times[1:])
+
+
+def compiled(built: Built, batch: int, steps: int):
+    """Without the padding that every row has, which only a static engine needs."""
+    config = transformers.AutoConfig.from_pretrained(built.source)
+    kind = getattr(transformers, config.architectures[0])
+    model = kind.from_pretrained(built.source, dtype=torch.float16).cuda().eval()
+    feed = first_batch(built.samples, batch)[0]
+    used = feed[MASK].any(0) if IDS in feed else slice(None)
+    given = {name: array[:, used] for name, array in feed.items() if name != FORCED}
+    options = {"do_sample": False, "num_beams": 1, "cache_implementation": "static"}
+    # Whisper's three opening tokens are steps of ours, and a prompt of theirs.
+    count = steps - 3 * (config.model_type == "whisper")
+    options |= {"min_new_tokens": count, "max_new_tokens": count}
+
+    def run() -> None:
+        tensors = {name: torch.from_numpy(array).cuda() for name, array in given.items()}
+        tensors = {n: t.half() if t.is_floating_point() else t for n, t in tensors.items()}
+        model.generate(**tensors, **options).cpu()
+
+    for _ in range(3):
+        run()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"], "generate did not compile."
+    weights = 2 * sum(each.numel() for each in model.get_decoder().parameters())
+    return run, weights
+
+
+def bandwidth() -> float:
+    """Bytes a millisecond, read and written by a copy on the device."""
+    source = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 20 * 2**30 / median_ms(lambda: [*(target.copy_(source) for _ in range(10)), sync()])
+
+
+def sync() -> None:
+    torch.cuda.synchronize()
+
+
+def speed(built: Built, steps: int = 64, only: int = 0) -> None:
+    for batch in [only] if only else built.params["batch_sizes"]:
+        theirs, weights = compiled(built, batch, steps)
+        wait_for(built.folder / "reports/results.json")
+        feed = first_batch(built.samples, batch)[0]
+        del feed[FORCED]
+        for precision in (each for each in built.params["precisions"] if each != "fp32"):
+            manifest = Manifest.load(folder := built.engine(precision, batch))
+            if manifest.unsupported:
+                continue
+            loop, generator = manifest.interface.loop, open_model(folder, manifest).program
+
+            def ours(count: int = steps, generator=generator, feed=feed) -> None:
+                list(generator.tokens(feed, count))
+
+            ours()
+            with gpu_lock(cuda.bus_id(), exclusive=True, seconds=120):
+                first, whole, other = median_ms(lambda: ours(1)), median_ms(ours), median_ms(theirs)
+                encoded = 2 * batch * sum(map(math.prod, loop.encoded.values()))
+                least = (weights + encoded) / bandwidth()
+            token = (whole - first) / (steps - 1)
+            print(
+                f"{built.name} {precision}, batch {batch}, {steps} steps: {whole:.1f} ms against "
+                f"{other:.1f}, {other / whole:.2f} times the speed; "
+                f"{1000 * batch * steps / whole:.0f} tokens a second; first token {first:.2f} ms, "
+                f"then {token:.3f} ms, {least / token:.1%} of what memory allows in fp16; "
+                f"{manifest.engine_bytes / 2**20:.0f} MiB.",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    {"texts": texts, "speed": speed}[sys.argv[1]](Built(sys.argv[2]), *map(int, sys.argv[3:]))

@@ -1,0 +1,185 @@
+import math
+
+import numpy as np
+import onnx
+import pytest
+import sacrebleu
+import tiny_generators as tiny
+import torch
+from looping import LoopProject, greedy_texts
+
+from trtforge import Predictor, TrtforgeError
+from trtforge.engine.manifest import Manifest
+from trtforge.generation import loop as names
+from trtforge.generation.graph import engine_graphs
+from trtforge.generation.sampling import Sampling
+from trtforge.graph import files
+
+OUTPUT = 105
+PROMPTS = tiny.prompts()
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    model = tiny.generator("llama", repetition_penalty=1.2)
+    shapes = {"prompt": 16, "output": OUTPUT}
+    return LoopProject.made(model, tmp_path_factory.mktemp("decoder"), shapes)
+
+
+@pytest.fixture(scope="module")
+def expected(example):
+    return greedy_texts(example.data / "model", PROMPTS, OUTPUT)
+
+
+@pytest.fixture
+def project(example, tmp_path):
+    return example.copy(tmp_path)
+
+
+def test_a_batch_of_mixed_lengths_gets_the_texts_of_transformers(example, expected):
+    assert len({len(text.split()) for text in expected}) > 3
+    assert example.rows()["fp16", 2]["status"] == "passed"
+    with Predictor.load(example.bundle, device="cpu") as predictor:
+        assert predictor(PROMPTS) == [{"text": text} for text in expected]
+        pieces = list(predictor.stream_text(PROMPTS[0]))
+    assert "".join(pieces) == expected[0]
+    assert len(pieces) == len(expected[0].split())
+
+
+@pytest.mark.gpu
+def test_the_engine_gets_the_texts_of_transformers(project, expected):
+    project.configure(precisions=["fp32"]).until("package", "support")
+    assert project.rows()["fp32", 2]["loop"]["tokens_per_second"] > 0
+    script = "import sys, trtforge\nprint(trtforge.Predictor.load(sys.argv[1])(sys.argv[2:]))"
+    done = project.command("python", "-c", script, project.bundle, *PROMPTS)
+    assert done.stdout.strip() == str([{"text": text} for text in expected])
+
+
+def test_perplexity_is_that_of_the_references_answers(example, expected):
+    model, words = tiny.generator("llama"), tiny.tokenizer()
+    model.generation_config.repetition_penalty, losses = 1.2, []
+    for prompt in PROMPTS:
+        ids = words(prompt, return_tensors="pt")["input_ids"]
+        whole = model.generate(ids, max_new_tokens=OUTPUT)
+        logits = model(whole).logits[0, ids.shape[1] - 1 : -1]
+        answer = whole[0, ids.shape[1] :]
+        losses += torch.nn.functional.cross_entropy(logits, answer, reduction="none").tolist()
+    assert example.reported == pytest.approx({"perplexity": math.exp(np.mean(losses))}, rel=1e-4)
+
+
+def test_targets_are_scored_by_chrf(project, expected):
+    targets = [" ".join(text.split()[::2]) for text in expected]
+    tiny.write_table(project.data / "texts.csv", Prompt=PROMPTS, Target=targets)
+    chrf = sacrebleu.corpus_chrf(expected, [targets]).score / 100
+    assert 0.2 < chrf < 0.9
+    assert project.scores() == pytest.approx({"chrf": chrf})
+
+
+def test_a_prompt_that_is_too_long_is_named(project):
+    tiny.write_table(project.data / "texts.csv", text=[*PROMPTS, "w40 " * 17])
+    project.refuses(r"line 10 of data/texts.csv: the prompt has more than the 16 tokens")
+
+
+def test_more_positions_than_the_model_has_are_refused(project):
+    with pytest.raises(TrtforgeError, match="need 2100 positions, and the model has 2048"):
+        project.model(shapes={"prompt": 2000, "output": 100}).until("export")
+
+
+def test_the_engine_keeps_its_cache_in_fp16_and_takes_no_forced_tokens(example):
+    manifest = Manifest.load(example.bundle)
+    lowered = files.load(example.folder / "models/lowered/net/fp16" / files.MODEL)
+    (step,) = engine_graphs(lowered, manifest.interface, manifest.interface.loop)
+    caches = [each for each in (*step.graph.input, *step.graph.output) if "cache" in each.name]
+    assert [each.type.tensor_type.elem_type for each in caches] == [onnx.TensorProto.FLOAT16] * 8
+    assert list(manifest.interface.inputs) == [names.IDS, names.MASK]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4", "auto"])
+def test_every_kind_of_precision_builds_and_is_judged(project, precision):
+    sampling = {"calibration_samples": 2, "evaluation_samples": 6}
+    project.configure(precisions=[precision], dataset=sampling).until("report", "dataset")
+    row = project.rows()[precision, 2]
+    assert row["engine"]
+    assert 1e-4 < row["accuracy"]["relative_error"] < 0.3
+
+
+def one_place_late(feed, found, run):
+    return (
+        run(feed | {names.SLOTS: feed[names.SLOTS] + 1}) if len(feed[names.SLOTS]) == 1 else found
+    )
+
+
+def leaking_padding(feed, found, run):
+    return run(feed | {names.PADS: np.maximum(feed[names.PADS] - 1, 0)})
+
+
+def forgetting_after_token_100(feed, found, run):
+    if feed[names.SLOTS][0] < 16 + 100:
+        return found
+    return run(feed | {"cache/1/values": feed["cache/1/values"] * 0})
+
+
+def choosing_the_second_best(feed, found, run):
+    return found | {names.CHOICE: np.argsort(found[names.SCORES])[:, -2]}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (one_place_late, "logits#step"),
+        (leaking_padding, "logits#step 1"),
+        (forgetting_after_token_100, "logits#step 105"),
+        (choosing_the_second_best, "The answers agree with the reference's to 0"),
+    ],
+)
+def test_a_planted_fault_fails(example, fault, message):
+    generator = example.generator()
+    step = generator.steps.step
+    sound = step.run
+
+    def run(feed, _):
+        found = sound(feed, None)
+        slots = {names.following(names.SLOTS): found[names.following(names.SLOTS)]}
+        known = feed | {names.HISTORY: np.maximum(feed[names.HISTORY], 0)}
+        faulty = fault(known, found, lambda changed: sound(changed, None))
+        history = names.following(names.HISTORY)
+        return faulty | slots | {history: found[history]}
+
+    step.run = run
+    assert message in " ".join(example.verdict(generator).problems)
+
+
+def test_a_cache_left_over_from_the_last_item_fails(example):
+    generator, left = example.generator(), {}
+    step = generator.steps.step
+    sound = step.run
+    assert example.verdict(generator).problems == []
+
+    def run(feed, _):
+        found, name = sound(feed, None), names.following("cache/0/keys")
+        if len(feed[names.SLOTS]) > 1:
+            found[name], left[name] = left.get(name, found[name]), found[name]
+        return found
+
+    step.run = run
+    assert "logits#steps 2 to" in " ".join(example.verdict(generator).problems)
+
+
+def test_sampling_follows_the_seed_and_not_the_batch(example, expected):
+    def sampled(items, **options):
+        with Predictor.load(example.bundle, device="cpu", **options) as predictor:
+            return [answer["text"] for answer in predictor(items)]
+
+    first = sampled(PROMPTS[:3], temperature=0.8, top_p=0.9, seed=1)
+    assert first != expected[:3]
+    assert sampled(PROMPTS[2::-1], temperature=0.8, top_p=0.9, seed=1) == first[::-1]
+    assert sampled(PROMPTS[:3], temperature=0.8, top_p=0.9, seed=2) != first
+    assert sampled(PROMPTS[:3], top_p=1e-6) == expected[:3]
+
+
+def test_tokens_are_drawn_by_their_chances_within_the_top():
+    rows, chances = 4000, np.array([0.05, 0.5, 0.15, 0.3])
+    draw = Sampling(2, 0.9).drawing({"item": np.arange(rows)}, rows)
+    shares = np.bincount(draw(np.tile(2 * np.log(chances), (rows, 1)))) / rows
+    assert shares == pytest.approx([0, 0.5 / 0.95, 0.15 / 0.95, 0.3 / 0.95], abs=0.025)
+    assert shares[0] == 0
