@@ -11,7 +11,7 @@ from looping import LoopProject, greedy_texts
 from trtforge import Predictor, TrtforgeError
 from trtforge.engine.manifest import Manifest
 from trtforge.generation import loop as names
-from trtforge.generation.graph import engine_graphs
+from trtforge.generation.engines import engine_graphs
 from trtforge.generation.sampling import Sampling
 from trtforge.graph import files
 

@@ -12,7 +12,7 @@ from trtforge.engine.manifest import ENGINE, Manifest, Tensor, host_file
 from trtforge.engine.network import refused_nodes
 from trtforge.engine.profiles import open_dims, part_shapes
 from trtforge.engine.settings import Target
-from trtforge.generation.graph import engine_graphs
+from trtforge.generation.engines import engine_graphs
 from trtforge.generation.loop import SLOTS, TOKENS, Loop
 from trtforge.graph import files
 from trtforge.graph.parts import branches, part_graph

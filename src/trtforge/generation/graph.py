@@ -4,19 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.batching import Crossing, Input, Interface, Output, Part
 from trtforge.engine.program import Step
-from trtforge.errors import UnsupportedError, listed
 from trtforge.generation import loop as names
 from trtforge.generation.generator import Generator, HostSteps
 from trtforge.generation.loop import Loop, following
 from trtforge.graph import edit
 from trtforge.graph.parts import part_graph
 from trtforge.graph.session import Session
-from trtforge.graph.walk import attribute, consumers, producers
-from trtforge.graph.widen import HALVES
+from trtforge.graph.walk import producers
 from trtforge.tensors import Shape
 
 OUTPUTS = (names.TOKENS, names.LOGITS, names.CHOICES)
@@ -29,6 +27,7 @@ def joined(pieces: Mapping[str, ModelProto]) -> ModelProto:
     graph.name = "generation"
     for prefix, piece in pieces.items():
         _multiply_outer_products(piece)
+        _share_embedding(piece.graph)
         ports = {value.name for value in (*piece.graph.input, *piece.graph.output)}
         inner = [*producers(piece.graph), *(tensor.name for tensor in piece.graph.initializer)]
         edit.rename(piece.graph, {name: prefix + name for name in inner if name not in ports})
@@ -54,6 +53,34 @@ def _multiply_outer_products(model: ModelProto) -> None:
         if node.input[1] in known:
             dims = known[node.input[1]].type.tensor_type.shape.dim
             node.op_type = "Mul" if len(dims) > 1 and dims[-2].dim_value == 1 else "MatMul"
+
+
+def _share_embedding(graph: GraphProto) -> None:
+    """A table that is also the head's weights becomes its left operand.
+
+    Otherwise ONNX Runtime transposes it in every step, and TensorRT keeps a second copy.
+    """
+    made_by, nodes = producers(graph), []
+    tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
+    tables &= {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        turned = made_by.get(node.input[1]) if node.op_type == "MatMul" else None
+        if not (turned and turned.op_type == "Transpose" and turned.input[0] in tables):
+            nodes.append(node)
+            continue
+        rest, rows, columns, product, flat, front, shape = (f"{node.name}/{n}" for n in range(7))
+        graph.initializer.append(numpy_helper.from_array(np.array([-1]), rest))
+        nodes += [
+            helper.make_node("Flatten", node.input[:1], [rows], rows, axis=2),
+            helper.make_node("Transpose", [rows], [columns], columns, perm=[1, 0]),
+            helper.make_node("MatMul", [turned.input[0], columns], [product], node.name),
+            helper.make_node("Transpose", [product], [flat], flat, perm=[1, 0]),
+            helper.make_node("Shape", node.input[:1], [front], front, end=2),
+            helper.make_node("Concat", [front, rest], [shape], shape, axis=0),
+            helper.make_node("Reshape", [flat, shape], node.output, f"{node.name}/Reshape"),
+        ]
+    edit.set_nodes(graph, nodes)
+    edit.prune(graph)
 
 
 def opening(loop: Loop, given: str, opset: int) -> ModelProto:
@@ -146,28 +173,3 @@ def host_generator(
 
     parts = parts_of(loop, (value.name for value in model.graph.input))
     return Generator(loop, HostSteps(loop, list(map(opened, parts))))
-
-
-def engine_graphs(model: ModelProto, interface: Interface, loop: Loop) -> list[ModelProto]:
-    """Each part of a lowered graph, with the caches in the type that it computes them in."""
-    pieces = [part_graph(model, part) for part in interface.parts]
-    for piece, part in zip(pieces, interface.parts, strict=True):
-        if beyond := {value.name for value in piece.graph.input} - {*part.inputs}:
-            raise UnsupportedError(f"A rewrite made the loop's step read {listed(sorted(beyond))}.")
-    step = pieces[-1].graph
-    readers, retyped = consumers(step), dict[str, int]()
-    made_by = {name: node for piece in pieces for name, node in producers(piece.graph).items()}
-    types = {name: kind for piece in pieces for name, kind in edit.element_types(piece).items()}
-    sources = {name: following(name) for name in loop.caches} | {n: n for n in loop.encoded}
-    for name, source in sources.items():
-        writer = made_by[source]
-        half = types.get(writer.input[0], 0) if writer.op_type == "Cast" else 0
-        casts = [n for n in readers[name] if n.op_type != "Shape"]
-        is_narrow = all(n.op_type == "Cast" and attribute(n, "to") == half for n in casts)
-        is_narrow &= all(n.op_type in ("Cast", "Shape") for n in readers[source])
-        if half in HALVES and is_narrow:
-            retyped |= {name: half, source: half}
-            next(each for each in writer.attribute if each.name == "to").i = half
-    for value in (value for piece in pieces for value in (*piece.graph.input, *piece.graph.output)):
-        value.type.tensor_type.elem_type = retyped.get(value.name, value.type.tensor_type.elem_type)
-    return pieces

@@ -100,6 +100,8 @@ def _load(name: str, config: Any, task: str, where: dict[str, Any]) -> Any:
     if not hasattr(transformers, loader):  # A subclass of the user's, or a name of long ago.
         writer = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
         loader = "AutoModelFor" + (writer if task == "generation" else loader.rpartition("For")[2])
+    # Written out, attention exports in every release of PyTorch, and TensorRT fuses it.
+    where = where | {"attn_implementation": "eager"} if task == "generation" else where
     model, loading = getattr(transformers, loader).from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, **where
     )

@@ -225,10 +225,8 @@ def _example(step: Any, items: Tensors) -> Tensors:
 
 
 def _choose_attention(step: Any, state: Tensors) -> None:
-    """Written out, so that TensorRT can fuse it. Grouped if that changes no result."""
-    model = step.wrapped
-    model.set_attn_implementation("eager")
-    plain = step(*state.values())[-3]
+    """Grouped, if the model has heads that share keys and that changes no result."""
+    model, plain = step.wrapped, step(*state.values())[-3]
     if any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules()):
         try:
             model.set_attn_implementation(hf_step.GROUPED)
