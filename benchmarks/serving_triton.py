@@ -3,7 +3,7 @@
     pip install --no-deps --target SITE nvidia-pytriton==0.7.0
     python benchmarks/serving_triton.py FOLDER IMAGES SITE [NAME=VALUE...]
 
-The variables are the server's. They must lead it to a Python with `trtforge-serving` and NumPy 1.
+The variables are the server's. Its PATH must lead to a Python with `trtforge-serving` and NumPy 1.
 """
 
 import json

@@ -123,7 +123,7 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
 
     with ThreadPoolExecutor(cores()) as pool:
         encoded = list(pool.map(on_cpu, items))
-    batches, width = _batches(model, [each for own in encoded for each in own]), model.lanes.width
+    batches, width = _batches(model, [each for own in encoded for each in own]), model.width
     found = model.lanes.map(model.run, batches * width)
     outputs = {
         id(window): row

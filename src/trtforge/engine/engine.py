@@ -127,6 +127,8 @@ class Engine:
         self._lanes: Lanes | None = lanes
         self._interface, self._random = lanes.interface, np.random.default_rng(seed)
         self._given = list(self._interface.given)
+        self._last: tuple[Any, int] = None, 0
+        """The shapes of a feed that was seen to fit, and its number of samples."""
 
     @classmethod
     def load(
@@ -168,7 +170,9 @@ class Engine:
             raise TrtforgeError(f"{what} runs on the host.", "Give it NumPy arrays.")
         if len(self._given) < len(interface.inputs):
             feed = interface.with_noise(feed, self._random)
-        rows = check_feed(feed, interface)
+        shapes, (checked, rows) = [(n, tuple(a.shape)) for n, a in feed.items()], self._last
+        if interface.frozen or shapes != checked:
+            self._last = shapes, (rows := check_feed(feed, interface))
         if not on_gpu:
             return run_in_batches(lanes.run, feed, rows, interface, lanes.sizes, lanes.map)
         from trtforge.engine.dlpack import run_on_device

@@ -54,6 +54,7 @@ class JpegDecoder:
                 break
         if status := status or api.nvjpegJpegStateCreate(self._handle, byref(self._state)):
             raise TrtforgeError(f"nvJPEG does not start on this GPU (status {status}).")
+        self.has_hardware = backend == BACKEND_HARDWARE
         cuda.free_later(self, _destroy, (self._handle, self._state))
 
     def decode(self, files: Sequence[Jpeg]) -> list[int | None]:
@@ -65,7 +66,10 @@ class JpegDecoder:
         images[:, 0] = np.uint64(self._pixels.address) + sizes.cumsum() - sizes
         images[:, PITCH] = [3 * file.width for file in files]
         addresses = images[:, 0].tolist()
-        if self._decode(files, images):
+        # The largest first, so that the hardware's engines end together, and so that nvJPEG's
+        # buffers, which it keeps for each place in a batch, soon stop growing.
+        order = np.argsort(sizes)[::-1]
+        if self._decode([files[at] for at in order], images[order]):
             return addresses
         return [  # One bad file fails its batch.
             address if files[1:] and self._decode([file], images[at:]) else None

@@ -1,5 +1,6 @@
 """Fitting any number of rows to the batch sizes that an engine was built for."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -72,7 +73,7 @@ def run_in_batches(
     rows: int,
     interface: Interface,
     sizes: tuple[int, int],
-    apply: Callable[..., Iterable[Arrays]] = map,
+    apply: Callable[..., Iterable[Any]] = map,
 ) -> Arrays:
     """Pad and split a feed to fit the engine, and join the outputs of its real rows.
 
@@ -102,13 +103,27 @@ def run_in_batches(
     first, *others = spans = list(batches(rows, interface, sizes))
     if not others:
         return run(first)
-    pieces = list(apply(run, spans))
-    return {
-        name: pieces[0][name]
-        if port.batch_axis is None
-        else np.concatenate([piece[name] for piece in pieces], port.batch_axis)
-        for name, port in interface.outputs.items()
-    }
+    whole: Arrays = {}
+
+    def run_into_place(span: tuple[int, int, int]) -> None:
+        for name, array in run(span).items():
+            if (axis := interface.outputs[name].batch_axis) is None:
+                whole.setdefault(name, array)
+                continue
+            (start, real, _), shape = span, list(array.shape)
+            each = shape[axis] // real
+            shape[axis] = each * rows
+            target = whole.get(name)
+            if target is None:  # Of threads that get here together, the first one's array stays.
+                target = whole.setdefault(name, np.empty(shape, array.dtype))
+            if list(target.shape) != shape:
+                raise TrtforgeError(
+                    f'"{name}" has another shape in each batch.', f"Pass {sizes[1]} at a time."
+                )
+            _rows(target, axis, each * start, each * real, each * real)[...] = array
+
+    deque(apply(run_into_place, spans), 0)
+    return {name: whole[name] for name in interface.outputs}
 
 
 def _rows(array: Array, axis: int | None, start: int, real: int, batch: int) -> Array:

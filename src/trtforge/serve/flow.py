@@ -77,11 +77,11 @@ class Flow:
         self._batcher, self._lock = Batcher(model.batch, wait_ms / 1000), threading.Lock()
         self._noted = Counter[str]()
         self._pool = ThreadPoolExecutor(self.workers, "trtforge-items")
-        self.encoding = Shares(self._pool, self._encode)
-        self._answering = Shares(self._pool, self._answer)
+        self.encoding = Shares(self._pool, self._encode, turn := threading.Lock())
+        self._answering = Shares(self._pool, self._answer, turn)
         self._threads = [
             threading.Thread(target=self._serve, name="trtforge-batches", daemon=True)
-            for _ in range(model.lanes.width)
+            for _ in range(model.width)
         ]
         for thread in self._threads:
             thread.start()

@@ -22,6 +22,7 @@ from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tensors import Arrays
 
 AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each lane.
+HARDWARE_LANES = 3  # These keep the JPEG hardware busy, and more would only take memory.
 LEVELS = 256
 
 
@@ -61,7 +62,8 @@ class GpuPictures:
         self._kernels = load_kernels(lanes.device or 0)
         self._tools: dict[Runner, tuple[JpegDecoder, Resizer]] = {}
         with lanes.runner({}) as runner:  # Whatever is missing shows now.
-            self._tools_of(runner)
+            has_hardware = self._tools_of(runner)[0].has_hardware
+        self.width = min(HARDWARE_LANES, lanes.width) if has_hardware else lanes.width
 
     def window(self, item: Any, note: Note) -> JpegWindow | None:
         """None for an item that is left to the CPU."""

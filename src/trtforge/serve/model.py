@@ -56,6 +56,11 @@ class Model:
         read = task.how.outputs.values() or self._interface.outputs
         self._read = [name for name in self._interface.outputs if name in read and not is_raw]
 
+    @property
+    def width(self) -> int:
+        """How many batches are best run at once."""
+        return self.pictures.width if self.pictures else self.lanes.width
+
     def decode_on_gpu(self) -> None:
         """From now on, have the GPU decode and resize JPEG files."""
         with explained("the GPU cannot decode.", "Install trtforge-serving's extra: images."):

@@ -3,25 +3,36 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trtforge.batching import chunks
 
 SHARE_S = 0.004
 MOST_IN_A_SHARE = 32
-MEMORY = 0.8  # How much of the estimate stays after each share.
+# Work that is quicker than this is mostly Python's. Threads that did it side by side would spend
+# their time passing the GIL around, so they take turns.
+LIGHT_S = 0.0015
+MEMORY = 0.9  # How much of the estimate stays after each share.
 
 
 class Shares:
     """Reading a file takes microseconds, and decoding it milliseconds. The time is measured."""
 
-    def __init__(self, pool: Executor, work: Callable[[Sequence[Any]], None]) -> None:
-        self._pool, self._work, self._each_s = pool, work, SHARE_S
+    def __init__(
+        self,
+        pool: Executor,
+        work: Callable[[Sequence[Any]], None],
+        turn: AbstractContextManager[Any],
+    ) -> None:
+        self._pool, self._work, self._turn = pool, work, turn
+        self._seconds, self._things = SHARE_S, 1.0
 
     @property
     def size(self) -> int:
         """How many things make a share."""
-        return max(1, int(SHARE_S / max(self._each_s, SHARE_S / MOST_IN_A_SHARE)))
+        each_s = self._seconds / self._things
+        return MOST_IN_A_SHARE if each_s < LIGHT_S / 3 else max(1, int(SHARE_S / each_s))
 
     def do(self, things: Sequence[Any]) -> None:
         """Do one share on this thread, and hand over the others."""
@@ -38,7 +49,8 @@ class Shares:
             self._timed(share)
 
     def _timed(self, share: Sequence[Any]) -> None:
-        started = time.thread_time()
-        self._work(share)
-        each_s = (time.thread_time() - started) / len(share)
-        self._each_s = MEMORY * self._each_s + (1 - MEMORY) * each_s
+        with self._turn if self._seconds < LIGHT_S * self._things else nullcontext():
+            started = time.thread_time()
+            self._work(share)
+            self._seconds = MEMORY * self._seconds + time.thread_time() - started
+            self._things = MEMORY * self._things + len(share)
