@@ -17,7 +17,9 @@ from common import Project  # noqa: F401 - puts the tests' helpers on the path
 import trtforge
 from trtforge.engine.manifest import Manifest
 
-from triton_server import ask, column, counts, prepare, serving  # isort: skip
+# isort: split
+from served import like
+from triton_server import ask, column, counts, prepare, serving
 
 MODEL, AT_ONCE = "net_batch_32", 50
 
@@ -43,7 +45,9 @@ def main(folder: Path, images: Path, site: Path, variables: dict[str, str]) -> N
             started, found = time.perf_counter(), []
             for start in range(0, len(feeds), AT_ONCE):
                 found += map(read, ask(address, model, feeds[start : start + AT_ONCE]))
-            same = sum(ours == theirs for ours, theirs in zip(found, expected, strict=True))
+            same = sum(
+                ours == like(theirs, 1e-9) for ours, theirs in zip(found, expected, strict=True)
+            )
             print(
                 "{}: {} requests in {} runs;".format(model, *counts(address, model)),
                 f"{same} answers are those of Python's; {time.perf_counter() - started:.1f} s.",

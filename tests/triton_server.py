@@ -1,5 +1,6 @@
 """A real Triton server, from NVIDIA's `nvidia-pytriton` wheel, that only this machine can reach."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -9,11 +10,13 @@ import subprocess
 import sys
 import sysconfig
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from projects import environment_with
 from tritonclient import http
+from tritonclient.http import aio
 from tritonclient.utils import np_to_triton_dtype
 
 WHEEL = "nvidia-pytriton==0.7.0"
@@ -68,15 +71,14 @@ def column(*values):
 
 def ask(address, model, feeds):
     """Send the feeds all at once, a request each. A failed one gives its exception."""
-    results = []
-    with http.InferenceServerClient(address, concurrency=len(feeds)) as client:
-        pending = [client.async_infer(model, [_tensor(*each) for each in f.items()]) for f in feeds]
-        for each in pending:
-            try:
-                results.append(each.get_result())
-            except http.InferenceServerException as error:
-                results.append(error)
-    return results
+
+    async def send():
+        async with aio.InferenceServerClient(address) as client:
+            sent = (client.infer(model, [_tensor(*each) for each in f.items()]) for f in feeds)
+            return await asyncio.gather(*sent, return_exceptions=True)
+
+    with ThreadPoolExecutor(1) as pool:  # This thread may have a loop running already.
+        return pool.submit(asyncio.run, send()).result()
 
 
 def counts(address, model):

@@ -108,7 +108,7 @@ def test_callers_share_a_batch_and_a_lone_caller_does_not_wait():
 
     def send(kind, thing):
         assert batcher.expect(1)
-        batcher.put([(kind, thing)], 1, is_patient=False)
+        batcher.put([(kind, thing, False)], 1)
 
     send("a", 0)
     assert batcher.take() == [0]
@@ -124,7 +124,7 @@ def test_callers_share_a_batch_and_a_lone_caller_does_not_wait():
 def test_a_short_batch_leaves_when_its_wait_is_over():
     batcher = Batcher(size=3, wait_s=0.01)
     batcher.expect(2)
-    batcher.put([("a", 0)], 1, is_patient=False)
+    batcher.put([("a", 0, False)], 1)
     assert batcher.take() == [0]
 
 

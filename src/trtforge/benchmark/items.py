@@ -124,20 +124,22 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
     with ThreadPoolExecutor(cores()) as pool:
         encoded = list(pool.map(on_cpu, items))
     batches, width = _batches(model, [each for own in encoded for each in own]), model.width
-    found = model.lanes.map(model.run, batches * width)
+    found = map(model.run, batches)
     outputs = {
         id(window): row
-        for batch, rows in zip(batches * width, found, strict=True)
+        for batch, rows in zip(batches, found, strict=True)
         for window, row in zip(batch, rows, strict=True)
     }
     answers = [([outputs[id(w)] for w in own], [w.about for w in own]) for own in encoded]
     shares = list(chunks(items, model.batch if model.pictures else 1))
     rate_alone(prepare, shares, width, seconds / 2)
     preparing = best(prepare, shares, width if model.pictures else cores())
+    groups = list(chunks(answers, model.batch))
+    answering = best(model.answers, groups, cores())
     return {
         "preprocessing": preparing * len(items) / len(shares),
         "engine": _engine_alone(model, batches, seconds) * len(items) / len(batches),
-        "postprocessing": best(lambda each: model.answer(*each), answers, cores()),
+        "postprocessing": answering * len(items) / len(groups),
     }
 
 
@@ -153,8 +155,8 @@ def _engine_alone(model: Model, batches: Sequence[Sequence[Window]], seconds: fl
             runner.fetch()
 
     work = in_place if model.pictures else model.run
-    rate_alone(work, batches, model.lanes.width, seconds / 2)
-    return rate_alone(work, batches, model.lanes.width, seconds)
+    rate_alone(work, batches, model.width, seconds / 2)
+    return rate_alone(work, batches, model.width, seconds)
 
 
 def _batches(model: Model, windows: Sequence[Window]) -> list[list[Window]]:

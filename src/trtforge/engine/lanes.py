@@ -16,9 +16,10 @@ from trtforge.engine.runner import Runner
 from trtforge.errors import TrtforgeError
 from trtforge.tensors import Arrays, Shape
 
-MOST_LANES = 6
-# A further lane is opened only while the GPU has room for this many.
-SPARE_LANES = 4
+# Each copies its inputs on one core, so large inputs need many.
+MOST_LANES = 12
+# A further lane is opened only while the GPU has this many times the lanes' memory free.
+SPARE = 4
 
 
 def cores() -> int:
@@ -106,7 +107,8 @@ class Lanes:
         """None where memory is short. The lanes that there are then do the work."""
         assert self._first
         try:
-            if cuda.free_bytes(self._first.plan.device) > SPARE_LANES * self._first.device_bytes:
+            taken = (self.width - self._unopened) * self._first.device_bytes
+            if cuda.free_bytes(self._first.plan.device) > SPARE * taken:
                 return Runner(self._first.plan)
         except TrtforgeError:
             pass

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 # The windows of a long call wait this long for its other items, since its caller waits for all.
 PATIENT_S = 0.05
+# A batch that is not full starts only while fewer than this many run. Until then it grows.
+MOST_SHORT = 2
 
 
 class Waiting(NamedTuple):
@@ -34,13 +36,13 @@ class Batcher:
             self._coming += items * is_open
             return is_open
 
-    def put(self, things: Iterable[tuple[Hashable, Any]], items: int, is_patient: bool) -> None:
-        """The windows of so many expected items, each with its kind."""
+    def put(self, things: Iterable[tuple[Hashable, Any, bool]], items: int) -> None:
+        """The windows of so many expected items, each with its kind and whether it is patient."""
         now = time.perf_counter()
         with self._changed:
             self._coming -= items
             matters = not (self._coming or self._running)
-            for kind, thing in things:
+            for kind, thing, is_patient in things:
                 queue = self._queues.setdefault(kind, deque())
                 matters |= not queue or (queue[0].is_patient and not is_patient)
                 queue.append(Waiting(thing, now, is_patient))
@@ -55,7 +57,7 @@ class Batcher:
                 due = {kind: self._due(queue) for kind, queue in self._queues.items()}
                 kind = min(due, key=due.__getitem__, default=None)
                 if (left := due.get(kind, math.inf) - time.perf_counter()) > 0:
-                    self._changed.wait(left if due else None)
+                    self._changed.wait(None if left == math.inf else left)
                     continue
                 queue = self._queues[kind]
                 batch = [queue.popleft().thing for _ in range(min(len(queue), self._size))]
@@ -72,6 +74,8 @@ class Batcher:
         """A batch is done."""
         with self._changed:
             self._running -= 1
+            if self._queues:
+                self._changed.notify()
 
     def close(self) -> None:
         """Take no more items. Those that are on their way still get their turn."""
@@ -83,6 +87,8 @@ class Batcher:
         first = queue[0].since
         if len(queue) >= self._size or not (self._coming or self._running):
             return first
+        if self._running >= MOST_SHORT:
+            return math.inf
         if not self._coming:
             return first + self._wait_s
         hurried = next((each.since for each in queue if not each.is_patient), math.inf)

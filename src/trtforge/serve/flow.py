@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -76,9 +76,9 @@ class Flow:
         self.workers = min(cores(), MOST_WORKERS)
         self._batcher, self._lock = Batcher(model.batch, wait_ms / 1000), threading.Lock()
         self._noted = Counter[str]()
-        self._pool = ThreadPoolExecutor(self.workers, "trtforge-items")
-        self.encoding = Shares(self._pool, self._encode, turn := threading.Lock())
-        self._answering = Shares(self._pool, self._answer, turn)
+        self._pool = ThreadPoolExecutor(2 * self.workers, "trtforge-items")
+        self.encoding = Shares(self._pool, self.workers, self._encode)
+        self._answering = Shares(self._pool, self.workers, self._answer)
         self._threads = [
             threading.Thread(target=self._serve, name="trtforge-batches", daemon=True)
             for _ in range(model.width)
@@ -88,11 +88,11 @@ class Flow:
         _OPEN.add(self)
 
     def submit(self, tickets: Sequence[Ticket], here: bool = False) -> None:
-        """Start some items. With `here`, this thread encodes them."""
+        """Start some items. With `here`, this thread may encode them."""
         self.check_process()
         if not self._batcher.expect(len(tickets)):
             raise TrtforgeError("the predictor is closed.", "Load it again.")
-        (self.encoding.do if here else self.encoding.hand_over)(tickets)
+        self.encoding.add(tickets, here)
 
     def check_process(self) -> None:
         """A fork has none of these threads, so it would wait for ever."""
@@ -114,15 +114,18 @@ class Flow:
             self._pool.shutdown()
 
     def _encode(self, tickets: Sequence[Ticket]) -> None:
-        rows: list[tuple[Hashable, Row]] = []
+        rows, left = list[tuple[Hashable, Row, bool]](), deque(tickets)
         try:
-            for ticket in tickets:
-                rows += self._windows(ticket)
-        finally:  # The caller's own thread may be interrupted here.
-            self._batcher.put(rows, len(tickets), tickets[0].is_patient)
+            while left:
+                rows += self._windows(left[0])
+                left.popleft()
+        finally:
+            self._batcher.put(rows, len(tickets) - len(left))
+            if left:  # A caller's own thread was interrupted, and these may be other callers'.
+                self.encoding.add(left, here=False)
 
-    def _windows(self, ticket: Ticket) -> list[tuple[Hashable, Row]]:
-        if ticket.is_dropped:
+    def _windows(self, ticket: Ticket) -> list[tuple[Hashable, Row, bool]]:
+        if ticket.is_dropped or ticket.is_done:
             return []
         try:
             windows = self.model.encode(
@@ -131,7 +134,10 @@ class Flow:
             if not windows:
                 raise TrtforgeError("it holds nothing that the model could run on.")
             ticket.abouts = [window.about for window in windows]
-            return [(self.model.kind(each), (ticket, n, each)) for n, each in enumerate(windows)]
+            return [
+                (self.model.kind(each), (ticket, n, each), ticket.is_patient)
+                for n, each in enumerate(windows)
+            ]
         except Exception as error:
             ticket.fail(error)
             return []
@@ -152,7 +158,7 @@ class Flow:
             finally:
                 self._batcher.finish()
             if whole:
-                self._answering.do(whole)
+                self._answering.add(whole, here=True)
             del rows, whole  # An idle thread holds no batch.
         self._pool.shutdown(wait=False)
 
@@ -183,15 +189,19 @@ class Flow:
         return whole
 
     def _answer(self, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
-            outputs = [ticket.outputs[number] for number in range(len(ticket.abouts))]
-            if failure := next((each for each in outputs if isinstance(each, Exception)), None):
-                ticket.fail(failure)
-                continue
-            try:
-                ticket.settle(self.model.answer(outputs, ticket.abouts))
-            except Exception as error:
-                ticket.fail(error)
+        found = [([t.outputs[n] for n in range(len(t.abouts))], t.abouts) for t in tickets]
+        try:
+            if failures := [e for outputs, _ in found for e in outputs if isinstance(e, Exception)]:
+                raise failures[0]
+            answers = self.model.answers(found)
+        except Exception as error:
+            if len(tickets) == 1:
+                return tickets[0].fail(error)
+            for ticket in tickets:
+                self._answer([ticket])
+        else:
+            for ticket, answer in zip(tickets, answers, strict=True):
+                ticket.settle(answer)
 
 
 _OPEN = weakref.WeakSet[Flow]()

@@ -1,5 +1,6 @@
 """JPEG files straight into an engine's input, with no pixel on the host."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +16,15 @@ from trtforge.engine.resize import REACH, Picture, Resizer, Style, load_kernels
 from trtforge.engine.runner import Runner
 from trtforge.errors import UnsupportedError
 from trtforge.items.item import Note, Window
-from trtforge.items.pictures import LETTERBOX_GREY, LONGEST_SHAPE, Pictures
+from trtforge.items.pictures import LETTERBOX_GREY, LONGEST_SHAPE, Frame, Pictures
 from trtforge.items.preprocessing import Preprocessing
 from trtforge.items.task import Task
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tensors import Arrays
 
 AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each lane.
-HARDWARE_LANES = 3  # These keep the JPEG hardware busy, and more would only take memory.
+HARDWARE_LANES = 4  # These keep the JPEG hardware busy, and more would only take memory.
+KNOWN_SIZES = 1024
 LEVELS = 256
 
 
@@ -57,7 +59,8 @@ class GpuPictures:
         if not (lanes.has_runners and lanes.interface.is_one_engine):
             raise UnsupportedError("The GPU decodes only for a model that is one engine.")
         self._lanes, self._name = lanes, task.how.inputs[0]
-        self._pictures = Pictures(task.how, task.folder)
+        pictures = Pictures(task.how, task.folder)
+        self._framed = functools.lru_cache(KNOWN_SIZES)(functools.partial(_framed, pictures))
         self._style = style_of(task.how, ports[self._name])
         self._kernels = load_kernels(lanes.device or 0)
         self._tools: dict[Runner, tuple[JpegDecoder, Resizer]] = {}
@@ -72,7 +75,10 @@ class GpuPictures:
         size = (file.height, file.width) if file.orientation > 4 else (file.width, file.height)
         if max(size) > LONGEST_SHAPE * min(size):  # The CPU first cuts the ends off a strip.
             return None
-        return JpegWindow({}, self._pictures.frame(size, note), file)
+        frame, notes = self._framed(size)
+        for said in notes:
+            note(said)
+        return JpegWindow({}, frame, file)
 
     def run(
         self, windows: Sequence[Any], size: int, engine: bool = True
@@ -118,6 +124,11 @@ class GpuPictures:
             resizer = Resizer(self._kernels, self._style, runner.stream)
             self._tools[runner] = JpegDecoder(runner.stream), resizer
         return self._tools[runner]
+
+
+def _framed(pictures: Pictures, size: tuple[int, int]) -> tuple[Frame, list[str]]:
+    notes: list[str] = []
+    return pictures.frame(size, notes.append), notes
 
 
 def _groups(files: Sequence[Jpeg]) -> Iterator[tuple[int, int]]:

@@ -12,12 +12,14 @@ from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.items.item import Note, Window
 from trtforge.items.task import Task
 from trtforge.logs import log
+from trtforge.tasks.classification import Classification
 from trtforge.tasks.other import Other
 from trtforge.tensors import Arrays, cast_exactly, is_float
 
 if TYPE_CHECKING:
     from trtforge.serve.gpu_pictures import GpuPictures
 
+MOST_AT_ONCE = 6
 MASKED = -1e4  # What validation scores in place of minus infinity.
 
 
@@ -59,7 +61,7 @@ class Model:
     @property
     def width(self) -> int:
         """How many batches are best run at once."""
-        return self.pictures.width if self.pictures else self.lanes.width
+        return self.pictures.width if self.pictures else min(self.lanes.width, MOST_AT_ONCE)
 
     def decode_on_gpu(self) -> None:
         """From now on, have the GPU decode and resize JPEG files."""
@@ -111,10 +113,13 @@ class Model:
             rows = [row if self._is_finite(row) else Faulty(row) for row in rows]
         return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
 
-    def answer(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Any:
-        """In a form that JSON can hold."""
-        sound = [self._sound(each) if isinstance(each, Faulty) else each for each in outputs]
-        return self.task.plain(self.task.decode(sound, abouts))
+    def answers(self, items: Sequence[tuple[Sequence[Arrays], Sequence[Any]]]) -> list[Any]:
+        """In a form that JSON can hold, from each item's outputs and its windows' `about`."""
+        task, abouts = self.task, (abouts for _, abouts in items)
+        sound = [[self._sound(o) if isinstance(o, Faulty) else o for o in own] for own, _ in items]
+        if isinstance(task, Classification):
+            return task.decode_many([own[0] for own in sound])
+        return [task.plain(answer) for answer in map(task.decode, sound, abouts)]
 
     def size_for(self, count: int) -> int:
         """A dynamic engine compiles kernels for each batch size that it sees, so it gets few."""

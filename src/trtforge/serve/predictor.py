@@ -28,7 +28,7 @@ class Predictor:
         self._flow: Flow | None = flow
         weakref.finalize(self, _stop, weakref.ref(flow)).atexit = False
         # Enough for each lane to find a batch waiting, while every core encodes.
-        self._ahead = max(64, 2 * (flow.model.lanes.width + 1) * flow.model.batch, 4 * flow.workers)
+        self._ahead = max(64, 2 * (flow.model.width + 1) * flow.model.batch, 4 * flow.workers)
 
     @classmethod
     def load(
