@@ -2,7 +2,6 @@
 
 import contextlib
 
-import numpy as np
 import soundfile
 import tiny_generators as tiny
 import torch
@@ -60,6 +59,6 @@ def greedy_texts(source, items, most):
         with torch.no_grad():
             (tokens,) = model.generate(**feed, max_new_tokens=most, do_sample=False, num_beams=1)
         start = 0 if config.is_encoder_decoder else feed["input_ids"].shape[1]
-        text = tokenizer.decode(np.array(tokens[start:]), skip_special_tokens=True)
+        text = tokenizer.decode(tokens[start:].tolist(), skip_special_tokens=True)
         texts.append(text if isinstance(item, str) else text.strip())
     return texts
