@@ -162,7 +162,21 @@ def test_a_cache_left_over_from_the_last_item_fails(example):
         return found
 
     step.run = run
-    assert "logits#steps 2 to" in " ".join(example.verdict(generator).problems)
+    assert "left over from an earlier run" in " ".join(example.verdict(generator).problems)
+
+
+def test_one_free_run_that_strays_is_no_tie(example):
+    generator = example.generator()
+    sound, first = generator.run, example._validator().samples.first(6)[-1][names.IDS]
+
+    def run(feed):
+        found = sound(feed)
+        found[names.TOKENS][(feed[names.IDS] == first).all(1), 0] += 1
+        return found
+
+    generator.run = run
+    (problem,) = example.verdict(generator).problems
+    assert problem.startswith("At step 1 of ")
 
 
 def test_sampling_follows_the_seed_and_not_the_batch(example, expected):

@@ -160,7 +160,8 @@ def test_the_next_step_is_shown_as_a_command(reported):
 
 def test_the_page_of_an_untimed_run_shows_names_as_text(reported, browser):
     with browser(reported / "report.html", width=390) as tab:
-        assert tab.locator(".chart .trace").count() >= 2
+        tab.locator("details:has(.chart) > summary").click()  # A phone starts without the charts.
+        tab.locator(".chart .trace").nth(1).wait_for(state="attached")
         assert tab.evaluate("document.documentElement.scrollWidth") <= 390
         assert HOSTILE in tab.locator(".samples").first.text_content()
         assert tab.locator(".samples img[src^='data:image/jpeg']").count() > 0

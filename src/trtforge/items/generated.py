@@ -87,16 +87,14 @@ class Generated(Task):
         """Against a reference's answer: the steps that chose alike, all steps, and their surprise.
 
         One changed token changes all that follow, so each step counts as if it had come after the
-        reference's tokens. A free run must have chosen as those steps did, up to the first change.
+        reference's tokens.
         """
         if not isinstance(label, Written):
             return [0, 0, 0]
         same = count = surprise = 0.0
-        windows = zip(label.tokens, answer.tokens, answer.choices, answer.chances, strict=True)
-        for wanted, free, choices, chances in windows:
-            alike = choices[: len(wanted)] == wanted
-            shared = len(wanted) if alike.all() else int(alike.argmin()) + 1
-            same += alike.sum() * np.array_equal(free[:shared], choices[:shared])
+        windows = zip(label.tokens, answer.choices, answer.chances, strict=True)
+        for wanted, choices, chances in windows:
+            same += np.sum(choices[: len(wanted)] == wanted)
             count, surprise = count + len(wanted), surprise - float(chances[: len(wanted)].sum())
         return [same, count, surprise]
 

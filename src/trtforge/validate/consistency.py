@@ -1,12 +1,13 @@
 """Checks that need no reference: a sample's output depends on that sample alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from trtforge.batching import Interface, join, split
 from trtforge.config.limits import Tolerance
-from trtforge.samples import Infer
+from trtforge.generation.loop import CHOICES, FORCED, NO_TOKEN, TOKENS
+from trtforge.samples import Infer, Sample
 from trtforge.tensors import Arrays, is_float, portable, relative_error
 
 # Rows may be summed in different orders, but that costs far less than the precision does.
@@ -41,6 +42,21 @@ def check_consistency(
         return [f'Output "{name}" differs between rows that hold the same sample.']
     if name := _differing(first, [copies[0], *shifted[:-1]], tolerance):
         return [f'Output "{name}" for a sample depends on its neighbours or its row in the batch.']
+    return []
+
+
+def check_free_runs(inputs: Iterable[Sample], outputs: Iterable[Sample]) -> list[str]:
+    """While a loop has read the same tokens free as when fed, it must choose alike, ties or not."""
+    for given, found in zip(inputs, outputs, strict=True):
+        rows = found.arrays[TOKENS][0], found.arrays[CHOICES][0], given.arrays[FORCED][0]
+        for step, (free, fed, forced) in enumerate(zip(*rows, strict=True), 1):
+            if free not in (fed, NO_TOKEN):
+                return [
+                    f"At step {step} of {given}, two runs that had read the same tokens chose "
+                    "different ones. Something is left over from an earlier run."
+                ]
+            if free != forced:
+                break
     return []
 
 

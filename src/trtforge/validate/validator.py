@@ -17,7 +17,7 @@ from trtforge.tasks import task_class
 from trtforge.tensors import Arrays
 from trtforge.validate.answers import score_answers
 from trtforge.validate.compare import compare
-from trtforge.validate.consistency import check_consistency
+from trtforge.validate.consistency import check_consistency, check_free_runs
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.metric import Metric
 from trtforge.validate.prepared import PreparedReference
@@ -111,6 +111,8 @@ class Validator:
         repeats = math.ceil(repeats / loop.output) if loop else repeats
         infer = self._only_outputs(infer)
         found = check_consistency(infer, first, self.interface, self.batch, self.tolerance, repeats)
+        for name in self.info.dataset.sets if loop else ():
+            found = check_free_runs(self.inputs(name), SampleSet(folder / name)) + found
         return Recording(folder, found)
 
     def judge_recording(self, recording: Recording) -> Accuracy:
