@@ -101,6 +101,15 @@ def test_a_gain_that_does_not_survive_alternation_is_no_gain():
     assert "within noise" in [each.fate for each in found.trials]
 
 
+def test_a_gain_that_one_load_in_three_does_not_show_is_no_gain():
+    table = Table({"stem": 0.4, "fp8": -3})
+    loads = np.repeat([1, 1, 1.05], 3)
+    table.race = lambda recipes: [
+        list(table.ms(r) * loads ** ("stem" in r.rewrites)) for r in recipes
+    ]
+    assert table.search().recipe == Recipe()
+
+
 def test_finalists_that_cannot_race_are_judged_by_their_trials():
     table = Table({"attention": 2, "bf16": 0.01, "stem": -1, "fp8": -3})
     table.race = lambda recipes: None

@@ -15,8 +15,8 @@ from trtforge.tensors import Arrays
 # Softmax gives it no weight, and fp16 holds the sum of several.
 FILL = -1e4
 CARRIERS = {
-    "Add", "Cast", "Concat", "Expand", "Identity", "Mul", "Reshape", "Slice", "Squeeze", "Tile",
-    "Transpose", "Trilu", "Unsqueeze", "Where",
+    "Add", "Cast", "Concat", "Expand", "Identity", "Max", "Mul", "Reshape", "Slice", "Squeeze",
+    "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
 }  # fmt: skip
 
 

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import NodeProto
 
 from trtforge.graph.walk import activations, attribute
 from trtforge.rewrites.draft import Draft, ints
 
 OPSET = 23
+LOWEST = np.finfo("f").min
 
 
 @dataclass
@@ -34,7 +36,9 @@ def fuse_attention(draft: Draft) -> None:
 
 def _match(draft: Draft, last: NodeProto) -> Match | None:
     weights = last.input[0]
-    if (guard := draft.source(weights, "Where")) and draft.source(guard.input[0], "IsNaN"):
+    guard = draft.source(weights, "Where")
+    check = guard and draft.source(guard.input[0], "IsNaN")
+    if guard and check and check.input[0] == guard.input[2] and draft.scalar(guard.input[1]) == 0:
         weights = guard.input[2]  # PyTorch zeroes a wholly masked row, and so does Attention.
     softmax = draft.source(weights, "Softmax")
     if not softmax or attribute(softmax, "axis", -1) not in (-1, 3):
@@ -68,6 +72,8 @@ def _key(draft: Draft, transposed: str) -> str:
 def _full_mask(draft: Draft, mask: str, query: str, key: str) -> str:
     """Attention broadcasts a mask over the batch and the heads only."""
     shape = draft.shapes[mask]
+    if draft.lowest_fill(mask) == LOWEST:  # ONNX Runtime's Attention takes it for minus infinity.
+        mask = draft.add("Max", mask, np.array(LOWEST / 2, "f"))
     if len(shape) == 4 and 1 not in shape[2:]:
         return mask
     lengths = [draft.add("Shape", name, start=2, end=3) for name in (query, key)]

@@ -5,13 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.graph import edit
 from trtforge.graph.normalize import at_least_opset, tidied
 from trtforge.graph.observe import shapes_of, values_of
 from trtforge.graph.walk import consumers, declared_inputs, producers
 from trtforge.tensors import Array, Arrays, Shape
+
+EXACT = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+STAY_FINITE = (
+    "Add", "Cast", "Concat", "Expand", "Gather", "Identity", "Max", "Mul", "Reshape", "Slice",
+    "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
+)  # fmt: skip
 
 
 class Draft:
@@ -67,10 +73,24 @@ class Draft:
                 return right, factor
         return name, 1.0
 
+    def lowest_fill(self, mask: str) -> float:
+        """The lowest of the weights that a mask is made of. Minus infinity if it is not known."""
+        left, seen, lowest = [mask], set[str](), 0.0
+        while left:
+            if (name := left.pop()) in seen or self._types.get(name) in EXACT:
+                continue
+            seen.add(name)
+            if node := self.source(name, *STAY_FINITE):
+                left += filter(None, node.input)
+            else:
+                weight = self.constant(name)
+                lowest = min(lowest, -np.inf if weight is None else float(weight.min(initial=0)))
+        return lowest
+
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         """Every tensor's shape in one run."""
-        names = [name for name, kind in edit.element_types(self.model).items() if kind]
+        names = [name for name, kind in self._types.items() if kind]
         own = {*self._made_by, *self._feed}
         weights = {name: tuple(tensor.dims) for name, tensor in self._weights.items()}
         seen = shapes_of(self.model, own.intersection(names), self._feed, self._libraries)
@@ -117,6 +137,10 @@ class Draft:
         graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in self._constants.items())
         edit.prune(graph)
         return tidied(model)
+
+    @cached_property
+    def _types(self) -> dict[str, int]:
+        return edit.element_types(self.model)
 
     @cached_property
     def _inferred(self) -> dict[str, Any]:

@@ -52,12 +52,23 @@ def fold_projections(draft: Draft) -> None:
             )
             x = draft.add("Reshape", x, ints(0, 0, head.shape[1], head.shape[3]))
             operands.append(draft.add("Transpose", x, perm=[0, 2, 1, 3]))
-        query, key, value = operands
-        scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
-        for name in mask:
-            scores = draft.add("Add", scores, name)
-        draft.add("MatMul", draft.add("Softmax", scores, axis=-1), value, name=node.name)
+        _attend(draft, node, *operands, *mask)
         draft.replace(node)
+
+
+def _attend(
+    draft: Draft, node: NodeProto, query: str, key: str, value: str, mask: str | None = None
+) -> None:
+    """Where a mask hides a whole row with minus infinity, Softmax gives NaN and Attention zeros."""
+    scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
+    hidden, zero = None, np.zeros((), "f")
+    if mask and draft.lowest_fill(mask) == -np.inf:
+        hidden = draft.add("Equal", draft.add("ReduceMax", mask, ints(-1)), np.array(-np.inf, "f"))
+        mask = draft.add("Where", hidden, zero, mask)
+    scores = draft.add("Add", scores, mask) if mask else scores
+    heads = draft.add("MatMul", draft.add("Softmax", scores, axis=-1), value, name=node.name)
+    if hidden:
+        draft.add("Where", hidden, zero, heads)
 
 
 def _match(draft: Draft, node: NodeProto) -> list[Projection]:

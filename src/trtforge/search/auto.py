@@ -252,7 +252,7 @@ def _final(trials: Trials, tried: Sequence[Trial]) -> Trial:
     for each, times in zip(finalists, rounds, strict=True):
         each.alternated_ms = statistics.median(times)
         ratios = [ours / theirs for ours, theirs in zip(times, leader, strict=True)]
-        lower_quartile, median, _ = statistics.quantiles(ratios)
+        lower_quartile, median, _ = statistics.quantiles(ratios)  # A load is a third of them.
         if median <= 1 + NOISE or lower_quartile <= 1:
             each.fate = "within noise"
             tied.append(each)

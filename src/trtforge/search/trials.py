@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from trtforge.benchmark.gpu import time_in_turns, time_on_gpu
+from trtforge.benchmark.gpu import ROUNDS, time_in_turns, time_on_gpu
 from trtforge.config.recipe import Recipe, Rewrite
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
@@ -40,6 +40,7 @@ from trtforge.validate.held_out import HeldOut
 from trtforge.validate.validator import Recording, Validator
 
 SHORT = Benchmark(duration_s=0.5)
+LOADS = 3  # Two loads of one engine differ by more than two rounds of one load do.
 # These end a trial, and not the search. Running out of memory is none of them.
 SETBACKS = (UnsupportedError, GraphError)
 
@@ -140,14 +141,15 @@ class ParallelTrials:
         return trial
 
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
-        """Time the finalists in turns."""
+        """Time the finalists in turns, loaded anew in each of several processes."""
         shop, target = self._workshop, self._workshop.settings.target
         folders = list(map(shop.folder, recipes))
         feed = dataclasses.replace(shop.held_out.all, interface=shop.graphs.interface).first_feed()
         try:
-            return on_gpu(target, _race, folders, feed)
+            loads = [on_gpu(target, _race, folders, feed) for _ in range(LOADS)]
         except SETBACKS:
             return None
+        return [[ms for rounds in own for ms in rounds] for own in zip(*loads, strict=True)]
 
     def rewrites(self) -> list[Rewrite]:
         """Those that apply to the model."""
@@ -201,6 +203,7 @@ def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
         for loaded in models:
             loaded.run(feed)
     groups = list(map(_timed, models))
+    runners = [runner for group in groups for runner in group]
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
-        times = iter(time_in_turns([runner for group in groups for runner in group]))
+        times = iter(time_in_turns(runners, ROUNDS // LOADS))
     return [list(map(sum, zip(*(next(times) for _ in group), strict=True))) for group in groups]
