@@ -1,12 +1,12 @@
 """A bundle that generates, against transformers: its texts, and the speed of its whole loop.
 
     python benchmarks/generation.py texts PROJECT
-    python benchmarks/generation.py speed PROJECT [STEPS]
+    python benchmarks/generation.py speed PROJECT [STEPS [BATCH]]
 
 PROJECT has run, and has one model. `texts` compares each of its fp32 engines with greedy `generate`
 on every item. `speed` times each other engine that was built beside `generate`, compiled in fp16
-with a static cache. Both get the same batch on the host, and give the same number of tokens there.
-Compiling takes minutes, and may start before the project has finished.
+with a static cache and random weights. Both get the same batch on the host, and give the same number
+of tokens there. Compiling takes minutes, and may start before the project has finished.
 """
 
 import json
@@ -89,7 +89,8 @@ def compiled(built: Built, batch: int, steps: int):
     """Without the padding that every row has, which only a static engine needs."""
     config = transformers.AutoConfig.from_pretrained(built.source)
     kind = getattr(transformers, config.architectures[0])
-    model = kind.from_pretrained(built.source, dtype=torch.float16).cuda().eval()
+    model = kind(config).half().cuda().eval()
+    model.generation_config = transformers.GenerationConfig.from_pretrained(built.source)
     feed = first_batch(built.samples, batch)[0]
     used = feed[MASK].any(0) if IDS in feed else slice(None)
     given = {name: array[:, used] for name, array in feed.items() if name != FORCED}
@@ -121,25 +122,32 @@ def sync() -> None:
     torch.cuda.synchronize()
 
 
+def loaded(built: Built, batch: int, feed: dict) -> list:
+    """Each engine that is timed, with its kernels compiled."""
+    wait_for(built.folder / "reports/results.json")
+    found = []
+    for precision in (each for each in built.params["precisions"] if each != "fp32"):
+        folder = built.engine(precision, batch)
+        if (folder / "model.engine").exists():
+            model = open_model(folder, manifest := Manifest.load(folder))
+            model.run(feed)
+            found.append((precision, manifest, model.program))
+    return found
+
+
 def speed(built: Built, steps: int = 64, only: int = 0) -> None:
     for batch in [only] if only else built.params["batch_sizes"]:
         theirs, weights = compiled(built, batch, steps)
-        wait_for(built.folder / "reports/results.json")
         feed = first_batch(built.samples, batch)[0]
         del feed[FORCED]
-        for precision in (each for each in built.params["precisions"] if each != "fp32"):
-            manifest = Manifest.load(folder := built.engine(precision, batch))
-            if manifest.unsupported:
-                continue
-            loop, generator = manifest.interface.loop, open_model(folder, manifest).program
+        for precision, manifest, generator in loaded(built, batch, feed):
 
             def ours(count: int = steps, generator=generator, feed=feed) -> None:
                 list(generator.tokens(feed, count))
 
-            ours()
             with gpu_lock(cuda.bus_id(), exclusive=True, seconds=120):
                 first, whole, other = median_ms(lambda: ours(1)), median_ms(ours), median_ms(theirs)
-                encoded = 2 * batch * sum(map(math.prod, loop.encoded.values()))
+                encoded = 2 * batch * sum(map(math.prod, manifest.interface.loop.encoded.values()))
                 least = (weights + encoded) / bandwidth()
             token = (whole - first) / (steps - 1)
             print(

@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from trtforge.project.declared import PIPELINE, Pipeline
-from trtforge.project.declared.engines import BUILD, LOWER, SEARCH, VALIDATE, lower_settings
+from trtforge.project.declared.engines import (
+    BENCHMARK,
+    BUILD,
+    LOWER,
+    SEARCH,
+    VALIDATE,
+    lower_settings,
+)
 from trtforge.project.declared.models import SCORE
 from trtforge.project.stage import Key, Stage
 
@@ -37,8 +44,8 @@ def _build_key(context: "Context") -> Key | None:
     return key
 
 
-def _unsearched(stage: Stage) -> Stage:
-    return replace(stage, reads={k: read for k, read in stage.reads.items() if read is not SEARCH})
+def _without(stage: Stage, unread: str) -> Stage:
+    return replace(stage, reads={key: read for key, read in stage.reads.items() if key != unread})
 
 
 FIRST_RELEASE: Pipeline = {
@@ -46,6 +53,7 @@ FIRST_RELEASE: Pipeline = {
 }
 FIRST_RELEASE |= {
     "lower": replace(LOWER, key=_lower_key),
-    "build": replace(_unsearched(BUILD), key=_build_key),
-    "validate": _unsearched(VALIDATE),
+    "build": replace(_without(BUILD, "searched"), key=_build_key),
+    "validate": _without(VALIDATE, "searched"),
+    "benchmark": _without(BENCHMARK, "items"),
 }
