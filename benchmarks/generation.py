@@ -5,8 +5,8 @@
 
 PROJECT has run, and has one model. `texts` compares each of its fp32 engines with greedy `generate`
 on every item. `speed` times each other engine that was built beside `generate`, compiled in fp16
-with a static cache and random weights. Both get the same batch on the host, and give the same number
-of tokens there. Compiling takes minutes, and may start before the project has finished.
+with a static cache and random weights. Both get the same batch on the host, and give as many
+tokens there. Compiling takes minutes, and may start before the project has finished.
 """
 
 import json
