@@ -3,12 +3,17 @@ import pytest
 from graphs import convnet, graph, mlp, normal
 
 from trtforge import TrtforgeError
+from trtforge.engine.build import build_safely
+from trtforge.engine.machine import find_machine
+from trtforge.engine.settings import BuildSettings, Target
 from trtforge.graph import files
 from trtforge.graph.edit import element_types
+from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.emulate import emulator
-from trtforge.precision.quantizers import integer_products
+from trtforge.precision.quantizers import integer_products, store_lone_weights, unquantize
 from trtforge.precision.records import Support
 from trtforge.precision.sixteen_bit import to_half
+from trtforge.tensors import relative_error
 
 
 def lower(project, precision, **support):
@@ -146,3 +151,19 @@ def test_budgets_per_output_and_a_metric_of_the_users(project):
     assert (row["status"], row["fault"]) == ("failed", "precision")
     with pytest.raises(TrtforgeError, match=r'no output "yy"\.\sDid you mean "y"'):
         project.model(outputs={"yy": {"relative_error": 1}}).run()
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, w)"])
+def test_8_bit_weights_alone_are_8_bit_in_the_engine(precision, product, tmp_path):
+    text = f"(float[2, 1024] x) => (float[2, 1024] y) {{ y = {product} }}"
+    model = with_eight_bits(graph(text, 21, w=normal(1024, 1024)), precision, {"x": 1})
+    unquantize(model, lambda node, is_weight: not is_weight)
+    feed, model = {"x": normal(2, 1024)}, to_half(model, "fp16", ())
+    expected = emulator(model)(feed)["y"]
+    store_lone_weights(model)
+    assert relative_error(emulator(model)(feed)["y"], expected) < 1e-4
+    machine, shapes = find_machine(), {"x": ((2, 1024),) * 3}
+    settings = BuildSettings(target=Target(runtime=machine.runtime))
+    build_safely(files.save(model, tmp_path), shapes, settings, True, tmp_path / "engine")
+    assert (tmp_path / "engine").stat().st_size < 1.5 * 2**20

@@ -11,6 +11,7 @@ from trtforge.engine.build import build_safely
 from trtforge.engine.settings import BuildSettings, Target
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
+from trtforge.precision.quantizers import store_lone_weights
 from trtforge.precision.records import Support
 
 EIGHT_BIT = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
@@ -69,7 +70,9 @@ def tiny_graph(operator: str, precision: str, activations: bool = True) -> Model
     x = helper.make_tensor_value_info("x", kind, data_shape)
     y = helper.make_tensor_value_info("y", kind, None)
     graph = helper.make_graph(nodes, "probe", [x], [y], constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+    store_lone_weights(model)
+    return model
 
 
 def _builds(model: ModelProto, operator: str, target: Target) -> bool:

@@ -29,6 +29,7 @@ from trtforge.precision.quantizers import (
     products_of_activations,
     quantized_nodes,
     quantized_types,
+    store_lone_weights,
     unquantize,
     widen_thin_ranges,
 )
@@ -37,7 +38,7 @@ from trtforge.precision.records import Shares, Support
 from trtforge.precision.settings import LowerSettings
 from trtforge.precision.shares import measure_shares
 from trtforge.precision.sixteen_bit import to_half
-from trtforge.precisions import FULL_WIDTH, QUANTIZED, allows_tf32
+from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, allows_tf32
 from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
@@ -251,7 +252,10 @@ class Lowering:
             if self.precision == "int8" and not is_classic:
                 full.update(integer_products(model))
         full.update(hazards.never_lowered(model))
-        return tidied(to_half(model, self.half, full)), notes
+        model = to_half(model, self.half, full)
+        if self.precision in CALIBRATED:
+            store_lone_weights(model)
+        return tidied(model), notes
 
     def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
         """The nodes that the names or patterns under a key select."""

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from trtforge.graph import edit
-from trtforge.graph.walk import activations, nodes, producers
+from trtforge.graph import edit, files
+from trtforge.graph.walk import activations, attribute, nodes, producers
 
 ENOUGH_VALUES = 1000
 HEADROOM = 1.5
@@ -74,6 +75,36 @@ def integer_products(model: ModelProto) -> list[str]:
             quantizers = [made_by[pair.input[0]] for pair in pairs if pair.input[0] in made_by]
             names += [each.name for each in (node, *pairs, *quantizers)]
     return names
+
+
+def store_lone_weights(model: ModelProto) -> None:
+    """Where only a product's weights are in 8 bits, hold them so, with no QuantizeLinear.
+
+    TensorRT would fold such a pair away, and build a 16-bit engine from the rounded values.
+    """
+    made_by, both = producers(model.graph), {*integer_products(model)}
+    weights, stored = {tensor.name: tensor for tensor in model.graph.initializer}, set[str]()
+    for node in quantized_nodes(model):
+        is_lone = node.op_type in ("Gemm", "MatMul") and node.name not in both
+        for dequantize in filter(None, map(made_by.get, node.input[:2] if is_lone else ())):
+            pair = made_by.get(dequantize.input[0]) if dequantize.input else None
+            if not (pair and pair.op_type == "QuantizeLinear") or pair.output[0] in stored:
+                continue
+            if len(pair.input) < 3 or not {*pair.input} <= weights.keys():
+                continue
+            values, scale, zero = (files.values(weights[name]) for name in pair.input)
+            shape = np.ones(values.ndim, int)
+            shape[attribute(pair, "axis", 1) % values.ndim] = scale.size
+            steps = values.astype("f") / scale.astype("f").reshape(shape)
+            is_whole = zero.dtype.kind in "iu"
+            limits = np.iinfo(zero.dtype) if is_whole else ml_dtypes.finfo(zero.dtype)
+            steps = steps.round() + zero.reshape(shape) if is_whole else steps
+            held = steps.clip(float(limits.min), float(limits.max)).astype(zero.dtype)
+            model.graph.initializer.add().CopyFrom(numpy_helper.from_array(held, pair.output[0]))
+            stored.add(pair.output[0])
+    if stored:
+        edit.set_nodes(model.graph, [n for n in model.graph.node if n.output[0] not in stored])
+        edit.prune(model.graph)
 
 
 def widen_thin_ranges(model: ModelProto, samples: int) -> None:
