@@ -47,12 +47,12 @@ def rate(count: int, call: Callable[[], object], rounds: int = 5) -> float:
 
 
 def build(folder: Path, files: list[Path], **keys: object) -> None:
-    project = new_dvc_project(folder, precisions=["fp16", "auto"], batch_sizes=[1, BATCH])
+    project = new_dvc_project(folder, precisions=["fp16", "auto"], batch_sizes=[BATCH])
     rows = "".join(f"{file.name},{number}\n" for number, file in enumerate(files))
     (folder / "data/labels.csv").write_text(f"file,label\n{rows}")
     project.model(source=f"timm:{MODEL}", data=str(files[0].parent), labels="data/labels.csv")
     project.model(classes=[file.stem for file in files])
-    project.model(input_type="uint8", recipes={1: {}, BATCH: {}}, **keys)
+    project.model(input_type="uint8", recipes={BATCH: {}}, **keys)
     project.configure(benchmark={"duration_s": 1}, dataset={"evaluation_samples": len(files)})
     print(project.command("trtforge", "run").stdout[-4000:])
 

@@ -105,7 +105,7 @@ def yolo_graph():
             lit = Conv(images, purity)
             pure = Relu(lit)
             amounts = AveragePool<kernel_shape=[20, 20], strides=[4, 4]>(pure)
-            any = Conv(pure, ones)
+            any = Conv(pure, twice)
             placed = Mul(any, places)
             moments = AveragePool<kernel_shape=[20, 20], strides=[4, 4]>(placed)
             mass = Conv(amounts, ones, least)
@@ -118,6 +118,7 @@ def yolo_graph():
         }""",
         purity=(2 * np.eye(3, dtype="f") - 1)[..., None, None],
         ones=np.ones((1, 3, 1, 1), "f"),
+        twice=np.ones((2, 3, 1, 1), "f"),
         places=np.array(np.meshgrid(ramp, ramp))[None],
         least=np.float32([1e-3]),
         growth=np.full((2, 3, 1, 1), 4, "f"),

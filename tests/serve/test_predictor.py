@@ -104,7 +104,7 @@ def test_each_of_many_threads_gets_its_own_answer(classifier, predictor):
 
 
 def test_callers_share_a_batch_and_a_lone_caller_does_not_wait():
-    batcher = Batcher(size=3, wait_s=3600)
+    batcher = Batcher(size=3, wait_s=3600, most_behind=99)
 
     def send(kind, thing):
         assert batcher.expect(1)
@@ -122,7 +122,7 @@ def test_callers_share_a_batch_and_a_lone_caller_does_not_wait():
 
 
 def test_a_short_batch_leaves_when_its_wait_is_over():
-    batcher = Batcher(size=3, wait_s=0.01)
+    batcher = Batcher(size=3, wait_s=0.01, most_behind=99)
     batcher.expect(2)
     batcher.put([("a", 0, False)], 1)
     assert batcher.take() == [0]

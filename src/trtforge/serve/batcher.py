@@ -16,17 +16,19 @@ MOST_SHORT = 2
 class Waiting(NamedTuple):
     thing: Any
     since: float
+    place: int
     is_patient: bool
 
 
 class Batcher:
     """A batch leaves when it is full, when its wait is over, or when nothing could join it."""
 
-    def __init__(self, size: int, wait_s: float) -> None:
-        self._size, self._wait_s = size, wait_s
+    def __init__(self, size: int, wait_s: float, most_behind: int) -> None:
+        """Nor does one stay once `most_behind` others have come, for its caller would stall."""
+        self._size, self._wait_s, self._most_behind = size, wait_s, most_behind
         self._changed = threading.Condition()
         self._queues: dict[Hashable, deque[Waiting]] = {}
-        self._coming = self._running = 0
+        self._coming = self._running = self._count = 0
         self._is_closed = False
 
     def expect(self, items: int) -> bool:
@@ -45,7 +47,8 @@ class Batcher:
             for kind, thing, is_patient in things:
                 queue = self._queues.setdefault(kind, deque())
                 matters |= not queue or (queue[0].is_patient and not is_patient)
-                queue.append(Waiting(thing, now, is_patient))
+                queue.append(Waiting(thing, now, self._count, is_patient))
+                self._count += 1
                 matters |= len(queue) >= self._size
             if matters:
                 self._changed.notify()
@@ -84,8 +87,8 @@ class Batcher:
             self._changed.notify_all()
 
     def _due(self, queue: deque[Waiting]) -> float:
-        first = queue[0].since
-        if len(queue) >= self._size or not (self._coming or self._running):
+        first, is_passed = queue[0].since, self._count - queue[0].place > self._most_behind
+        if len(queue) >= self._size or is_passed or not (self._coming or self._running):
             return first
         if self._running >= MOST_SHORT:
             return math.inf

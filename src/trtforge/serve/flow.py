@@ -74,8 +74,10 @@ class Flow:
         """With `warns`, the log is told of items that were cut or changed."""
         self.model, self._warns, self._process = model, warns, os.getpid()
         self.workers = min(cores(), MOST_WORKERS)
-        self._batcher, self._lock = Batcher(model.batch, wait_ms / 1000), threading.Lock()
-        self._noted = Counter[str]()
+        self.ahead = max(64, 2 * (model.width + 1) * model.batch, 4 * self.workers)
+        """How many items a caller starts, so that each lane finds a batch and every core works."""
+        self._batcher = Batcher(model.batch, wait_ms / 1000, self.ahead // 2)
+        self._noted, self._lock = Counter[str](), threading.Lock()
         self._pool = ThreadPoolExecutor(2 * self.workers, "trtforge-items")
         self.encoding = Shares(self._pool, self.workers, self._encode)
         self._answering = Shares(self._pool, self.workers, self._answer)

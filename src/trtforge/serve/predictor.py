@@ -27,8 +27,6 @@ class Predictor:
     def __init__(self, flow: Flow) -> None:
         self._flow: Flow | None = flow
         weakref.finalize(self, _stop, weakref.ref(flow)).atexit = False
-        # Enough for each lane to find a batch waiting, while every core encodes.
-        self._ahead = max(64, 2 * (flow.model.width + 1) * flow.model.batch, 4 * flow.workers)
 
     @classmethod
     def load(
@@ -110,7 +108,7 @@ class Predictor:
                     break
                 flow.submit(share)
                 flying += share
-                while flying and (flying[0].is_done or len(flying) >= self._ahead):
+                while flying and (flying[0].is_done or len(flying) >= flow.ahead):
                     yield _answer(flying.popleft(), errors)
             while flying:
                 yield _answer(flying.popleft(), errors)

@@ -156,7 +156,8 @@ def _grouped(module: Any, query: Any, keys: Any, values: Any, mask: Any, **optio
     attend = sys.modules[type(module).__module__].eager_attention_forward
     shared, group = keys.shape[1], query.shape[1] // keys.shape[1]
     stacked = query.unflatten(1, (shared, group)).flatten(2, 3)
-    mask = mask if mask is None else mask.repeat(1, 1, group, 1)
+    # Not `repeat`: TensorRT drops a Tile before its fused attention, and reads past the mask.
+    mask = mask if mask is None else torch.cat([mask] * group, 2)
     found, _ = attend(_OneGroup(module), stacked, keys, values, mask, **options)
     return found.unflatten(1, (group, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3), None
 

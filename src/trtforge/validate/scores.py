@@ -51,7 +51,8 @@ def judge_answers(
         if lost > allowed + ROUNDING and (is_own or not is_close):
             shown, limit = beside(1 - lost, 1 - allowed, percent=True)
             problems.append(
-                f"The answers agree with the reference's to {shown} by {first}, and need {limit}."
+                f"The answers agree with the reference's to {shown} by {task.agreement_by}, "
+                f"and need {limit}."
             )
     for name, score in scored.scores.items() if labelled else ():
         most, is_set = task.scales[name].max_loss, tolerance.scores.get(name, ScoreLimits())
