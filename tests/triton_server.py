@@ -51,7 +51,7 @@ def serving(home, repository, log, **environment):
         )
     try:
         deadline = time.monotonic() + 180
-        while "Started HTTPService" not in log.read_text(errors="replace"):
+        while not _listens(port):
             assert server.poll() is None, log.read_text(errors="replace")[-4000:]
             assert time.monotonic() < deadline, log.read_text(errors="replace")[-4000:]
             time.sleep(0.1)
@@ -62,6 +62,12 @@ def serving(home, repository, log, **environment):
             server.wait(20)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
+
+
+def _listens(port):
+    """It opens its port once the models are loaded, and a moment after its log says so."""
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
 
 
 def column(*values):
