@@ -20,13 +20,13 @@ COUNTS = {
 STAGES = ("dataset", "reference", "validate")
 STAGE = """import sys
 from trtforge.project import Cell
-Cell("net", "fp16", 4).run(sys.argv[1])
+Cell("net", sys.argv[2], 4).run(sys.argv[1])
 print(open("/proc/self/status").read())
 """
 
 
-def peak_mib(project: Project, stage: str) -> float:
-    printed = project.command(sys.executable, "-c", STAGE, stage).stdout
+def peak_mib(project: Project, stage: str, precision: str = "fp16") -> float:
+    printed = project.command(sys.executable, "-c", STAGE, stage, precision).stdout
     if not (found := re.search(r"VmHWM:\s*(\d+)", printed)):
         sys.exit(printed)
     return int(found[1]) / 1024
