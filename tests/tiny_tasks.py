@@ -41,6 +41,9 @@ def save_model(folder, head, config, *processors, classes=()):
         if weight.ndim > 1 and weight.numel() and "parametrizations" not in name:
             is_table = isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding)
             weight.data.normal_(0, 1 if is_table else weight[0].numel() ** -0.5)
+    for module in model.modules():
+        if "BatchNorm" in type(module).__name__:
+            module.weight.data.fill_(1)
     for each in (model, *processors):
         each.save_pretrained(folder / "model")
     return folder / "model"

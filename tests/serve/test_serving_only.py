@@ -5,13 +5,16 @@ import shutil
 import sys
 
 import pytest
+import tiny_generators as tiny
 import triton_server
 from graphs import normal
+from looping import LoopProject
 from projects import ROOT, command
 from served import BUNDLE, TASKS, like, once, packaged, scored
 from triton_server import ask, column, counts
 
 from trtforge import Engine
+from trtforge.datasets.raw import read_raw
 
 ANSWER = """import importlib.util, json, pathlib, sys, numpy, trtforge, trtforge.engine.dlpack
 import trtforge.serve.gpu_pictures
@@ -51,6 +54,18 @@ def test_every_task_gives_the_answers_that_validation_scored(machine, tmp_path_f
     found = json.loads((tmp_path / "answers.json").read_text())
     for task, own, wanted in zip(TASKS, found, expected, strict=True):
         assert own == like(wanted), task
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "whisper"])
+def test_a_model_that_generates_gives_the_texts_that_validation_scored(machine, tmp_path, kind):
+    project = LoopProject.made(tiny.generator(kind), tmp_path / kind, {"output": 8})
+    items = list(read_raw(project.folder / "models/dataset/net/items").values())
+    (tmp_path / "jobs.json").write_text(json.dumps([(project.bundle, items)], default=str))
+    succeed("python", "-I", "-c", ANSWER, cwd=tmp_path, **machine)
+    (found,) = json.loads((tmp_path / "answers.json").read_text())
+    expected = [answer["text"] for answer in project.answers()]
+    assert len(set(expected)) > 2
+    assert sorted(answer["text"] for answer in found) == sorted(expected)
 
 
 def test_a_real_triton_server_answers_and_joins_requests(machine, tmp_path_factory, tmp_path):

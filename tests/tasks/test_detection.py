@@ -3,14 +3,46 @@ import json
 import independent
 import numpy as np
 import pytest
+import tiny_tasks
+import torch
+import transformers
+from graphs import graph, ints, normal
 from PIL import Image
-from task_projects import assert_ruined, fixtures
+from task_projects import TaskProject, assert_ruined, fixtures
+
+from trtforge import TrtforgeError
+from trtforge.graph.session import Session
+from trtforge.sources.torch_onnx import check_export
 
 example, project = fixtures("detection")
 
 
 def test_the_scores_are_those_of_transformers_and_coco(example):
     assert example.reported == example.independent(independent.detection)
+
+
+def test_a_model_that_resizes_its_positions_to_each_image(tmp_path):
+    config = transformers.YolosConfig(
+        image_size=[96, 160], num_detection_tokens=6, **tiny_tasks.LAYERS
+    )
+    processor = transformers.YolosImageProcessor(size={"shortest_edge": 96, "longest_edge": 160})
+    model = tiny_tasks.detection(tmp_path / "data", config=config, processor=processor)
+    project = TaskProject(tmp_path, models={"net": model}).until("prepare")
+    assert project.scores() == project.independent(independent.detection)
+
+
+def test_an_export_may_rank_its_queries_in_another_order_but_not_mix_them():
+    model = graph(
+        """(float[2, 5, 4] x) => (float[2, 5, 4] logits, float[2, 5, 4] boxes) {
+            logits, places = TopK<axis=1>(x, five) boxes = Sin(logits) }""",
+        five=ints(5),
+    )
+    feeds = [{"x": torch.from_numpy(normal(2, 5, 4))}]
+    logits, boxes = Session(model)({"x": normal(2, 5, 4)}).values()
+    swapped = [1, 0, 2, 4, 3]
+    assert check_export(model, lambda _: (logits[:, swapped], boxes[:, swapped]), feeds) == 0
+    with pytest.raises(TrtforgeError, match="the export differs from the framework"):
+        check_export(model, lambda _: (logits[:, swapped], boxes), feeds)
 
 
 def test_an_answer_is_in_the_images_own_pixels(example):

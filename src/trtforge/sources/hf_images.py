@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from trtforge.config.data import ImagePreprocess, Range
-from trtforge.errors import TrtforgeError
+from trtforge.errors import TrtforgeError, explained
 from trtforge.graph.walk import declared_inputs
 from trtforge.items.pictures import Pictures
 from trtforge.items.preprocessing import Edges, Preprocessing
@@ -50,6 +51,8 @@ def export(
     if getattr(processor, "do_reduce_labels", False):
         info.found["reduce_labels"] = True
     shape = _pixels(processor, Image.new("RGB", USUAL), has_places).shape
+    if hasattr(processor, "post_process_object_detection") and info.task == "detection":
+        info.found["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
     names, exported = ["pixel_values", *outputs], None
     if info.edges and not settings.shapes:
         info.default_ranges = _ranges(info.edges, shape[1:])
@@ -57,6 +60,14 @@ def export(
     exported = exported or export_image_model(module, names, shape, settings, info)
     exported.processor = processor
     return exported
+
+
+def _boxes_kept(model: Any, processor: Any, shape: Sequence[int]) -> int:
+    """Processors differ in how many pairs of a query and a class they keep."""
+    way_out = "Save the model's own processor beside it."
+    with torch.no_grad(), explained("the model does not work with its processor.", way_out):
+        result = model(pixel_values=torch.zeros(1, *shape))
+        return len(processor.post_process_object_detection(result, threshold=-1)[0]["scores"])
 
 
 def _with_dynamic_sides(

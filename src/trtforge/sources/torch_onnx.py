@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import ModelProto
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 from torch.utils import _pytree
 
 from trtforge.errors import TrtforgeError, explained
@@ -17,7 +20,7 @@ from trtforge.graph.batch_axes import alike
 from trtforge.graph.session import Session
 from trtforge.graph.walk import declared, declared_inputs
 from trtforge.inputs import existing_file
-from trtforge.tensors import is_float, relative_error
+from trtforge.tensors import Array, is_float, relative_error
 
 Tensors = dict[str, Any]
 Axes = Mapping[str, Mapping[int, str]]
@@ -82,6 +85,7 @@ def _name_nodes_after_modules(model: ModelProto) -> None:
 def check_export(model: ModelProto, forward: Callable[..., Any], feeds: Iterable[Tensors]) -> float:
     """The largest relative error over the feeds that fit the graph's fixed sizes."""
     session, worst = Session(model), []
+    is_ranked = any(node.op_type == "TopK" for node in model.graph.node)
     for feed in feeds:
         if not _fits(model, feed):
             continue
@@ -93,8 +97,11 @@ def check_export(model: ModelProto, forward: Callable[..., Any], feeds: Iterable
                 leaf for leaf in _pytree.tree_leaves(forward(*feed.values())) if leaf is not None
             ]
         actual = session({name: tensor.numpy() for name, tensor in feed.items()})
-        for (name, array), result in zip(actual.items(), results, strict=True):
-            expected = torch.as_tensor(result).detach().numpy()
+        wanted: Sequence[Array] = [torch.as_tensor(result).detach().numpy() for result in results]
+        pairs = zip(actual.values(), wanted, strict=True)
+        if is_ranked and not all(alike(*pair, SAME_AS_FRAMEWORK) for pair in pairs):
+            wanted = _in_order_of(list(actual.values()), wanted)
+        for (name, array), expected in zip(actual.items(), wanted, strict=True):
             error = relative_error(array, expected) if is_float(expected.dtype) else 0.0
             if not alike(array, expected, SAME_AS_FRAMEWORK):
                 shapes = [list(tensor.shape) for tensor in feed.values()]
@@ -105,6 +112,17 @@ def check_export(model: ModelProto, forward: Callable[..., Any], feeds: Iterable
                 )
             worst.append(error)
     return max(worst)
+
+
+def _in_order_of(actual: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+    """Rows that a model ranks, such as a detector's queries, change places at a near-tie."""
+    shapes = {array.shape[:-1] for array in (*actual, *expected)}
+    is_rows = len(shapes) == 1 and len(shapes.pop()) == 2
+    if not (is_rows and all(np.isfinite(array).all() for array in (*actual, *expected))):
+        return expected
+    pairs = zip(*(np.concatenate(side, 2) for side in (actual, expected)), strict=True)
+    order = np.stack([linear_sum_assignment(cdist(*pair))[1] for pair in pairs])
+    return [np.take_along_axis(array, order[..., None], 1) for array in expected]
 
 
 def load_checkpoint(path: str) -> dict[str, Any]:

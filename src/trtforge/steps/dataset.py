@@ -40,8 +40,10 @@ def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
     @functools.cache
     def open_session() -> Session:
         model = widened(normalized(files.load(export / files.MODEL))[0])
+        # Ranks stay: with none, ONNX Runtime infers that an input's Shape is empty.
         for value in model.graph.input:
-            value.type.tensor_type.ClearField("shape")
+            for dim in value.type.tensor_type.shape.dim:
+                dim.Clear()
         edit.forget_shapes(model)
         return Session(model, settings.onnxruntime_ops)
 

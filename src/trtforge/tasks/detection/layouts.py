@@ -38,7 +38,8 @@ def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
     """Rows of four corners in the input's pixels, a score and a class, the best first."""
     how, (boxes, chances, labels) = task.how.postprocess, _candidates(task, outputs)
     if how.layout == "queries" and not task.how.found["no_object"]:  # A query may be two classes.
-        best = np.argsort(-chances, axis=None, kind="stable")[: min(len(boxes), MOST_BOXES)]
+        most = task.how.found.get("most_boxes", min(len(boxes), MOST_BOXES))
+        best = np.argsort(-chances, axis=None, kind="stable")[:most]
         rows, labels = np.divmod(best, chances.shape[1])
         boxes, scores = boxes[rows], chances[rows, labels]
     else:
