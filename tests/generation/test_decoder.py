@@ -14,6 +14,7 @@ from trtforge.generation import loop as names
 from trtforge.generation.engines import engine_graphs
 from trtforge.generation.sampling import Sampling
 from trtforge.graph import files
+from trtforge.items.generated import Written
 
 OUTPUT = 105
 PROMPTS = tiny.prompts()
@@ -75,6 +76,11 @@ def test_targets_are_scored_by_chrf(project, expected):
     assert project.scores() == pytest.approx({"chrf": chrf})
 
 
+def test_an_accent_counts_the_same_however_a_target_spells_it(example):
+    task, answer = example._validator().task, Written("d\u00e9j\u00e0 vu", [], [], [])
+    assert task.score(task.tally(answer, "de\u0301ja\u0300 vu")[None]) == {"chrf": 1}
+
+
 def test_a_prompt_that_is_too_long_is_named(project):
     tiny.write_table(project.data / "texts.csv", text=[*PROMPTS, "w40 " * 17])
     project.refuses(r"line 10 of data/texts.csv: the prompt has more than the 16 tokens")
@@ -92,6 +98,7 @@ def test_the_engine_keeps_its_cache_in_fp16_and_takes_no_forced_tokens(example):
     caches = [each for each in (*step.graph.input, *step.graph.output) if "cache" in each.name]
     assert [each.type.tensor_type.elem_type for each in caches] == [onnx.TensorProto.FLOAT16] * 8
     assert list(manifest.interface.inputs) == [names.IDS, names.MASK]
+    assert "Tile" not in {node.op_type for node in step.graph.node}  # TensorRT drops a mask's.
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "int4", "auto"])

@@ -61,10 +61,12 @@ def from_items(results: Results, model: str) -> str:
         return ""
     rate, batch = max(rates, key=lambda each: each[0].items_per_second)
     where = " on the GPU" * (rate.bottleneck == "preprocessing" and rate.decoded_on == "gpu")
+    # Alone, reading files and decoding them take turns. In the whole they overlap.
+    alone = rate.alone[rate.bottleneck]
+    limit = f", which alone does {significant(alone)}" * (alone >= rate.items_per_second)
     return (
         f"From raw items to answers: {significant(rate.items_per_second)} a second, at batch "
-        f"{batch}. The bottleneck is the {rate.bottleneck}{where}, which alone does "
-        f"{significant(rate.alone[rate.bottleneck])}."
+        f"{batch}. The bottleneck is the {rate.bottleneck}{where}{limit}."
     )
 
 

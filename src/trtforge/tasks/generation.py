@@ -1,6 +1,7 @@
 """Text from text, token by token. It is judged by chrF against targets, or else by perplexity."""
 
 import math
+import unicodedata
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -64,10 +65,10 @@ class Generation(Generated):
 
     def tally(self, answer: Answer, label: Any) -> Any:
         """Against a target, sacreBLEU's counts of character n-grams."""
-        has_target = isinstance(label, str)
-        counts = (
-            self._chrf._extract_corpus_statistics([answer.text], [[label]]) if has_target else [[]]
-        )
+        counts: list[list[int]] = [[]]
+        if isinstance(label, str):
+            text, target = (unicodedata.normalize("NFC", each) for each in (answer.text, label))
+            counts = self._chrf._extract_corpus_statistics([text], [[target]])
         return np.array([*self.steps(answer, label), *counts[0]], float)
 
     def score(self, tallies: Any) -> dict[str, float]:
