@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,6 +67,16 @@ def test_a_bad_item_is_named_and_costs_no_other(classifier, predictor, tmp_path)
     with pytest.raises(TrtforgeError, match=r"item 1 .*cut.jpg"):
         next(stream)
     assert predictor(files) == like(expected)
+
+
+def test_an_error_that_is_kept_holds_no_item(classifier, predictor):
+    items = [np.zeros((40, 40, 3), "u1"), np.zeros((2, 2, 9), "f"), b"no image"]
+    alive = [weakref.ref(item) for item in items[:2]]
+    found = predictor(items, errors="return")
+    predictor.close()
+    del items
+    assert [isinstance(answer, TrtforgeError) for answer in found] == [False, True, True]
+    assert [reference() for reference in alive] == [None, None]
 
 
 def test_a_stream_keeps_its_order_reads_little_ahead_and_copies_a_reused_array(

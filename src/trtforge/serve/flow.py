@@ -62,7 +62,11 @@ class Ticket:
         error = TrtforgeError(
             f"{self}: {cause if isinstance(cause, TrtforgeError) else brief(cause)}"
         )
+        link: BaseException | None = cause
         error.__cause__ = cause
+        while link is not None:  # A traceback would keep alive the arrays of every item near it.
+            link.__traceback__ = None
+            link = link.__cause__ or link.__context__
         self.settle(error)
 
 
