@@ -16,7 +16,7 @@ INPUTS = {"input_ids": {"shape": ["batch", 128], "dtype": "int64"}}
 
 def main(folder: str, batch: str = "8") -> int:
     project = new_dvc_project(folder, precisions=["auto"], batch_sizes=[int(batch)])
-    project.model(source="speed:bert", data="speed:many_tokens", inputs=INPUTS)
+    project.model(source="speed_models:bert", data="speed_models:many_tokens", inputs=INPUTS)
     path = f"{Path(__file__).resolve().parent}:{os.environ.get('PYTHONPATH', '')}"
     with project.start("trtforge", "run", PYTHONPATH=path) as run:
         for line in run.stdout:

@@ -1,11 +1,12 @@
 """`auto` against the by-hand fp16 engine and torch.compile, in turns on one GPU.
 
-    python benchmarks/speed.py FOLDER [--models resnet50 vit bert] [--jobs 1]
+    python benchmarks/speed.py FOLDER [--models NAME...] [--jobs 1]
 
-By hand is ModelOpt's AutoCast at its defaults on the opset 20 export, in one static engine per
-batch size. Weights and data are seeded random ones. The targets are a geometric mean of 1.15
-against by hand, no cell slower, and a search under 180 s for ResNet-50. With no GPU, the engines
-are built and nothing is timed. Jobs take turns on the GPU, which leaves each search less time.
+The models are those of `speed_models.py`, by default its wide set. By hand is ModelOpt's AutoCast
+at its defaults on the opset 20 export, in one static engine per batch size. The targets are a
+geometric mean of 1.3 against by hand, with no cell slower, and of 1.15 against torch.compile, with
+none under 0.95. With no GPU, the engines are built and nothing is timed. Jobs take turns on the
+GPU, which leaves each search less time.
 """
 
 import argparse
@@ -14,16 +15,16 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import timm
+import speed_models
 import torch
-import transformers
 from common import Project
 from graph_replay import replay_ms
+from speed_models import INPUTS, UNSEEN, WIDE
 
 from trtforge.batching import join
 from trtforge.benchmark.gpu import ROUNDS, TURN, time_on_gpu
@@ -35,6 +36,7 @@ from trtforge.engine.manifest import Manifest
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
 from trtforge.graph import files
+from trtforge.graph.multiply_adds import count_multiply_adds
 from trtforge.precision import modelopt
 from trtforge.project import Cell
 from trtforge.samples import SampleSet
@@ -42,47 +44,8 @@ from trtforge.tensors import Arrays
 
 Timer = Callable[[], float]
 BY_HAND = Path("by hand.engine")
-BATCHES, SAMPLES = [1, 32], 64
-IMAGES = {"x": ["batch", 3, 224, 224]}
-MODELS = {
-    "resnet50": (IMAGES, "images"),
-    "vit": (IMAGES, "images"),
-    "bert": ({"input_ids": {"shape": ["batch", 128], "dtype": "int64"}}, "tokens"),
-}
-
-
-def seeded(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Biases and gains get noise: the exporter drops those of a new model, which do nothing."""
-    torch.manual_seed(0)
-    model = make(*args, **options).eval()
-    for vector in (weight for weight in model.parameters() if weight.ndim == 1):
-        vector.data += 0.02 * torch.randn_like(vector)
-    return model
-
-
-def resnet50() -> Any:
-    return seeded(timm.create_model, "resnet50", zero_init_last=False)
-
-
-def vit() -> Any:
-    return seeded(timm.create_model, "vit_base_patch16_224")
-
-
-def bert() -> Any:
-    return seeded(transformers.BertModel, transformers.BertConfig(), add_pooling_layer=False)
-
-
-def images() -> Iterator[Any]:
-    yield torch.randn(SAMPLES, 3, 224, 224, generator=torch.manual_seed(0))
-
-
-def tokens() -> Iterator[Any]:
-    yield torch.randint(30_000, (SAMPLES, 128), generator=torch.manual_seed(0))
-
-
-def many_tokens() -> Iterator[Any]:
-    """Enough for the default of 64 calibration samples."""
-    yield torch.randint(30_000, (4 * SAMPLES, 128), generator=torch.manual_seed(0))
+BATCHES, MODELS = [1, 32], WIDE | UNSEEN
+SIDE, COPIED = 8192, 2**30
 
 
 def build_by_hand(manifest: Manifest, engine: Path) -> None:
@@ -99,19 +62,33 @@ def build_by_hand(manifest: Manifest, engine: Path) -> None:
 def compiled(name: str, feed: Arrays) -> Timer:
     """Compiled for this one shape, and replayed as a CUDA graph."""
     torch.compiler.reset()
-    model = torch.compile(globals()[name]().cuda().half(), dynamic=False)
-    x = torch.from_numpy(next(iter(feed.values()))).cuda()
+    model = torch.compile(getattr(speed_models, name)().cuda().half(), dynamic=False)
+    inputs = [torch.from_numpy(array).cuda() for array in feed.values()]
+    return replayed(lambda: model(*(x.half() if x.is_floating_point() else x for x in inputs)))
+
+
+def replayed(run: Callable[[], Any]) -> Timer:
     graph = torch.cuda.CUDAGraph()
-
-    def run() -> Any:
-        return model(x.half() if x.is_floating_point() else x)
-
     with torch.no_grad():
         for _ in range(3):
             run()
         with torch.cuda.graph(graph):
             run()
     return lambda alive=run: replay_ms(graph)
+
+
+def least_ms(cell: Cell) -> float:
+    """The longer of two times in fp16: to multiply, and to read the weights and the inputs."""
+    manifest, samples = Manifest.load(cell.engine), SampleSet(cell.evaluation).first(1)
+    feed = join(manifest.interface.inputs, samples, 1)
+    work = sum(count_multiply_adds(files.load(cell.prepared / files.MODEL), feed, ()).values())
+    read = (cell.prepared / files.WEIGHTS).stat().st_size / 2
+    read += cell.batch * sum(array.nbytes for array in feed.values())
+    square = torch.randn(SIDE, SIDE, dtype=torch.half, device="cuda")
+    source = torch.empty(COPIED, dtype=torch.uint8, device="cuda")
+    with gpu_lock(cuda.bus_id(), exclusive=True):
+        product, copy = replayed(lambda: square @ square)(), replayed(source.clone)()
+    return max(cell.batch * work / SIDE**3 * product, read / (2 * COPIED) * copy)
 
 
 def in_turns(cell: Cell, make_rival: Callable[[Manifest, Arrays], Timer]) -> list[float]:
@@ -149,9 +126,9 @@ class TimedProject(Project):
 
 
 def against_by_hand(folder: Path, name: str, batch: int) -> float:
-    inputs, data = MODELS[name]
+    data = MODELS[name]
     project = TimedProject(folder, precisions=["auto"], batch_sizes=[batch], benchmark={})
-    project.model(source=f"speed:{name}", data=f"speed:{data}", inputs=inputs)
+    project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
     row, cell = project.run()["auto", batch], Cell("net", "auto", batch)
     print(f"{name} {batch}: {project.build_seconds:.0f} s to search and build {row['recipe']}")
     if row["status"] != "passed":
@@ -165,7 +142,8 @@ def against_by_hand(folder: Path, name: str, batch: int) -> float:
 
 def against_torch(folder: Path, name: str, batch: int) -> float:
     os.chdir(folder)
-    times = in_turns(Cell("net", "auto", batch), lambda _, feed: compiled(name, feed))
+    times = in_turns(cell := Cell("net", "auto", batch), lambda _, feed: compiled(name, feed))
+    print(f"{name} {batch}: auto is at {least_ms(cell) / times[0]:.0%} of the card's limit.")
     return ratio(f"{name} {batch}: torch.compile", *times)
 
 
@@ -177,7 +155,7 @@ def ratio(rival: str, ours: float, theirs: float) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=WIDE)
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
 
@@ -191,8 +169,9 @@ def main() -> int:
         print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f} times.", flush=True)
         return ratios
 
-    ratios, _ = map(in_every_cell, (against_by_hand, against_torch))
-    return int(statistics.geometric_mean(ratios) < 1.15 or min(ratios) < 0.99)
+    hand, pytorch = map(in_every_cell, (against_by_hand, against_torch))
+    means = statistics.geometric_mean(hand) >= 1.3 and statistics.geometric_mean(pytorch) >= 1.15
+    return int(not (means and min(hand) >= 0.99 and min(pytorch) >= 0.95))
 
 
 if __name__ == "__main__":
