@@ -74,11 +74,12 @@ def of_transformers(kind: Any, *outputs: str, **sizes: Any) -> Any:
 
 def detr() -> Any:
     backbone = hf.ResNetConfig(out_indices=[4])
-    sizes = {"backbone_config": backbone, "num_labels": 91}
+    sizes = {"backbone_config": backbone, "num_labels": 91, "init_std": 0.05}
     model = of_transformers(hf.DetrForObjectDetection, "logits", "pred_boxes", **sizes)
     for name, gain in model.named_buffers():
         if name.endswith("layer.2.normalization.weight"):  # Frozen norms would let it overflow.
             gain *= 0.2
+    nn.init.normal_(model.model.model.query_position_embeddings.weight, std=5)  # So they differ.
     return model
 
 
