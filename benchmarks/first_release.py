@@ -12,11 +12,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from cold_start import RESNET
 from common import Project, command
 
 import trtforge
 
-RESNET = {"resnet18": {"source": "timm:resnet18.a1_in1k", "data": "sample:photos"}}
 BUNDLE = "models/package/bundles/resnet18_batch_1"
 TURNS = 3
 TIMING = """import sys, timeit, numpy, trtforge

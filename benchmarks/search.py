@@ -10,13 +10,14 @@ import sys
 from pathlib import Path
 
 from common import new_dvc_project
-
-INPUTS = {"input_ids": {"shape": ["batch", 128], "dtype": "int64"}}
+from speed_models import INPUTS
 
 
 def main(folder: str, batch: str = "8") -> int:
     project = new_dvc_project(folder, precisions=["auto"], batch_sizes=[int(batch)])
-    project.model(source="speed_models:bert", data="speed_models:many_tokens", inputs=INPUTS)
+    project.model(
+        source="speed_models:bert", data="speed_models:many_tokens", inputs=INPUTS["tokens"]
+    )
     path = f"{Path(__file__).resolve().parent}:{os.environ.get('PYTHONPATH', '')}"
     with project.start("trtforge", "run", PYTHONPATH=path) as run:
         for line in run.stdout:

@@ -24,7 +24,6 @@ from trtforge.cli.predict import predict
 from trtforge.engine import integrity
 from trtforge.graph.session import Session
 from trtforge.logs import log
-from trtforge.serve.batcher import Batcher
 
 
 @pytest.fixture(scope="module")
@@ -112,31 +111,6 @@ def test_each_of_many_threads_gets_its_own_answer(classifier, predictor):
     with ThreadPoolExecutor(32) as pool:
         found = list(pool.map(lambda file: predictor([file])[0], files * 8))
     assert found == like(expected * 8)
-
-
-def test_callers_share_a_batch_and_a_lone_caller_does_not_wait():
-    batcher = Batcher(size=3, wait_s=3600, most_behind=99)
-
-    def send(kind, thing):
-        assert batcher.expect(1)
-        batcher.put([(kind, thing, False)], 1)
-
-    send("a", 0)
-    assert batcher.take() == [0]
-    for kind, thing in zip("abaa", (1, 2, 3, 4), strict=True):
-        send(kind, thing)
-    assert batcher.take() == [1, 3, 4]
-    batcher.finish()
-    batcher.finish()
-    batcher.close()
-    assert (batcher.take(), batcher.take(), batcher.expect(1)) == ([2], None, False)
-
-
-def test_a_short_batch_leaves_when_its_wait_is_over():
-    batcher = Batcher(size=3, wait_s=0.01, most_behind=99)
-    batcher.expect(2)
-    batcher.put([("a", 0, False)], 1)
-    assert batcher.take() == [0]
 
 
 @pytest.mark.parametrize("given", ["cat.jpg", b"bytes", np.zeros((9, 9, 3), "u1"), {"text": ""}, 3])

@@ -24,7 +24,7 @@ def time_on_gpu(runners: Sequence[Runner], method: Benchmark) -> Trace:
     return _launch_repeatedly(runners, method)
 
 
-def time_in_turns(runners: Sequence[Runner], count: int = ROUNDS) -> list[list[float]]:
+def time_in_turns(runners: Sequence[Runner], count: int) -> list[list[float]]:
     """Each runner's median in every round, so that a drifting clock treats them alike."""
     rounds = [
         [statistics.median(time_on_gpu([runner], TURN).gpu_ms) for runner in runners]

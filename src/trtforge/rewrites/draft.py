@@ -13,7 +13,7 @@ from trtforge.graph.observe import shapes_of, values_of
 from trtforge.graph.walk import consumers, declared_inputs, producers
 from trtforge.tensors import Array, Arrays, Shape
 
-EXACT = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+INTEGERS = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
 STAY_FINITE = (
     "Add", "Cast", "Concat", "Expand", "Gather", "Identity", "Max", "Mul", "Reshape", "Slice",
     "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
@@ -77,7 +77,7 @@ class Draft:
         """The lowest of the weights that a mask is made of. Minus infinity if it is not known."""
         left, seen, lowest = [mask], set[str](), 0.0
         while left:
-            if (name := left.pop()) in seen or self._types.get(name) in EXACT:
+            if (name := left.pop()) in seen or self._types.get(name) in INTEGERS:
                 continue
             seen.add(name)
             if node := self.source(name, *STAY_FINITE):
