@@ -24,7 +24,7 @@ dataset:
 
 lower:
   calibration: max          # or entropy; for int8 and fp8
-  repair: null              # keep layers at 16 bits to meet a budget; null is where you set one
+  repair: null              # keep layers wider to meet a budget; null is at 8 bits, where you set one
 
 auto:
   seconds: 150              # to search, for each model and batch size

@@ -108,6 +108,34 @@ def test_repair_keeps_the_one_sensitive_layer(project):
     assert any('at 16 bits "second_node".' in note for note in row["notes"])
 
 
+@pytest.mark.parametrize(
+    ("sensitive", "tf32", "share"),
+    [
+        ("high = Add(x, offset) low = Sub(high, offset) first = MatMul(low, same)", True, 1),
+        ("high = Add(x, offset) low = MatMul(high, same) first = Sub(low, offset)", False, 2 / 3),
+    ],
+)
+def test_fp16_is_repaired_when_asked_and_leaves_tf32_only_if_it_must(
+    project, sensitive, tf32, share
+):
+    """A large offset swallows the digits of the values, in a sum or in a product's operand."""
+    model = graph(
+        f"""(float[batch, 64] x) => (float[batch, 64] y) {{
+            {sensitive} second = MatMul(first, w2) bent = Tanh(second) y = MatMul(bent, w3) }}""",
+        same=np.eye(64, dtype="f"),
+        w2=normal(64, 64, seed=2, scale=0.12),
+        w3=normal(64, 64, seed=3, scale=0.12),
+        offset=np.full(64, 500, "f"),
+    )
+    assert project.give(model, x=normal(64, 64)).run()["fp16", 4]["status"] == "failed"
+    row = project.configure(lower={"repair": True}).run()["fp16", 4]
+    assert (row["status"], row["accuracy"]["samples"]) == ("passed", 48)
+    assert row["multiply_add_share"]["fp16"] == pytest.approx(share, abs=1e-3)
+    assert "tf32" not in row["multiply_add_share"]
+    assert project.read("engines/net/fp16/4/manifest.json")["tf32"] == tf32
+    assert any("Repaired" in note and ("no TF32" in note) != tf32 for note in row["notes"])
+
+
 @pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, w)"])
 def test_int4_holds_the_weights_and_does_not_claim_the_arithmetic(project, product):
     weight = normal(*((48, 192) if "Gemm" in product else (192, 48)))

@@ -14,6 +14,7 @@ from trtforge.errors import TrtforgeError, nearest
 from trtforge.graph import edit
 from trtforge.logs import log
 from trtforge.precision.lower import open_lowering
+from trtforge.precisions import SIXTEEN_BIT
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
 from trtforge.search import on_gpu
@@ -107,6 +108,8 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
             f"\nNo choice of layers to keep makes the cell pass and leaves any in {precision}. "
             "Use a higher precision."
         )
+        if precision in SIXTEEN_BIT and not settings.repair and row.fault != "tensorrt":
+            print("Or set `lower: {repair: true}`, which can also keep products out of TF32.")
 
 
 def _progress(text: str) -> None:

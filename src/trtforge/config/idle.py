@@ -9,7 +9,7 @@ from trtforge import usercode
 from trtforge.config.params import Model, Params
 from trtforge.datasets.kinds import GENERATED
 from trtforge.engine.settings import Machine
-from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED
+from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, SIXTEEN_BIT
 
 
 def idle_settings(params: Params, machine: Machine) -> list[str]:
@@ -63,8 +63,10 @@ def _project(params: Params, has_gpu: bool) -> Iterator[tuple[str, str]]:
         yield from ((f"{section}.{key}", why) for key in keys if is_idle)
     if searches and not has_gpu and _changed(params.auto, "seconds"):
         yield "auto.seconds", "with no GPU the search stops at the first accurate recipe"
-    if params.lower.repair is not None and listed.isdisjoint(QUANTIZED):
+    if params.lower.repair is False and listed.isdisjoint(QUANTIZED):
         yield "lower.repair", "no precision is quantised"
+    if params.lower.repair and listed.isdisjoint((*SIXTEEN_BIT, *QUANTIZED)):
+        yield "lower.repair", "no precision has 16 bits or fewer"
     if params.build.profile == "dynamic" and len(params.batch_sizes) == 1:
         yield "build.profile", "there is only one batch size"
     for precision in sorted(params.validation.tolerances.keys() - listed):

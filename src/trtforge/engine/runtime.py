@@ -97,8 +97,8 @@ def commit_process(using: Runtime, tf32: bool) -> None:
     wanted = environment_for(using, tf32).get(TF32_OVERRIDE)
     if using.name == "tensorrt-rtx" and _committed.setdefault(TF32_OVERRIDE, wanted) != wanted:
         raise TrtforgeError(
-            "TensorRT-RTX cannot keep an fp32 engine exact in a process that has engines of "
-            "other precisions.",
+            "TensorRT-RTX cannot keep an engine's fp32 products exact in a process that has "
+            "engines that use TF32.",
             "Load it in a process of its own, or use tf32.",
         )
     if os.environ.get(TF32_OVERRIDE) not in (None, wanted):

@@ -55,6 +55,8 @@ class Lowered:
     model: ModelProto
     shares: Shares
     notes: list[str] = field(default_factory=list)
+    tf32: bool = True
+    repaired: bool = False
 
 
 class Lowering:
@@ -107,7 +109,7 @@ class Lowering:
                 f"Nothing in the model would be {self.precision}, so no engine gets that name.",
                 *notes,
             )
-        return Lowered(model, shares, notes)
+        return Lowered(model, shares, notes, self.tf32)
 
     def calibrated_by(self, method: Calibration, samples: SampleSet | None = None) -> "Lowering":
         """The same graph and precision, with scales from another method or other samples."""

@@ -44,6 +44,10 @@ class LoweredInfo(Document):
     interface: Interface
     shares: Shares = Shares()
     notes: list[str] = []
+    tf32: bool = True
+    """Whether products that are kept in fp32 may use TF32."""
+    repaired: bool = False
+    """Layers were kept by what the calibration samples showed, so those cannot judge the graph."""
     unsupported: str | None = None
     search: Search | None = None
 

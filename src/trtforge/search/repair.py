@@ -1,4 +1,4 @@
-"""Bringing a quantised graph within its budget, by emulation on held-out samples."""
+"""Bringing a lowered graph within its budget, by emulation on held-out samples."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from trtforge.graph import files
 from trtforge.precision.emulate import emulator
 from trtforge.precision.lower import Lowered, Lowering
 from trtforge.precision.quantizers import quantized_types
-from trtforge.precisions import CALIBRATED
-from trtforge.search.kept_layers import fewest_to_keep
+from trtforge.precisions import CALIBRATED, SIXTEEN_BIT
+from trtforge.search.kept_layers import Kept, fewest_to_keep
 from trtforge.search.sensitivity import Sensitivity
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.held_out import HeldOut, hold_out
@@ -31,7 +31,7 @@ LEAST_COST = 0.1
 
 
 def lower_within(goal: Goal, lowering: Lowering, prepared: Path) -> Lowered:
-    """Try the other calibration methods, then keep layers of the best one at 16 bits."""
+    """Try the other calibration methods, then keep layers of the best one at a higher precision."""
     if quantized_types(lowering.source):
         return lowering.lower()
     interface, samples = lowering.interface, lowering.calibration
@@ -45,45 +45,52 @@ def lower_within(goal: Goal, lowering: Lowering, prepared: Path) -> Lowered:
         lowered = lowering.lower()
         lowered.notes.append(f"No choice of layers to keep meets the budget on {where}.")
         return lowered
-    method, kept = found
-    lowered = lowering.calibrated_by(method).lower(keep_16bit=kept)
+    best, kept = found
+    method, whole = best.settings.calibration, lowering.calibrated_by(best.settings.calibration)
+    whole.tf32 = best.tf32
+    lowered = whole.lower(kept.fp32, kept.half)
     changes = [f"{method} calibration"] if method != lowering.settings.calibration else []
-    changes += [f"at 16 bits {listed(kept, most=40)}"] if kept else []
+    changes += [f"at 16 bits {listed(kept.half, most=40)}"] if kept.half else []
+    changes += [f"in fp32 {listed(kept.fp32, most=40)}"] if kept.fp32 else []
+    changes += [] if best.tf32 else ["no TF32"]
     if changes:
+        lowered.repaired = True
         lowered.notes.append(f"Repaired on {where}: {', and '.join(changes)}.")
     return lowered
 
 
-def _repair(lowering: Lowering, held_out: HeldOut) -> tuple[Calibration, list[str]] | None:
-    """The method and the layers to keep that meet the goal."""
+def _repair(lowering: Lowering, held_out: HeldOut) -> tuple[Lowering, Kept] | None:
+    """A lowering, and the layers to keep in it, that meet the goal."""
     own, calibrates = lowering.settings.calibration, lowering.precision in CALIBRATED
     validator = held_out.unseen if calibrates else held_out.all
-    judge = functools.partial(emulated_accuracy, lowering, validator)
     errors: dict[Lowering, float] = {}
     for method in dict.fromkeys([own, *(get_args(Calibration) if calibrates else ())]):
-        each = lowering.calibrated_by(method, held_out.for_scales)
+        each = lowering.calibrated_by(method, held_out.for_scales if calibrates else None)
         try:
-            accuracy = judge(each.lower().model)
+            accuracy = emulated_accuracy(each, validator, each.lower().model)
         except UnsupportedError:
             if method == own:
                 raise
             continue
         if not accuracy.problems:
-            return method, []
+            return each, Kept([], [], 1)
         errors[each] = math.inf if accuracy.broken else accuracy.relative_error or 0
     best = min(errors, key=lambda each: errors[each])
+    judge = functools.partial(emulated_accuracy, best, validator)
+    # TF32 has no more digits than fp16, so a model that it spoils needs its products in full.
+    if best.precision in SIXTEEN_BIT and judge(best.source).problems:
+        best.tf32 = False
     kept = layers_to_keep(best, judge)
-    return None if kept is None else (best.settings.calibration, kept)
+    return None if kept is None else (best, kept)
 
 
-def layers_to_keep(lowering: Lowering, judge: Callable[[ModelProto], Accuracy]) -> list[str] | None:
+def layers_to_keep(lowering: Lowering, judge: Callable[[ModelProto], Accuracy]) -> Kept | None:
     """Errors add in squares, so layers are kept in order of squared error for their work."""
     feeds, costs = list(islice(lowering.feeds(), RANKING_FEEDS)), lowering.costs
     ranking = Sensitivity(lowering, feeds, {*lowering.kept_fp32, *lowering.kept_16bit}).ranking()
     least = 1 + LEAST_COST * sum(costs.values()) / max(1, len(costs))
     ranking.sort(key=lambda entry: -(entry[1] ** 2) / (least + costs.get(entry[0], 0)))
-    kept = fewest_to_keep(lowering, judge, [layer for layer, _ in ranking])
-    return kept.half if kept else None
+    return fewest_to_keep(lowering, judge, [layer for layer, _ in ranking])
 
 
 def emulated_accuracy(lowering: Lowering, validator: Validator, model: ModelProto) -> Accuracy:

@@ -168,7 +168,8 @@ class ParallelTrials:
         try:
             lowering = self._workshop.graphs.lowering(recipe, held_out.for_scales)
             judge = functools.partial(repair.emulated_accuracy, lowering, held_out.unseen)
-            return repair.layers_to_keep(lowering, judge)
+            kept = repair.layers_to_keep(lowering, judge)
+            return kept.half if kept else None
         except SETBACKS:
             return None
 

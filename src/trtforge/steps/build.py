@@ -51,6 +51,7 @@ def run(
     interface, recipe = info.interface.served, info.search.recipe if info.search else None
     settings = stage.engine.at_level(recipe.optimization_level if recipe else None)
     least, most = interface.batch_range(settings.batch_range, batch)
+    tf32 = info.tf32 and allows_tf32(info.precision)
     manifest = Manifest(
         model=model,
         precision=info.precision,
@@ -59,8 +60,8 @@ def run(
         batch_range=(least, most),
         shapes=shapes_for(interface, least, most),
         recipe=recipe,
-        tf32=allows_tf32(info.precision),
-        environment=runtime.environment_for(settings.target.runtime, allows_tf32(info.precision)),
+        tf32=tf32,
+        environment=runtime.environment_for(settings.target.runtime, tf32),
         input_sha256=checksums(lowered),
         versions={name: metadata.version(name) for name in ("trtforge", "polygraphy", "onnx")},
         unsupported=info.unsupported or interface.refusal(batch),

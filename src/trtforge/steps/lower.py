@@ -36,6 +36,7 @@ def run(
     else:
         files.save(lowered.model, out)
         info.shares, info.notes = lowered.shares, lowered.notes
+        info.tf32, info.repaired = lowered.tf32, lowered.repaired
     info.save(out)
     for line in [info.unsupported] if info.unsupported else info.notes:
         log.info(line)

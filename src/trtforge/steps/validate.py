@@ -51,6 +51,8 @@ def run(
     """Write one cell's verdict. ONNX and CUDA are each imported only if it needs them."""
     lowered = graph_folder(searched, engine / CHOSEN, lowered)
     manifest, graph = Manifest.load(engine), LoweredInfo.load(lowered)
+    guided = graph.repaired and not settings.calibrated
+    settings = settings.model_copy(update={"calibrated": True} if guided else {})
     validator = open_validator(settings, batch, dataset, prepared, reference)
     validator.interface = graph.interface
     result = Validation(
@@ -64,6 +66,8 @@ def run(
         trials=graph.search.trials if graph.search else [],
         source_sha256=validator.info.source_sha256,
     )
+    if guided and (held_out := validator.info.dataset.held_out):
+        result.notes.append(f"The {held_out} samples that guided the repair do not judge it.")
     for name, value in manifest.environment.items() if not manifest.unsupported else ():
         result.notes.append(
             f"To stay exact this engine needs a process of its own, with {name}={value}. "

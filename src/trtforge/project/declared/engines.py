@@ -76,7 +76,9 @@ def _lower_key(context: "Context") -> Key | None:
     if context.precision == "auto":
         return None
     settings, repair = lower_settings(context), context.params.lower.repair
-    if context.precision in QUANTIZED and (context.has_budget if repair is None else repair):
+    if repair is None:
+        repair = context.has_budget and context.precision in QUANTIZED
+    if repair and context.precision not in FULL_WIDTH:
         settings["repair"], files = _goal(context)
         return Key(
             settings, SEARCH_LIBRARIES, files, ["trtforge.search.repair", *context.task_code]
