@@ -1,22 +1,53 @@
-"""The kernels into which TensorRT-RTX fuses a graph, in their order. It needs no GPU.
+"""The kernels into which TensorRT-RTX fuses a model at fp16, and their traffic. It needs no GPU.
 
-    python benchmarks/list_kernels.py PROJECT MODEL PRECISION BATCH
+    python benchmarks/list_kernels.py FOLDER [--models NAME...] [--batch 32] [--rewrites NAME...]
 
-The cell must be built, as one engine. A name that holds Move, Tran or Repl is a copy.
+With no `--rewrites`, each model of `speed_models.py` is counted plain and with all that apply. With
+them, its kernels are listed in order; a name that holds Move, Tran or Repl is a copy. Traffic is
+the activations that the kernels read and write. It shows what a rewrite saves, and is not a time.
 """
 
-import os
+import argparse
+import contextlib
+import math
 import re
-import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import tensorrt_rtx as trt
+from common import Project
+from onnx import ModelProto
+from speed_models import INPUTS, UNSEEN, WIDE
 
-from trtforge.engine.manifest import Manifest
-from trtforge.precision.records import graph_folder
+from trtforge.config.recipe import Recipe
+from trtforge.engine import runtime
+from trtforge.engine.network import parse
+from trtforge.engine.settings import Target
+from trtforge.graph import files
+from trtforge.precision.lower import open_lowering
 from trtforge.project import Cell
-from trtforge.project.declared.engines import SEARCH
+from trtforge.search.recipes import GraphFromRecipe
 
-KERNEL = re.compile(r"^Name: (.*?), LayerType: (\w+), .*?Outputs: (.*)", re.MULTILINE)
+KERNEL = re.compile(
+    r"^Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:Constants: .*?)?Outputs: (.*)", re.MULTILINE
+)
+TENSOR = re.compile(r"Dimensions: \[([-\d,]*)\],[^}]*?Datatype: (\w+)")
+BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2}
+
+
+class Kernel(NamedTuple):
+    name: str
+    kind: str
+    inputs: list[tuple[str, str]]
+    outputs: list[tuple[str, str]]
+
+    @property
+    def megabytes(self) -> float:
+        return 1e-6 * sum(
+            math.prod(map(int, filter(None, sizes.split(",")))) * BYTES.get(dtype, 1)
+            for sizes, dtype in self.inputs + self.outputs
+        )
 
 
 class Transcript(trt.ILogger):
@@ -26,20 +57,57 @@ class Transcript(trt.ILogger):
         self.lines.append(message)
 
 
-def main(project: str, model: str, precision: str, batch: str) -> None:
-    os.chdir(project)
-    cell, transcript = Cell(model, precision, int(batch)), Transcript()
-    shapes, builder = Manifest.load(cell.engine).shapes, trt.Builder(transcript)
-    network, config = builder.create_network(0), builder.create_builder_config()
-    parser = trt.OnnxParser(network, transcript)
-    parser.parse_from_file(str(graph_folder(SEARCH.path(cell), cell.lowered) / "model.onnx"))
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        tensor.shape = shapes[tensor.name][1]
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    builder.build_serialized_network(network, config)
-    for name, kind, outputs in KERNEL.findall("\n".join(transcript.lines)):
-        print(f"{kind:16}", name[-80:], *re.findall(r"Dimensions: (\[.*?\])", outputs))
+def kernels(model: ModelProto, dims: dict[str, Any]) -> list[Kernel]:
+    target = Target(runtime=runtime.installed("tensorrt-rtx"))
+    runtime.load(target.runtime.name).logger = transcript = Transcript()
+    transcript.lines.clear()
+    with tempfile.TemporaryDirectory() as scratch:
+        builder, network, _parser = parse(files.save(model, Path(scratch)), target, dims)
+        config = builder.create_builder_config()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if builder.build_serialized_network(network, config) is None:
+            raise SystemExit("\n".join(transcript.lines[-5:]))
+    return [
+        Kernel(name, kind, TENSOR.findall(inputs), TENSOR.findall(outputs))
+        for name, kind, inputs, outputs in KERNEL.findall("\n".join(transcript.lines))
+    ]
+
+
+def recipes_of(folder: Path, name: str, batch: int) -> tuple[GraphFromRecipe, dict[str, Any]]:
+    """What makes the model's graphs, and their inputs' sizes. It is exported once for a folder."""
+    data, cell = (WIDE | UNSEEN)[name], Cell("net", "fp16", 1)
+    few = {"calibration_samples": 4, "evaluation_samples": 6}
+    project = Project(folder / name, batch_sizes=[1], dataset=few)
+    project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
+    if not (project.folder / cell.support).exists():
+        project.until("prepare").until("support", "support")
+    with contextlib.chdir(project.folder):
+        folders = (each.resolve() for each in (cell.prepared, cell.calibration, cell.support))
+        plain = open_lowering(cell.settings("lower"), *folders)
+    feed = next(plain.feeds())
+    return GraphFromRecipe(plain, {}, None, batch), {n: (batch, *feed[n].shape[1:]) for n in feed}
+
+
+def total(found: list[Kernel]) -> str:
+    return f"{len(found)} kernels, {sum(each.megabytes for each in found):.0f} MB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--models", nargs="+", choices=WIDE | UNSEEN, default=WIDE)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--rewrites", nargs="*")
+    given = parser.parse_args()
+    for name in given.models:
+        graphs, dims = recipes_of(given.folder.resolve(), name, given.batch)
+        for rewrites in ([], graphs.applicable) if given.rewrites is None else [given.rewrites]:
+            found = kernels(graphs.make(Recipe(rewrites=rewrites))[0].model, dims)
+            for each in found if given.rewrites is not None else ():
+                sizes = " ".join(f"[{sizes}] {dtype}" for sizes, dtype in each.outputs)
+                print(f"{each.megabytes:7.1f} {each.kind:12} {each.name[-70:]} {sizes}")
+            print(f"{name}, {' '.join(rewrites) or 'plain'}: {total(found)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

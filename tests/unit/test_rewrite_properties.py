@@ -5,6 +5,7 @@ import pytest
 from graphs import graph, ints, normal
 
 from trtforge.graph.session import Session
+from trtforge.precision.hazards import never_lowered
 from trtforge.rewrites.apply import REWRITES, rewritten
 
 SEEDS = range(12)
@@ -73,14 +74,15 @@ def masked_feeds(random, width):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("last", ["attention", "projections"])
+@pytest.mark.parametrize("last", ["attention", "projections", "spelled"])
 def test_a_transformer_block_under_any_mask(seed, last):
     random, fill = np.random.default_rng(seed), FILLS[seed % len(FILLS)]
     model, width, picks = transformer(random, fill)
     proof, *others = masked_feeds(random, width)
-    names = ["layernorm", "gelu", "attention", *["tokens"] * picks, last]
+    names = ["layernorm", "gelu", *["attention"] * (last != "spelled"), *["tokens"] * picks]
+    names += ["projections"] * (last != "attention")
     new, changed = applied(model, proof, names)
-    assert changed == list(dict.fromkeys(names))
+    assert changed == names
     for feed in others:
         # In a wholly hidden row, a sum with -10,000 keeps only three decimals of a score.
         assert_same(model, new, feed, 1e-2 if fill == -1e4 else 1e-4)
@@ -133,3 +135,190 @@ def test_shortcuts_of_any_shape(seed):
     new, changed = applied(model, {"x": normal(2, channels, *sides)}, ["shortcuts"])
     assert changed == ["shortcuts"]
     assert_same(model, new, {"x": normal(3, channels, *sides, seed=1)})
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("fused", [False, True])
+def test_attention_in_shifted_windows(seed, fused):
+    random = np.random.default_rng(seed)
+    heads, size, side, across = (int(n) for n in random.integers(2, 5, 4))
+    width, tokens, length, extra = heads * size, side**2, side * across, seed % 3 == 0
+    masking = (
+        "apart = Reshape(biased, by_window) hidden = Add(apart, mask) all = Reshape(hidden, flat)"
+        if seed % 2
+        else "all = Identity(biased)"
+    )
+    model = graph(
+        f"""(float[batch, {length - extra}, {length}, {width}] x) => (float[w, {heads}, t, s] y) {{
+            norm = LayerNormalization(x, gain, shift) padded = Pad(norm, pads)
+            top = Slice(padded, zero, one, one) rest = Slice(padded, one, end, one)
+            rolled = Concat<axis=1>(rest, top) cut = Reshape(rolled, grid)
+            turned = Transpose<perm=[0, 1, 3, 2, 4, 5]>(cut) windows = Reshape(turned, rows)
+            raw = MatMul(windows, w) qkv = Add(raw, b) three = Reshape(qkv, split)
+            stack = Transpose<perm=[2, 0, 3, 1, 4]>(three)
+            q = Gather(stack, i0) k = Gather(stack, i1) v = Gather(stack, i2)
+            small = Mul(q, scale) kt = Transpose<perm=[0, 1, 3, 2]>(k) scores = MatMul(small, kt)
+            bias = Transpose<perm=[2, 0, 1]>(table) biased = Add(scores, bias) {masking}
+            p = Softmax<axis=-1>(all) y = MatMul(p, v) }}""",
+        gain=normal(width),
+        shift=normal(width, seed=1),
+        w=normal(width, 3 * width, scale=0.2),
+        b=normal(3 * width),
+        table=normal(tokens, tokens, heads),
+        mask=np.where(random.random((across**2, 1, tokens, tokens)) < 0.5, -100, 0).astype("f"),
+        scale=np.float32(0.4),
+        pads=ints(0, 0, 0, 0, 0, extra, 0, 0),
+        grid=ints(-1, across, side, across, side, width),
+        rows=ints(-1, tokens, width),
+        split=ints(-1, tokens, 3, heads, size),
+        by_window=ints(-1, across**2, heads, tokens, tokens),
+        flat=ints(-1, heads, tokens, tokens),
+        **{name: ints(n) for name, n in {"zero": 0, "one": 1, "end": 99}.items()},
+        **{f"i{n}": np.int64(n) for n in range(3)},
+    )
+    shape, names = (length - extra, length, width), ["constants", "projections"]
+    new, changed = applied(model, {"x": normal(2, *shape)}, names + ["attention"] * fused)
+    assert set(names) <= set(changed)
+    assert_same(model, new, {"x": normal(3, *shape, seed=1)})
+    # Rows of zeros are not what a LayerNorm makes of them, so it cannot follow such padding.
+    assert (operators(new).index("LayerNormalization") == 0) == extra
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_attention_to_another_sequence_in_either_layout(seed):
+    random = np.random.default_rng(seed)
+    heads, size, width, other = (int(n) for n in random.integers(2, 7, 4))
+    order, last = ("1, 2, 0, 3", "1, 2, 3, 0") if seed % 2 else ("0, 2, 1, 3", "0, 2, 3, 1")
+    operands = " ".join(
+        f"{n}0 = Transpose<perm=[{'1, 0' if seed % 2 else '0, 1'}, 2]>({x}) "
+        f"{n}1 = MatMul({n}0, w{n}) {n}2 = Add({n}1, b{n}) {n}3 = Reshape({n}2, split) "
+        f"{n} = Transpose<perm=[{last if n == 'k' else order}]>({n}3)"
+        for n, x in zip("qkv", ("x", "memory", "memory"), strict=True)
+    )
+    model = graph(
+        f"""(float[batch, n, {width}] x, float[batch, m, {other}] memory, bool[batch, 1, 1, m] seen)
+            => (float[batch, {heads}, n, {size}] y) {{ {operands} scores = MatMul(q, k)
+            masked = Where(seen, scores, fill) p = Softmax<axis=-1>(masked) y = MatMul(p, v) }}""",
+        **{f"w{n}": normal(other, heads * size, seed=ord(n), scale=0.3) for n in "kv"},
+        **{f"b{n}": normal(heads * size, seed=ord(n)) for n in "qkv"},
+        wq=normal(width, heads * size, scale=0.3),
+        split=ints(0, 0, heads, size),
+        fill=np.finfo("f").min,
+    )
+
+    def feed(batch, n, m, share):
+        seen = random.random((batch, 1, 1, m)) < share
+        return {"x": normal(batch, n, width), "memory": normal(batch, m, other), "seen": seen}
+
+    new, changed = applied(model, feed(3, 3, 3, 1), ["projections"])
+    assert changed
+    assert "Add" not in operators(new)
+    for share in (0, 0.5):
+        assert_same(model, new, feed(2, 5, 7, share))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("product", ["Conv", "ConvTranspose", "Gemm", "MatMul"])
+def test_any_run_of_scales_and_shifts(seed, product):
+    random = np.random.default_rng(seed)
+    channels, filters, groups = *(2 * int(n) for n in random.integers(1, 4, 2)), 1 + seed % 2
+    shape, weight, call = {
+        "Conv": ((channels, 5, 4), (filters, channels // groups, 2, 3), f"<group={groups}>"),
+        "ConvTranspose": ((channels, 5), (channels, filters, 2), "<strides=[2]>"),
+        "Gemm": ((channels,), (channels, filters)[:: 3 - 2 * groups], f"<transB={groups - 1}>"),
+        "MatMul": ((channels,) if seed % 2 else (3, channels), (channels, filters), ""),
+    }[product]
+    forms = [
+        "Mul({}, a)",
+        "Mul(number, {})",
+        "Div({}, a)",
+        "Add(b, {})",
+        "Sub({}, b)",
+        "Sub(b, {})",
+    ]
+    if product != "MatMul" or len(shape) == 1:
+        forms.append("BatchNormalization<epsilon=0.1>({}, bias, bias, bias, variance)")
+    chosen = [*random.choice(forms, random.integers(0, 4)), forms[0]]
+    steps = " ".join(f"t{n + 1} = {form.format(f't{n}')}" for n, form in enumerate(chosen))
+    operands = "x, w, bias" if seed % 3 and product != "MatMul" else "x, w"
+    by_channel = (filters, *[1] * (len(weight) - 2))
+    dims = ", ".join(map(str, shape))
+    model = graph(
+        f"""(float[batch, {dims}] x) => (float[batch, {", ".join("?" * len(shape))}] y)
+            {{ t0 = {product}{call}({operands}) {steps} y = Tanh(t{len(chosen)}) }}""",
+        w=normal(*weight, scale=0.3),
+        a=random.uniform(0.5, 2, by_channel).astype("f"),
+        b=normal(*by_channel),
+        bias=normal(filters, seed=1),
+        variance=random.uniform(0.5, 2, filters).astype("f"),
+        number=np.float32(-0.7),
+    )
+    new, _ = applied(model, {"x": normal(2, *shape)}, ["scales"])
+    assert operators(new) in ([product, "Tanh"], ["MatMul", "Add", "Tanh"])
+    assert_same(model, new, {"x": normal(3, *shape, seed=1)})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", ["groupnorm", "instancenorm"])
+def test_normalisation_of_any_groups_at_any_size(seed, name):
+    random = np.random.default_rng(seed)
+    groups, rank = int(random.integers(2, 5)), 1 + seed % 3
+    channels = groups * (1 if name == "instancenorm" else int(random.integers(2, 4)))
+    dims = f"batch, {channels}, {', '.join('hwd'[:rank])}"
+    norm = """grouped = Reshape(x, by_group) sizes = Shape(x)
+        unit = InstanceNormalization<epsilon=0.1>(grouped, g, s) back = Reshape(unit, sizes)
+        gained = Mul(back, gain) y = Add(gained, shift)"""
+    if name == "instancenorm" and seed % 2:
+        norm = "y = InstanceNormalization(x, g, s)"
+    model = graph(
+        f"(float[{dims}] x) => (float[{dims}] y) {{ {norm} }}",
+        by_group=ints(0, groups, -1),
+        g=normal(groups),
+        s=normal(groups, seed=1),
+        gain=normal(channels, *[1] * rank),
+        shift=normal(channels, *[1] * rank, seed=1),
+    )
+    proof = {"x": normal(2, channels, *[4] * rank)}
+    new, changed = applied(model, proof, ["groupnorm", "instancenorm"])
+    assert changed == [name]
+    assert "InstanceNormalization" not in operators(new)
+    assert_same(model, new, {"x": 5 + normal(3, channels, *random.integers(3, 8, rank))})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", ["pointwise", "rows"])
+def test_layers_between_two_turns_at_any_size(seed, name):
+    random = np.random.default_rng(seed)
+    (channels, wide), rank = random.integers(2, 9, 2), 1 + (name == "rows") + seed % 2
+    sides, dims = [*range(1, rank + 1)], f"batch, {channels}, {', '.join('hwd'[:rank])}"
+    # With a response normalisation, as ConvNeXt V2 has.
+    middle = """energy = ReduceL2(active, sides) usual = ReduceMean(energy, last)
+        share = Div(energy, usual) more = Mul(active, share)"""
+    model = graph(
+        f"""(float[{dims}] x) => (float[{dims}] y) {{
+            turned = Transpose<perm={[0, *(n + 1 for n in sides), 1]}>(x)
+            norm = LayerNormalization<epsilon=0.01>(turned, gain{", shift" * (seed % 3 > 0)})
+            raw = MatMul(norm, w1) biased = Add(b1, raw) active = Softplus(biased)
+            {middle if seed % 4 < 2 else "more = Clip(active, , top)"}
+            narrow = MatMul(more, w2) scaled = Mul(narrow, gain)
+            back = Transpose<perm={[0, rank + 1, *sides]}>(scaled) y = Add(back, x) }}""",
+        gain=normal(channels),
+        shift=normal(channels, seed=1),
+        w1=normal(channels, wide, scale=0.4),
+        b1=normal(wide),
+        w2=normal(wide, channels, scale=0.4),
+        sides=ints(*sides),
+        last=ints(-1),
+        top=np.float32(1),
+    )
+    new, changed = applied(model, {"x": normal(2, channels, *[channels] * rank)}, [name])
+    assert changed == [name]
+    assert_same(model, new, {"x": normal(3, channels, *random.integers(1, 6, rank))})
+    assert {"raw_node", "narrow_node", "norm_node"} <= {node.name for node in new.graph.node}
+    if name == "pointwise":
+        assert not {"Transpose", "MatMul"} & {*operators(new)}
+        assert len(never_lowered(new)) == 7  # The statistics of the LayerNorm.

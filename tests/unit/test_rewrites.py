@@ -226,14 +226,86 @@ def test_projections_lose_their_biases(projections, masked):
     "model",
     [
         self_attention(APART, "Attention<is_causal=1>(q, k, v)"),
-        self_attention(APART.replace("MatMul(norm, wk)", "MatMul(x, wk)")),
         self_attention(APART.replace("Add(bq, q1)", "Tanh(q1)")),
         self_attention(TOGETHER.replace("six", "interleaved").replace("axis=1", "axis=3")),
     ],
-    ids=["causal", "cross", "not linear", "interleaved"],
+    ids=["causal", "not linear", "interleaved"],
 )
 def test_other_attention_keeps_its_projections(model):
     assert operators_after("projections", model, x=(5, 16)) is None
+
+
+def test_an_input_that_is_not_normalised_takes_its_bias_through_ones():
+    model = self_attention(APART.replace("MatMul(norm, wk)", "MatMul(x, wk)"))
+    operators = operators_after("projections", model, x=(5, 16))
+    assert (operators.count("Pad"), operators.count("Add")) == (1, 2)
+
+
+def test_constants_are_folded_unless_they_grow_or_draw_numbers():
+    def operators(made):
+        model = graph(
+            f"""(float[batch, 8] x) => (float[batch, 8] y) {{
+                {made} top = Slice(table, start, end) y = MatMul(x, top) }}""",
+            w=normal(8, 8),
+            start=ints(0),
+            end=ints(8),
+            often=ints(2**17, 1),
+        )
+        return operators_after("constants", model, x=(8,))
+
+    assert operators("turned = Transpose(w) table = Tanh(turned)") == ["MatMul"]
+    assert operators("table = Tile(w, often)") is None
+    assert operators("table = RandomNormalLike(w)") is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "outputs"),
+    [
+        ("y = Mul(c, by_column)", ""),
+        ("y = Div(by_channel, c)", ""),
+        ("y = Mul(c, c)", ""),
+        ("y = Mul(c, by_channel)", ", float[batch, 4, 4, 4] c"),
+        ("s = Mul(c, by_channel) y = Add(s, c)", ""),
+    ],
+)
+def test_only_a_private_step_by_channel_is_folded_into_weights(steps, outputs):
+    model = graph(
+        f"(float[batch, 4, 4, 4] x) => (float[batch, 4, 4, 4] y{outputs}) "
+        f"{{ c = Conv(x, w) {steps} }}",
+        w=normal(4, 4, 1, 1),
+        by_column=normal(4),
+        by_channel=normal(4, 1, 1),
+    )
+    assert operators_after("scales", model, x=(4, 4, 4)) is None
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "m = MatMul(t, w) u = Softmax(m)",
+        "m = MatMul(t, w) u = MatMul(m, t)",
+        "m = LayerNormalization<axis=2>(t, w) u = Relu(m)",
+        "u = Relu(t)",
+    ],
+)
+def test_other_work_between_two_turns_keeps_its_layout(inside):
+    model = graph(
+        f"""(float[batch, 4, 4, 4] x) => (float[batch, 4, 4, 4] y) {{
+            t = Transpose<perm=[0, 2, 3, 1]>(x) {inside} y = Transpose<perm=[0, 3, 1, 2]>(u) }}""",
+        w=normal(4, 4),
+    )
+    assert operators_after("pointwise", model, x=(4, 4, 4)) is None
+
+
+@pytest.mark.parametrize(("groups", "recomputed"), [(4, True), (1, False)])
+def test_silu_is_recomputed_under_a_gate_after_a_depthwise_convolution(groups, recomputed):
+    model = graph(
+        f"""(float[batch, 4, 5, 5] x) => (float[batch, 4, 3, 3] y) {{
+            c = Conv<group={groups}>(x, w) s = Sigmoid(c) silu = Mul(s, c)
+            mean = GlobalAveragePool(silu) gate = Sigmoid(mean) y = Mul(gate, silu) }}""",
+        w=normal(4, 4 // groups, 3, 3),
+    )
+    assert ("Tanh" in (operators_after("gates", model, x=(4, 5, 5)) or [])) == recomputed
 
 
 def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):

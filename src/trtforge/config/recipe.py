@@ -10,8 +10,9 @@ from trtforge.errors import nearest
 from trtforge.precisions import QUANTIZED, SIXTEEN_BIT
 
 Rewrite = Literal[
-    "layernorm", "gelu", "tanh", "attention", "tokens", "patches", "stem", "channels", "shortcuts",
-    "split", "projections",
+    "constants", "layernorm", "gelu", "tanh", "groupnorm", "instancenorm", "pointwise", "scales",
+    "gates", "attention", "tokens", "patches", "stem", "channels", "shortcuts", "split",
+    "projections", "rows",
 ]  # fmt: skip
 Calibration = Literal["max", "entropy"]
 InputType = Literal["float16", "uint8"]

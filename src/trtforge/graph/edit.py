@@ -6,7 +6,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from trtforge.graph.files import skeleton
-from trtforge.graph.walk import graphs, nodes, reads
+from trtforge.graph.walk import graphs, nodes, producers, reads
 from trtforge.tensors import Arrays
 
 
@@ -71,11 +71,14 @@ def freeze(graph: GraphProto, values: Arrays) -> None:
 
 def prune(graph: GraphProto) -> None:
     """Remove the nodes and weights that no output needs."""
-    needed = {output.name for output in graph.output}
+    made_by, needed = producers(graph), set[str]()
+    left = [output.name for output in graph.output]
+    while left:
+        if (name := left.pop()) not in needed:
+            needed.add(name)
+            left += reads(made_by[name]) if name in made_by else []
     for index in reversed(range(len(graph.node))):
-        if needed.intersection(graph.node[index].output):
-            needed.update(reads(graph.node[index]))
-        else:
+        if not needed.intersection(filter(None, graph.node[index].output)):
             del graph.node[index]
     for field in (graph.initializer, graph.value_info):
         for index in reversed(range(len(field))):

@@ -8,6 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from trtforge.graph import edit, files
 from trtforge.graph.walk import graphs, nodes
 
+STAYS_FP32 = "in fp32: "  # Begins the name of a node that a rewrite makes, and 16 bits would spoil.
 FLOAT = TensorProto.FLOAT
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 OTHER_FLOATS = (*HALVES, TensorProto.DOUBLE)

@@ -16,7 +16,7 @@ from trtforge.graph.walk import (
     producers,
     subgraphs,
 )
-from trtforge.graph.widen import EXACT
+from trtforge.graph.widen import EXACT, STAYS_FP32
 
 # A tensor's peak must lie between these. fp16 keeps half its range spare for unseen samples.
 SAFE_RANGE = {"fp16": (2.0**-14, 65504 / 2), "bf16": (0.0, 1e38)}
@@ -75,8 +75,8 @@ def mean_squares(model: ModelProto) -> list[str]:
 
 
 def never_lowered(model: ModelProto) -> list[str]:
-    """Arithmetic on shapes, which 16 bits would round; operators of unknown types; and loops and
-    branches, whose bodies stay as they are."""
+    """Arithmetic on shapes, which 16 bits would round; operators of unknown types; loops and
+    branches, whose bodies stay as they are; and the statistics that a rewrite has spelled out."""
     graph = model.graph
     sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
     derived = downstream(graph, sizes) - activations(graph)
@@ -86,6 +86,7 @@ def never_lowered(model: ModelProto) -> list[str]:
         if (node.op_type in ARITHMETIC and node.output[0] in derived)
         or not is_standard(node)
         or subgraphs(node)
+        or node.name.startswith(STAYS_FP32)
     ]
 
 

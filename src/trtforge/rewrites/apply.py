@@ -9,15 +9,33 @@ from trtforge.errors import UnsupportedError
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.observe import values_of
 from trtforge.graph.prepare import SAME_AS_FULL
-from trtforge.rewrites import attention, convolutions, fusions, projections, sums, tokens
+from trtforge.rewrites import (
+    attention,
+    constants,
+    convolutions,
+    fusions,
+    gates,
+    layouts,
+    norms,
+    projections,
+    scales,
+    sums,
+    tokens,
+)
 from trtforge.rewrites.draft import Draft
 from trtforge.tensors import Arrays
 
 # In the order in which they are applied: each can open the way for a later one.
 REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
+    "constants": constants.fold_constants,
     "layernorm": fusions.fuse_layernorm,
     "gelu": fusions.fuse_gelu,
     "tanh": fusions.gelu_by_tanh,
+    "groupnorm": norms.fuse_groupnorm,
+    "instancenorm": norms.spell_instancenorm,
+    "pointwise": layouts.products_as_convolutions,
+    "scales": scales.fold_scales,
+    "gates": gates.recompute_under_gates,
     "attention": attention.fuse_attention,
     "tokens": tokens.drop_unused_tokens,
     "patches": convolutions.patches_as_product,
@@ -26,6 +44,7 @@ REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
     "shortcuts": convolutions.merge_shortcuts,
     "split": sums.split_long_sums,
     "projections": projections.fold_projections,
+    "rows": layouts.flatten_products,
 }
 # These are close and not equal, so only validation can judge them.
 APPROXIMATE = {"tanh"}

@@ -1,5 +1,6 @@
 """softmax(q @ k.T * scale + mask) @ v as one Attention node, which TensorRT runs as one kernel."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from trtforge.graph.walk import activations, attribute
 from trtforge.rewrites.draft import Draft, ints
 
 OPSET = 23
+ON_SCORES = ("Add", "Cast", "Div", "Identity", "Mul", "Reshape", "Where")
 LOWEST = np.finfo("f").min
 
 
@@ -19,6 +21,46 @@ class Match:
     key_transposed: str
     mask: str | None
     scale: float
+
+
+@dataclass
+class Product:
+    """Attention from its first product to its last, whatever is done to the scores in between."""
+
+    first: NodeProto
+    last: NodeProto
+    operands: tuple[str, ...]
+    """The query, the key and the value. A MatMul reads the key transposed."""
+    scale: float
+
+
+def products(draft: Draft) -> Iterator[Product]:
+    """Attention that is spelled out, with any number of biases and masks."""
+    for softmax in draft.nodes("Softmax"):
+        first = _scores(draft, softmax.input[0])
+        last = _reader(draft, softmax.output[0])
+        if first and last and draft.is_float(first.output[0]):
+            (query, one), (key, other) = map(draft.unscaled, first.input)
+            yield Product(first, last, (query, key, last.input[1]), one * other)
+
+
+def _scores(draft: Draft, name: str, depth: int = 8) -> NodeProto | None:
+    """The nearest product of two activations behind a tensor."""
+    if (product := draft.source(name, "MatMul")) and not draft.weight_shape(product.input[1]):
+        return product
+    node = draft.source(name, *ON_SCORES) if depth else None
+    found = (_scores(draft, each, depth - 1) for each in (node.input if node else ()))
+    return next(filter(None, found), None)
+
+
+def _reader(draft: Draft, name: str) -> NodeProto | None:
+    """The product that weighs the values by this tensor."""
+    for node in draft.readers[name]:
+        if node.op_type == "MatMul" and node.input[0] == name:
+            return node
+        if node.op_type in ON_SCORES and (product := _reader(draft, node.output[0])):
+            return product
+    return None
 
 
 def fuse_attention(draft: Draft) -> None:

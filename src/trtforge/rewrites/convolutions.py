@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
 from trtforge.rewrites.draft import Draft, ints
@@ -64,8 +64,7 @@ def pad_channels(draft: Draft) -> None:
         if extra := -weight.shape[1] % LANES:
             x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
             wider = np.pad(weight, [(0, 0), (0, extra), (0, 0), (0, 0)])
-            own = {item.name: helper.get_attribute_value(item) for item in node.attribute}
-            draft.add("Conv", x, wider, *node.input[2:], name=node.name, **own)
+            draft.like(node, x, wider, *node.input[2:])
             draft.replace(node)
 
 

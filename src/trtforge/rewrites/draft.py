@@ -1,6 +1,6 @@
 """A graph that is being rewritten, with what a rewrite needs to look up in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,14 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from trtforge.graph import edit
 from trtforge.graph.normalize import at_least_opset, tidied
 from trtforge.graph.observe import shapes_of, values_of
-from trtforge.graph.walk import consumers, declared_inputs, producers
+from trtforge.graph.walk import attribute, consumers, declared_inputs, producers
 from trtforge.tensors import Array, Arrays, Shape
 
 INTEGERS = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+ELEMENTWISE = {
+    "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Identity",
+    "LeakyRelu", "Mish", "Mul", "Pow", "Relu", "Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh",
+}  # fmt: skip
 STAY_FINITE = (
     "Add", "Cast", "Concat", "Expand", "Gather", "Identity", "Max", "Mul", "Reshape", "Slice",
     "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
@@ -57,6 +61,28 @@ class Draft:
         """One node reads it, and it is no output."""
         is_output = any(output.name == name for output in self.model.graph.output)
         return len(self.readers[name]) == 1 and not is_output
+
+    def is_float(self, name: str) -> bool:
+        """Whether a tensor is fp32, as the weights that a rewrite adds are."""
+        return self._types.get(name) == TensorProto.FLOAT
+
+    def by_row(self, node: NodeProto) -> bool:
+        """Whether it is a product or a LayerNorm that works along the last axis alone."""
+        if node.op_type == "LayerNormalization":
+            last = -1, len(self.shapes[node.input[0]]) - 1
+            return attribute(node, "axis", -1) in last and len(node.output) == 1
+        return node.op_type == "MatMul" and len(self.shapes[node.input[1]]) == 2
+
+    def feeding(self, last: NodeProto, fits: Callable[[NodeProto], bool]) -> list[NodeProto]:
+        """The nodes that fit and whose results reach nothing but `last`, in order."""
+        graph = self.model.graph
+        outputs, region = {output.name for output in graph.output}, {last.output[0]: last}
+        for node in reversed(graph.node):
+            name, readers = node.output[0], self.readers[node.output[0]]
+            only_region = readers and all(reader.output[0] in region for reader in readers)
+            if only_region and name not in outputs and fits(node):
+                region[name] = node
+        return list(region.values())[:0:-1]
 
     def scalar(self, name: str) -> float | None:
         """The value of a weight that has only one."""
@@ -120,10 +146,19 @@ class Draft:
         )
         return result
 
+    def like(self, node: NodeProto, *inputs: str | Array, **changes: Any) -> str:
+        """Stage a node with this one's operator, name and attributes."""
+        own = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        return self.add(node.op_type, *inputs, name=node.name, **own | changes)
+
     def replace(self, node: NodeProto) -> None:
         """Put the staged nodes in a node's place. The last of them makes its output."""
         self._staged[-1].output[0] = node.output[0]
         self._replacements[node.output[0]], self._staged = self._staged, []
+
+    def make_weight(self, name: str, values: Array) -> None:
+        """Put a weight in the place of the node that makes this tensor."""
+        self._replacements[name], self._constants[name] = [], values
 
     def finish(self) -> ModelProto | None:
         """The new graph, or None if nothing was replaced."""

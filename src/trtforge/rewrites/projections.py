@@ -1,67 +1,68 @@
-"""Self-attention after a LayerNorm, in the form that TensorRT runs with no copies in between.
+"""Attention in the form that TensorRT runs with no copies in between.
 
 Its attention kernel reads queries, keys and values where their product left them only if no bias
-is added on the way. Normalised values sum to zero, so with one added to each they sum to their
-count. A bias divided by that count, and added to every row of the weights, then does its work.
+is added on the way.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
+from trtforge.rewrites.attention import Product, products
+from trtforge.rewrites.biases import MOVES, Inputs, Projection
 from trtforge.rewrites.draft import Draft, ints
-from trtforge.tensors import Array
-
-MOVES = ("Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
-
-
-@dataclass
-class Projection:
-    norm: NodeProto
-    product: NodeProto
-    result: str
-    weight: Array
-    bias: Array
+from trtforge.tensors import Array, Arrays
 
 
 def fold_projections(draft: Draft) -> None:
     """Fold gains and biases into the weights of attention's query, key and value."""
-    found = [(node, three) for node in draft.nodes("Attention") if (three := _match(draft, node))]
-    names = {n for node, three in found for n in (*node.input, *(p.result for p in three)) if n}
-    values = draft.values(names) if names else {}
-    units: dict[str, str] = {}
-    for node, projections in found:
-        heads = [values[name] for name in node.input[:3]]
-        columns = [_columns(values[p.result], h) for p, h in zip(projections, heads, strict=True)]
-        mask = [name for name in node.input[3:] if name]
-        if None in columns or any(values[name].dtype == bool for name in mask):
+    fused = [
+        _as_product(draft, node) for node in draft.nodes("Attention") if _is_plain(draft, node)
+    ]
+    found = [
+        (site, three)
+        for site in (*fused, *products(draft))
+        if len(three := [p for name in site.operands if (p := _projection(draft, name))]) == 3
+        if site.first is site.last or any(each.bias.any() for each in three)
+    ]
+    names = {n for site, three in found for n in (*site.operands, *(p.result for p in three))}
+    values, inputs = draft.values(names) if names else {}, Inputs(draft)
+    for site, three in found:
+        if not _narrow(site, three, values):
             continue
-        norm = projections[0].norm
-        if norm.output[0] not in units:
-            units[norm.output[0]] = _around_one(draft, norm)
-        scales = attribute(node, "scale", heads[0].shape[-1] ** -0.5), 1, 1
         operands = []
-        for role, each, own, scale, head in zip(
-            "qkv", projections, columns, scales, heads, strict=True
-        ):
-            weight = (_folded(draft, each)[:, own] * scale).astype("f")
+        for role, each, scale in zip("qkv", three, (site.scale, 1, 1), strict=True):
+            x, weight, tokens_first = inputs.without_bias(each)
             x = draft.add(
-                "MatMul", units[norm.output[0]], weight, name=f"{each.product.name}/{role}"
+                "MatMul", x, (weight * scale).astype("f"), name=f"{each.product.name}/{role}"
             )
-            x = draft.add("Reshape", x, ints(0, 0, head.shape[1], head.shape[3]))
-            operands.append(draft.add("Transpose", x, perm=[0, 2, 1, 3]))
-        _attend(draft, node, *operands, *mask)
-        draft.replace(node)
+            x = draft.add("Reshape", x, ints(0, 0, *each.heads))
+            order = [1, 2, 0, 3] if tokens_first else [0, 2, 1, 3]
+            operands.append(draft.add("Transpose", x, perm=order))
+        query, key, value = operands
+        scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
+        if site.first is site.last:
+            _attend(draft, site.last, scores, value)
+        else:
+            draft.replace(site.first)
+            draft.like(site.last, site.last.input[0], value)
+        draft.replace(site.last)
 
 
-def _attend(
-    draft: Draft, node: NodeProto, query: str, key: str, value: str, mask: str | None = None
-) -> None:
+def _is_plain(draft: Draft, node: NodeProto) -> bool:
+    only_scale = [item.name for item in node.attribute] in ([], ["scale"])
+    floats = all(draft.is_float(name) for name in node.input if name)
+    return len(node.input) <= 4 and len(node.output) == 1 and only_scale and floats
+
+
+def _as_product(draft: Draft, node: NodeProto) -> Product:
+    scale = attribute(node, "scale", draft.shapes[node.input[0]][-1] ** -0.5)
+    return Product(node, node, tuple(node.input[:3]), scale)
+
+
+def _attend(draft: Draft, node: NodeProto, scores: str, value: str) -> None:
     """Where a mask hides a whole row with minus infinity, Softmax gives NaN and Attention zeros."""
-    scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
-    hidden, zero = None, np.zeros((), "f")
+    mask, hidden, zero = "".join(node.input[3:]), None, np.zeros((), "f")
     if mask and draft.lowest_fill(mask) == -np.inf:
         hidden = draft.add("Equal", draft.add("ReduceMax", mask, ints(-1)), np.array(-np.inf, "f"))
         mask = draft.add("Where", hidden, zero, mask)
@@ -71,14 +72,6 @@ def _attend(
         draft.add("Where", hidden, zero, heads)
 
 
-def _match(draft: Draft, node: NodeProto) -> list[Projection]:
-    """The three projections of a plain Attention node, if one LayerNorm feeds them all."""
-    if len(node.input) > 4 or len(node.output) > 1 or {a.name for a in node.attribute} - {"scale"}:
-        return []
-    found = list(filter(None, (_projection(draft, name) for name in node.input[:3])))
-    return found if len(found) == 3 and len({p.norm.output[0] for p in found}) == 1 else []
-
-
 def _projection(draft: Draft, name: str) -> Projection | None:
     while move := draft.source(name, *MOVES):
         name = move.input[0]
@@ -86,47 +79,32 @@ def _projection(draft: Draft, name: str) -> Projection | None:
     if add := draft.source(name, "Add"):
         choices = [(add.input[i], draft.constant(add.input[1 - i])) for i in (0, 1)]
     for raw, bias in choices:
-        if not (product := draft.source(raw, "MatMul")) or bias is None or bias.ndim > 1:
-            continue
-        norm = draft.source(product.input[0], "LayerNormalization")
-        weight = draft.constant(product.input[1])
-        if not norm or weight is None or weight.ndim != 2 or len(norm.output) > 1:
-            continue
-        fixed = all(draft.weight_shape(each) == weight.shape[:1] for each in norm.input[1:])
-        if fixed and attribute(norm, "axis", -1) in (-1, 2):
-            return Projection(norm, product, name, weight, bias)
+        product = draft.source(raw, "MatMul")
+        weight = draft.constant(product.input[1]) if product else None
+        if product and weight is not None and bias is not None and weight.ndim == 2 > bias.ndim:
+            return Projection(product, name, weight, np.broadcast_to(bias, weight.shape[1:]))
     return None
 
 
-def _columns(result: Array, heads: Array) -> slice | None:
-    """The run of a projection's columns that these heads are, found by their values."""
-    if result.ndim != 3 or heads.ndim != 4:
-        return None
-    joined = heads.transpose(0, 2, 1, 3).reshape(len(heads), heads.shape[2], -1)
-    width = joined.shape[-1]
-    runs = (slice(start, start + width) for start in range(0, result.shape[-1], width))
-    return next((run for run in runs if np.array_equal(result[..., run], joined)), None)
-
-
-def _affine(draft: Draft, norm: NodeProto) -> tuple[Array, Array]:
-    gain, *shift = (np.asarray(draft.constant(name)) for name in norm.input[1:])
-    return gain, shift[0] if shift else np.zeros_like(gain)
-
-
-def _around_one(draft: Draft, norm: NodeProto) -> str:
-    """The normalised values plus one. Other readers, such as a residual sum, get what they got."""
-    gain, shift = _affine(draft, norm)
-    ones, epsilon = np.ones_like(gain), attribute(norm, "epsilon", 1e-5)
-    unit = draft.add(
-        "LayerNormalization", norm.input[0], ones, ones, name=norm.name, epsilon=epsilon
-    )
-    draft.add("Add", draft.add("Mul", unit, gain), shift - gain)
-    draft.replace(norm)
-    return unit
-
-
-def _folded(draft: Draft, projection: Projection) -> Array:
-    gain, shift = _affine(draft, projection.norm)
-    weight = projection.weight.astype("d")
-    scaled, bias = gain[:, None] * weight, shift @ weight + projection.bias
-    return scaled - scaled.mean(axis=0) + bias / len(gain)
+def _narrow(site: Product, three: list[Projection], values: Arrays) -> bool:
+    """Leave each projection only the run of columns that its heads are, found by their values."""
+    operands = [values[name] for name in site.operands]
+    if any(each.ndim != 4 or each.shape[:2] != operands[0].shape[:2] for each in operands):
+        return False
+    if site.first is not site.last:
+        operands[1] = operands[1].swapaxes(2, 3)
+    for each, heads in zip(three, operands, strict=True):
+        joined = heads.transpose(0, 2, 1, 3).reshape(len(heads), heads.shape[2], -1)
+        result, width = values[each.result], joined.shape[-1]
+        places = [
+            (slice(start, start + width), tokens_first)
+            for start in range(0, result.shape[-1], width)
+            for tokens_first, layout in enumerate((joined, joined.swapaxes(0, 1)))
+            if np.array_equal(result[..., start : start + width], layout)
+        ]
+        if len(places) != 1:
+            return False
+        ((own, tokens_first),) = places
+        each.weight, each.bias = each.weight[:, own].astype("d"), each.bias[own]
+        each.heads, each.tokens_first = heads.shape[1::2], bool(tokens_first)
+    return True

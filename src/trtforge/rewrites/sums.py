@@ -6,7 +6,7 @@ Each part of such a sum becomes a product of its own, and the parts run side by 
 import math
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from trtforge.rewrites.convolutions import LANES, plain_convolutions
 from trtforge.rewrites.draft import Draft, ints
@@ -47,9 +47,8 @@ def _group_convolutions(draft: Draft) -> None:
             continue
         if not _pays(draft, node, weight[0].size):
             continue
-        own = {item.name: helper.get_attribute_value(item) for item in node.attribute}
         stacked = np.concatenate(np.split(weight, parts, axis=1))
-        wide = draft.add("Conv", node.input[0], stacked, name=node.name, **own | {"group": parts})
+        wide = draft.like(node, node.input[0], stacked, group=parts)
         total, *terms = (
             draft.add("Slice", wide, ints(start), ints(start + filters), ints(1))
             for start in range(0, len(stacked), filters)

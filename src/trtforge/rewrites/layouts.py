@@ -1,0 +1,89 @@
+"""Layers that treat each pixel or token alone, in the layouts in which TensorRT fuses them."""
+
+import numpy as np
+from onnx import NodeProto
+
+from trtforge.graph.walk import attribute
+from trtforge.rewrites.draft import ELEMENTWISE, Draft, ints
+from trtforge.rewrites.norms import normalised
+from trtforge.tensors import Array
+
+REDUCTIONS = {"ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"}
+
+
+def products_as_convolutions(draft: Draft) -> None:
+    """Where a model turns the channels last and back again, do the same work with no turn.
+
+    Each turn is a copy, and the layers on its two sides cannot fuse.
+    """
+    turns = draft.nodes("Transpose")
+    twins = {node.output[0]: node.input[0] for node in turns if _turns(node, to_last=True)}
+    for back in (node for node in turns if _turns(node, to_last=False)):
+        region = _between_turns(draft, back, twins)
+        for node in region:
+            twins[node.output[0]] = _channels_first(draft, node, twins)
+        if region:
+            draft.replace(back)
+
+
+def _turns(node: NodeProto, to_last: bool) -> bool:
+    rank = len(order := attribute(node, "perm", []))
+    wanted = [0, *range(2, rank), 1] if to_last else [0, rank - 1, *range(1, rank - 1)]
+    return rank > 2 and order == wanted
+
+
+def _between_turns(draft: Draft, back: NodeProto, twins: dict[str, str]) -> list[NodeProto]:
+    """The nodes that reach nothing but this turn, if they all have a form with channels first."""
+    region = draft.feeding(back, lambda node: _has_twin(draft, node))
+    rank = len(draft.shapes[back.input[0]])
+    made = {node.output[0] for node in region}
+    names = {n for node in region for n in node.input if n and draft.constant(n) is None}
+    same_rank = all(len(draft.shapes[name]) == rank for name in names | made)
+    layers = any(node.op_type in ("LayerNormalization", "MatMul") for node in region)
+    return region if same_rank and layers and names <= made | twins.keys() else []
+
+
+def _has_twin(draft: Draft, node: NodeProto) -> bool:
+    fixed = len(node.input) > 1 and all(draft.constant(n) is not None for n in node.input[1:])
+    if node.op_type in REDUCTIONS:
+        return fixed and attribute(node, "keepdims", 1) == 1
+    return node.op_type in ELEMENTWISE or (fixed and draft.by_row(node))
+
+
+def _channels_first(draft: Draft, node: NodeProto, twins: dict[str, str]) -> str:
+    rank = len(draft.shapes[node.output[0]])
+
+    def turned(name: str) -> Array:
+        weight = np.asarray(draft.constant(name))
+        return np.moveaxis(np.array(weight, ndmin=rank), -1, 1) if weight.ndim else weight
+
+    if node.op_type in ELEMENTWISE:
+        return draft.like(node, *(twins.get(n) or (n and turned(n)) for n in node.input))
+    x, weight = twins[node.input[0]], np.asarray(draft.constant(node.input[1]))
+    if node.op_type in REDUCTIONS:
+        return draft.like(node, x, ints(0, *range(2, rank), 1)[weight])
+    if node.op_type == "MatMul":
+        return draft.add("Conv", x, np.expand_dims(weight.T, [*range(2, rank)]), name=node.name)
+    return normalised(draft, node, x, ints(1), *map(turned, node.input[1:]))
+
+
+def flatten_products(draft: Draft) -> None:
+    """TensorRT fuses a bias and an activation into a product of at most three axes."""
+    flat: dict[str, tuple[str, str]] = {}  # Each tensor as a matrix, and where its sizes come from.
+    for node in draft.nodes("MatMul", *ELEMENTWISE):
+        moving = [name for name in node.input if name and draft.constant(name) is None]
+        if node.op_type == "MatMul":
+            x, weight = node.input[0], draft.weight_shape(node.input[1])
+            if len(weight) != 2 or len(draft.shapes[x]) < 4:
+                continue
+            flat[x] = flat.get(x) or (draft.add("Reshape", x, ints(-1, weight[0])), x)
+        elif any(len(draft.weight_shape(name)) > 1 for name in node.input):
+            continue
+        if not moving or not set(moving) <= flat.keys() or len({flat[n][1] for n in moving}) > 1:
+            continue
+        result = draft.like(node, *(flat[n][0] if n in flat else n for n in node.input))
+        flat[node.output[0]] = result, (origin := flat[moving[0]][1])
+        columns = ints(draft.shapes[node.output[0]][-1])
+        sizes = draft.add("Concat", draft.add("Shape", origin, end=-1), columns, axis=0)
+        draft.add("Reshape", result, sizes)
+        draft.replace(node)
