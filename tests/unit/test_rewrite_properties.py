@@ -263,16 +263,16 @@ def test_any_run_of_scales_and_shifts(seed, product):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", ["groupnorm", "instancenorm"])
-def test_normalisation_of_any_groups_at_any_size(seed, name):
+@pytest.mark.parametrize("in_a_group", [1, 3])
+def test_normalisation_at_any_size(seed, in_a_group):
     random = np.random.default_rng(seed)
     groups, rank = int(random.integers(2, 5)), 1 + seed % 3
-    channels = groups * (1 if name == "instancenorm" else int(random.integers(2, 4)))
+    channels = groups * in_a_group
     dims = f"batch, {channels}, {', '.join('hwd'[:rank])}"
     norm = """grouped = Reshape(x, by_group) sizes = Shape(x)
         unit = InstanceNormalization<epsilon=0.1>(grouped, g, s) back = Reshape(unit, sizes)
         gained = Mul(back, gain) y = Add(gained, shift)"""
-    if name == "instancenorm" and seed % 2:
+    if in_a_group == 1 and seed % 2:
         norm = "y = InstanceNormalization(x, g, s)"
     model = graph(
         f"(float[{dims}] x) => (float[{dims}] y) {{ {norm} }}",
@@ -283,9 +283,8 @@ def test_normalisation_of_any_groups_at_any_size(seed, name):
         shift=normal(channels, *[1] * rank, seed=1),
     )
     proof = {"x": normal(2, channels, *[4] * rank)}
-    new, changed = applied(model, proof, ["groupnorm", "instancenorm"])
-    assert changed == [name]
-    assert "InstanceNormalization" not in operators(new)
+    new, changed = applied(model, proof, ["instancenorm"])
+    assert ("InstanceNormalization" in operators(new)) == (not changed) == (in_a_group > 1)
     assert_same(model, new, {"x": 5 + normal(3, channels, *random.integers(3, 8, rank))})
 
 

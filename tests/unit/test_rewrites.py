@@ -195,6 +195,8 @@ def self_attention(projections, call="Attention<scale=0.3>(q, k, v)", inputs="")
         w=normal(16, 48, scale=0.2),
         b=normal(48),
         flat=ints(0, 0, 16),
+        matrix=ints(-1, 16),
+        sequences=ints(-1, 5, 48),
         two=ints(0, 0, 2, 8),
         six=ints(0, 0, 6, 8),
         interleaved=ints(0, 0, 2, 24),
@@ -210,8 +212,14 @@ TOGETHER = """raw = MatMul(norm, w) all = Add(raw, b) cut = Reshape(all, six)
     turned = Transpose<perm=[0, 2, 1, 3]>(cut) v, q, k = Split<axis=1, num_outputs=3>(turned)"""
 
 
+FLATTENED = TOGETHER.replace(
+    "raw = MatMul(norm, w) all = Add(raw, b)",
+    "rows = Reshape(norm, matrix) raw = Gemm(rows, w, b) all = Reshape(raw, sequences)",
+)
+
+
 @pytest.mark.parametrize(
-    "projections", [APART, TOGETHER, APART.replace("Add(bk, k1)", "Reshape(k1, flat)")]
+    "projections", [APART, TOGETHER, FLATTENED, APART.replace("Add(bk, k1)", "Reshape(k1, flat)")]
 )
 @pytest.mark.parametrize("masked", [False, True])
 def test_projections_lose_their_biases(projections, masked):
@@ -297,15 +305,20 @@ def test_other_work_between_two_turns_keeps_its_layout(inside):
     assert operators_after("pointwise", model, x=(4, 4, 4)) is None
 
 
-@pytest.mark.parametrize(("groups", "recomputed"), [(4, True), (1, False)])
-def test_silu_is_recomputed_under_a_gate_after_a_depthwise_convolution(groups, recomputed):
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(("groups", "side", "pools"), [(4, 5, 0), (1, 5, 1), (1, 30, 2)])
+def test_a_gate_needs_no_copy_of_its_image(groups, side, pools, flat):
+    mean = "m = ReduceMean<keepdims=0>(silu, sides) mean = Unsqueeze(m, sides)"
     model = graph(
-        f"""(float[batch, 4, 5, 5] x) => (float[batch, 4, 3, 3] y) {{
+        f"""(float[batch, 4, {side}, 14] x) => (float[batch, 4, h, w] y) {{
             c = Conv<group={groups}>(x, w) s = Sigmoid(c) silu = Mul(s, c)
-            mean = GlobalAveragePool(silu) gate = Sigmoid(mean) y = Mul(gate, silu) }}""",
-        w=normal(4, 4 // groups, 3, 3),
+            {mean if flat else "mean = GlobalAveragePool(silu)"}
+            gate = Sigmoid(mean) y = Mul(gate, silu) }}""",
+        w=normal(4, 4 // groups, 3, 3, scale=0.3),
+        sides=ints(-1, -2),
     )
-    assert ("Tanh" in (operators_after("gates", model, x=(4, 5, 5)) or [])) == recomputed
+    operators = operators_after("gates", model, x=(4, side, 14))
+    assert (operators.count("AveragePool"), "Tanh" in operators) == (pools, not pools)
 
 
 def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):

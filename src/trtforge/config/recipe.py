@@ -10,9 +10,9 @@ from trtforge.errors import nearest
 from trtforge.precisions import QUANTIZED, SIXTEEN_BIT
 
 Rewrite = Literal[
-    "constants", "layernorm", "gelu", "tanh", "groupnorm", "instancenorm", "pointwise", "scales",
-    "gates", "attention", "tokens", "patches", "stem", "channels", "shortcuts", "split",
-    "projections", "rows",
+    "constants", "layernorm", "gelu", "tanh", "instancenorm", "pointwise", "scales", "gates",
+    "attention", "tokens", "patches", "stem", "channels", "shortcuts", "split", "projections",
+    "rows",
 ]  # fmt: skip
 Calibration = Literal["max", "entropy"]
 InputType = Literal["float16", "uint8"]

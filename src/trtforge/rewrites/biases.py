@@ -21,6 +21,8 @@ MOVES = ("Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsquee
 @dataclass
 class Projection:
     product: NodeProto
+    source: str
+    """Its input, with the batch and the tokens as axes of their own."""
     result: str
     weight: Array
     bias: Array
@@ -38,7 +40,7 @@ class Inputs:
 
     def without_bias(self, each: Projection) -> tuple[str, Array, bool]:
         """An input and weights whose product is the projection, and whether tokens come first."""
-        draft, x = self.draft, each.product.input[0]
+        draft, x = self.draft, each.source
         norm, moves = _normalisation(draft, x)
         if norm:
             gain, shift = _affine(draft, norm)

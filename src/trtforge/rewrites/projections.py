@@ -13,6 +13,8 @@ from trtforge.rewrites.biases import MOVES, Inputs, Projection
 from trtforge.rewrites.draft import Draft, ints
 from trtforge.tensors import Array, Arrays
 
+GEMM = {"alpha": 1, "beta": 1, "transA": 0}
+
 
 def fold_projections(draft: Draft) -> None:
     """Fold gains and biases into the weights of attention's query, key and value."""
@@ -28,7 +30,7 @@ def fold_projections(draft: Draft) -> None:
     names = {n for site, three in found for n in (*site.operands, *(p.result for p in three))}
     values, inputs = draft.values(names) if names else {}, Inputs(draft)
     for site, three in found:
-        if not _narrow(site, three, values):
+        if not _narrow(draft, site, three, values):
             continue
         operands = []
         for role, each, scale in zip("qkv", three, (site.scale, 1, 1), strict=True):
@@ -79,14 +81,23 @@ def _projection(draft: Draft, name: str) -> Projection | None:
     if add := draft.source(name, "Add"):
         choices = [(add.input[i], draft.constant(add.input[1 - i])) for i in (0, 1)]
     for raw, bias in choices:
-        product = draft.source(raw, "MatMul")
+        product = draft.source(raw, "Gemm", "MatMul")
         weight = draft.constant(product.input[1]) if product else None
-        if product and weight is not None and bias is not None and weight.ndim == 2 > bias.ndim:
-            return Projection(product, name, weight, np.broadcast_to(bias, weight.shape[1:]))
+        if not product or weight is None or bias is None or not weight.ndim == 2 > bias.ndim:
+            continue
+        x, own = product.input[0], [draft.constant(each) for each in product.input[2:] if each]
+        if len(draft.shapes[x]) == 2 and (flat := draft.source(x, "Reshape")):
+            x = flat.input[0]
+        weight = weight.T if attribute(product, "transB", 0) else weight
+        usual = [attribute(product, key, value) == value for key, value in GEMM.items()]
+        usual += [each is not None and each.ndim < 2 for each in own]
+        if all(usual) and draft.shapes[x][2:] == weight.shape[:1]:
+            bias = np.broadcast_to(sum(map(np.asarray, own), bias), weight.shape[1:])
+            return Projection(product, x, name, weight, bias)
     return None
 
 
-def _narrow(site: Product, three: list[Projection], values: Arrays) -> bool:
+def _narrow(draft: Draft, site: Product, three: list[Projection], values: Arrays) -> bool:
     """Leave each projection only the run of columns that its heads are, found by their values."""
     operands = [values[name] for name in site.operands]
     if any(each.ndim != 4 or each.shape[:2] != operands[0].shape[:2] for each in operands):
@@ -95,7 +106,8 @@ def _narrow(site: Product, three: list[Projection], values: Arrays) -> bool:
         operands[1] = operands[1].swapaxes(2, 3)
     for each, heads in zip(three, operands, strict=True):
         joined = heads.transpose(0, 2, 1, 3).reshape(len(heads), heads.shape[2], -1)
-        result, width = values[each.result], joined.shape[-1]
+        result = values[each.result].reshape(*draft.shapes[each.source][:2], -1)
+        width = joined.shape[-1]
         places = [
             (slice(start, start + width), tokens_first)
             for start in range(0, result.shape[-1], width)

@@ -30,7 +30,7 @@ def fold_scales(draft: Draft) -> None:
             continue
         biases = [draft.constant(name) for name in node.input[2:] if name]
         bias = biases[0] if biases else np.zeros(1)
-        steps = affine_after(draft, node, -1 if is_matmul else 1)
+        steps = _affine_after(draft, node, -1 if is_matmul else 1)
         # A MatMul has no bias of its own, so a shift alone stays as it is.
         idle = steps.last is node or (is_matmul and (steps.gain == 1).all())
         if idle or bias is None or bias.ndim > 1:
@@ -44,7 +44,7 @@ def fold_scales(draft: Draft) -> None:
         draft.replace(steps.last)
 
 
-def affine_after(draft: Draft, node: NodeProto, axis: int) -> Affine:
+def _affine_after(draft: Draft, node: NodeProto, axis: int) -> Affine:
     """The gains and shifts that follow a node, while nothing else reads what is in between."""
     shape = draft.shapes[node.output[0]]
     axis %= len(shape)
