@@ -188,3 +188,10 @@ def like(expected, tolerance=1e-4):
     return (
         pytest.approx(expected, tolerance, tolerance) if isinstance(expected, float) else expected
     )
+
+
+def bucketed(folder, task="embedding"):
+    """A packaged project of texts that are mostly short. An embedder's has a fixed length."""
+    project = TASKS[task](Project(folder, package={"allow_emulated": True}))
+    lengths = {"shapes": {"length": 64}} if task == "embedding" else {}
+    return project.model(task=task, accuracy=LOOSE, buckets=3, **lengths).until("package")

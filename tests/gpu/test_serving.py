@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import driver
 from graphs import normal
 from PIL import Image
-from served import BUNDLE, TASKS, like, packaged, photo, scored
+from served import BUNDLE, TASKS, bucketed, like, packaged, photo, scored
 
 from trtforge import Engine, Predictor, TrtforgeError
 from trtforge.engine import cuda, integrity, nvjpeg
@@ -61,6 +61,18 @@ def test_each_task_gives_the_answers_that_validation_scored(tmp_path_factory, ta
         assert row["gpu_decoding"]["samples"] == 24
         assert row["gpu_decoding"]["scores"].keys() == row["scores"].keys()
         assert (row["item_rate"]["decoded_on"] == "gpu") == row["gpu_decoding"]["passed"]
+
+
+def test_each_bucket_keeps_its_lane_and_gives_the_answers_that_validation_scored(tmp_path):
+    (row,) = bucketed(tmp_path).rows().values()
+    assert row["item_rate"]["without_buckets"] > 0
+    with Engine.load(tmp_path / BUNDLE) as engine:
+        items, expected = scored(tmp_path, engine.run)
+    with Predictor.load(tmp_path / BUNDLE) as predictor:
+        assert [predictor([item])[0] for item in items * 2] == like(expected * 2)
+        lanes = predictor._flow.model.lanes._idle
+        assert len({lane.inputs["input_ids"].shape for lane in lanes}) == len(lanes) > 1
+        assert all(lane.uses_graph for lane in lanes)
 
 
 def test_the_gpu_resizes_as_pillow_does(classifier):

@@ -37,6 +37,10 @@ def time_items(
         model = Model(lanes, open_task(how, folder / PREPROCESSING))
         model.batch = min(model.batch, batch)
         rates.append(_rate(model, items, method))
+        if how.buckets:
+            padded = Model(lanes, open_task(how.pinned("max"), folder / PREPROCESSING))
+            padded.batch = model.batch
+            rates[0].without_buckets = _whole_way(padded, items, method)
         if how.kind == "image" and _decodes_on_gpu(model, items):
             rates.append(_rate(model, items, method))
     except ExhaustedError:
@@ -91,18 +95,25 @@ def _decodes_on_gpu(model: Model, items: Sequence[Any]) -> bool:
 
 
 def _rate(model: Model, items: Sequence[Any], method: Benchmark) -> ItemRate:
-    kept = items[: max(LEAST_KEPT, KEPT_BATCHES * model.batch)]
-    alone = _each_alone(model, kept, method.duration_s * ALONE_SHARE)
-    with Predictor(Flow(model, warns=False)) as predictor:
-        # Time to open every lane, and for each to meet every shape.
-        items_per_second(predictor, items, method.duration_s * ALONE_SHARE, len(kept))
-        rate = items_per_second(predictor, items, method.duration_s, method.iterations)
+    alone = _each_alone(model, items[: _kept(model)], method.duration_s * ALONE_SHARE)
     return ItemRate(
-        items_per_second=rate,
+        items_per_second=_whole_way(model, items, method),
         decoded_on="gpu" if model.pictures else "cpu",
         alone=alone,
         bottleneck=min(alone, key=alone.__getitem__),
     )
+
+
+def _kept(model: Model) -> int:
+    return max(LEAST_KEPT, KEPT_BATCHES * model.batch)
+
+
+def _whole_way(model: Model, items: Sequence[Any], method: Benchmark) -> float:
+    with Predictor(Flow(model, warns=False)) as predictor:
+        # Time to open every lane, and for each to meet every shape.
+        least = len(items) if model.task.how.buckets else min(len(items), _kept(model))
+        items_per_second(predictor, items, method.duration_s * ALONE_SHARE, least)
+        return items_per_second(predictor, items, method.duration_s, method.iterations)
 
 
 def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str, float]:

@@ -73,6 +73,8 @@ class ItemRate(BaseModel):
     alone: dict[str, float]
     """Items a second for each of `preprocessing`, `engine` and `postprocessing` on its own."""
     bottleneck: str
+    without_buckets: float | None = None
+    """For a model with buckets: items a second with every item padded to the longest."""
 
 
 class Conditions(BaseModel):

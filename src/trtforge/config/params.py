@@ -30,6 +30,7 @@ from trtforge.errors import nearest
 from trtforge.precisions import PRECISIONS
 
 MAX_CELLS = 1_000
+MOST_BUCKETS = 8
 MAX_BATCH = 65_536
 
 
@@ -85,6 +86,7 @@ class Model(Section):
     checkpoint: str | None = None
     inputs: dict[str, Annotated[TorchInput, BeforeValidator(_as_torch_input)]] = {}
     shapes: dict[str, Annotated[Range, BeforeValidator(_as_range)]] = {}
+    buckets: Annotated[int, Field(ge=2, le=MOST_BUCKETS)] | None = None
     batch_axis: dict[str, Annotated[int, Field(ge=0)] | Literal["none"]] = {}
     plugins: Names = []
     onnxruntime_ops: Names = []

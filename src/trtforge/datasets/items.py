@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trtforge.config.data import AudioPreprocess
 from trtforge.datasets import generated, images, text
 from trtforge.datasets.axes import range_of
@@ -107,14 +105,7 @@ class ItemReader(Reader):
         self._context.tally(said, (id(self), number))
 
     def _run(self, value: Any) -> Arrays:
-        feed, context = dict(self._task.encode(value, lambda _: None)[0].arrays), self._context
-        feed |= {n: port.drawn(np.random.default_rng(0), 1) for n, port in context.noise.items()}
-        rows = next(iter(context.inputs.values())).dims or (1,)
-        batch = rows[0] if isinstance(rows[0], int) else 1
-        outputs = context.open_session()({n: a.repeat(batch, 0) for n, a in feed.items()})
-        return {
-            n: a[:1] if batch > 1 and a.shape[:1] == (batch,) else a for n, a in outputs.items()
-        }
+        return self._context.run(self._task.encode(value, lambda _: None)[0].arrays)
 
     def _pictures(self, data: str, part: str, count: int) -> list[Item]:
         if data in GENERATED:

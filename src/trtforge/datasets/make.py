@@ -9,6 +9,7 @@ import numpy as np
 
 from trtforge.batching import Input
 from trtforge.datasets.axes import resolve_shapes
+from trtforge.datasets.buckets import add_buckets
 from trtforge.datasets.description import (
     CALIBRATION,
     EVALUATION,
@@ -55,6 +56,8 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
             raise TrtforgeError(
                 f'shapes: axis {axis} of "{name}" is the batch.', "Use batch_sizes for it."
             )
+    if settings.buckets:
+        add_buckets(context, parts, settings.buckets)
     writer = _Writer(context, parts, out)
     unseen_windows = writer.write_main()
     writer.write(CALIBRATION, writer.fitters["opt"].read(parts.calibrator, parts.calibration))
@@ -76,7 +79,10 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     # Only a classifier's labels are sure to be class names, which may leave in a bundle.
     found = reader.classes if scoring or calibration.task == "classification" else []
     calibration.classes = [names[0] for names in found or context.classes]
-    write_raw(out / ITEMS, (windows[0].number for windows in by_item(main)), reader.raw)
+    numbers = [windows[0].number for windows in by_item(main)]
+    if writer.has_own_sizes:  # These are sorted by size, and timing must meet a fair mix of them.
+        np.random.default_rng(settings.sampling.seed).shuffle(numbers)
+    write_raw(out / ITEMS, numbers, reader.raw)
     if how:
         for folder in (context.export / PROCESSOR, context.scratch / PROCESSOR):
             if folder.exists():
@@ -116,7 +122,8 @@ class _Writer:
         self.context, self.parts, self.out = context, parts, out
         reader, ranges = parts.reader, context.ranges
         self.ends = ["min", "max"] if any(s.min < s.max for s in ranges.values()) else []
-        self.has_own_sizes = bool(self.ends) and isinstance(reader, ItemReader)
+        can_vary = isinstance(reader, ItemReader) or bool(context.settings.buckets)
+        self.has_own_sizes = bool(self.ends) and can_vary
         self.sets = [*[OWN_SIZES] * self.has_own_sizes, EVALUATION, *self.ends]
         self.fitters = {
             at: Fitter(context.inputs, reader.batch_axes, ranges, at)
@@ -152,7 +159,7 @@ class _Writer:
                 self.write(name, islice(firsts, ITEMS_AT_OPT if at == "opt" else ITEMS_AT_EACH_END))
             elif at != "opt":
                 self.write(name, self.fitters[at].read(reader, unseen[:SAMPLES_AT_EACH_END]))
-            if self.context.settings.shapes:
+            if self.context.settings.shapes or self.context.settings.buckets:
                 first = SampleSet(self.out / name).first(1)[0]
                 check_sizes(self.context, first, reader.batch_axes, at)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trtforge.batching import Input
 from trtforge.config.data import Range
 from trtforge.datasets.folders import check_count
@@ -14,6 +16,7 @@ from trtforge.graph.walk import Declared
 from trtforge.items.preprocessing import Preprocessing
 from trtforge.samples import Infer, Sample, Spool
 from trtforge.sources.exported import ExportInfo
+from trtforge.tensors import Arrays
 
 Axis = tuple[str, int]
 Sizes = Mapping[Axis, int]
@@ -43,6 +46,16 @@ class Context:
         """The user's, or else the source's."""
         return self.settings.task or self.info.task
 
+    def run(self, sample: Arrays) -> Arrays:
+        """The source's outputs for one sample, whose first axis is the batch."""
+        noise = {n: port.drawn(np.random.default_rng(0), 1) for n, port in self.noise.items()}
+        rows = next(iter(self.inputs.values())).dims or (1,)
+        batch = rows[0] if isinstance(rows[0], int) else 1
+        outputs = self.open_session()({n: a.repeat(batch, 0) for n, a in (sample | noise).items()})
+        return {
+            n: a[:1] if batch > 1 and a.shape[:1] == (batch,) else a for n, a in outputs.items()
+        }
+
     def note(self, text: str) -> None:
         """Put a sentence in the report."""
         self.notes[text] = None
@@ -68,10 +81,13 @@ class Reader:
     notes: list[str] = field(default_factory=list)
     raw: Callable[[int], Any] | None = None
     """The item that has a sample's number, as a caller would give it."""
+    read_own: Callable[[int], Sample] | None = None
+    """One sample at a size of its own, if samples can have one."""
 
     def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
         """The samples that no split may part. `at` is where `sizes` lie in their ranges."""
-        return [replace(self.read(index, sizes), number=index)]
+        sample = self.read_own(index) if self.read_own and not at else self.read(index, sizes)
+        return [replace(sample, number=index)]
 
     def items(self, index: int) -> int:
         """How many of the user's items those are."""

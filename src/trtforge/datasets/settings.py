@@ -16,6 +16,7 @@ class DatasetSettings(GraphSettings):
     postprocess: Postprocess = Postprocess()
     tokenizer: str | None = None
     shapes: dict[str, Range] = {}
+    buckets: int | None = None
     batch_axis: dict[str, int | Literal["none"]] = {}
     task: str | None = None
     has_metric: bool = False

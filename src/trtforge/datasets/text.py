@@ -51,12 +51,13 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
         )
     labelling = read_labels(filter(None, labels), context)
 
-    def read(index: int, sizes: Sizes) -> Sample:
-        (line, row), length = rows[index], size_of(name, 1, port, sizes)
+    def read(index: int, sizes: Sizes | None = None) -> Sample:
+        line, row = rows[index]
+        most = how.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
         text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
-        tokens = encoder.cut(text, pair, length, lambda said: context.tally(said, index))
+        tokens = encoder.cut(text, pair, most, lambda said: context.tally(said, index))
         return Sample(
-            encoder.arrays(tokens, length),
+            encoder.arrays(tokens, how.padded_length(len(tokens.ids)) if sizes is None else most),
             text[:200],
             labelling.values.get(label),
             place=f"line {line} of {file}",
@@ -69,7 +70,7 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
         return [row["text"], row["text_pair"]] if row.get("text_pair") else row["text"]
 
     axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
-    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes, raw)
+    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes, raw, read)
 
 
 def text_preprocessing(context: Context) -> tuple[Preprocessing, Path]:

@@ -43,6 +43,7 @@ class Lanes:
         self.width = min(MOST_LANES, max(2, cores())) if first else 1
         self._first, self._lock = first, threading.Lock()
         self._idle, self._unopened = [first] if first else [], self.width - 1
+        self._for_shapes = 0
         self._returned, self._waiting = threading.Condition(self._lock), 0
         self._using = nullcontext() if device is None else cuda.Using(device)
         self._pool = ThreadPoolExecutor(self.width, "trtforge-lane")
@@ -51,6 +52,12 @@ class Lanes:
     def has_runners(self) -> bool:
         """Whether the model is one engine, whose contexts can be borrowed."""
         return self._first is not None
+
+    def keep_shapes(self, count: int) -> None:
+        """For a model that runs at so many shapes: let each keep a lane, and so its CUDA graph."""
+        with self._lock:
+            self._unopened += count - self._for_shapes
+            self._for_shapes = count
 
     def on_device(self) -> AbstractContextManager[None]:
         """Makes the model's GPU this thread's own for a while."""
@@ -98,7 +105,9 @@ class Lanes:
                 if idle := self._idle:
                     if len(idle) > 1:
                         idle.sort(key=lambda runner: runner.is_bound_to(shapes))
-                    return idle.pop()
+                    is_others = idle[-1].is_bound and not idle[-1].is_bound_to(shapes)
+                    if not (self._for_shapes and self._unopened and is_others):
+                        return idle.pop()
                 self._unopened -= 1
             if opened := self._open():
                 return opened
@@ -107,7 +116,7 @@ class Lanes:
         """None where memory is short. The lanes that there are then do the work."""
         assert self._first
         try:
-            taken = (self.width - self._unopened) * self._first.device_bytes
+            taken = (self.width + self._for_shapes - self._unopened) * self._first.device_bytes
             if cuda.free_bytes(self._first.plan.device) > SPARE * taken:
                 return Runner(self._first.plan)
         except TrtforgeError:

@@ -8,6 +8,7 @@ from trtforge.config.data import AudioPreprocess, ImagePreprocess, Postprocess, 
 from trtforge.stored import Document
 
 Kind = Literal["image", "text", "audio"]
+MASK = "attention_mask"
 
 
 class Edges(BaseModel):
@@ -29,6 +30,8 @@ class Preprocessing(Document):
     inputs: list[str]
     sizes: list[Range] = []
     """The input's height and width, or its length."""
+    buckets: list[int] = []
+    """The lengths to pad to, where they were chosen from the data."""
 
     image: ImagePreprocess | None = None
     """None where a Hugging Face processor does the work."""
@@ -59,14 +62,27 @@ class Preprocessing(Document):
     def pinned(self, at: str) -> Self:
         """The same, with every item at the `min`, `opt` or `max` size."""
         sizes = [Range.only(getattr(span, at)) for span in self.sizes]
-        return self.model_copy(update={"sizes": sizes})
+        return self.model_copy(update={"sizes": sizes, "buckets": []})
 
+    @property
+    def mask(self) -> str:
+        """The input that marks the padding of a text or a sound, if there is one."""
+        if self.kind == "audio":
+            return "".join(self.inputs[1:2])
+        return MASK if MASK in self.inputs else ""
 
-def padded_length(length: int, span: Range) -> int:
-    """The next of `opt`, its halves and its doubles, so that items fall into few shapes."""
-    step = span.opt
-    while step // 2 >= max(length, span.min, 1):
-        step //= 2
-    while step < length:
-        step *= 2
-    return min(step, span.max)
+    def padded_length(self, length: int) -> int:
+        """The next bucket. With none given, those are `opt`, its halves and its doubles.
+
+        With no mask, padding changes the answer, so there is as little as the model allows.
+        """
+        span, step = self.sizes[0], self.sizes[0].opt
+        if not self.mask:
+            return max(length, span.min)
+        if self.buckets:
+            return next((each for each in self.buckets if each >= length), span.max)
+        while step // 2 >= max(length, span.min, 1):
+            step //= 2
+        while step < length:
+            step *= 2
+        return min(step, span.max)

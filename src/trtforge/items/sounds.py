@@ -11,7 +11,7 @@ from trtforge.config.data import AudioPreprocess
 from trtforge.errors import TrtforgeError, explained
 from trtforge.inputs import readable
 from trtforge.items.item import Note, Window
-from trtforge.items.preprocessing import Preprocessing, padded_length
+from trtforge.items.preprocessing import Preprocessing
 from trtforge.tensors import Array
 
 SUFFIXES = {".aif", ".aiff", ".au", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
@@ -69,10 +69,10 @@ class Sounds:
         ]
 
     def _window(self, steps: Array, begin: int, end: int, note: Note) -> Window:
-        (name, *masks), span, count = self.how.inputs, self.how.sizes[0], len(steps)
+        (name, *masks), count = self.how.inputs, len(steps)
         if self.audio.normalize:
             steps = (steps - steps.mean()) / np.sqrt(steps.var() + 1e-7)
-        length = padded_length(count, span) if masks else max(count, span.min)
+        length = self.how.padded_length(count)
         if length > count and not masks:
             note("Silence was added to reach `shapes`, and the model has no mask for it, in {}.")
         padded = np.zeros((1, length, *steps.shape[1:]), np.float32)

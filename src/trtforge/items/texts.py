@@ -11,11 +11,10 @@ import numpy as np
 
 from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.items.item import Note
-from trtforge.items.preprocessing import Preprocessing, padded_length
+from trtforge.items.preprocessing import MASK, Preprocessing
 from trtforge.tensors import Arrays
 
 LONGEST_TOKEN = 1000  # In characters.
-MASK = "attention_mask"
 
 
 @dataclass
@@ -79,11 +78,6 @@ class Texts:
         overlap = min(overlap, room // 2)
         for start in range(0, max(1, length - overlap), room - overlap):
             yield start, tokens.keeping(text, start, start + room)
-
-    def length_for(self, count: int) -> int:
-        """The input's length for so many tokens. With no mask, padding changes the answer."""
-        span = self.how.sizes[0]
-        return padded_length(count, span) if MASK in self.how.inputs else max(count, span.min)
 
     def arrays(self, tokens: Tokens, length: int) -> Arrays:
         """Padded to a length."""

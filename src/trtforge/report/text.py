@@ -64,10 +64,14 @@ def from_items(results: Results, model: str) -> str:
     # Alone, reading files and decoding them take turns. In the whole they overlap.
     alone = rate.alone[rate.bottleneck]
     limit = f", which alone does {significant(alone)}" * (alone >= rate.items_per_second)
-    return (
+    said = (
         f"From raw items to answers: {significant(rate.items_per_second)} a second, at batch "
         f"{batch}. The bottleneck is the {rate.bottleneck}{where}{limit}."
     )
+    if rate.without_buckets:
+        gain = rate.items_per_second / rate.without_buckets
+        said += f" With buckets that is {gain:.2f} times the rate of padding to the longest."
+    return said
 
 
 def recommendation(rows: list[Row]) -> str:

@@ -45,6 +45,8 @@ class Model:
         self._takes_arrays, self._random = takes_arrays, np.random.default_rng(seed)
         self._given = self._interface.model_copy(update={"inputs": self._interface.given})
         self._least, self.batch = lanes.sizes
+        if task.how.buckets:
+            lanes.keep_shapes(len(task.how.buckets))
         if not self._interface.separable:
             if self._least > 1:
                 raise TrtforgeError(

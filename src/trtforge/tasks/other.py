@@ -18,13 +18,13 @@ class Other(Task):
             from trtforge.items.image_files import open_image
 
             return [self._encoder.window(open_image(item, note), note)]
-        from trtforge.items.texts import MASK, text_pair
+        from trtforge.items.texts import text_pair
 
         text, pair = text_pair(item, ["text"], ["text_pair"])
         tokens = self._encoder.cut(text, pair or None, self.how.sizes[0].max, note)
         # Validation pads these texts to `opt`, which matters to a model that has no mask.
-        least = 0 if MASK in self.how.inputs else self.how.sizes[0].opt
-        length = max(least, self._encoder.length_for(len(tokens.ids)))
+        least = 0 if self.how.mask else self.how.sizes[0].opt
+        length = max(least, self.how.padded_length(len(tokens.ids)))
         return [Window(self._encoder.arrays(tokens, length))]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:

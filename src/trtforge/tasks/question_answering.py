@@ -55,7 +55,7 @@ class QuestionAnswering(Task):
         pieces = [piece for _, piece in self.texts.windows(tokens, 1, OVERLAP)]
         if pieces[1:]:
             note("The context is longer than `shapes` allows, and was run in windows, in {}.")
-        length, windows = self.texts.length_for(len(pieces[0].ids)), list[Window]()
+        length, windows = self.how.padded_length(len(pieces[0].ids)), list[Window]()
         for piece in pieces:
             span, start = piece.span(1), self.texts.start(piece, length)
             about = {

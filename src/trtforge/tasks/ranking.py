@@ -44,7 +44,7 @@ class Ranking(Task):
         if passage is None:
             raise TrtforgeError("a ranker takes two texts.", "Give (query, passage).")
         tokens = self.texts.cut(query, passage, self.how.sizes[0].max, note)
-        arrays = self.texts.arrays(tokens, self.texts.length_for(len(tokens.ids)))
+        arrays = self.texts.arrays(tokens, self.how.padded_length(len(tokens.ids)))
         return [Window(arrays, passage[:SHOWN_CHARACTERS])]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:

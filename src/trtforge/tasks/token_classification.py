@@ -59,7 +59,7 @@ class TokenClassification(Task):
         pieces = list(self.texts.windows(tokens, 0, OVERLAP))
         if pieces[1:]:
             note("The text is longer than `shapes` allows, and was run in windows, in {}.")
-        length, windows = self.texts.length_for(len(pieces[0][1].ids)), list[Window]()
+        length, windows = self.how.padded_length(len(pieces[0][1].ids)), list[Window]()
         joins = [(a + len(piece.span(0)) + b) // 2 for (a, piece), (b, _) in pairwise(pieces)]
         for (start, piece), low, high in zip(pieces, [0, *joins], [*joins, len(ends)], strict=True):
             shift = self.texts.start(piece, length) + piece.span(0).start - start

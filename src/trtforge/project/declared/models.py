@@ -21,7 +21,7 @@ DECODERS = {"photos": ("scikit-image", "pillow"), "images": ("pillow",), "random
 ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
 DATA_KEYS = {
     "data", "calibration_data", "labels", "classes", "preprocess", "tokenizer", "shapes",
-    "batch_axis", "task", "audio", "postprocess",
+    "batch_axis", "task", "audio", "postprocess", "buckets",
 }  # fmt: skip
 
 
