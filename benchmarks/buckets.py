@@ -22,7 +22,7 @@ MODEL, BATCH, LIMIT = "hf:sentence-transformers/all-MiniLM-L6-v2", 32, 128
 PROJECTS = {
     "buckets": {"buckets": 4},
     "padded": {},
-    "by hand": {"shapes": {"sequence": {"min": 2, "opt": 48, "max": LIMIT}}},
+    "by hand": {"shapes": {"sequence": {"min": 8, "opt": 48, "max": LIMIT}}},
 }
 
 
@@ -50,7 +50,7 @@ def main(folder: str, file: str, device: str = "0") -> int:
         path = bundle(Path(folder).resolve() / name, Path(file).resolve(), **keys)
         if name == "by hand":
             tokenizer = Tokenizer.from_file(str(path / "preprocessing/tokenizer.json"))
-            tokenizer.enable_padding()
+            tokenizer.enable_padding(pad_to_multiple_of=8)
             tokenizer.enable_truncation(LIMIT)
             with Engine.load(path, device=device) as engine:
                 rates[name] = rate(

@@ -36,16 +36,16 @@ from trtforge.engine.manifest import Manifest
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
 from trtforge.graph import files
-from trtforge.graph.multiply_adds import count_multiply_adds
 from trtforge.precision import modelopt
 from trtforge.project import Cell
+from trtforge.report.results import Results
+from trtforge.report.text import headroom
 from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
 Timer = Callable[[], float]
 BY_HAND = Path("by hand.engine")
 BATCHES, MODELS = [1, 32], WIDE | UNSEEN
-SIDE, COPIED = 8192, 2**30
 
 
 def build_by_hand(manifest: Manifest, engine: Path) -> None:
@@ -75,20 +75,6 @@ def replayed(run: Callable[[], Any]) -> Timer:
         with torch.cuda.graph(graph):
             run()
     return lambda alive=run: replay_ms(graph)
-
-
-def least_ms(cell: Cell) -> float:
-    """The longer of two times in fp16: to multiply, and to read the weights and the inputs."""
-    manifest, samples = Manifest.load(cell.engine), SampleSet(cell.evaluation).first(1)
-    feed = join(manifest.interface.inputs, samples, 1)
-    work = sum(count_multiply_adds(files.load(cell.prepared / files.MODEL), feed, ()).values())
-    read = (cell.prepared / files.WEIGHTS).stat().st_size / 2
-    read += cell.batch * sum(array.nbytes for array in feed.values())
-    square = torch.randn(SIDE, SIDE, dtype=torch.half, device="cuda")
-    source = torch.empty(COPIED, dtype=torch.uint8, device="cuda")
-    with gpu_lock(cuda.bus_id(), exclusive=True):
-        product, copy = replayed(lambda: square @ square)(), replayed(source.clone)()
-    return max(cell.batch * work / SIDE**3 * product, read / (2 * COPIED) * copy)
 
 
 def in_turns(cell: Cell, make_rival: Callable[[Manifest, Arrays], Timer]) -> list[float]:
@@ -137,13 +123,13 @@ def against_by_hand(folder: Path, name: str, batch: int) -> float:
     build_by_hand(Manifest.load(cell.engine), BY_HAND)
     if row["validated_on"] != "engine":
         raise SystemExit("The engines are built, and there is no GPU to time them.")
+    print(f"{name} {batch}: {headroom(Results.load(Path('reports')).results[0])}")
     return ratio(f"{name} {batch}: by hand", *in_turns(cell, by_hand))
 
 
 def against_torch(folder: Path, name: str, batch: int) -> float:
     os.chdir(folder)
-    times = in_turns(cell := Cell("net", "auto", batch), lambda _, feed: compiled(name, feed))
-    print(f"{name} {batch}: auto is at {least_ms(cell) / times[0]:.0%} of the card's limit.")
+    times = in_turns(Cell("net", "auto", batch), lambda _, feed: compiled(name, feed))
     return ratio(f"{name} {batch}: torch.compile", *times)
 
 

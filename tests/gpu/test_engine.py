@@ -54,7 +54,8 @@ def test_a_row_is_validated_on_the_engine_and_timed(built):
 
 def test_each_layer_is_timed(built):
     timing = json.loads((built[0].parents[4] / "results/timing/net/tf32/4/timing.json").read_text())
-    assert timing["layers"]
+    assert "products" in {layer["kind"] for layer in timing["layers"]}
+    assert timing["card"]["multiprocessors"] > 0
     assert all(layer["ms"] > 0 for layer in timing["layers"])
 
 

@@ -5,7 +5,7 @@ from graphs import convnet, graph, mlp, normal
 from PIL import Image
 from projects import Project
 
-from trtforge.benchmark.statistics import summarize
+from trtforge.benchmark.statistics import Card, Timing, summarize
 from trtforge.config.release import Gate
 from trtforge.report import page
 from trtforge.report.charts import pareto_front
@@ -65,6 +65,23 @@ def test_the_report_names_the_budget_that_refuses_a_passing_engine(project):
         assert (
             "gate.max_relative_error is 0.0001" in (project.folder / "reports" / name).read_text()
         )
+
+
+def test_a_timed_row_is_set_against_its_card(project):
+    project.give(mlp(), x=normal(20, 16)).run()
+    file = project.folder / "models/results/timing/net/fp16/4"
+    timing = Timing.load(file)
+    timing.reason, timing.latency_ms = None, summarize([1.0])
+    sizes = dict.fromkeys(("multiprocessors", "memory_clock_khz", "l2_bytes"), 1)
+    timing.card = Card(compute_capability="8.0", clock_khz=10, memory_bus_bits=2**16, **sizes)
+    timing.save(file)
+    (row,) = project.until("report", "report").rows().values()
+    weights = 2 * 16 * 32
+    assert row["least_ms"] == pytest.approx(
+        {"arithmetic": 4 * weights / 1024 / 10, "memory": (2 * weights - 1) / 2**14}
+    )
+    for name in ("report.md", "report.html"):
+        assert "It runs at 40% of the card" in (project.folder / "reports" / name).read_text()
 
 
 @pytest.mark.parametrize(("top1", "doubted"), [(1.1, True), (50, True), (80.2, False)])

@@ -1,6 +1,7 @@
 """Every timing of one engine, with the GPU to itself."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from trtforge.batching import join
@@ -10,7 +11,7 @@ from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.items import time_items
 from trtforge.benchmark.profile import profile_layers
 from trtforge.benchmark.program import time_program
-from trtforge.benchmark.statistics import Timing, summarize
+from trtforge.benchmark.statistics import Card, Timing, summarize
 from trtforge.benchmark.streams import sweep_streams
 from trtforge.benchmark.trace import TIMES
 from trtforge.config.timing import Benchmark
@@ -88,6 +89,7 @@ def _measure(
     latency = summarize(trace.gpu_ms)
     return Timing(
         gpu=name,
+        card=_card(),
         latency_ms=latency,
         end_to_end_ms=summarize(end_to_end),
         samples_per_second=batch * latency.iterations / trace.seconds,
@@ -99,3 +101,17 @@ def _measure(
         layers=layers,
         warnings=warnings,
     )
+
+
+def _card() -> Card | None:
+    """None where the driver does not say."""
+    with suppress(cuda.CudaError):
+        return Card(
+            compute_capability=cuda.find_gpu().compute_capability,
+            multiprocessors=cuda.attribute("MULTIPROCESSOR_COUNT"),
+            clock_khz=cuda.attribute("CLOCK_RATE"),
+            memory_clock_khz=cuda.attribute("MEMORY_CLOCK_RATE"),
+            memory_bus_bits=cuda.attribute("GLOBAL_MEMORY_BUS_WIDTH"),
+            l2_bytes=cuda.l2_bytes(),
+        )
+    return None

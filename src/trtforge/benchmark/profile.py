@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from trtforge.benchmark.limits import kind_of
 from trtforge.benchmark.statistics import Layer
 from trtforge.engine.runner import Runner
 from trtforge.tensors import Arrays
@@ -36,4 +37,5 @@ def _layer(name: str, description: dict[str, Any], ms: float) -> Layer:
     fused = dict.fromkeys(re.findall(r"\[ONNX Layer: (.*?)\]", description.get("Metadata", "")))
     tensors = description.get("Inputs", ())
     types = dict.fromkeys(t.get("Datatype") or t.get("Format/Datatype", "") for t in tensors)
-    return Layer(name=" + ".join(fused) or name, input_types=", ".join(types), ms=ms)
+    kind = kind_of(description.get("LayerType", ""), name) if description else ""
+    return Layer(name=" + ".join(fused) or name, input_types=", ".join(types), ms=ms, kind=kind)

@@ -57,6 +57,18 @@ class Layer(BaseModel):
     name: str
     input_types: str
     ms: float | None = None
+    kind: str = ""
+
+
+class Card(BaseModel):
+    """What the driver says of a GPU's speed."""
+
+    compute_capability: str
+    multiprocessors: int
+    clock_khz: int
+    memory_clock_khz: int
+    memory_bus_bits: int
+    l2_bytes: int
 
 
 class Throughput(BaseModel):
@@ -101,6 +113,7 @@ class Timing(Document):
     """Why nothing was timed."""
     engine_sha256: str | None = None
     gpu: str | None = None
+    card: Card | None = None
     latency_ms: Latency | None = None
     end_to_end_ms: Latency | None = None
     samples_per_second: float | None = None

@@ -209,8 +209,13 @@ class Stream:
 
 def l2_bytes() -> int:
     """The size of the GPU's L2 cache."""
-    size = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
-    return check(driver.cuDeviceGetAttribute(size, check(driver.cuDeviceGet(DEVICE))))
+    return attribute("L2_CACHE_SIZE")
+
+
+def attribute(name: str) -> int:
+    """One of the driver's figures for the GPU."""
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(driver.cuDeviceGetAttribute(which, check(driver.cuDeviceGet(DEVICE))))
 
 
 def free_bytes(device: int = DEVICE) -> int:

@@ -103,7 +103,7 @@ class Lowering:
             model, notes = self.source, []
         else:
             model, notes = self._below_32_bits(keep_fp32, keep_16bit)
-        shares = measure_shares(model, self.costs, self.tf32, self.on_host)
+        shares = measure_shares(model, self.costs, self.batch, self.tf32, self.on_host)
         if self.precision != "fp32" and not shares.has(self.precision):
             raise UnsupportedError(
                 f"Nothing in the model would be {self.precision}, so no engine gets that name.",

@@ -29,6 +29,10 @@ class Shares(BaseModel):
     """The type that each node multiplies in."""
     nodes: dict[str, int] = {}
     """How many nodes, casts aside, give a result of each type."""
+    work: float = 0
+    """One sample's multiply-adds."""
+    product_bytes: float = 0
+    """The size of the weights that products read."""
 
     def has(self, precision: str) -> bool:
         """Whether any product or weight or, with none at all, any node is in this precision."""

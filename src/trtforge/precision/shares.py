@@ -12,13 +12,14 @@ from trtforge.graph.walk import activations, graphs, nodes
 from trtforge.precision.quantizers import TYPE_NAMES
 from trtforge.precision.records import Shares
 
+BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1, "int4": 0.5, "fp4": 0.5}
 LAYOUT_OPS = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def measure_shares(
-    model: ModelProto, costs: Mapping[str, int], tf32: bool = False, on_host: Collection[str] = ()
+    model: ModelProto, costs: Mapping[str, int], batch: int, tf32: bool, on_host: Collection[str]
 ) -> Shares:
-    """A product counts as 8-bit only where both of its operands are."""
+    """`costs` are those of one batch. A product is 8-bit only where both of its operands are."""
     types = edit.element_types(model)
     made_by = {name: node for node in nodes(model.graph) for name in node.output}
     sizes = {t.name: math.prod(t.dims) for graph in graphs(model.graph) for t in graph.initializer}
@@ -42,6 +43,7 @@ def measure_shares(
     work: Counter[str] = Counter()
     products = {}
     weights: dict[tuple[str, str], int] = {}
+    multiplied: dict[str, float] = {}
     for node in nodes(model.graph):
         operands = []
         if node.op_type in MULTIPLIERS:
@@ -58,6 +60,8 @@ def measure_shares(
         for name in operands:
             if (weight := weight_behind(name)) and stored_as(name) != "other":
                 weights[weight, stored_as(name)] = sizes[weight]
+                if node.op_type in MULTIPLIERS:
+                    multiplied[weight] = sizes[weight] * BYTES[stored_as(name)]
     held: Counter[str] = Counter()
     for (_, kind), size in weights.items():
         held[kind] += size
@@ -69,6 +73,8 @@ def measure_shares(
         weights=_fractions(held),
         products=products,
         nodes=dict(results),
+        work=work.total() / batch,
+        product_bytes=sum(multiplied.values()),
     )
 
 

@@ -5,6 +5,7 @@ from itertools import product, zip_longest
 from pathlib import Path
 from typing import Protocol
 
+from trtforge.benchmark.limits import least_ms, time_shares
 from trtforge.benchmark.statistics import NOISE, Layer, Timing
 from trtforge.config.release import Gate
 from trtforge.engine.manifest import ENGINE
@@ -150,12 +151,17 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         load_seconds=timing.load_seconds,
         multiply_add_share=validation.shares.multiply_adds,
         weight_share=validation.shares.weights,
+        time_share=time_shares(timing.layers),
         accuracy=validation.accuracy,
         emulation=validation.emulation,
         layers=timing.layers
         or [Layer(name=n, input_types=t) for n, t in validation.shares.products.items()],
         notes=[*validation.notes, *timing.warnings],
     )
+    if timing.card:
+        shares = validation.shares
+        work = {kind: batch * shares.work * part for kind, part in shares.multiply_adds.items()}
+        row.least_ms = least_ms(timing.card, work, shares.product_bytes)
     if decoding and decoding.samples and not decoding.passed:
         row.notes.append(f"JPEG files are left to the CPU. Decoded on the GPU: {decoding.reason}")
     if row.status == "passed" and row.validated_on == "engine" and timing.reason:

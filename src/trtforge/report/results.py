@@ -54,6 +54,10 @@ class Row(BaseModel):
     load_seconds: float | None = None
     multiply_add_share: dict[str, float] = {}
     weight_share: dict[str, float] = {}
+    time_share: dict[str, float] = {}
+    """That of each kind of kernel."""
+    least_ms: dict[str, float] = {}
+    """What the card's specification allows, by `arithmetic` and by `memory`."""
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
     parts: list[PartSummary] = []

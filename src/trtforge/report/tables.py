@@ -61,8 +61,8 @@ def layer_table(row: Row) -> Table:
     """An engine's layers with their times or, where none was timed, the graph's products."""
     if row.layers[0].ms is None:
         return Table(["Node", "Multiplies in"], [[x.name, x.input_types] for x in row.layers])
-    lines = [[figure(1000 * (x.ms or 0)), x.input_types, x.name] for x in row.layers]
-    return Table(["Microseconds", "Reads", "Layer"], lines)
+    lines = [[figure(1000 * (x.ms or 0)), x.kind, x.input_types, x.name] for x in row.layers]
+    return Table(["Microseconds", "Kind", "Reads", "Layer"], lines)
 
 
 def trial_table(row: Row) -> Table:

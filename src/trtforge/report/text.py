@@ -77,7 +77,21 @@ def from_items(results: Results, model: str) -> str:
 def recommendation(rows: list[Row]) -> str:
     """Which engine to ship at one batch size, what it gains and what it costs."""
     best = next((row for row in rows if row.recommended), None)
-    return f"{best.headline}. {gain(best, rows)} {cost(best)}" if best else "no engine to ship."
+    if best is None:
+        return "no engine to ship."
+    return f"{best.headline}. {gain(best, rows)} {cost(best)} {headroom(best)}".strip()
+
+
+def headroom(row: Row) -> str:
+    """How near an engine is to its card's limit, and where its time goes."""
+    said = []
+    if row.latency_ms and row.least_ms:
+        bound = max(row.least_ms, key=row.least_ms.__getitem__)
+        share = row.least_ms[bound] / row.latency_ms.median
+        said.append(f"It runs at {share:.{int(share < 0.1)}%} of the card's limit, by {bound}.")
+    if kinds := [f"{share:.0%} {kind}" for kind, share in row.time_share.items() if share >= 0.005]:
+        said.append(f"Its time is {', '.join(kinds)}.")
+    return " ".join(said)
 
 
 def gain(best: Row, rows: list[Row]) -> str:
