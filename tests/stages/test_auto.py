@@ -40,6 +40,28 @@ def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project)
     assert "Remove the recipe" in (project.folder / "reports/report.md").read_text()
 
 
+def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
+    model = graph(
+        """(float[batch, 3, 8, 8] x) => (float[batch, 4, 4, 4] y) {
+            first = Conv(x, w1) bent = Tanh(first) y = Conv(bent, w2) }""",
+        w1=normal(5, 3, 3, 3, scale=0.2),
+        w2=normal(4, 5, 3, 3, scale=0.2),
+    )
+    recipe = {"rewrites": ["channels"], "skip": ["Channels 6x6", "channels 9x9"]}
+    project.configure(precisions=["auto"]).give(model, x=normal(20, 3, 8, 8))
+    row = project.model(recipes={4: recipe}).run()["auto", 4]
+    assert (row["status"], row["recipe"]["skip"]) == ("passed", ["channels 6x6", "channels 9x9"])
+    assert "These rewrites changed nothing: skip channels 9x9." in row["notes"]
+    with contextlib.chdir(project.folder):
+        cell = Cell("net", "auto", 4)
+        folders = cell.prepared, cell.calibration, cell.support
+        maker = GraphFromRecipe(open_lowering(cell.settings("search").lower, *folders), {}, None, 4)
+        assert maker.places == ["channels 6x6", "channels 4x4"]
+        weights = maker.make(Recipe(**recipe))[0].model.graph.initializer
+    assert {tuple(t.dims) for t in weights if len(t.dims) == 4} == {(5, 3, 3, 3), (4, 8, 3, 3)}
+    assert "skip" not in Recipe().model_dump()
+
+
 def test_a_search_that_finds_nothing_accurate_says_so(project):
     project.configure(precisions=["auto"], auto={"precisions": ["fp16"]})
     project.give(mlp(), x=normal(40, 16)).model(accuracy={"relative_error": 1e-9})

@@ -234,6 +234,7 @@ KEYS = {
     "models.net.keep_16bit": (scores, ["hidden_node"], LOWERED),
     "models.net.recipes.4.precision": (pinned, "fp16", ENGINES),
     "models.net.recipes.4.rewrites": (pinned, ["channels"], ENGINES),
+    "models.net.recipes.4.skip": (pinned, ["channels 8x8"], REPORT),
     "models.net.recipes.4.calibration": (pinned, "entropy", ENGINES),
     "models.net.recipes.4.keep_16bit": (pinned, ["second_node"], ENGINES),
     "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),

@@ -26,12 +26,14 @@ class Table:
     timed: bool = True
     width: int = 1
     has_levels: bool = True
+    placed: tuple = ()
     now: float = 0
     tried: list = field(default_factory=list)
 
     def parts(self, recipe):
         layers = itertools.chain(*GROUPS) if recipe.precision == "fp8" else ()
-        return {recipe.precision, *recipe.rewrites, *set(layers) - set(recipe.keep_16bit)}
+        on = {p for p in self.placed if p.split()[0] in recipe.rewrites} - {*recipe.skip}
+        return {recipe.precision, *recipe.rewrites, *on, *set(layers) - set(recipe.keep_16bit)}
 
     def ms(self, recipe):
         return 10 - sum(self.gains.get(part, 0) for part in self.parts(recipe))
@@ -58,6 +60,9 @@ class Table:
     def rewrites(self):
         return ["attention", "stem"]
 
+    def places(self):
+        return list(self.placed)
+
     def groups(self, recipe):
         return GROUPS
 
@@ -81,6 +86,15 @@ def test_each_gain_is_kept_and_each_loss_left_out():
 def test_a_level_is_tried_only_where_it_gives_another_engine(has_levels):
     trials = Table({}, has_levels=has_levels).search().trials
     assert any(each.recipe.optimization_level for each in trials) == has_levels
+
+
+@pytest.mark.parametrize("loss", [-0.5, -3])  # In all places it is first a gain, and then a loss.
+def test_a_rewrite_goes_only_where_it_is_faster(loss):
+    places = {"stem 56x56": 1, "stem 28x28": loss, "stem 14x14": 0.5, "stem 7x7": -0.3}
+    table = Table({"attention": 2, "fp8": -3, **places}, placed=tuple(places))
+    recipe = table.search().recipe
+    assert (recipe.rewrites, recipe.skip) == (["attention", "stem"], ["stem 28x28", "stem 7x7"])
+    assert len(set(table.tried)) == len(table.tried)
 
 
 def test_8_bits_go_only_where_they_are_faster():

@@ -1,11 +1,12 @@
 """Recipes, and the parameters of the search for one."""
 
 import json
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_serializer
 
-from trtforge.config.fields import AnyCase, Names, Positive, Section, distinct
+from trtforge.config.fields import AnyCase, Names, Positive, Section, as_list, distinct
 from trtforge.errors import nearest
 from trtforge.precisions import QUANTIZED, SIXTEEN_BIT
 
@@ -32,9 +33,16 @@ class Recipe(Section):
 
     precision: Annotated[str, _one_of("tf32", *SIXTEEN_BIT, *QUANTIZED), AnyCase] = "fp16"
     rewrites: list[Annotated[Rewrite, AnyCase]] = []
+    skip: Annotated[list[Annotated[str, AnyCase]], BeforeValidator(as_list)] = []
+    """Places where a rewrite is left out, such as `split 7x7`."""
     calibration: Annotated[Calibration, AnyCase] | None = None
     keep_16bit: Names = []
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_empty_skip(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Release 0.1 refuses a manifest with a key that it does not know."""
+        return {key: value for key, value in dump(self).items() if value or key != "skip"}
 
     def __str__(self) -> str:
         """As it is written in `params.yaml`."""

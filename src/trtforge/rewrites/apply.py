@@ -1,6 +1,6 @@
 """Applying a rewrite by name, with proof that it keeps the outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from onnx import ModelProto
 
@@ -56,10 +56,18 @@ def rewritten(
     libraries: Sequence[str] = (),
     growth: float = 1,
     proved: bool = False,
+    skip: Collection[str] = (),
+    met: dict[str, None] | None = None,
 ) -> ModelProto | None:
-    """None where the rewrite finds nothing to do. The engine's batch is `growth` feeds large."""
+    """None where the rewrite finds nothing to do. The engine's batch is `growth` feeds large.
+
+    It leaves out the places in `skip`, and adds to `met` all at which it could be left out.
+    """
     draft = Draft(model, feed, libraries, growth)
+    draft.skipped = [each.removeprefix(f"{name} ") for each in skip if each.startswith(f"{name} ")]
     REWRITES[name](draft)
+    if met is not None:
+        met |= {f"{name} {place}": None for place in draft.places}
     if (new := draft.finish()) is None or proved or name in APPROXIMATE:
         return new
     outputs = [output.name for output in model.graph.output]

@@ -61,7 +61,7 @@ def fold_stem(draft: Draft) -> None:
 def pad_channels(draft: Draft) -> None:
     """Add zero input channels to a convolution, up to what tensor cores take at once."""
     for node, weight in plain_convolutions(draft):
-        if extra := -weight.shape[1] % LANES:
+        if (extra := -weight.shape[1] % LANES) and draft.wants(node):
             x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
             wider = np.pad(weight, [(0, 0), (0, extra), (0, 0), (0, 0)])
             draft.like(node, x, wider, *node.input[2:])
@@ -84,6 +84,8 @@ def merge_shortcuts(draft: Draft) -> None:
         sizes = [draft.fixed_sizes(name)[1:] for name in add.input]
         if sizes[0] != sizes[1] or draft.shapes[add.input[0]] != draft.shapes[add.input[1]]:
             continue  # One is broadcast over the other.
+        if not draft.wants(add):
+            continue
         nodes, weights = zip(*(pointwise[name] for name in add.input), strict=True)
         x = draft.add("Concat", *(_sampled(draft, node) for node in nodes), axis=1)
         biases = [draft.constant(bias) for node in nodes for bias in node.input[2:] if bias]

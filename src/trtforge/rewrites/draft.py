@@ -1,6 +1,6 @@
 """A graph that is being rewritten, with what a rewrite needs to look up in it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,9 @@ class Draft:
         self._constants: Arrays = {}
         self._count = 0
         self.needs_opset = 0
+        self.places: dict[str, None] = {}
+        """Those that `wants` was asked about."""
+        self.skipped: Collection[str] = ()
 
     def nodes(self, *operators: str) -> list[NodeProto]:
         """The nodes of these operators, in order."""
@@ -136,6 +139,12 @@ class Draft:
     def values(self, names: Iterable[str]) -> Arrays:
         """Some tensors' values in one run."""
         return values_of(self.model, names, self._feed, self._libraries)
+
+    def wants(self, node: NodeProto) -> bool:
+        """Whether to rewrite here. A place is an image's size, or else a sample's whole shape."""
+        shape = self.shapes[node.output[0]]
+        self.places[place := "x".join(map(str, shape[2:] if len(shape) > 3 else shape[1:]))] = None
+        return place not in self.skipped
 
     def add(self, operator: str, *inputs: str | Array, name: str = "", **attributes: Any) -> str:
         """Stage a node for the next `replace`, and return its output. Arrays become weights."""

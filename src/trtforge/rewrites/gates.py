@@ -18,9 +18,11 @@ def lighten_gates(draft: Draft) -> None:
         gate = next((node for node in draft.readers[image] if node.op_type == "Mul"), None)
         x = _under_silu(draft, image)
         convolution = draft.source(x, "Conv")
-        if gate and convolution and attribute(convolution, "group", 1) > 1:
+        if not (gate and draft.wants(gate)):
+            continue
+        if convolution and attribute(convolution, "group", 1) > 1:
             _recompute_silu(draft, gate, image, x)
-        elif gate:
+        else:
             _pool(draft, mean)
 
 

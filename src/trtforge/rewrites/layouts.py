@@ -20,9 +20,9 @@ def products_as_convolutions(draft: Draft) -> None:
     twins = {node.output[0]: node.input[0] for node in turns if _turns(node, to_last=True)}
     for back in (node for node in turns if _turns(node, to_last=False)):
         region = _between_turns(draft, back, twins)
-        for node in region:
-            twins[node.output[0]] = _channels_first(draft, node, twins)
-        if region:
+        if region and draft.wants(back):
+            for node in region:
+                twins[node.output[0]] = _channels_first(draft, node, twins)
             draft.replace(back)
 
 

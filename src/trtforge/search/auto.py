@@ -14,6 +14,7 @@ from trtforge.benchmark.statistics import NOISE
 from trtforge.config.recipe import Recipe, Rewrite
 from trtforge.logs import log
 from trtforge.precisions import QUANTIZED
+from trtforge.search.places import toggled
 from trtforge.search.record import Search, Trial
 
 FINALISTS = 3
@@ -47,6 +48,9 @@ class Trials(Protocol):
 
     def rewrites(self) -> list[Rewrite]:
         """Those that apply to the model."""
+
+    def places(self) -> list[str]:
+        """Where a rewrite that applies in several can be left out, such as `split 7x7`."""
 
     def groups(self, recipe: Recipe) -> list[list[str]]:
         """The quantised layers, in groups of like shape, the group with the most work first."""
@@ -144,19 +148,29 @@ class _Run:
             self.try_all(together)
             centre = self._fastest(lambda precision: precision not in QUANTIZED)
             others = self.try_all(self.neighbours(centre.recipe, halves))
+        leader = self._place_by_place(leader)
         around = "fp16" if "fp16" in halves else leader.recipe.precision
         for precision in quantized:
             self._quantize(_changed(leader.recipe, precision=precision), around)
 
     def neighbours(self, recipe: Recipe, halves: Sequence[str]) -> list[Recipe]:
         order = self.trials.rewrites()
-        toggled = ({*recipe.rewrites} ^ {name} for name in reversed(order))
+        changed = ({*recipe.rewrites} ^ {name} for name in reversed(order))
         levels = [None if recipe.optimization_level else HIGHEST_LEVEL] * self.trials.has_levels
         return [
-            *(_changed(recipe, rewrites=[n for n in order if n in names]) for names in toggled),
+            *(_changed(recipe, rewrites=[n for n in order if n in names]) for names in changed),
             *(_changed(recipe, precision=other) for other in halves if other != recipe.precision),
             *(_changed(recipe, optimization_level=level) for level in levels),
         ]
+
+    def _place_by_place(self, leader: Trial) -> Trial:
+        """Each place alone is turned on or off, and then all those at which that gained."""
+        places, order = self.trials.places(), self.trials.rewrites()
+        alone = self.try_all([toggled(leader.recipe, [place], places, order) for place in places])
+        pairs = zip(places, alone, strict=True)
+        if gains := [p for p, each in pairs if each.fate == "slower" and _beaten(leader, each)]:
+            self.try_all([toggled(leader.recipe, gains, places, order)])
+        return self._fastest(lambda precision: precision not in QUANTIZED)
 
     def _quantize(self, whole: Recipe, around: str) -> None:
         """Every layer; then, if that is fast but inaccurate, a repair; then group by group."""
@@ -230,9 +244,9 @@ def _changed(recipe: Recipe, **changes: Any) -> Recipe:
 
 def _combined(centre: Recipe, neighbours: Sequence[Recipe], order: Sequence[Rewrite]) -> Recipe:
     """`centre`, with the change that each of its neighbours makes."""
-    toggled = {name for each in neighbours for name in {*each.rewrites} ^ {*centre.rewrites}}
+    changed = {name for each in neighbours for name in {*each.rewrites} ^ {*centre.rewrites}}
     changes = {key: v for each in neighbours for key, v in each if v != getattr(centre, key)}
-    changes["rewrites"] = [name for name in order if name in {*centre.rewrites} ^ toggled]
+    changes["rewrites"] = [name for name in order if name in {*centre.rewrites} ^ changed]
     return _changed(centre, **changes)
 
 

@@ -1,7 +1,7 @@
 """A recipe to the graph that it describes."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from trtforge.rewrites.interface import with_input_type
 from trtforge.samples import SampleSet
 
 MOST_GROUPS = 4
+MOST_PLACES = 6
 
 
 class GraphFromRecipe:
@@ -36,8 +37,9 @@ class GraphFromRecipe:
         self._growth = batch / plain.batch
         self._proved: frozenset[Rewrite] = frozenset()
         """The rewrites that have been seen to keep the outputs."""
-        self._rewrites: list[Rewrite] = []
-        self._idle: list[Rewrite] = []
+        self._asked: tuple[list[Rewrite], list[str]] = [], []
+        self._idle: list[str] = []
+        self._places: dict[str, None] = {}
         self._graph = plain.source
         self._lowerings: dict[tuple[str, str, Path], Lowering] = {}
 
@@ -64,14 +66,15 @@ class GraphFromRecipe:
     def lowering(self, recipe: Recipe, samples: SampleSet | None = None) -> Lowering:
         """The lowering of the graph that the recipe's rewrites give."""
         plain, samples = self.plain, samples or self.plain.calibration
-        if recipe.rewrites != self._rewrites:
-            graph, idle = plain.source, []
+        if (recipe.rewrites, recipe.skip) != self._asked:
+            graph, idle, met = plain.source, list[str](), dict[str, None]()
             for name in (name for name in REWRITES if name in recipe.rewrites):
-                if new := self._rewritten(graph, name):
+                if new := self._rewritten(graph, name, recipe.skip, met):
                     graph = new
                 else:
                     idle.append(name)
-            self._start_from(graph, recipe.rewrites, idle)
+            idle += [f"skip {place}" for place in recipe.skip if place not in met]
+            self._start_from(graph, recipe, idle)
         key = recipe.precision, recipe.calibration or plain.settings.calibration, samples.folder
         if key not in self._lowerings:
             kept = {"keep_fp32": plain.kept_fp32, "keep_16bit": plain.kept_16bit}
@@ -90,12 +93,18 @@ class GraphFromRecipe:
         graph, found = self.plain.source, list[Rewrite]()
         for name in () if quantized_types(graph) else REWRITES:
             try:
-                if new := self._rewritten(graph, name):
+                if new := self._rewritten(graph, name, (), self._places):
                     graph, found = new, [*found, name]
             except UnsupportedError:
                 continue
-        self._start_from(graph, found, [])
+        self._start_from(graph, Recipe(rewrites=found), [])
         return found
+
+    @property
+    def places(self) -> list[str]:
+        """Where each rewrite that applies in several places can be left out."""
+        found = ([p for p in self._places if p.split()[0] == name] for name in self.applicable)
+        return [place for own in found if 1 < len(own) <= MOST_PLACES for place in own]
 
     def groups(self, recipe: Recipe, samples: SampleSet | None = None) -> list[list[str]]:
         """Whether 8 bits pay depends on a product's shape, so like shapes go together.
@@ -116,17 +125,20 @@ class GraphFromRecipe:
         pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels
         return with_input_type(model, self.plain.interface, dtype, pixels)
 
-    def _start_from(self, graph: ModelProto, asked: list[Rewrite], idle: list[Rewrite]) -> None:
-        self._graph, self._rewrites, self._idle, self._lowerings = graph, asked, idle, {}
+    def _start_from(self, graph: ModelProto, recipe: Recipe, idle: list[str]) -> None:
+        self._graph, self._idle, self._lowerings = graph, idle, {}
+        self._asked = recipe.rewrites, recipe.skip
 
-    def _rewritten(self, graph: ModelProto, name: Rewrite) -> ModelProto | None:
+    def _rewritten(
+        self, graph: ModelProto, name: Rewrite, skip: Collection[str], met: dict[str, None]
+    ) -> ModelProto | None:
         plain, feed = self.plain, next(self.plain.feeds())
         using = plain.settings.runtime
         if name == "attention" and using and lacks(using, "Attention"):
             raise UnsupportedError(f'The rewrite "attention" needs a newer release than {using}.')
         libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
         try:
-            new = rewritten(graph, name, feed, libraries, self._growth, proved)
+            new = rewritten(graph, name, feed, libraries, self._growth, proved, skip, met)
         except GraphError as error:
             raise UnsupportedError(f'The rewrite "{name}" failed: {error}') from error
         names = {node.name for node in (new or graph).graph.node}

@@ -155,6 +155,10 @@ class ParallelTrials:
         """Those that apply to the model."""
         return self._workshop.graphs.applicable
 
+    def places(self) -> list[str]:
+        """Where a rewrite can be left out."""
+        return self._workshop.graphs.places
+
     def groups(self, recipe: Recipe) -> list[list[str]]:
         """The quantised layers, in groups of like shape."""
         try:
