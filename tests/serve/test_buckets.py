@@ -101,7 +101,5 @@ def test_a_model_that_ignores_its_mask_is_noted(tmp_path):
     model = onnx.load(tmp_path / "data/net.onnx")
     next(node for node in model.graph.node if "total" in node.output).input[0] = "vectors"
     project.give(model).model(buckets=3).until("dataset")
-    assert (
-        'Padding changes output "embedding"'
-        in project.read("dataset/net/dataset.json")["notes"][-1]
-    )
+    notes = project.read("dataset/net/dataset.json")["notes"]
+    assert 'Padding changes output "embedding"' in notes[-1]

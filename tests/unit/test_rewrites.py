@@ -243,6 +243,12 @@ def test_other_attention_keeps_its_projections(model):
     assert operators_after("projections", model, x=(5, 16)) is None
 
 
+def test_no_rewrite_reaches_past_an_output_where_two_parts_may_meet():
+    model = self_attention(APART)
+    model.graph.output.add().name = "k"
+    assert rewritten(model, "projections", {"x": normal(2, 5, 16)}) is None
+
+
 def test_an_input_that_is_not_normalised_takes_its_bias_through_ones():
     model = self_attention(APART.replace("MatMul(norm, wk)", "MatMul(x, wk)"))
     operators = operators_after("projections", model, x=(5, 16))

@@ -17,7 +17,7 @@ def fold_constants(draft: Draft) -> None:
     """Exporters leave large ones, such as a table of position biases or a weight norm."""
     graph = draft.model.graph
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
-    outputs, folded = {output.name for output in graph.output}, []
+    outputs, folded = draft.outputs, []
     for node in graph.node:
         inputs, name = {*node.input} - {""}, node.output[0]
         known = is_standard(node) and node.op_type not in LEFT_ALONE and not subgraphs(node)

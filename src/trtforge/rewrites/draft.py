@@ -32,6 +32,8 @@ class Draft:
     ) -> None:
         self.model, self._feed, self._libraries, self.growth = model, feed, libraries, growth
         self.readers = consumers(model.graph)
+        self.outputs = {output.name for output in model.graph.output}
+        """A model's parts meet at these, so no rewrite may reach past one."""
         self._made_by = producers(model.graph)
         self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._replacements: dict[str, list[NodeProto]] = {}
@@ -48,8 +50,8 @@ class Draft:
         return [node for node in self.model.graph.node if node.op_type in operators]
 
     def source(self, name: str, *operators: str) -> NodeProto | None:
-        """The node that makes a tensor, if it is one of these."""
-        node = self._made_by.get(name)
+        """The node that makes a tensor, if it is one of these and the tensor is no output."""
+        node = None if name in self.outputs else self._made_by.get(name)
         return node if node and node.op_type in operators else None
 
     def constant(self, name: str) -> Array | None:
@@ -62,8 +64,7 @@ class Draft:
 
     def is_private(self, name: str) -> bool:
         """One node reads it, and it is no output."""
-        is_output = any(output.name == name for output in self.model.graph.output)
-        return len(self.readers[name]) == 1 and not is_output
+        return len(self.readers[name]) == 1 and name not in self.outputs
 
     def is_float(self, name: str) -> bool:
         """Whether a tensor is fp32, as the weights that a rewrite adds are."""
@@ -78,12 +79,11 @@ class Draft:
 
     def feeding(self, last: NodeProto, fits: Callable[[NodeProto], bool]) -> list[NodeProto]:
         """The nodes that fit and whose results reach nothing but `last`, in order."""
-        graph = self.model.graph
-        outputs, region = {output.name for output in graph.output}, {last.output[0]: last}
-        for node in reversed(graph.node):
+        region = {last.output[0]: last}
+        for node in reversed(self.model.graph.node):
             name, readers = node.output[0], self.readers[node.output[0]]
             only_region = readers and all(reader.output[0] in region for reader in readers)
-            if only_region and name not in outputs and fits(node):
+            if only_region and name not in self.outputs and fits(node):
                 region[name] = node
         return list(region.values())[:0:-1]
 

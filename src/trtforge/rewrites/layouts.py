@@ -17,7 +17,8 @@ def products_as_convolutions(draft: Draft) -> None:
     Each turn is a copy, and the layers on its two sides cannot fuse.
     """
     turns = draft.nodes("Transpose")
-    twins = {node.output[0]: node.input[0] for node in turns if _turns(node, to_last=True)}
+    inner = (node for node in turns if node.output[0] not in draft.outputs)
+    twins = {node.output[0]: node.input[0] for node in inner if _turns(node, to_last=True)}
     for back in (node for node in turns if _turns(node, to_last=False)):
         region = _between_turns(draft, back, twins)
         if region and draft.wants(back):
@@ -82,7 +83,9 @@ def flatten_products(draft: Draft) -> None:
         if not moving or not set(moving) <= flat.keys() or len({flat[n][1] for n in moving}) > 1:
             continue
         result = draft.like(node, *(flat[n][0] if n in flat else n for n in node.input))
-        flat[node.output[0]] = result, (origin := flat[moving[0]][1])
+        origin = flat[moving[0]][1]
+        if node.output[0] not in draft.outputs:
+            flat[node.output[0]] = result, origin
         columns = ints(draft.shapes[node.output[0]][-1])
         sizes = draft.add("Concat", draft.add("Shape", origin, end=-1), columns, axis=0)
         draft.add("Reshape", result, sizes)
