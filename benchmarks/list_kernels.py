@@ -70,6 +70,7 @@ def kernels(model: ModelProto, dims: dict[str, Any]) -> list[Kernel]:
     return [
         Kernel(name, kind, TENSOR.findall(inputs), TENSOR.findall(outputs))
         for name, kind, inputs, outputs in KERNEL.findall("\n".join(transcript.lines))
+        if kind not in ("signal", "wait")
     ]
 
 

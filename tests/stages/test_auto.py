@@ -62,6 +62,21 @@ def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
     assert "skip" not in Recipe().model_dump()
 
 
+@pytest.mark.parametrize(
+    ("model", "level", "is_spared"),
+    [(convnet, "weights", True), (convnet, "full", False), (mlp, "weights", False)],
+)
+def test_8_bits_get_no_trial_where_they_would_multiply_in_fp16(project, model, level, is_spared):
+    data = {"x": normal(20, 16)} if model is mlp else {"image": normal(20, 3, 8, 8)}
+    project.give(model(), **data).until("prepare").until("support", "support")
+    with contextlib.chdir(project.folder):
+        cell = Cell("net", "fp16", 4)
+        plain = open_lowering(cell.settings("lower"), cell.prepared, cell.calibration, cell.support)
+        maker = GraphFromRecipe(plain, {"int8": {"Conv": level, "MatMul": "full"}}, None, 4)
+        assert bool(maker.cannot_gain(Recipe(precision="int8"))) == is_spared
+        assert maker.cannot_gain(Recipe()) is None
+
+
 def test_a_search_that_finds_nothing_accurate_says_so(project):
     project.configure(precisions=["auto"], auto={"precisions": ["fp16"]})
     project.give(mlp(), x=normal(40, 16)).model(accuracy={"relative_error": 1e-9})

@@ -61,7 +61,9 @@ def fold_stem(draft: Draft) -> None:
 def pad_channels(draft: Draft) -> None:
     """Add zero input channels to a convolution, up to what tensor cores take at once."""
     for node, weight in plain_convolutions(draft):
-        if (extra := -weight.shape[1] % LANES) and draft.wants(node):
+        extra = -weight.shape[1] % LANES
+        # On one pixel, as in a gate, the padding would cost more than the whole convolution.
+        if extra and draft.shapes[node.output[0]][2:] != (1, 1) and draft.wants(node):
             x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
             wider = np.pad(weight, [(0, 0), (0, extra), (0, 0), (0, 0)])
             draft.like(node, x, wider, *node.input[2:])

@@ -21,6 +21,7 @@ from trtforge.samples import SampleSet
 
 MOST_GROUPS = 4
 MOST_PLACES = 6
+NEARLY_ALL = 0.95
 
 
 class GraphFromRecipe:
@@ -105,6 +106,17 @@ class GraphFromRecipe:
         """Where each rewrite that applies in several places can be left out."""
         found = ([p for p in self._places if p.split()[0] == name] for name in self.applicable)
         return [place for own in found if 1 < len(own) <= MOST_PLACES for place in own]
+
+    def cannot_gain(self, recipe: Recipe) -> str | None:
+        """Why 8 bits are not worth a trial, where the runtime would multiply nearly all in fp16."""
+        plain, support = self.plain, self._support.get(recipe.precision, {})
+        if support.get("Conv") != "weights" or quantized_types(plain.source):
+            return None
+        convolutions = (node for node in plain.source.graph.node if node.op_type == "Conv")
+        work = sum(plain.costs.get(node.name, 0) for node in convolutions)
+        if work <= NEARLY_ALL * sum(plain.costs.values()):
+            return None
+        return f"This runtime has no {recipe.precision} convolution, and the model has little else."
 
     def groups(self, recipe: Recipe, samples: SampleSet | None = None) -> list[list[str]]:
         """Whether 8 bits pay depends on a product's shape, so like shapes go together.

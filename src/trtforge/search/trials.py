@@ -79,6 +79,8 @@ class Workshop:
         return self.scratch / digest(str(recipe))
 
     def _measure(self, recipe: Recipe) -> tuple[Accuracy, float | None]:
+        if reason := self.graphs.cannot_gain(recipe):
+            raise UnsupportedError(reason)
         lowered, interface = self.graphs.make(recipe, self.held_out.for_scales)
         judges = self.held_out.unseen if recipe.precision in CALIBRATED else self.held_out.all
         validator, folder = dataclasses.replace(judges, interface=interface), self.folder(recipe)
