@@ -56,6 +56,18 @@ def test_the_engine_gets_the_texts_of_transformers(project, expected):
     assert done.stdout.strip() == str([{"text": text} for text in expected])
 
 
+@pytest.mark.gpu
+def test_the_engine_streams_its_text_and_samples_by_its_seed(example):
+    def drawn(seed):
+        with Predictor.load(example.bundle, temperature=2.0, seed=seed) as predictor:
+            return predictor(PROMPTS[:1])
+
+    with Predictor.load(example.bundle) as predictor:
+        greedy = predictor(PROMPTS[:1])
+        assert "".join(predictor.stream_text(PROMPTS[0])) == greedy[0]["text"]
+    assert drawn(1) == drawn(1) != greedy
+
+
 def test_perplexity_is_that_of_the_references_answers(example, expected):
     model, words = tiny.generator("llama"), tiny.tokenizer()
     model.generation_config.repetition_penalty, losses = 1.2, []
