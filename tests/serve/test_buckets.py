@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import onnx
 import pytest
+from graphs import graph, ints, normal
 from projects import QUICK, Project
-from served import BUNDLE, TASKS, bucketed, like, scored
+from served import BUNDLE, TASKS, TEXT, bucketed, like, scored
 from tiny_tasks import save_text_model, sentences, write_table
 
 from trtforge import Predictor, TrtforgeError
@@ -42,6 +43,7 @@ def test_no_other_buckets_leave_less_padding(seed):
 
 def test_data_of_one_length_needs_no_more_buckets_than_that_and_the_limit():
     assert choose([20] * 9, 4, 1, 128) == [24, 128]
+    assert choose([6, 14, 30], 4, 1, 8192) == [8, 16, 32, 8192]
     assert choose([128] * 9, 4, 1, 128) == [128]
 
 
@@ -103,3 +105,21 @@ def test_a_model_that_ignores_its_mask_is_noted(tmp_path):
     project.give(model).model(buckets=3).until("dataset")
     notes = project.read("dataset/net/dataset.json")["notes"]
     assert 'Padding changes output "embedding"' in notes[-1]
+
+
+def test_no_bucket_is_shorter_than_the_model_can_run_and_each_token_is_compared(tmp_path):
+    """Its convolution needs 20 tokens, and it takes their mean with the padding."""
+    project = TASKS["embedding"](Project(tmp_path))
+    model = graph(
+        f"""({TEXT}) => (float[batch, 8, n] y) {{
+            found = Gather(table, input_ids) turned = Transpose<perm=[0, 2, 1]>(found)
+            wide = Conv(turned, w) mean = ReduceMean(turned, last) y = Add(wide, mean) }}""",
+        table=normal(17, 8),
+        w=normal(8, 8, 20, scale=0.1),
+        last=ints(-1),
+    )
+    project.give(model).model(shapes={"length": 64}, buckets=3).until("dataset")
+    assert min(lengths_in(project)) == 24
+    notes = " ".join(project.read("dataset/net/dataset.json")["notes"])
+    assert 'Padding changes output "y"' in notes
+    assert "as long as its item's bucket" in notes

@@ -5,11 +5,12 @@ import contextlib
 import numpy as np
 import pytest
 from conftest import no_gpu_reason
-from graphs import convnet, graph, mlp, normal
+from graphs import convnet, graph, ints, mlp, normal
 from PIL import Image
 
 from trtforge import TrtforgeError
 from trtforge.config.recipe import Recipe
+from trtforge.errors import UnsupportedError
 from trtforge.graph import files
 from trtforge.precision.lower import open_lowering
 from trtforge.precision.records import Support
@@ -47,16 +48,17 @@ def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
         w1=normal(5, 3, 3, 3, scale=0.2),
         w2=normal(4, 5, 3, 3, scale=0.2),
     )
-    recipe = {"rewrites": ["channels"], "skip": ["Channels 6x6", "channels 9x9"]}
+    recipe = {"rewrites": ["channels"], "skip": ["Channels 6x6"]}
     project.configure(precisions=["auto"]).give(model, x=normal(20, 3, 8, 8))
     row = project.model(recipes={4: recipe}).run()["auto", 4]
-    assert (row["status"], row["recipe"]["skip"]) == ("passed", ["channels 6x6", "channels 9x9"])
-    assert "These rewrites changed nothing: skip channels 9x9." in row["notes"]
+    assert (row["status"], row["recipe"]["skip"]) == ("passed", ["channels 6x6"])
     with contextlib.chdir(project.folder):
         cell = Cell("net", "auto", 4)
         folders = cell.prepared, cell.calibration, cell.support
         maker = GraphFromRecipe(open_lowering(cell.settings("search").lower, *folders), {}, None, 4)
         assert maker.places == ["channels 6x6", "channels 4x4"]
+        with pytest.raises(UnsupportedError, match=r"(?s)no place .channels 9x9.*channels 4x4"):
+            maker.make(Recipe(rewrites=["channels"], skip=["channels 9x9"]))
         weights = maker.make(Recipe(**recipe))[0].model.graph.initializer
     assert {tuple(t.dims) for t in weights if len(t.dims) == 4} == {(5, 3, 3, 3), (4, 8, 3, 3)}
     assert "skip" not in Recipe().model_dump()
@@ -75,6 +77,30 @@ def test_8_bits_get_no_trial_where_they_would_multiply_in_fp16(project, model, l
         maker = GraphFromRecipe(plain, {"int8": {"Conv": level, "MatMul": "full"}}, None, 4)
         assert bool(maker.cannot_gain(Recipe(precision="int8"))) == is_spared
         assert maker.cannot_gain(Recipe()) is None
+
+
+@pytest.mark.parametrize(("longest", "applies"), [(16, True), (40, False)])
+def test_a_rewrite_that_is_right_only_at_the_usual_length_is_left_out(project, longest, applies):
+    """Keys and values are the last 16 tokens, which at the usual length are all."""
+    model = graph(
+        """(float[batch, n, 8] x) => (float[batch, 2, n, 4] y) {
+            raw = MatMul(x, w) all = Add(raw, b) cut = Reshape(all, heads)
+            q = Transpose<perm=[0, 2, 1, 3]>(cut) v = Slice(q, start, end, axis)
+            k = Transpose<perm=[0, 1, 3, 2]>(v) s = MatMul(q, k) p = Softmax(s)
+            y = MatMul(p, v) }""",
+        w=normal(8, 8, scale=0.3),
+        b=normal(8),
+        heads=ints(0, 0, 2, 4),
+        start=ints(-16),
+        end=ints(99),
+        axis=ints(2),
+    )
+    project.give(model, x=normal(20, 12, 8)).model(shapes={"n": [2, 12, longest]})
+    project.until("prepare").until("support", "support")
+    with contextlib.chdir(project.folder):
+        cell = Cell("net", "fp16", 4)
+        plain = open_lowering(cell.settings("lower"), cell.prepared, cell.calibration, cell.support)
+        assert ("projections" in GraphFromRecipe(plain, {}, None, 4).applicable) == applies
 
 
 def test_a_search_that_finds_nothing_accurate_says_so(project):

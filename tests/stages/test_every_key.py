@@ -202,7 +202,7 @@ KEYS = {
     "models.net.shapes.steps.min": (sequences, 3, DATA),
     "models.net.shapes.steps.opt": (sequences, 5, DATA),
     "models.net.shapes.steps.max": (sequences, 7, DATA),
-    "models.net.buckets": (photos, 2, refused("dataset", "would have no effect")),
+    "models.net.buckets": (photos, 2, refused("dataset", "cannot be used")),
     "models.net.batch_axis": (sequences, {"x": 1}, refused("dataset", "is the batch")),
     "models.net.plugins": (scores, ["scoring.py"], refused("check", "plugin library")),
     "models.net.onnxruntime_ops": (scores, ["scoring.py"], refused("prepare", "scoring.py")),

@@ -300,6 +300,7 @@ def test_only_a_private_step_by_channel_is_folded_into_weights(steps, outputs):
         "m = MatMul(t, w) u = MatMul(m, t)",
         "m = LayerNormalization<axis=2>(t, w) u = Relu(m)",
         "u = Relu(t)",
+        "m = MatMul(token, w) u = Add(t, m)",
     ],
 )
 def test_other_work_between_two_turns_keeps_its_layout(inside):
@@ -307,6 +308,7 @@ def test_other_work_between_two_turns_keeps_its_layout(inside):
         f"""(float[batch, 4, 4, 4] x) => (float[batch, 4, 4, 4] y) {{
             t = Transpose<perm=[0, 2, 3, 1]>(x) {inside} y = Transpose<perm=[0, 3, 1, 2]>(u) }}""",
         w=normal(4, 4),
+        token=normal(1, 1, 1, 4),
     )
     assert operators_after("pointwise", model, x=(4, 4, 4)) is None
 
@@ -335,4 +337,11 @@ def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):
     monkeypatch.setitem(apply.REWRITES, "gelu", wrong)
     model = graph("(float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }")
     with pytest.raises(UnsupportedError, match='"gelu" changes output "y"'):
+        rewritten(model, "gelu", {"x": normal(2, 8)})
+
+
+def test_a_rewrite_that_trips_over_a_graph_costs_only_itself(monkeypatch):
+    monkeypatch.setitem(apply.REWRITES, "gelu", lambda draft: draft.nodes("Erf")[0])
+    model = graph("(float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }")
+    with pytest.raises(UnsupportedError, match='"gelu" does not suit'):
         rewritten(model, "gelu", {"x": normal(2, 8)})

@@ -51,8 +51,9 @@ class Preprocessing(Document):
 
     @property
     def least_schema(self) -> int:
-        """Schema 1 has no task that reads outputs, and no letterbox."""
-        return 2 if self.outputs or (self.image and self.image.resize == "letterbox") else 1
+        """Schema 1 has no task that reads outputs, no buckets and no letterbox."""
+        is_letterbox = self.image and self.image.resize == "letterbox"
+        return 2 if self.outputs or self.buckets or is_letterbox else 1
 
     @property
     def varies(self) -> bool:

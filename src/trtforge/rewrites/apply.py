@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from onnx import ModelProto
 
 from trtforge.config.recipe import Rewrite
-from trtforge.errors import UnsupportedError
+from trtforge.errors import RunError, UnsupportedError, explained, listed
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.observe import values_of
 from trtforge.graph.prepare import SAME_AS_FULL
@@ -47,6 +47,8 @@ REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
 }
 # These are close and not equal, so only validation can judge them.
 APPROXIMATE = {"tanh"}
+# These go by one run's shapes, in which a slice or a cut into blocks may happen to do nothing.
+SIZE_SENSITIVE = {"attention", "pointwise", "projections", "rows", "tokens"}
 
 
 def rewritten(
@@ -58,21 +60,44 @@ def rewritten(
     proved: bool = False,
     skip: Collection[str] = (),
     met: dict[str, None] | None = None,
+    ends: Sequence[Arrays] = (),
 ) -> ModelProto | None:
     """None where the rewrite finds nothing to do. The engine's batch is `growth` feeds large.
 
     It leaves out the places in `skip`, and adds to `met` all at which it could be left out.
+    `ends` are feeds at the ends of the shapes' ranges.
     """
     draft = Draft(model, feed, libraries, growth)
     draft.skipped = [each.removeprefix(f"{name} ") for each in skip if each.startswith(f"{name} ")]
-    REWRITES[name](draft)
+    with explained(f'The rewrite "{name}" does not suit this graph.', "", UnsupportedError):
+        REWRITES[name](draft)
     if met is not None:
         met |= {f"{name} {place}": None for place in draft.places}
     if (new := draft.finish()) is None or proved or name in APPROXIMATE:
         return new
+    for each in (feed, *(ends if name in SIZE_SENSITIVE else ())):
+        _check_same(model, new, name, each, libraries, is_usual=each is feed)
+    return new
+
+
+def _check_same(
+    model: ModelProto,
+    new: ModelProto,
+    name: Rewrite,
+    feed: Arrays,
+    libraries: Sequence[str],
+    is_usual: bool,
+) -> None:
+    """Refuse a rewrite that changes an output. An end may be made up so that it cannot run."""
     outputs = [output.name for output in model.graph.output]
-    expected, actual = (values_of(each, outputs, feed, libraries) for each in (model, new))
+    try:
+        expected = values_of(model, outputs, feed, libraries)
+    except RunError:
+        if is_usual:
+            raise
+        return
+    actual = values_of(new, outputs, feed, libraries)
     for output in outputs:
         if not alike(actual[output], expected[output], SAME_AS_FULL):
-            raise UnsupportedError(f'The rewrite "{name}" changes output "{output}".')
-    return new
+            shapes = listed(f"{key} {list(array.shape)}" for key, array in feed.items())
+            raise UnsupportedError(f'The rewrite "{name}" changes output "{output}" at {shapes}.')

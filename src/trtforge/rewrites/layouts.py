@@ -46,6 +46,7 @@ def _between_turns(draft: Draft, back: NodeProto, twins: dict[str, str]) -> list
 
 def _has_twin(draft: Draft, node: NodeProto) -> bool:
     fixed = len(node.input) > 1 and all(draft.constant(n) is not None for n in node.input[1:])
+    fixed = fixed and draft.constant(node.input[0]) is None
     if node.op_type in REDUCTIONS:
         return fixed and attribute(node, "keepdims", 1) == 1
     return node.op_type in ELEMENTWISE or (fixed and draft.by_row(node))

@@ -76,6 +76,8 @@ def _attend(draft: Draft, node: NodeProto, scores: str, value: str) -> None:
 
 def _projection(draft: Draft, name: str) -> Projection | None:
     while move := draft.source(name, *MOVES):
+        if move.op_type == "Gather" and draft.constant(move.input[1]) is None:
+            return None  # Another input may put the tokens in another order.
         name = move.input[0]
     choices: list[tuple[str, Array | None]] = [(name, np.zeros(1))]
     if add := draft.source(name, "Add"):

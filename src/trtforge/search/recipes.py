@@ -7,17 +7,19 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from trtforge.batching import Interface
+from trtforge.batching import Interface, join
 from trtforge.config.recipe import InputType, Recipe, Rewrite
 from trtforge.datasets.description import CalibrationInfo
 from trtforge.engine.runtime import lacks
 from trtforge.errors import GraphError, UnsupportedError, listed
 from trtforge.graph import files
+from trtforge.graph.crossings import fitted
 from trtforge.precision.lower import Lowered, Lowering
 from trtforge.precision.quantizers import quantized_nodes, quantized_types
 from trtforge.rewrites.apply import REWRITES, rewritten
 from trtforge.rewrites.interface import with_input_type
 from trtforge.samples import SampleSet
+from trtforge.tensors import Arrays
 
 MOST_GROUPS = 4
 MOST_PLACES = 6
@@ -74,7 +76,11 @@ class GraphFromRecipe:
                     graph = new
                 else:
                     idle.append(name)
-            idle += [f"skip {place}" for place in recipe.skip if place not in met]
+            if unknown := [place for place in recipe.skip if place not in met]:
+                raise UnsupportedError(
+                    f"The recipe's rewrites have no place {listed(unknown)} to skip.",
+                    f"They have {listed(met)}." if met else "Remove `skip`.",
+                )
             self._start_from(graph, recipe, idle)
         key = recipe.precision, recipe.calibration or plain.settings.calibration, samples.folder
         if key not in self._lowerings:
@@ -137,6 +143,18 @@ class GraphFromRecipe:
         pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels
         return with_input_type(model, self.plain.interface, dtype, pixels)
 
+    @cached_property
+    def _ends(self) -> list[Arrays]:
+        """A feed at each end of the shapes' ranges that is not the usual size."""
+        plain, ports = self.plain, self.plain.interface.inputs
+        (sample,) = plain.calibration.first(1)
+        return [
+            plain.interface.typed(join(ports, [fitted(sample, ports, end)], plain.batch))
+            for end in ("min_shape", "max_shape")
+            if any(getattr(port, end) != port.shape for port in ports.values())
+            if not plain.interface.loop
+        ]
+
     def _start_from(self, graph: ModelProto, recipe: Recipe, idle: list[str]) -> None:
         self._graph, self._idle, self._lowerings = graph, idle, {}
         self._asked = recipe.rewrites, recipe.skip
@@ -150,7 +168,9 @@ class GraphFromRecipe:
             raise UnsupportedError(f'The rewrite "attention" needs a newer release than {using}.')
         libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
         try:
-            new = rewritten(graph, name, feed, libraries, self._growth, proved, skip, met)
+            new = rewritten(
+                graph, name, feed, libraries, self._growth, proved, skip, met, self._ends
+            )
         except GraphError as error:
             raise UnsupportedError(f'The rewrite "{name}" failed: {error}') from error
         names = {node.name for node in (new or graph).graph.node}
