@@ -100,6 +100,14 @@ def sounds(project):
     project.model(data="data/clips", task="speech-recognition", classes=["<blank>", "|", "a"])
 
 
+def offset(project):
+    """At fp16 a large offset swallows the digits of the values."""
+    text = """(float[batch, 16] x) => (float[batch, 4] y) {
+        high = Add(x, offset)  low = Sub(high, offset)  y = MatMul(low, w) }"""
+    project.give(graph(text, offset=np.full(16, 500, "f"), w=normal(16, 4)), x=normal(32, 16))
+    project.configure(precisions=["fp32", "fp16"])
+
+
 def pinned(project):
     photos(project)
     project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
@@ -253,7 +261,7 @@ KEYS = {
     "dataset.evaluation_samples": (scores, 7, DATA),
     "dataset.seed": (scores, 7, DATA),
     "lower.calibration": (pinned, "entropy", ENGINES),
-    "lower.repair": (photos, True, REPORT),
+    "lower.repair": (offset, True, Effect("lower", "validate", verdicts)),
     "auto.seconds": (photos, 1, REPORT),
     "auto.precisions": (searched, ["bf16"], REPORT),
     "build.runtime": (photos, "tensorrt", refused("export", '"tensorrt" is not installed')),
