@@ -113,6 +113,12 @@ def test_statistics():
     assert times.median_interval == (40, 62)
 
 
+@pytest.mark.parametrize(("others", "interval"), [([50, 55], (40, 62)), ([70, 35], (35, 70))])
+def test_other_loads_widen_the_interval_and_leave_the_median(others, interval):
+    times = summarize(list(range(101, 0, -1)), others)
+    assert (times.median, times.iterations, times.median_interval) == (51, 101, interval)
+
+
 def test_a_sliver_of_a_type_is_not_rounded_away():
     assert shares({"fp16": 0.9997, "int8": 0.0003}) == ">99% fp16, <1% int8"
 

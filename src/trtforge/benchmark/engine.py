@@ -1,12 +1,13 @@
 """Every timing of one engine, with the GPU to itself."""
 
+import statistics
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from trtforge.batching import join
 from trtforge.benchmark.conditions import watching
-from trtforge.benchmark.gpu import time_on_gpu
+from trtforge.benchmark.gpu import LOADS, TURN, time_on_gpu
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.items import time_items
 from trtforge.benchmark.profile import profile_layers
@@ -23,9 +24,11 @@ from trtforge.engine.manifest import Manifest
 from trtforge.engine.program import Program
 from trtforge.engine.settings import Gpu
 from trtforge.samples import SampleSet
+from trtforge.tensors import Arrays
 
 END_TO_END_SHARE = 1 / 3
 NO_GRAPH = "The engine cannot be captured as a CUDA graph, and was timed without one."
+ONE_LOAD = "The GPU has no room to load the engine again, so `median_interval` is of one load."
 
 
 def time_engine(
@@ -56,7 +59,7 @@ def _measure(
     feed = interface.typed(join(interface.inputs, SampleSet(samples).first(batch), batch))
     shorter = method.model_copy(update={"duration_s": method.duration_s * END_TO_END_SHARE})
     each_run_s = method.warmup_ms / 1000 + method.duration_s + method.iterations
-    seconds = HANG_S + each_run_s * (8 + len(method.streams))
+    seconds = HANG_S + each_run_s * (7 + LOADS + len(method.streams))
     # From before the load, because another job's memory would count as ours.
     with gpu_lock(cuda.bus_id(), exclusive=True, seconds=seconds):
         free, started = cuda.free_bytes(), time.perf_counter()
@@ -82,11 +85,15 @@ def _measure(
         used, warnings = max(used, runner.device_bytes), trace.warnings() + conditions.warnings()
         if not runner.uses_graph:
             warnings.append(NO_GRAPH)
+        if cuda.free_bytes() > LOADS * used:
+            others = _medians_of_other_loads(engine, manifest, feed, method)
+        else:
+            others, warnings = [], [*warnings, ONE_LOAD]
         item_rates = time_items(lanes, batch, items, shorter, warnings)
     runner.plan.keep_kernels()
     if method.export_times:
         trace.export(out / TIMES)
-    latency = summarize(trace.gpu_ms)
+    latency = summarize(trace.gpu_ms, others)
     return Timing(
         gpu=name,
         card=_card(),
@@ -101,6 +108,17 @@ def _measure(
         layers=layers,
         warnings=warnings,
     )
+
+
+def _medians_of_other_loads(
+    engine: Path, manifest: Manifest, feed: Arrays, method: Benchmark
+) -> list[float]:
+    """All are loaded at once, so that none takes the place in memory that another had."""
+    brief = TURN.model_copy(update={"cold_l2": method.cold_l2})
+    loads = [open_model(engine, manifest) for _ in range(LOADS - 1)]
+    for loaded in loads:
+        loaded.run(feed)
+    return [statistics.median(time_on_gpu(loaded.runners, brief).gpu_ms) for loaded in loads]
 
 
 def _card() -> Card | None:

@@ -13,6 +13,7 @@ from trtforge.engine.runner import Runner
 
 IN_FLIGHT = 2
 ROUNDS = 9
+LOADS = 3  # Two loads of one engine differ by more than two rounds of one load do.
 TURN = Benchmark(warmup_ms=20, duration_s=0.1)
 
 

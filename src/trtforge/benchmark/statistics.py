@@ -27,16 +27,17 @@ class Latency(BaseModel):
     p95: float
     p99: float
     median_interval: tuple[float, float]
-    """95%, from order statistics. It covers the noise within one run only."""
+    """95% for this run, from order statistics, and widened to the medians of any other loads."""
     variation: float
     iterations: int
 
 
-def summarize(times_ms: Sequence[float]) -> Latency:
+def summarize(times_ms: Sequence[float], other_medians: Sequence[float] = ()) -> Latency:
     """The percentiles of some times, and an interval for their median."""
     ordered, count = np.sort(times_ms), len(times_ms)
     rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
     p25, median, p75, p90, p95, p99 = np.percentile(ordered, [25, 50, 75, 90, 95, 99])
+    likely = [ordered[rank], ordered[count - 1 - rank], *other_medians]
     return Latency(
         min=ordered[0],
         max=ordered[-1],
@@ -47,7 +48,7 @@ def summarize(times_ms: Sequence[float]) -> Latency:
         p90=p90,
         p95=p95,
         p99=p99,
-        median_interval=(ordered[rank], ordered[count - 1 - rank]),
+        median_interval=(min(likely), max(likely)),
         variation=ordered.std() / ordered.mean() if ordered.mean() else 0,
         iterations=count,
     )

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from trtforge.benchmark.gpu import ROUNDS, time_in_turns, time_on_gpu
+from trtforge.benchmark.gpu import LOADS, ROUNDS, time_in_turns, time_on_gpu
 from trtforge.config.recipe import Recipe, Rewrite
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
@@ -40,7 +40,6 @@ from trtforge.validate.held_out import HeldOut
 from trtforge.validate.validator import Recording, Validator
 
 SHORT = Benchmark(duration_s=0.5)
-LOADS = 3  # Two loads of one engine differ by more than two rounds of one load do.
 # These end a trial, and not the search. Running out of memory is none of them.
 SETBACKS = (UnsupportedError, GraphError)
 
