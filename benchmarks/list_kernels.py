@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import tensorrt_rtx as trt
 from common import Project
 from onnx import ModelProto
-from speed_models import INPUTS, UNSEEN, WIDE
+from speed_models import INPUTS, MODELS, WIDE
 
 from trtforge.config.recipe import Recipe
 from trtforge.engine import runtime
@@ -76,7 +76,7 @@ def kernels(model: ModelProto, dims: dict[str, Any]) -> list[Kernel]:
 
 def recipes_of(folder: Path, name: str, batch: int) -> tuple[GraphFromRecipe, dict[str, Any]]:
     """What makes the model's graphs, and their inputs' sizes. It is exported once for a folder."""
-    data, cell = (WIDE | UNSEEN)[name], Cell("net", "fp16", 1)
+    data, cell = MODELS[name], Cell("net", "fp16", 1)
     few = {"calibration_samples": 4, "evaluation_samples": 6}
     project = Project(folder / name, batch_sizes=[1], dataset=few)
     project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
@@ -96,7 +96,7 @@ def total(found: list[Kernel]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs="+", choices=WIDE | UNSEEN, default=WIDE)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=WIDE)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--rewrites", nargs="*")
     given = parser.parse_args()

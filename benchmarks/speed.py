@@ -24,7 +24,7 @@ import speed_models
 import torch
 from common import Project
 from graph_replay import replay_ms
-from speed_models import INPUTS, UNSEEN, WIDE
+from speed_models import INPUTS, MODELS, WIDE
 
 from trtforge.batching import join
 from trtforge.benchmark.gpu import ROUNDS, TURN, time_on_gpu
@@ -45,7 +45,7 @@ from trtforge.tensors import Arrays
 
 Timer = Callable[[], float]
 BY_HAND = Path("by hand.engine")
-BATCHES, MODELS = [1, 32], WIDE | UNSEEN
+BATCHES = [1, 32]
 
 
 def build_by_hand(manifest: Manifest, engine: Path) -> None:

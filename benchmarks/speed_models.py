@@ -103,6 +103,18 @@ padded_bert = partial(of_transformers, hf.BertModel, "last_hidden_state")
 regnet = partial(settled, timm.create_model, "regnety_032", zero_init_last=False)
 segformer = partial(of_transformers, hf.SegformerForSemanticSegmentation, "logits", num_labels=19)
 mpnet = partial(of_transformers, hf.MPNetModel, "last_hidden_state")
+modernbert = partial(
+    of_transformers,
+    hf.ModernBertModel,
+    "last_hidden_state",
+    num_hidden_layers=3,
+    local_attention=64,
+)
+qwen3 = partial(
+    of_transformers, hf.Qwen3Model, "last_hidden_state", num_hidden_layers=2, hidden_size=1024,
+    intermediate_size=3072, num_attention_heads=16, num_key_value_heads=8, vocab_size=30_000,
+    use_cache=False,
+)  # fmt: skip
 
 
 def noise(*shape: int) -> Iterator[Any]:
@@ -139,3 +151,6 @@ WIDE = {
 }  # fmt: skip
 # No rewrite may be written from a profile of these.
 UNSEEN = {"regnet": "images", "segformer": "large_images", "mpnet": "padded_tokens"}
+# Cut to a few layers, and so in neither mean. They have rotary positions, and Qwen3 grouped heads.
+ROTARY = {"modernbert": "padded_tokens", "qwen3": "padded_tokens"}
+MODELS = WIDE | UNSEEN | ROTARY

@@ -90,6 +90,57 @@ def test_a_transformer_block_under_any_mask(seed, last):
     assert is_guarded == (last == "projections" and fill == -np.inf)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_rotary_and_grouped_heads_under_any_mask(seed):
+    random, fill = np.random.default_rng(seed), FILLS[seed % len(FILLS)]
+    (shared, group), half = random.integers(1, 4, 2), int(random.integers(1, 4))
+    width = int(shared * group * 2 * half)
+    heads = " ".join(
+        f"{n}1 = MatMul(x, w{n}) {n}2 = Reshape({n}1, split) "
+        f"{n}3 = Transpose<perm=[0, 2, 1, 3]>({n}2)"
+        for n in "qkv"
+    )
+    turned = " ".join(
+        f"{n}a, {n}b = Split<axis=3, num_outputs=2>({n}3) {n}n = Neg({n}b) "
+        f"{n}r = Concat<axis=3>({n}n, {n}a) {n}c = Mul({n}3, cos) {n}s = Mul({n}r, sin) "
+        f"{n}4 = Add({n}c, {n}s)"
+        for n in "qk"
+    )
+    repeated = " ".join(
+        f"{n}u = Unsqueeze({n}4, two) {n}e = Expand({n}u, copies) {n} = Reshape({n}e, all)"
+        for n in "kv"
+    )
+    model = graph(
+        f"""(float[batch, n, {width}] x, bool[batch, 1, n, n] seen) => (float[batch, h, n, d] y) {{
+        angles = MatMul(x, speeds) each = Unsqueeze(angles, one) cos = Cos(each) sin = Sin(each)
+        {heads} {turned} v4 = Identity(v3) all = Shape(q4) {repeated}
+        keys = Transpose<perm=[0, 1, 3, 2]>(k) left = Mul(q4, scale) right = Mul(keys, scale)
+        raw = MatMul(left, right) mask = Where(seen, zero, fill) masked = Add(raw, mask)
+        p = Softmax<axis=-1>(masked) broken = IsNaN(p) weights = Where(broken, zero, p)
+        y = MatMul(weights, v) }}""",
+        wq=normal(width, width, seed=1, scale=0.2),
+        wk=normal(width, width // group, seed=2, scale=0.2),
+        wv=normal(width, width // group, seed=3, scale=0.2),
+        speeds=normal(width, 2 * half),
+        split=ints(0, 0, -1, 2 * half),
+        copies=ints(1, 1, group, 1, 1),
+        one=ints(1),
+        two=ints(2),
+        scale=np.float32(0.6),
+        zero=np.float32(0),
+        fill=np.float32(fill),
+    )
+    proof, *others = masked_feeds(random, width)
+    new, changed = applied(model, proof, ["attention", "projections", "heads"])
+    assert changed == ["attention", "heads"]
+    for feed in others:
+        assert_same(model, new, feed, 1e-2 if fill == -1e4 else 1e-4)
+    made_by = {node.output[0]: node for node in new.graph.node}
+    (softmax,) = (node for node in new.graph.node if node.op_type == "Softmax")
+    scores = made_by[made_by[softmax.input[0]].input[0]]
+    assert [made_by[name].op_type for name in scores.input] == ["Mul", "Transpose"]
+
+
 def test_a_row_that_is_filled_with_other_than_zero_is_not_fused():
     model, width, _ = transformer(random := np.random.default_rng(0), -np.inf, guard=0.5)
     assert rewritten(model, "attention", next(masked_feeds(random, width))) is None

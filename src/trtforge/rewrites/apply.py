@@ -15,6 +15,7 @@ from trtforge.rewrites import (
     convolutions,
     fusions,
     gates,
+    heads,
     layouts,
     norms,
     projections,
@@ -43,12 +44,13 @@ REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
     "shortcuts": convolutions.merge_shortcuts,
     "split": sums.split_long_sums,
     "projections": projections.fold_projections,
+    "heads": heads.spell_attention,
     "rows": layouts.flatten_products,
 }
 # These are close and not equal, so only validation can judge them.
 APPROXIMATE = {"tanh"}
 # These go by one run's shapes, in which a slice or a cut into blocks may happen to do nothing.
-SIZE_SENSITIVE = {"attention", "pointwise", "projections", "rows", "tokens"}
+SIZE_SENSITIVE = {"attention", "heads", "pointwise", "projections", "rows", "tokens"}
 
 
 def rewritten(

@@ -5,12 +5,12 @@ is added on the way.
 """
 
 import numpy as np
-from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
 from trtforge.rewrites.attention import Product, products
 from trtforge.rewrites.biases import MOVES, Inputs, Projection
 from trtforge.rewrites.draft import Draft, ints
+from trtforge.rewrites.heads import attend, fused_products
 from trtforge.tensors import Array, Arrays
 
 GEMM = {"alpha": 1, "beta": 1, "transA": 0}
@@ -18,12 +18,9 @@ GEMM = {"alpha": 1, "beta": 1, "transA": 0}
 
 def fold_projections(draft: Draft) -> None:
     """Fold gains and biases into the weights of attention's query, key and value."""
-    fused = [
-        _as_product(draft, node) for node in draft.nodes("Attention") if _is_plain(draft, node)
-    ]
     found = [
         (site, three)
-        for site in (*fused, *products(draft))
+        for site in (*fused_products(draft), *products(draft))
         if len(three := [p for name in site.operands if (p := _projection(draft, name))]) == 3
         if site.first is site.last or any(each.bias.any() for each in three)
     ]
@@ -44,34 +41,11 @@ def fold_projections(draft: Draft) -> None:
         query, key, value = operands
         scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
         if site.first is site.last:
-            _attend(draft, site.last, scores, value)
+            attend(draft, site.last, scores, value)
         else:
             draft.replace(site.first)
             draft.like(site.last, site.last.input[0], value)
         draft.replace(site.last)
-
-
-def _is_plain(draft: Draft, node: NodeProto) -> bool:
-    only_scale = [item.name for item in node.attribute] in ([], ["scale"])
-    floats = all(draft.is_float(name) for name in node.input if name)
-    return len(node.input) <= 4 and len(node.output) == 1 and only_scale and floats
-
-
-def _as_product(draft: Draft, node: NodeProto) -> Product:
-    scale = attribute(node, "scale", draft.shapes[node.input[0]][-1] ** -0.5)
-    return Product(node, node, tuple(node.input[:3]), scale)
-
-
-def _attend(draft: Draft, node: NodeProto, scores: str, value: str) -> None:
-    """Where a mask hides a whole row with minus infinity, Softmax gives NaN and Attention zeros."""
-    mask, hidden, zero = "".join(node.input[3:]), None, np.zeros((), "f")
-    if mask and draft.lowest_fill(mask) == -np.inf:
-        hidden = draft.add("Equal", draft.add("ReduceMax", mask, ints(-1)), np.array(-np.inf, "f"))
-        mask = draft.add("Where", hidden, zero, mask)
-    scores = draft.add("Add", scores, mask) if mask else scores
-    heads = draft.add("MatMul", draft.add("Softmax", scores, axis=-1), value, name=node.name)
-    if hidden:
-        draft.add("Where", hidden, zero, heads)
 
 
 def _projection(draft: Draft, name: str) -> Projection | None:
