@@ -17,6 +17,7 @@ from trtforge.datasets.description import DatasetInfo
 from trtforge.graph.origin import Origin
 from trtforge.samples import Sample
 from trtforge.validate.compare import compare
+from trtforge.validate.floats import FloatCheck
 from trtforge.validate.records import ReferenceInfo
 
 SAMPLES = 24
@@ -179,3 +180,12 @@ def test_no_fault_that_changes_an_answer_passes(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_under_one_in_a_hundred_clean_roundings_fails(kind):
     assert len([seed for seed, passed in cases(kind, False, 150).items() if not passed]) <= 1
+
+
+@pytest.mark.parametrize(("score_error", "passes"), [(0.001, True), (0.1, False)])
+def test_in_samples_that_are_all_alike_a_small_value_has_no_fine_scale(score_error, passes):
+    expected = np.float32([[120, 40, 600, 380, 0.5, 0.001]])
+    check = FloatCheck("y", limits_for("fp16"))
+    for number in range(SAMPLES):
+        check.add(expected + score_error * (expected < 1), Sample({"y": expected}, number=number))
+    assert (not check.finish()[1]) == passes

@@ -14,10 +14,11 @@ from trtforge.datasets.kinds import GENERATED, kind_of
 from trtforge.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.errors import TrtforgeError
 from trtforge.items.image_files import SUFFIXES
-from trtforge.items.item import Item
+from trtforge.items.item import NO_ANSWER, Item, Note, Window
 from trtforge.items.preprocessing import Preprocessing
 from trtforge.items.source import Source
 from trtforge.items.task import Task
+from trtforge.items.texts import NoRoomError
 from trtforge.samples import Sample
 from trtforge.sources.exported import PROCESSOR
 from trtforge.tasks import task_class
@@ -76,7 +77,7 @@ class ItemReader(Reader):
             is_own = at is None or not self._task.how.varies
             note = functools.partial(self._tally, number) if is_own else lambda _: None
             try:
-                windows = self._at(at).encode(item.value, note)
+                windows = self._encode(item.value, at, note)
             except TrtforgeError as error:
                 raise type(error)(f"{place}: {error}" if place else str(error)) from error
             own = {"id": name if item.id is None else item.id, "group": item.group}
@@ -91,6 +92,16 @@ class ItemReader(Reader):
     def items(self, index: int) -> int:
         """The size of a group."""
         return len(self._groups[index])
+
+    def _encode(self, value: Any, at: str | None, note: Note) -> list[Window]:
+        try:
+            return self._at(at).encode(value, note)
+        except NoRoomError:
+            if at != "min":
+                raise
+        # No text is this short, but the engine takes the size, and so must be right at it.
+        first, size = self._task.encode(value, note)[0], self._task.how.sizes[0].min
+        return [Window({name: each[:, :size] for name, each in first.arrays.items()}, NO_ANSWER)]
 
     @functools.cached_property
     def _at(self) -> Callable[[str | None], Task]:

@@ -55,7 +55,8 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
         line, row = rows[index]
         most = how.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
         text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
-        tokens = encoder.cut(text, pair, most, lambda said: context.tally(said, index))
+        only = " That is for calibration only." if how.buckets and sizes is not None else ""
+        tokens = encoder.cut(text, pair, most, lambda said: context.tally(said + only, index))
         return Sample(
             encoder.arrays(tokens, how.padded_length(len(tokens.ids)) if sizes is None else most),
             text[:200],

@@ -8,6 +8,8 @@ from trtforge.tensors import Arrays
 
 Note = Callable[[str], None]
 """Is told what was cut or lost, in a sentence with `{}` for the items concerned."""
+NO_ANSWER = {"answer": None}
+"""The `about` of a window that is too short to hold an answer, whose outputs all count."""
 
 
 @dataclass

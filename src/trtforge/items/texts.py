@@ -17,6 +17,10 @@ from trtforge.tensors import Arrays
 LONGEST_TOKEN = 1000  # In characters.
 
 
+class NoRoomError(TrtforgeError):
+    """A window would hold nothing of its text."""
+
+
 @dataclass
 class Tokens:
     ids: list[int]
@@ -38,6 +42,10 @@ class Tokens:
         pieces = slice(span.start), slice(kept.start, kept.stop), slice(span.stop, None)
         return Tokens(*([x for piece in pieces for x in of[piece]] for of in vars(self).values()))
 
+    def first(self, count: int) -> "Tokens":
+        """For a length that is too short even for the tokenizer's own marks."""
+        return Tokens(*(each[:count] for each in vars(self).values()))
+
 
 class Texts:
     def __init__(self, preprocessing: Preprocessing, tokenizer_folder: Path) -> None:
@@ -51,7 +59,7 @@ class Texts:
         read = slice(-size, None) if from_start else slice(size)
         text, pair = text[read], pair and pair[read]
         if not (self._folder / "tokenizer.json").exists():
-            return self._cut_by_transformers(text, pair, most, note)
+            return self._cut_by_transformers(text, pair, most, note).first(most)
         tokens = self.tokens(text, pair)
         if len(tokens.ids) <= most:
             return tokens
@@ -62,7 +70,7 @@ class Texts:
         for number, count in ((shorter, kept), (1 - shorter, room - kept)):
             start = lengths[number] - count if from_start else 0
             tokens = tokens.keeping(number, start, start + count)
-        return tokens
+        return tokens.first(most)
 
     def tokens(self, text: str, pair: str | None = None, marks: bool = True) -> Tokens:
         """All of them, with their places in the text."""
@@ -74,7 +82,7 @@ class Texts:
         length, most = len(tokens.span(text)), self.how.sizes[0].max
         room = most - (len(tokens.ids) - length)
         if room < 1:
-            raise TrtforgeError(f"{most} tokens leave no room for the text.", "Raise `shapes`.")
+            raise NoRoomError(f"{most} tokens leave no room for the text.", "Raise `shapes`.")
         overlap = min(overlap, room // 2)
         for start in range(0, max(1, length - overlap), room - overlap):
             yield start, tokens.keeping(text, start, start + room)

@@ -9,7 +9,7 @@ TINY = 1e-300
 # A channel is judged on its own scale, down to a floor. The floor is a share of the output's
 # scale, or of 1 if that is less, so that coordinates in the hundreds cannot hide the scores
 # beside them. It is high where small values are mere leftovers: probabilities, and channels
-# that a ReLU mostly zeroes.
+# that a ReLU mostly zeroes. So it is where all samples are alike, and one is small by chance.
 CHANNEL_FLOOR = 1e-3
 LEFTOVER_FLOOR = 0.3
 MIN_CHANNEL_VALUES = 6
@@ -73,7 +73,8 @@ class Channels:
                 return np.moveaxis(values, axis, 0).reshape(size, -1)
 
             scale = np.sqrt(by_channel(power).mean(1))
-            is_leftover = self.probabilities | (by_channel(zeros).mean(1) > 0.5)
+            is_chance = not moved_squared.any() and error.size // size < MIN_CHANNEL_VALUES
+            is_leftover = self.probabilities | is_chance | (by_channel(zeros).mean(1) > 0.5)
             floor = unit * np.where(is_leftover, LEFTOVER_FLOOR, CHANNEL_FLOOR) + TINY
             spread = np.sqrt(by_channel(variance).mean(1) + by_channel(centre).var(1))
             varies = spread > CONSTANT * scale

@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from trtforge.config.limits import Limits, Tolerance
+from trtforge.items.item import NO_ANSWER
 from trtforge.items.task import Task, Used
 from trtforge.samples import Sample
 from trtforge.tensors import Arrays, is_float
@@ -90,7 +91,8 @@ def _used(task: Task | None, read: list[str], ours: Sample, theirs: Sample) -> U
     if not (task and read):
         return {}
     pairs = {n: (ours.arrays[n], theirs.arrays[n]) for n in read if is_float(ours.arrays[n].dtype)}
-    if any((np.isfinite(got) != np.isfinite(want)).any() for got, want in pairs.values()):
+    is_broken = any((np.isfinite(got) != np.isfinite(want)).any() for got, want in pairs.values())
+    if is_broken or theirs.about == NO_ANSWER:
         return pairs
     return task.used(ours.arrays, theirs.arrays, theirs.about)
 
