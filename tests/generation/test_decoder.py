@@ -103,6 +103,12 @@ def test_more_positions_than_the_model_has_are_refused(project):
         project.model(shapes={"prompt": 2000, "output": 100}).until("export")
 
 
+@pytest.mark.parametrize("key", ["sequence", "input_ids:1", "forced:1"])
+def test_shapes_takes_only_the_prompt_and_the_output(project, key):
+    with pytest.raises(TrtforgeError, match=f'no "{key}" to set.\nIt has "prompt", "output"'):
+        project.model(shapes={"prompt": 16, key: 8}).until("check")
+
+
 def test_the_engine_keeps_its_cache_in_fp16_and_takes_no_forced_tokens(example):
     manifest = Manifest.load(example.bundle)
     lowered = files.load(example.folder / "models/lowered/net/fp16" / files.MODEL)

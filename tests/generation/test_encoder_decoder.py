@@ -7,7 +7,7 @@ import torch
 import transformers
 from looping import LoopProject, greedy_texts
 
-from trtforge import Predictor
+from trtforge import Predictor, TrtforgeError
 from trtforge.generation.loop import Loop
 from trtforge.items.spectra import Spectrum, stretches
 from trtforge.sources.hf_rules import Rules
@@ -77,6 +77,11 @@ def test_whisper_finds_the_language_and_gets_the_texts_of_transformers(whisper, 
     names = [file.name for file in sounds]
     tiny.write_table(project.data / "sounds/metadata.csv", file_name=names, text=truths)
     assert project.scores() == pytest.approx({"wer": jiwer.wer(truths, texts)})
+
+
+def test_an_output_that_ends_within_whispers_opening_is_refused(whisper, tmp_path):
+    with pytest.raises(TrtforgeError, match=r"opens every answer with 3 tokens(.|\n)*to 4 or more"):
+        whisper.copy(tmp_path).model(shapes={"output": 3}).until("export")
 
 
 def test_the_spectrum_is_that_of_whispers_extractor(tmp_path):

@@ -119,6 +119,11 @@ def test_one_item_is_not_taken_for_a_list(predictor, given):
         predictor(given)
 
 
+def test_an_image_with_no_pixels_is_named(predictor):
+    with pytest.raises(TrtforgeError, match=r"item 0.*no pixels"):
+        predictor([np.zeros((0, 0, 3), np.uint8)])
+
+
 def test_bad_arguments_are_refused(classifier, predictor):
     with pytest.raises(TrtforgeError, match='"raise" or "return"'):
         predictor([], errors="skip")

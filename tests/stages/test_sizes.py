@@ -79,3 +79,10 @@ def test_coordinates_are_not_computed_in_16_bits(project):
     row = project.give(model, x=np.random.default_rng(0).random((24, 8), "f")).run()["fp16", 4]
     assert row["status"] == "passed", row["reason"]
     assert '"scaled_node"' in " ".join(row["notes"])
+
+
+def test_a_size_that_runs_is_found_however_far_it_lies(project):
+    text = "(float[b, 1, steps] x) => (float[b, 1, frames] y) { y = Conv(x, w) }"
+    project.give(graph(text, w=normal(1, 1, 400)), x=normal(12, 1, 2000))
+    with pytest.raises(TrtforgeError, match=r'"steps" at 1\. Use 400\.'):
+        project.model(shapes={"steps": [1, 2000, 2000]}).until("dataset")

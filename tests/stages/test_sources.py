@@ -10,6 +10,7 @@ import pytest
 import torch
 from graphs import normal
 from PIL import Image
+from tiny_tasks import LAYERS
 
 from trtforge import TrtforgeError
 from trtforge.cli.predict import predict
@@ -33,6 +34,15 @@ class Drifting(torch.nn.Module):
 
     def forward(self, x):
         return x * next(self.calls)
+
+def wide():
+    return torch.nn.Conv1d(1, 1, 7)
+
+class Windowed(torch.nn.Module):
+    def forward(self, x):
+        if x.shape[2] % 4:
+            x = torch.nn.functional.pad(x, (0, -x.shape[2] % 4))
+        return x.unflatten(2, (-1, 4)).amax(3)
 """
 INPUTS = {"x": ["batch", 16], "ids": {"shape": ["batch", "words"], "dtype": "int64"}}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three", "good", "bad"]
@@ -128,6 +138,23 @@ def test_an_export_that_differs_from_its_framework_is_refused(coded):
         coded.until("export")
 
 
+@pytest.mark.parametrize(
+    ("source", "steps", "words"),
+    [
+        ("wide", [1, 16, 16], r'"steps" at 1\. Use 7\.'),
+        (
+            "Windowed",
+            [8, 16, 18],
+            r"runs at input shapes \[\[1, 1, 18\]\], and its export does not",
+        ),
+    ],
+)
+def test_an_end_of_a_range_that_does_not_run_is_named(coded, source, steps, words):
+    coded.give(x=normal(12, 1, 16)).model(inputs={"x": ["batch", 1, "steps"]})
+    with pytest.raises(TrtforgeError, match=words):
+        coded.model(source=f"my_networks:{source}", shapes={"steps": steps}).until("dataset")
+
+
 def test_a_pt2_program_with_a_fixed_batch(project):
     net = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU())
     torch.export.save(
@@ -187,6 +214,36 @@ def test_a_text_classifier_predicts_what_transformers_does(project, capsys):
         )
         confidence = {entry["label"]: entry["confidence"] for entry in prediction["top"]}
         assert confidence == pytest.approx({"sad": expected[0], "glad": expected[1]}, abs=1e-2)
+
+
+def save_llama(project, **marks):
+    """A classifier whose config names no padding token."""
+    import transformers
+
+    _, tokenizer = save_bert(project, "BertForSequenceClassification")
+    config = transformers.LlamaConfig(
+        vocab_size=10, id2label={0: "sad", 1: "glad"}, initializer_range=0.2, **LAYERS
+    )
+    net = transformers.LlamaForSequenceClassification(config).eval()
+    tokenizer.add_special_tokens(marks)
+    for each in (net, tokenizer):
+        each.save_pretrained(project.folder / "data/bert")
+    return net, tokenizer
+
+
+def test_a_decoder_that_classifies_takes_its_tokenizers_padding(project):
+    net, tokenizer = save_llama(project)
+    project.until("reference")
+    assert "no pad_token_id" in " ".join(project.read("export/net/export.json")["notes"])
+    for sample, reference in pairs(project):
+        ids = tokenizer(sample.name, return_tensors="pt")["input_ids"]
+        np.testing.assert_allclose(reference.arrays["logits"], net(ids).logits.detach(), atol=1e-4)
+
+
+def test_it_is_refused_where_that_would_change_the_token_that_it_reads(project):
+    save_llama(project, pad_token="[SEP]")
+    with pytest.raises(TrtforgeError, match="Set pad_token_id"):
+        project.until("export")
 
 
 @pytest.mark.parametrize("mode", ["mean", "mean_sqrt_len"])

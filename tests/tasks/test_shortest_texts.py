@@ -3,10 +3,13 @@
 import pytest
 from projects import Project
 from served import LOOSE, TASKS
+from tiny_generators import tokenizer
 
 from trtforge import TrtforgeError
 from trtforge.graph import files
 from trtforge.graph.session import Session
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.items.texts import Texts
 from trtforge.project import Cell
 from trtforge.samples import SampleSet
 from trtforge.steps.validate import open_validator
@@ -43,6 +46,13 @@ def test_a_fault_at_a_length_that_holds_no_answer_fails(tmp_path, monkeypatch):
     assert problem.startswith("At the min shape")
 
 
+def test_a_text_with_no_tokens_gets_no_answer(tmp_path):
+    tokenizer().save_pretrained(tmp_path)
+    encoder = Texts(Preprocessing(kind="text", inputs=["input_ids"]), tmp_path)
+    with pytest.raises(TrtforgeError, match="no tokens"):
+        encoder.cut("", None, 8, print)
+
+
 def test_a_limit_that_holds_no_text_is_refused(tmp_path):
-    with pytest.raises(TrtforgeError, match="leave no room for the text"):
+    with pytest.raises(TrtforgeError, match="leaves no room for the text"):
         texts(tmp_path, "token-classification", [1, 2, 2]).until("dataset")

@@ -40,7 +40,7 @@ def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis,
         if span.max > info.size_limits.get(key, span.max):
             raise TrtforgeError(
                 f'shapes: "{key}" goes up to {span.max}, and the model takes at most '
-                f"{info.size_limits[key]}.",
+                f"{info.size_limits[key]}, by its positions or its tokenizer's model_max_length.",
                 "Lower it.",
             )
         ranges |= dict.fromkeys(keys.get(key, ()), span)

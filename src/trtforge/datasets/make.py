@@ -217,7 +217,7 @@ def _count_distinct(
         if len(set(found)) == 1 and len(found) > FEW:
             raise TrtforgeError(
                 f"{what} are all alike as the model sees them, so they would prove nothing.",
-                "Check for empty or all-zero data, and check `preprocess`.",
+                "Check for empty or all-zero data, and check `preprocess` and `shapes`.",
             )
     notes = []
     if len(set(judged)) < len(judged):

@@ -48,8 +48,9 @@ def check_sizes(
         return
     rounded = [[-(-max(size, 1) // step) * step for size in wanted] for step in MULTIPLES]
     scaled = ([max(1, int(size * by)) for size in wanted] for by in (2, 4, 8, 16, 0.5, 0.25, 0.125))
+    usual = [span.opt for span in context.settings.shapes.values()]
     good = next(
-        (each for each in (*rounded, *scaled) if max(each) <= LARGEST and runs(*each)), None
+        (each for each in (*rounded, *scaled, usual) if max(each) <= LARGEST and runs(*each)), None
     )
     if good is None:  # The size is not the cause, and a later stage says what is.
         return

@@ -19,6 +19,9 @@ Image.MAX_IMAGE_PIXELS = None  # The limit is ours, with a message of ours.
 
 def open_image(item: Any, note: Note = lambda text: None) -> Image.Image:
     """A path, a file's bytes, pixels or a Pillow image: upright, and in 8 bits a channel."""
+    sides = item.size if isinstance(item, Image.Image) else getattr(item, "shape", ())
+    if 0 in sides:
+        raise TrtforgeError("the image has no pixels.", "Leave it out.")
     if isinstance(item, Image.Image):
         return ImageOps.exif_transpose(item)
     if isinstance(item, np.ndarray):

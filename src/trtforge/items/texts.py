@@ -61,6 +61,8 @@ class Texts:
         if not (self._folder / "tokenizer.json").exists():
             return self._cut_by_transformers(text, pair, most, note).first(most)
         tokens = self.tokens(text, pair)
+        if not tokens.ids:
+            raise TrtforgeError("the text has no tokens, so no answer.", "Leave it out.")
         if len(tokens.ids) <= most:
             return tokens
         note(f"The text was cut to {most} tokens in {{}}.")
@@ -82,7 +84,10 @@ class Texts:
         length, most = len(tokens.span(text)), self.how.sizes[0].max
         room = most - (len(tokens.ids) - length)
         if room < 1:
-            raise NoRoomError(f"{most} tokens leave no room for the text.", "Raise `shapes`.")
+            raise NoRoomError(
+                f"a length of {most} leaves no room for the text.",
+                "Raise `opt` and `max` in `shapes`.",
+            )
         overlap = min(overlap, room // 2)
         for start in range(0, max(1, length - overlap), room - overlap):
             yield start, tokens.keeping(text, start, start + room)

@@ -84,7 +84,9 @@ def export_torch(module: Any, settings: ExportSettings) -> Exported:
         explained("the model does not run on `inputs`.", "Check their shapes and types."),
     ):
         outputs = _output_names(wrapped(*make_feed(2, "opt").values()))
-    model, error = export_checked(wrapped, make_feed, axes, settings.opset, outputs)
+    model, error = export_checked(
+        wrapped, make_feed, axes, settings.opset, outputs, bool(settings.shapes)
+    )
     return Exported(model, ExportInfo(framework_error=error))
 
 

@@ -61,6 +61,12 @@ def export(
     has_encoder, rules = model.config.is_encoder_decoder, model.generation_config
     info.notes += hf_rules.make_greedy(rules, has_encoder)
     prompt, output = _sizes(model.config, hears, settings, info)
+    if output <= (opening := len(hf_rules.openings(rules))):
+        raise TrtforgeError(
+            f"shapes: the model opens every answer with {opening} tokens of its own, so an output "
+            f"of {output} holds no word.",
+            f"Raise it to {opening + 1} or more.",
+        )
     info.task, info.processor = ("speech-recognition", "audio") if hears else ("generation", "text")
     items = _sounds(model, load, info) if hears else _texts(load, prompt, has_encoder, info)
     with torch.no_grad(), explained(f"cannot run {type(model).__name__} step by step.", UNFIT):
@@ -82,6 +88,7 @@ def _sizes(config: Any, hears: bool, settings: ExportSettings, info: ExportInfo)
     text = config if config.is_encoder_decoder else config.get_text_config()
     most = next(filter(None, (getattr(text, key, None) for key in keys)), 2**31)
     asked = {key: span.max for key, span in settings.shapes.items()}
+    names.check_lengths(asked, hears)
     if any(span.min < span.max for span in settings.shapes.values()):
         info.notes.append("Only the `max` of `shapes` counts here. Any shorter length is taken.")
     if config.is_encoder_decoder:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trtforge.config.data import Range
+from trtforge.errors import TrtforgeError
 from trtforge.sources.exported import Exported, ExportInfo
 from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import Tensors, export_checked
@@ -26,6 +27,8 @@ def export(
     """With a dynamic length, and the inputs that both its tokenizer and the model know."""
     tokenizer, info.processor = load("AutoTokenizer"), "text"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if info.task in ("classification", "ranking"):
+        _name_padding(module.wrapped.config.get_text_config(), tokenizer, info)
     taken = inspect.signature(module.wrapped.forward).parameters
     module.names = [name for name in tokenizer("text") if name in taken]
 
@@ -48,6 +51,20 @@ def export(
         outputs,
     )
     return Exported(model, info, tokenizer)
+
+
+def _name_padding(config: Any, tokenizer: Any, info: ExportInfo) -> None:
+    """A decoder classifies by its last token that is not padding, so it must know that token."""
+    if getattr(config, "pad_token_id", 0) is not None or tokenizer.pad_token_id is None:
+        return
+    if tokenizer("text")["input_ids"][-1] == tokenizer.pad_token_id:
+        raise TrtforgeError(
+            "the model's config.json has no pad_token_id, and its tokenizer ends every text with "
+            "its padding token, so it is not clear which token the model is to read.",
+            "Set pad_token_id there, as it was in training.",
+        )
+    config.pad_token_id = tokenizer.pad_token_id
+    info.notes.append("The model's config.json has no pad_token_id, so its tokenizer's is used.")
 
 
 def _longest(module: Any, tokenizer: Any) -> int:

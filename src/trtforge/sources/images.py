@@ -33,5 +33,7 @@ def export_image_model(
         return {names[0]: torch.randn(sizes)}
 
     axes = {names[0]: {0: "batch", **{axis: SIDES[axis] for axis in ranges}}}
-    model, info.framework_error = export_checked(module, make_feed, axes, settings.opset, names[1:])
+    model, info.framework_error = export_checked(
+        module, make_feed, axes, settings.opset, names[1:], bool(settings.shapes)
+    )
     return Exported(model, info)

@@ -14,7 +14,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from torch.utils import _pytree
 
-from trtforge.errors import TrtforgeError, explained
+from trtforge.errors import RunError, TrtforgeError, explained
 from trtforge.graph import edit, files
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.session import Session
@@ -82,21 +82,37 @@ def _name_nodes_after_modules(model: ModelProto) -> None:
         seen[name] += 1
 
 
-def check_export(model: ModelProto, forward: Callable[..., Any], feeds: Iterable[Tensors]) -> float:
-    """The largest relative error over the feeds that fit the graph's fixed sizes."""
-    session, worst = Session(model), []
+def check_export(
+    model: ModelProto, forward: Callable[..., Any], feeds: Iterable[Tensors], asked: bool = False
+) -> float:
+    """The largest relative error over the feeds that fit the graph's fixed sizes.
+
+    Where their sizes were `asked` for in `shapes`, one at which neither side runs is left to the
+    dataset stage, which names the nearest that do.
+    """
+    session, worst = Session(model), list[float]()
     is_ranked = any(node.op_type == "TopK" for node in model.graph.node)
     for feed in feeds:
         if not _fits(model, feed):
             continue
-        with (
-            torch.no_grad(),
-            explained("the model does not run in its framework.", "Check its inputs."),
-        ):
-            results = [
-                leaf for leaf in _pytree.tree_leaves(forward(*feed.values())) if leaf is not None
-            ]
-        actual = session({name: tensor.numpy() for name, tensor in feed.items()})
+        actual, why = None, ""
+        try:
+            actual = session({name: tensor.numpy() for name, tensor in feed.items()})
+        except RunError as failure:
+            why = str(failure).splitlines()[1]
+        try:
+            results = _in_framework(forward, feed)
+        except TrtforgeError:
+            if asked and worst and actual is None:
+                continue
+            raise
+        if actual is None:
+            raise TrtforgeError(
+                f"the model runs at input shapes {_shapes(feed)}, and its export does not.",
+                why,
+                "Its code branches on a size, and an export holds one branch. Give one size under "
+                "`shapes`, or sizes that it treats alike, such as multiples of its window.",
+            )
         wanted: Sequence[Array] = [torch.as_tensor(result).detach().numpy() for result in results]
         pairs = zip(actual.values(), wanted, strict=True)
         if is_ranked and not all(alike(*pair, SAME_AS_FRAMEWORK) for pair in pairs):
@@ -104,14 +120,23 @@ def check_export(model: ModelProto, forward: Callable[..., Any], feeds: Iterable
         for (name, array), expected in zip(actual.items(), wanted, strict=True):
             error = relative_error(array, expected) if is_float(expected.dtype) else 0.0
             if not alike(array, expected, SAME_AS_FRAMEWORK):
-                shapes = [list(tensor.shape) for tensor in feed.values()]
                 raise TrtforgeError(
                     f'the export differs from the framework in output "{name}" at input shapes '
-                    f"{shapes} (relative error {error:.2g}).",
+                    f"{_shapes(feed)} (relative error {error:.2g}).",
                     "Look for randomness, or for Python code that branches on a size or a value.",
                 )
             worst.append(error)
     return max(worst)
+
+
+def _in_framework(forward: Callable[..., Any], feed: Tensors) -> list[Any]:
+    what = f"the model does not run in its framework at input shapes {_shapes(feed)}."
+    with torch.no_grad(), explained(what, "Check `shapes`, and any `inputs`, in params.yaml."):
+        return [leaf for leaf in _pytree.tree_leaves(forward(*feed.values())) if leaf is not None]
+
+
+def _shapes(feed: Tensors) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in feed.values()]
 
 
 def _in_order_of(actual: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
@@ -168,6 +193,7 @@ def export_checked(
     axes: Axes,
     opset: int,
     outputs: Sequence[str] | None = None,
+    asked: bool = False,
 ) -> tuple[ModelProto, float]:
     """Export on `make_feed(batch, "opt")`, and check at other batch sizes and at both ends."""
     torch.manual_seed(0)
@@ -176,6 +202,7 @@ def export_checked(
     try:
         model = to_onnx(module, example, axes, opset, outputs)
     except TrtforgeError:
+        _in_framework(module, example)  # A model that does not run says best why.
         # PyTorch's fused attention gives strides that some models' next `view` cannot take.
         owner = next((m for m in module.modules() if hasattr(m, "set_attn_implementation")), None)
         if owner is None or owner.config._attn_implementation == "eager":
@@ -183,4 +210,4 @@ def export_checked(
         owner.set_attn_implementation("eager")
         model = to_onnx(module, example, axes, opset, outputs)
     others = [make_feed(batch, at) for batch, at in zip(CHECK_BATCHES, ("max", "min"), strict=True)]
-    return model, check_export(model, module, [example, *others])
+    return model, check_export(model, module, [example, *others], asked)

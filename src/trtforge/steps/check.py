@@ -8,6 +8,7 @@ from trtforge.engine.lock import HANG_S
 from trtforge.engine.network import RefusedError, shape_inputs
 from trtforge.engine.settings import Target
 from trtforge.errors import TrtforgeError
+from trtforge.generation.loop import IDS, check_lengths
 from trtforge.graph import files
 from trtforge.graph.blockers import Named, blockers
 from trtforge.graph.normalize import normalized
@@ -26,11 +27,13 @@ class CheckSettings(Settings):
 def run(settings: CheckSettings, *, export: Path, out: Path) -> None:
     """Parse the graph. Note whether TensorRT takes it whole, and the inputs that set a shape."""
     model = normalized(files.load(export / files.MODEL))[0]
+    if loop := ExportInfo.load(export).loop:
+        check_lengths(settings.named.shapes, hears=IDS not in declared_inputs(model))
     if found := list(blockers(model, settings.named)):
         heading = f"{len(found)} things must change." if found[1:] else ""
         raise TrtforgeError(heading, *(f"  {line}" if heading else line for line in found))
     ports, info = declared_inputs(model), CheckInfo(shape_inputs=[])
-    if ExportInfo.load(export).loop:  # Only its parts are built, once their shapes are known.
+    if loop:  # Only its parts are built, once their shapes are known.
         return info.save(out)
     info.refused = bool(known_refusals(model))
     # Where an input's rank is not declared, only the data can tell it, and the build checks.
