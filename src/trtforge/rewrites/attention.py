@@ -1,6 +1,6 @@
 """softmax(q @ k.T * scale + mask) @ v as one Attention node, which TensorRT runs as one kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ from onnx import NodeProto
 
 from trtforge.graph.walk import activations, attribute
 from trtforge.rewrites.draft import Draft, ints
+from trtforge.tensors import Shape
 
 OPSET = 23
 ON_SCORES = ("Add", "Cast", "Div", "Identity", "Mul", "Reshape", "Where")
@@ -63,6 +64,11 @@ def _reader(draft: Draft, name: str) -> NodeProto | None:
     return None
 
 
+def same_heads(shapes: Sequence[Shape]) -> bool:
+    """Whether each has four axes, of which the batch and the heads are alike."""
+    return all(len(shape) == 4 and shape[:2] == shapes[0][:2] for shape in shapes)
+
+
 def fuse_attention(draft: Draft) -> None:
     """Replace each product, softmax and product with one Attention node."""
     matches = list(filter(None, (_match(draft, node) for node in draft.nodes("MatMul"))))
@@ -94,8 +100,7 @@ def _match(draft: Draft, last: NodeProto) -> Match | None:
             continue
         (query, first), (key, second) = map(draft.unscaled, product.input)
         shapes = [draft.shapes.get(n, ()) for n in (query, key, last.input[1], softmax.input[0])]
-        same_heads = all(len(shape) == 4 and shape[:2] == shapes[0][:2] for shape in shapes)
-        if same_heads and scale * first * second > 0:
+        if same_heads(shapes) and scale * first * second > 0:
             return Match(last, query, key, mask, scale * first * second)
     return None
 

@@ -1,7 +1,7 @@
 """An Attention node as the products and softmax around which TensorRT copies least.
 
-It fuses rotary positions, and lets grouped heads share their keys and values, only if nothing
-but a turn lies between those and the products. Around the node itself it copies every head.
+It lets grouped heads share their keys and values only if nothing but a turn lies between those
+and the products. After the node itself it copies every head.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.attention import Product
+from trtforge.rewrites.attention import Product, same_heads
 from trtforge.rewrites.draft import Draft, ints
 
 
@@ -18,8 +18,7 @@ def spell_attention(draft: Draft) -> None:
     """Scale the query alone, and turn the key with one Transpose."""
     for site in fused_products(draft):
         query, key, value = site.operands
-        shapes = [draft.shapes[name] for name in site.operands]
-        if all(len(shape) == 4 and shape[:2] == shapes[0][:2] for shape in shapes):
+        if same_heads([draft.shapes[name] for name in site.operands]):
             query = draft.add("Mul", query, np.array(site.scale, "f"))
             scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
             attend(draft, site.last, scores, value)

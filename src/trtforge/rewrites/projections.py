@@ -7,7 +7,7 @@ is added on the way.
 import numpy as np
 
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.attention import Product, products
+from trtforge.rewrites.attention import Product, products, same_heads
 from trtforge.rewrites.biases import MOVES, Inputs, Projection
 from trtforge.rewrites.draft import Draft, ints
 from trtforge.rewrites.heads import attend, fused_products
@@ -76,7 +76,7 @@ def _projection(draft: Draft, name: str) -> Projection | None:
 def _narrow(draft: Draft, site: Product, three: list[Projection], values: Arrays) -> bool:
     """Leave each projection only the run of columns that its heads are, found by their values."""
     operands = [values[name] for name in site.operands]
-    if any(each.ndim != 4 or each.shape[:2] != operands[0].shape[:2] for each in operands):
+    if not same_heads([each.shape for each in operands]):
         return False
     if site.first is not site.last:
         operands[1] = operands[1].swapaxes(2, 3)

@@ -60,5 +60,8 @@ def _group_convolutions(draft: Draft) -> None:
 
 
 def _pays(draft: Draft, node: NodeProto, terms: int) -> bool:
-    results = math.prod(draft.shapes[node.output[0]]) * draft.growth if terms >= LONG_SUM else None
-    return results is not None and results <= FEW_RESULTS and draft.wants(node)
+    return (
+        terms >= LONG_SUM
+        and math.prod(draft.shapes[node.output[0]]) * draft.growth <= FEW_RESULTS
+        and draft.wants(node)
+    )
