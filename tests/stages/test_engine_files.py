@@ -17,9 +17,12 @@ from trtforge.engine.manifest import Manifest
 from trtforge.engine.settings import BuildSettings, Gpu, Target
 from trtforge.errors import UnsupportedError, explained
 from trtforge.graph import files
+from trtforge.graph.normalize import normalized
+from trtforge.graph.session import Session
+from trtforge.graph.widen import widened
 from trtforge.isolation import CrashError, isolated
 from trtforge.project.imports import imported_files
-from trtforge.validate.conformance import node_cases, run_cases
+from trtforge.validate.conformance import disputed_by, node_cases, run_cases
 
 H100 = Gpu(name="H100", compute_capability="9.0", memory_mib=1, driver="CUDA 13.0")
 
@@ -134,6 +137,14 @@ def test_conformance_goes_on_after_a_crash():
     ]
     assert "crashed (SIGABRT)" in outcomes[0].detail
     assert "no such operator" in outcomes[1].detail
+
+
+def test_a_16_bit_test_that_onnx_runtime_cannot_run_disputes_only_the_exact_answer():
+    (case,) = (c for c in node_cases({"Attention"}) if c.name.endswith("causal_padded_kv_bf16"))
+    exact = Session(widened(normalized(case.model)[0]))(case.feed)["Y"]
+    kind = case.expected["Y"].dtype
+    assert "reference implementation" in disputed_by(case, {"Y": exact.astype(kind)})
+    assert disputed_by(case, {"Y": (1.03 * exact).astype(kind)}) is None
 
 
 def test_conformance_can_be_limited_to_one_model(project):

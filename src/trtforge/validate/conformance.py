@@ -29,7 +29,7 @@ from trtforge.graph.normalize import normalized, random_nodes
 from trtforge.graph.session import Session
 from trtforge.graph.split import known_refusals
 from trtforge.graph.walk import declared, declared_inputs, describe
-from trtforge.graph.widen import widened
+from trtforge.graph.widen import HALVES, float_types, widened
 from trtforge.isolation import isolated
 from trtforge.tensors import Array, Arrays, is_float, portable
 
@@ -54,7 +54,7 @@ class Outcome(BaseModel):
     operator: str
     verdict: Verdict
     """`builds` is as far as a machine with no GPU can tell. `disputed` is a result that the test
-    calls wrong, and that ONNX Runtime, every engine's reference, gives for the untouched graph."""
+    calls wrong, and that another runtime gives for the untouched graph."""
     detail: str = ""
 
 
@@ -148,14 +148,33 @@ def _try(case: Case, target: Target, has_gpu: bool) -> tuple[Verdict, str]:
     actual = Runner(Plan(serialized, target.runtime, tf32=False)).run(feed, poison=0xFF)
     if not (difference := _difference(actual, case)):
         return "right", ""
-    with contextlib.suppress(GraphError):
-        untouched = edit.copy(case.model)
-        untouched.ir_version = min(untouched.ir_version, files.NEWEST_IR)
-        reference = Session(widened(untouched))(case.feed)
-        typed = {name: reference[name].astype(each.dtype) for name, each in case.expected.items()}
-        if not _difference(actual, replace(case, expected=typed)):
-            return "disputed", f"{difference} ONNX Runtime gives what TensorRT does."
+    if who := disputed_by(case, actual):
+        return "disputed", f"{difference} {who} gives what TensorRT does."
     return "wrong", f"{difference} {second_opinion(case, model)}"
+
+
+def disputed_by(case: Case, actual: Arrays) -> str | None:
+    """Who else gives `actual` for the untouched graph in fp32, against what the test expects."""
+    model = widened(case.model)
+    model.ir_version = min(model.ir_version, files.NEWEST_IR)
+    try:
+        who, found = "ONNX Runtime", Session(model)(case.feed)
+    except GraphError:
+        # The reference implementation made the test's answer, rounding after every step.
+        if not float_types(case.model).intersection(HALVES):
+            return None
+        who, found = "ONNX's reference implementation, in fp32,", _evaluated(model, case.feed)
+    typed = {name: each.astype(case.expected[name].dtype) for name, each in found.items()}
+    return who if typed and not _difference(actual, replace(case, expected=typed)) else None
+
+
+def _evaluated(model: ModelProto, feed: Arrays) -> Arrays:
+    """By ONNX's reference implementation. Empty where that fails, which it does in many ways."""
+    typed = {name: feed[name].astype(port.dtype) for name, port in declared_inputs(model).items()}
+    with contextlib.suppress(Exception):
+        evaluator: Any = ReferenceEvaluator(model)
+        return dict(zip(evaluator.output_names, evaluator.run(None, typed), strict=True))
+    return {}
 
 
 def _built(case: Case, constants: list[str], target: Target) -> tuple[ModelProto, Any]:
@@ -179,12 +198,8 @@ def second_opinion(case: Case, converted: ModelProto) -> str:
     with contextlib.suppress(GraphError):
         if not _difference(Session(widened(model))(feed), case):
             return "ONNX Runtime gets it right from the same graph."
-    with contextlib.suppress(Exception):  # The reference implementation raises all sorts.
-        evaluator: Any = ReferenceEvaluator(converted)
-        if not _difference(
-            dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True)), case
-        ):
-            return "ONNX's reference implementation gets it right from the same graph."
+    if (found := _evaluated(converted, feed)) and not _difference(found, case):
+        return "ONNX's reference implementation gets it right from the same graph."
     return "Nothing else gets it right from the same graph, so trtforge may have changed it."
 
 
