@@ -52,13 +52,7 @@ def find_gpu(index: int = DEVICE) -> Gpu:
             "Give another `device`, or change CUDA_VISIBLE_DEVICES.",
         )
     device = check(driver.cuDeviceGet(index))
-    kinds = driver.CUdevice_attribute
-    major = check(
-        driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    )
-    minor = check(
-        driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    )
+    major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}", index) for part in ("MAJOR", "MINOR"))
     version = check(driver.cuDriverGetVersion())
     return Gpu(
         name=check(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
@@ -212,10 +206,10 @@ def l2_bytes() -> int:
     return attribute("L2_CACHE_SIZE")
 
 
-def attribute(name: str) -> int:
-    """One of the driver's figures for the GPU."""
+def attribute(name: str, index: int = DEVICE) -> int:
+    """One of the driver's figures for a GPU."""
     which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return check(driver.cuDeviceGetAttribute(which, check(driver.cuDeviceGet(DEVICE))))
+    return check(driver.cuDeviceGetAttribute(which, check(driver.cuDeviceGet(index))))
 
 
 def free_bytes(device: int = DEVICE) -> int:
