@@ -1,4 +1,5 @@
 import math
+import shutil
 
 import numpy as np
 import onnx
@@ -15,6 +16,9 @@ from trtforge.generation.engines import engine_graphs
 from trtforge.generation.sampling import Sampling
 from trtforge.graph import files
 from trtforge.items.generated import Written
+from trtforge.project import Cell
+from trtforge.validate.held_out import hold_out
+from trtforge.validate.settings import Goal
 
 OUTPUT = 105
 PROMPTS = tiny.prompts()
@@ -126,6 +130,17 @@ def test_every_kind_of_precision_builds_and_is_judged(project, precision):
     row = project.rows()[precision, 2]
     assert row["engine"]
     assert 1e-4 < row["accuracy"]["relative_error"] < 0.3
+
+
+def test_a_search_reads_texts_with_only_the_calibration_samples_at_hand(example, tmp_path):
+    """A worker is sent no more. On a GPU, a trial's own free runs are decoded."""
+    calibration = shutil.copytree(example.folder / Cell("net").calibration, tmp_path / "sent/few")
+    whole, graph = example._validator(), example.folder / Cell("net").prepared / files.MODEL
+    held = hold_out(
+        graph, whole.interface, calibration, Goal(tolerance=whole.tolerance), 2, tmp_path
+    )
+    for validator in (held.all, held.unseen):
+        assert validator.judge(example.generator().run).problems == []
 
 
 def one_place_late(feed, found, run):

@@ -91,7 +91,8 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
                 )
         how.task, how.classes = calibration.task, calibration.classes
         how.save(out / PREPROCESSING)
-        shutil.copytree(out / PREPROCESSING, out / ITEMS / PREPROCESSING)
+        for part in (ITEMS, CALIBRATION):  # A stage may get one of these and nothing beside it.
+            shutil.copytree(out / PREPROCESSING, out / part / PREPROCESSING)
         if how.kind == "image":
             shape = inputs[how.inputs[0]].shape
             calibration.pixels = Pictures(how, out / PREPROCESSING).pixels(shape)

@@ -23,7 +23,7 @@ from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tensors import Arrays
 
 AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each lane.
-HARDWARE_LANES = 2  # One decodes while one computes. The hardware is slower for more callers.
+HARDWARE_LANES = 3  # Two keep the decoder busy while one computes. A fourth adds nothing.
 KNOWN_SIZES = 1024
 LEVELS = 256
 

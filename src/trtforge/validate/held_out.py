@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtforge.batching import Interface
 from trtforge.config.limits import ERRORS, Limits, ScoreLimits, Tolerance
-from trtforge.datasets.description import CalibrationInfo, DatasetInfo
+from trtforge.datasets.description import PREPROCESSING, CalibrationInfo, DatasetInfo
 from trtforge.graph import files
 from trtforge.samples import SampleSet
 from trtforge.validate.prepared import PreparedReference
@@ -72,7 +72,8 @@ def hold_out(
 
     def validator(inputs: Path, outputs: Path) -> Validator:
         info.save(outputs)
-        return Validator(inputs, outputs, interface, batch, tolerance, goal.metric, prepared)
+        judging = interface, batch, tolerance, goal.metric, prepared
+        return Validator(inputs, outputs, *judging, preprocessing=calibration / PREPROCESSING)
 
     expected = SampleSet(scratch / "all" / calibration.name)
     expected.write(checked(reference.run(samples), info))

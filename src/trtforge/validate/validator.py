@@ -55,6 +55,8 @@ class Validator:
     """The graph rests on the calibration samples, so those are left out."""
     pads: bool = True
     """Whether every batch must be full, as an engine's must."""
+    preprocessing: Path | None = None
+    """The folder of the task's files, if it is not the data set's own."""
 
     def __post_init__(self) -> None:
         self.info = ReferenceInfo.load(self.reference)
@@ -71,8 +73,8 @@ class Validator:
     @property
     def task(self) -> Task | None:
         """Where its own scores judge the model."""
-        how = self.info.dataset.scoring
-        return task_class(how.task)(how, self.dataset / PREPROCESSING) if how else None
+        how, folder = self.info.dataset.scoring, self.preprocessing or self.dataset / PREPROCESSING
+        return task_class(how.task)(how, folder) if how else None
 
     def first_feed(self) -> Arrays:
         """A batch of real samples."""
