@@ -33,11 +33,14 @@ class LoopProject(TaskProject):
     def bundle(self):
         return self.folder / BUNDLE
 
+    @property
+    def prepared_graph(self):
+        return self.folder / "models/prepared/net" / files.MODEL
+
     def generator(self):
         """The fp32 graph's loop, for a test to plant a fault in."""
-        prepared = self.folder / "models/prepared/net"
-        loop = PreparedInfo.load(prepared).interface.loop
-        return host_generator(files.load(prepared / files.MODEL), loop)
+        loop = PreparedInfo.load(self.prepared_graph.parent).interface.loop
+        return host_generator(files.load(self.prepared_graph), loop)
 
     def verdict(self, generator):
         with contextlib.chdir(self.folder):

@@ -15,6 +15,7 @@ from trtforge.generation import loop as names
 from trtforge.generation.engines import engine_graphs
 from trtforge.generation.sampling import Sampling
 from trtforge.graph import files
+from trtforge.graph.session import Session
 from trtforge.items.generated import Written
 from trtforge.project import Cell
 from trtforge.validate.held_out import hold_out
@@ -123,6 +124,29 @@ def test_the_engine_keeps_its_cache_in_fp16_and_takes_no_forced_tokens(example):
     assert "Tile" not in {node.op_type for node in step.graph.node}  # TensorRT drops a mask's.
 
 
+def test_joining_a_layers_cache_writes_changes_no_value(example):
+    interface = Manifest.load(example.bundle).interface
+    generator, model = example.generator(), files.load(example.prepared_graph)
+    feed = {
+        name: a for name, a in example._validator().first_feed().items() if name != names.FORCED
+    }
+    plain = generator.run(feed)[names.TOKENS]
+    (step,) = engine_graphs(model, interface, interface.loop)
+    added = [node.op_type for node in step.graph.node if "/joined/" in node.name]
+    assert (added.count("And"), added.count("Mul")) == (2, 2)
+    session = Session(step)
+    generator.steps.step.run = lambda state, _: session(state)
+    assert np.array_equal(generator.run(feed)[names.TOKENS], plain)
+
+
+def test_stacked_heads_become_grouped_attention_and_pass(project):
+    recipe = {"rewrites": ["attention", "groups"]}
+    project.configure(precisions=["auto"]).model(recipes={2: recipe}).until("report", "support")
+    row = project.rows()["auto", 2]
+    assert row["status"] == "passed", row["reason"]
+    assert not any("changed nothing" in note for note in row["notes"])
+
+
 @pytest.mark.parametrize("precision", ["bf16", "int8", "int4", "auto"])
 def test_every_kind_of_precision_builds_and_is_judged(project, precision):
     sampling = {"calibration_samples": 2, "evaluation_samples": 6}
@@ -135,7 +159,7 @@ def test_every_kind_of_precision_builds_and_is_judged(project, precision):
 def test_a_search_reads_texts_with_only_the_calibration_samples_at_hand(example, tmp_path):
     """A worker is sent no more. On a GPU, a trial's own free runs are decoded."""
     calibration = shutil.copytree(example.folder / Cell("net").calibration, tmp_path / "sent/few")
-    whole, graph = example._validator(), example.folder / Cell("net").prepared / files.MODEL
+    whole, graph = example._validator(), example.prepared_graph
     held = hold_out(
         graph, whole.interface, calibration, Goal(tolerance=whole.tolerance), 2, tmp_path
     )

@@ -85,3 +85,12 @@ def test_conformance_tells_right_from_wrong():
     ]
     outcomes = run_cases([relu, upper, *false], find_machine().target(), has_gpu=True, jobs=1)
     assert [outcome.verdict for outcome in outcomes] == ["wrong", "right", "disputed", "right"]
+
+
+def test_an_fp32_model_that_magnifies_errors_passes_with_its_sums_in_parts(project):
+    text = """(float[batch, 240, 50] x) => (float[batch, 64, 46] y) {
+        sum = Conv(x, w) angle = Mul(sum, gain) y = Cos(angle) }"""
+    model = graph(text, w=normal(64, 240, 5, scale=1200**-0.5), gain=np.float32(30))
+    row = project.configure(precisions=["fp32"]).give(model, x=normal(20, 240, 50)).run()["fp32", 4]
+    assert (row["status"], row["validated_on"]) == ("passed", "engine"), row["reason"]
+    assert any("taken in parts" in note for note in row["notes"])

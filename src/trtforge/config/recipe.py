@@ -12,8 +12,8 @@ from trtforge.precisions import QUANTIZED, SIXTEEN_BIT
 
 Rewrite = Literal[
     "constants", "layernorm", "gelu", "tanh", "instancenorm", "pointwise", "scales", "gates",
-    "attention", "tokens", "patches", "stem", "channels", "shortcuts", "split", "projections",
-    "heads", "rows",
+    "attention", "groups", "tokens", "patches", "stem", "channels", "shortcuts", "split",
+    "projections", "heads", "rows",
 ]  # fmt: skip
 Calibration = Literal["max", "entropy"]
 InputType = Literal["float16", "uint8"]

@@ -4,6 +4,7 @@ from onnx import ModelProto
 
 from trtforge.batching import Interface
 from trtforge.errors import UnsupportedError, listed
+from trtforge.generation.cache_writes import join_cache_writes
 from trtforge.generation.loop import Loop, following
 from trtforge.graph import edit
 from trtforge.graph.parts import part_graph
@@ -18,6 +19,7 @@ def engine_graphs(model: ModelProto, interface: Interface, loop: Loop) -> list[M
         if beyond := {value.name for value in piece.graph.input} - {*part.inputs}:
             raise UnsupportedError(f"A rewrite made the loop's step read {listed(sorted(beyond))}.")
     _narrow_caches(pieces, loop)
+    join_cache_writes(pieces[-1], loop)
     return pieces
 
 

@@ -23,6 +23,7 @@ from trtforge.graph.widen import EXACT
 from trtforge.precision import hazards, modelopt
 from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.int4 import BLOCKS, with_int4_weights
+from trtforge.precision.long_sums import with_short_sums
 from trtforge.precision.masks import FILL, with_small_fills
 from trtforge.precision.quantizers import (
     integer_products,
@@ -100,7 +101,7 @@ class Lowering:
                 )
             model, notes = self.source, ["The source is already quantised, and keeps its scales."]
         elif self.precision in FULL_WIDTH:
-            model, notes = self.source, []
+            model, notes = self._at_32_bits()
         else:
             model, notes = self._below_32_bits(keep_fp32, keep_16bit)
         shares = measure_shares(model, self.costs, self.batch, self.tf32, self.on_host)
@@ -230,6 +231,19 @@ class Lowering:
             return with_eight_bits(source, self.precision, self.peaks, narrowest=1)
         return model
 
+    @property
+    def _is_classic(self) -> bool:
+        return bool(self.settings.runtime and self.settings.runtime.name == "tensorrt")
+
+    def _at_32_bits(self) -> tuple[ModelProto, list[str]]:
+        if self.tf32 or self._is_classic or self.interface.loop:
+            return self.source, []
+        plain = [name for name, port in self.interface.outputs.items() if not port.selected]
+        outputs, libraries = [*plain, *self.interface.handoffs], self.settings.onnxruntime_ops
+        short = with_short_sums(self.source, next(self.feeds()), outputs, self.on_host, libraries)
+        note = "The model magnifies small errors, so long sums are taken in parts, at some cost."
+        return (short, [note]) if short else (self.source, [])
+
     def _below_32_bits(
         self, keep_fp32: set[str], keep_16bit: set[str]
     ) -> tuple[ModelProto, list[str]]:
@@ -250,8 +264,7 @@ class Lowering:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
             notes += said
-            is_classic = self.settings.runtime and self.settings.runtime.name == "tensorrt"
-            if self.precision == "int8" and not is_classic:
+            if self.precision == "int8" and not self._is_classic:
                 full.update(integer_products(model))
         full.update(hazards.never_lowered(model))
         model = to_half(model, self.half, full)

@@ -15,6 +15,7 @@ from trtforge.rewrites import (
     convolutions,
     fusions,
     gates,
+    groups,
     heads,
     layouts,
     norms,
@@ -37,6 +38,7 @@ REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
     "scales": scales.fold_scales,
     "gates": gates.lighten_gates,
     "attention": attention.fuse_attention,
+    "groups": groups.unstack_heads,
     "tokens": tokens.drop_unused_tokens,
     "patches": convolutions.patches_as_product,
     "stem": convolutions.fold_stem,
@@ -50,7 +52,7 @@ REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
 # These are close and not equal, so only validation can judge them.
 APPROXIMATE = {"tanh"}
 # These go by one run's shapes, in which a slice or a cut into blocks may happen to do nothing.
-SIZE_SENSITIVE = {"attention", "heads", "pointwise", "projections", "rows", "tokens"}
+SIZE_SENSITIVE = {"attention", "groups", "heads", "pointwise", "projections", "rows", "tokens"}
 
 
 def rewritten(

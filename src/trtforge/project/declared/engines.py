@@ -67,7 +67,7 @@ def lower_settings(context: "Context") -> dict[str, Any]:
     if precision in (*QUANTIZED, "auto"):
         settings["keep_16bit"] = context.model.keep_16bit
         settings["calibration"] = context.params.lower.calibration
-    if precision in ("int8", "auto") and context.machine.runtime.name == "tensorrt":
+    if precision in ("fp32", "int8", "auto") and context.machine.runtime.name == "tensorrt":
         settings["runtime"] = context.machine.runtime
     return settings
 

@@ -1,0 +1,100 @@
+"""Sums that an fp32 engine must take in short parts to stay exact.
+
+TensorRT-RTX adds fp32 products on tensor cores, which round towards zero. So a sum comes out small
+by a share that grows with its length. Most models do not notice, and some magnify it.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import filterfalse
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto
+
+from trtforge.graph import files
+from trtforge.graph.observe import values_of
+from trtforge.graph.walk import attribute
+from trtforge.rewrites.draft import Draft, ints
+from trtforge.tensors import Array, Arrays, is_float, relative_error
+
+LOSS = 7e-9  # For each term, as measured on an H100.
+MOST_ERROR = 5e-5  # Half of what validation allows in fp32 by default.
+LENGTHS = (512, 128, 32)  # Of a part, in terms. The first that is exact enough is used.
+
+
+def with_short_sums(
+    model: ModelProto,
+    feed: Arrays,
+    outputs: Sequence[str],
+    kept: Collection[str] = (),
+    libraries: Sequence[str] = (),
+) -> ModelProto | None:
+    """None unless the loss would show in `outputs`. The nodes in `kept` stay as they are."""
+    weights = {t.name: t for t in model.graph.initializer if t.data_type == TensorProto.FLOAT}
+    sums = [
+        (node, weight, terms)
+        for node in model.graph.node
+        if node.name not in kept and (weight := weights.get("".join(node.input[1:2])))
+        if (terms := _terms(node, weight)) > LENGTHS[-1]
+    ]
+    if not (sums and outputs):
+        return None
+    expected = values_of(model, outputs, feed, libraries)
+
+    def shows(longest: float) -> bool:
+        lossy = Draft(model, feed)
+        for node, _, terms in sums:
+            share = np.array(1 - LOSS * min(terms, longest), "f")
+            lossy.like(node, lossy.add("Mul", node.input[0], share), *node.input[1:])
+            lossy.replace(node)
+        actual = values_of(lossy.finish() or model, outputs, feed, libraries)
+        return any(_is_off(actual[name], expected[name]) for name in outputs)
+
+    if not shows(math.inf):
+        return None
+    longest, short = next(filterfalse(shows, LENGTHS[:-1]), LENGTHS[-1]), Draft(model, feed)
+    for node, weight, terms in sums:
+        if terms > longest:
+            in_parts = _convolve if node.op_type == "Conv" else _multiply
+            in_parts(short, node, files.values(weight), longest)
+            short.replace(node)
+    return short.finish()
+
+
+def _terms(node: NodeProto, weight: TensorProto) -> int:
+    if node.op_type == "Conv" and attribute(node, "group", 1) == 1:
+        return math.prod(weight.dims[1:])
+    return weight.dims[0] if node.op_type == "MatMul" and len(weight.dims) == 2 else 0
+
+
+def _is_off(actual: Array, expected: Array) -> bool:
+    is_comparable = is_float(expected.dtype) and actual.shape == expected.shape
+    return is_comparable and relative_error(actual, expected) > MOST_ERROR
+
+
+def _parts(channels: int, most: int) -> int:
+    """The fewest that are equal and short enough, or else one for each channel."""
+    even = (parts for parts in range(1, channels) if channels % parts == 0)
+    return next((n for n in even if channels // n <= most), channels)
+
+
+def _convolve(draft: Draft, node: NodeProto, weight: Array, longest: int) -> None:
+    filters, channels, *kernel = weight.shape
+    parts = _parts(channels, longest // math.prod(kernel))
+    wide = draft.like(node, node.input[0], np.concatenate(np.split(weight, parts, 1)), group=parts)
+    apart = draft.add("Reshape", wide, ints(0, parts, filters, -1))
+    total = draft.add("ReduceSum", apart, ints(1), keepdims=0)
+    for bias in filter(None, node.input[2:]):
+        total = draft.add("Add", total, draft.add("Unsqueeze", bias, ints(1)))
+    sides = draft.add("Shape", wide, start=2)
+    draft.add("Reshape", total, draft.add("Concat", ints(0, filters), sides, axis=0))
+
+
+def _multiply(draft: Draft, node: NodeProto, weight: Array, longest: int) -> None:
+    (length, columns), x = weight.shape, node.input[0]
+    parts = _parts(length, longest)
+    rows = draft.add("Reshape", x, ints(-1, parts, length // parts))
+    apart = draft.add("Transpose", rows, perm=[1, 0, 2])
+    products = draft.like(node, apart, weight.reshape(parts, -1, columns))
+    sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
+    draft.add("Reshape", draft.add("ReduceSum", products, ints(0)), sizes)
