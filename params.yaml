@@ -48,6 +48,7 @@ benchmark:
   streams: [1]              # such as [1, 2, 4], to find the most throughput
   cold_l2: false            # empty the GPU's L2 cache before each run
   export_times: false       # keep raw timings, as trtexec's --exportTimes does
+  items: true               # also time the whole way, from files or texts to answers
 
 report:
   max_p99_ms: null          # the limit under which the most throughput is recommended

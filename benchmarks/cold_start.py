@@ -5,6 +5,7 @@
 `run` is `trtforge run`, `repro` is `dvc repro`, and `first` is `dvc repro` with the first release,
 from a checkout of commit ad36cf4. Each gets a new project and an empty cache. Their times are kept
 in FOLDER, so that they can be measured in separate calls. The weights must be downloaded already.
+The first release does not time the way from items to answers, so that is turned off in the others.
 
 The targets, on a GPU and 16 cores: `run` under 120 s; `repro` at most 0.6 of `first`; and GPU times
 under `run` within 5% of those under `repro`, where each engine has the machine to itself.
@@ -33,7 +34,8 @@ def measure(folder: Path, checkout: str) -> None:
         own["PYTHONPATH"] = f"{Path(checkout).resolve() / 'src'}:{os.environ.get('PYTHONPATH', '')}"
     if command("trtforge", "init", folder, **own).returncode:
         raise SystemExit(f"{folder} must be new.")
-    project = Project(folder, models=RESNET, benchmark={}, **CELLS)
+    method = {} if checkout else {"items": False}
+    project = Project(folder, models=RESNET, benchmark=method, **CELLS)
     words = ("trtforge", "run") if folder.name == "run" else ("dvc", "repro")
     started = time.monotonic()
     with project.start(*words, **own) as run, Path(f"{folder}.log").open("w", buffering=1) as log:

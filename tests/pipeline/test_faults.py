@@ -140,6 +140,26 @@ def test_ctrl_c_leaves_no_process_and_loses_no_finished_stage(built, tmp_path):
     assert outcome(project) == outcome(built)
 
 
+def test_dvcs_later_stages_start_warm_and_end_with_it(built, tmp_path):
+    """The gate's script asks for no import, so what it finds was there before it."""
+    fresh = shutil.copytree(built.folder.with_name("fresh"), tmp_path / "fresh")
+    project, script = Project(fresh, **BUILT), fresh / "stages/gate.py"
+    script.write_text(
+        "import os, subprocess, sys\n"
+        "print('stalled', 'onnx' in sys.modules, os.environ['DVC_STAGE'], flush=True)\n"
+        "subprocess.run(['sleep', '600'])\n"
+    )
+    with start(project) as run:
+        said = next(line for line in run.stdout if line.startswith("stalled"))
+        os.killpg(run.pid, signal.SIGINT)
+        assert "Traceback" not in run.communicate()[0]
+    assert said.split() == ["stalled", "True", "gate"]
+    deadline = time.monotonic() + 10
+    while processes_in(fresh) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert processes_in(fresh) == []
+
+
 def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, built):
     lock = project.folder / "dvc.lock"
     lock.write_text(lock.read_text().partition("hash:")[0] + "ha")

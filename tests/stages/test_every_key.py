@@ -276,6 +276,7 @@ KEYS = {
     "benchmark.streams": (photos, [1, 2], REPORT),
     "benchmark.cold_l2": (photos, True, REPORT),
     "benchmark.export_times": (photos, True, REPORT),
+    "benchmark.items": (photos, False, REPORT),
     "report.max_p99_ms": (photos, 1e-9, GATE),
     "report.beside": (photos, ["none.json"], refused("report", "none.json")),
     "gate.require_engine": (scores, True, GATE),

@@ -45,6 +45,17 @@ def test_parts_are_as_short_as_the_model_needs_and_keep_its_outputs(name, gain, 
     np.testing.assert_allclose(Session(short)(feed)["y"], expected, atol=1e-5 * gain, strict=True)
 
 
+@pytest.mark.parametrize("length", [1, 7, 96])
+def test_a_product_of_activations_is_parted_at_any_length(length):
+    text = """(float[batch, 4, n] x, float[batch, n, 5] v) => (float[batch, 4, 5] y) {
+        sum = MatMul(x, v) angle = Mul(sum, gain) y = Cos(angle) }"""
+    model = tidied(graph(text, gain=np.float32(50)))
+    short = with_short_sums(model, {"x": normal(2, 4, 96), "v": normal(2, 96, 5, seed=1)}, ["y"])
+    assert [node.op_type for node in short.graph.node].count("MatMul") == 3
+    feed = {"x": normal(3, 4, length, seed=2), "v": normal(3, length, 5, seed=3)}
+    np.testing.assert_allclose(Session(short)(feed)["y"], Session(model)(feed)["y"], atol=2e-3)
+
+
 def test_a_model_that_magnifies_nothing_and_a_kept_node_are_left_alone():
     (calm, sample), (touchy, _) = layer("sound", 1), layer("sound", 500)
     feed = {"x": normal(2, *sample)}

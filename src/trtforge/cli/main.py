@@ -197,12 +197,15 @@ def compare(
 @app.command(hidden=True)
 def stage(script: Path, model: str = "", precision: str = "", batch: int = 0) -> None:
     """Run a stage script. dvc.yaml calls this."""
-    from trtforge.project.cell import Cell
     from trtforge.project.owner import serve_dvc
-    from trtforge.project.script import run_script
+    from trtforge.run.under_dvc import run_warm
 
-    serve_dvc()
-    run_script(script, Cell(model, precision, batch))
+    cell, dvc = (model, precision, batch), serve_dvc()
+    if not (dvc and run_warm(script, cell, dvc)):
+        from trtforge.project.cell import Cell
+        from trtforge.project.script import run_script
+
+        run_script(script, Cell(*cell))
 
 
 def main() -> None:

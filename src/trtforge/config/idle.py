@@ -49,7 +49,7 @@ def _project(params: Params, has_gpu: bool) -> Iterator[tuple[str, str]]:
         "auto": (not searches, _changed(params.auto), "no cell searches for a recipe"),
         "benchmark": (
             not has_gpu,
-            _changed(params.benchmark, "streams", "cold_l2", "export_times"),
+            _changed(params.benchmark, "streams", "cold_l2", "export_times", "items"),
             "there is no GPU to time on",
         ),
         "report": (not has_gpu, _changed(params.report, "max_p99_ms"), "no engine is timed"),

@@ -20,3 +20,4 @@ class Benchmark(Section):
     ] = [1]
     cold_l2: bool = False
     export_times: bool = False
+    items: bool = True

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from itertools import filterfalse
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto
 
 from trtforge.graph import files
 from trtforge.graph.observe import values_of
@@ -20,6 +20,7 @@ from trtforge.tensors import Array, Arrays, is_float, relative_error
 LOSS = 7e-9  # For each term, as measured on an H100.
 MOST_ERROR = 5e-5  # Half of what validation allows in fp32 by default.
 LENGTHS = (512, 128, 32)  # Of a part, in terms. The first that is exact enough is used.
+MOST_PRODUCTS = 8  # For a product of two activations, whose every part is a node.
 
 
 def with_short_sums(
@@ -30,12 +31,12 @@ def with_short_sums(
     libraries: Sequence[str] = (),
 ) -> ModelProto | None:
     """None unless the loss would show in `outputs`. The nodes in `kept` stay as they are."""
-    weights = {t.name: t for t in model.graph.initializer if t.data_type == TensorProto.FLOAT}
+    short, weights = Draft(model, feed, libraries), {t.name: t for t in model.graph.initializer}
     sums = [
-        (node, weight, terms)
-        for node in model.graph.node
-        if node.name not in kept and (weight := weights.get("".join(node.input[1:2])))
-        if (terms := _terms(node, weight)) > LENGTHS[-1]
+        (node, terms)
+        for node in short.nodes("Conv", "MatMul")
+        if node.name not in kept and short.is_float(node.output[0])
+        if (terms := _terms(short, node)) > LENGTHS[-1]
     ]
     if not (sums and outputs):
         return None
@@ -43,7 +44,7 @@ def with_short_sums(
 
     def shows(longest: float) -> bool:
         lossy = Draft(model, feed)
-        for node, _, terms in sums:
+        for node, terms in sums:
             share = np.array(1 - LOSS * min(terms, longest), "f")
             lossy.like(node, lossy.add("Mul", node.input[0], share), *node.input[1:])
             lossy.replace(node)
@@ -52,19 +53,25 @@ def with_short_sums(
 
     if not shows(math.inf):
         return None
-    longest, short = next(filterfalse(shows, LENGTHS[:-1]), LENGTHS[-1]), Draft(model, feed)
-    for node, weight, terms in sums:
-        if terms > longest:
-            in_parts = _convolve if node.op_type == "Conv" else _multiply
-            in_parts(short, node, files.values(weight), longest)
-            short.replace(node)
+    longest = next(filterfalse(shows, LENGTHS[:-1]), LENGTHS[-1])
+    for node, terms in (each for each in sums if each[1] > longest):
+        if node.op_type == "Conv":
+            _convolve(short, node, files.values(weights[node.input[1]]), longest)
+        elif len(short.weight_shape(node.input[1])) == 2:
+            _multiply(short, node, files.values(weights[node.input[1]]), longest)
+        else:
+            _interleave(short, node, min(math.ceil(terms / longest), MOST_PRODUCTS))
+        short.replace(node)
     return short.finish()
 
 
-def _terms(node: NodeProto, weight: TensorProto) -> int:
-    if node.op_type == "Conv" and attribute(node, "group", 1) == 1:
-        return math.prod(weight.dims[1:])
-    return weight.dims[0] if node.op_type == "MatMul" and len(weight.dims) == 2 else 0
+def _terms(draft: Draft, node: NodeProto) -> int:
+    """0 for a form that is not taken in parts."""
+    weight = draft.weight_shape(node.input[1])
+    if node.op_type == "Conv":
+        return math.prod(weight[1:]) if weight and attribute(node, "group", 1) == 1 else 0
+    shape = weight or draft.shapes.get(node.input[1], ())
+    return shape[-2] if shape[1:] else 0
 
 
 def _is_off(actual: Array, expected: Array) -> bool:
@@ -98,3 +105,16 @@ def _multiply(draft: Draft, node: NodeProto, weight: Array, longest: int) -> Non
     products = draft.like(node, apart, weight.reshape(parts, -1, columns))
     sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
     draft.add("Reshape", draft.add("ReduceSum", products, ints(0)), sizes)
+
+
+def _interleave(draft: Draft, node: NodeProto, parts: int) -> None:
+    """Each part takes every so many terms, which suits a sum whose length varies."""
+
+    def product(start: int) -> list[str]:
+        span = ints(start), ints(np.iinfo(np.int64).max)
+        sides = zip(node.input, (-1, -2), strict=True)
+        return [draft.add("Slice", name, *span, ints(axis), ints(parts)) for name, axis in sides]
+
+    total = draft.like(node, *product(0))
+    for start in range(1, parts):
+        total = draft.add("Add", total, draft.add("MatMul", *product(start)))

@@ -21,14 +21,14 @@ def claim_project(pid: int) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
         refuse_if_owned(Path(), pid)
         file.truncate(0)
-        file.write(_identity(pid))
+        file.write(identity(pid))
 
 
 def refuse_if_owned(project: Path, ours: int = 0) -> None:
     """Stop if a process other than `ours` is at work in the project."""
     owner = (project / OWNER).read_text() if (project / OWNER).exists() else ""
     pid = owner.partition(" ")[0]
-    if pid.isdecimal() and int(pid) != ours and owner == _identity(int(pid), project):
+    if pid.isdecimal() and int(pid) != ours and owner == identity(int(pid), project):
         raise TrtforgeError(
             f"another run is at work in this project (process {pid}).",
             "Wait for it to end. To queue runs, use `dvc exp run --queue`. "
@@ -36,10 +36,10 @@ def refuse_if_owned(project: Path, ours: int = 0) -> None:
         )
 
 
-def serve_dvc() -> None:
-    """In a stage that DVC started: claim the project for DVC, and end when it does."""
+def serve_dvc() -> int | None:
+    """In a stage that DVC started: claim the project for DVC, end when it does, and name it."""
     if "DVC_ROOT" not in os.environ:
-        return
+        return None
     from trtforge.isolation import die_with_parent
 
     parent = dvc = psutil.Process(os.getppid())
@@ -56,14 +56,15 @@ def serve_dvc() -> None:
     if dvc is not parent and os.fork() == 0:
         try:
             die_with_parent(stage)
-            while _identity(dvc.pid):
+            while identity(dvc.pid):
                 time.sleep(0.05)
             os.kill(stage, signal.SIGKILL)
         finally:
             os._exit(0)
+    return dvc.pid
 
 
-def _identity(pid: int, project: Path = Path()) -> str:
+def identity(pid: int, project: Path = Path()) -> str:
     """A live process, told apart from a later one of its number, and from a copy of its project."""
     try:
         process = psutil.Process(pid)

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,15 +42,7 @@ class ForkServer:
     def __init__(self, imports: Sequence[str]) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # -P keeps the project's own modules from hiding a library's. The session keeps Ctrl-C
-            # for the coordinator.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as f; f.serve()", *imports],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._process = start_server(__name__, theirs, *imports)
 
     @property
     def is_alive(self) -> bool:
@@ -60,31 +52,9 @@ class ForkServer:
     def run(self, order: Order, say: Callable[[str], None], wanted: Callable[[], bool]) -> None:
         """Do a job, and pass on each line that it prints. It is killed once it is not `wanted`."""
         ours, theirs = socket.socketpair()
-        with ours, suppress(ConnectionError):
-            with theirs:
-                socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-            ours.sendall(pickle.dumps(order))
-            ours.settimeout(POLL_S)
-            unread = b""
-            while wanted():
-                try:
-                    received = ours.recv(2**16)
-                except TimeoutError:
-                    continue
-                printed, ended, outcome = (unread + received).partition(END)
-                *lines, rest = printed.split(b"\n")
-                for line in [*lines, *([rest] if ended and rest else [])]:
-                    say(line.decode(errors="replace"))
-                unread = END + outcome if ended else rest
-                if outcome.endswith(END):
-                    if error := pickle.loads(outcome.removesuffix(END)):
-                        raise error
-                    return
-                if not received:
-                    break
-        raise ExhaustedError(
-            "the stage was killed, as happens when memory runs out.", "Free some and run again."
-        )
+        with theirs, suppress(ConnectionError):
+            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+        place_order(ours, order, say, wanted)
 
     def close(self) -> None:
         """End the server, with all its jobs and whatever they started."""
@@ -101,41 +71,122 @@ class ForkServer:
         self._socket.close()
 
 
+def start_server(module: str, given: socket.socket, *words: str) -> "subprocess.Popen[bytes]":
+    """A process that calls the module's `serve`, with the socket as its standard input."""
+    # -P keeps the project's own modules from hiding a library's. The session keeps Ctrl-C away.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"import {module} as m; m.serve()", *words],
+        stdin=given.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def place_order(
+    connection: socket.socket,
+    order: Order,
+    say: Callable[[str], None] = print,
+    wanted: Callable[[], bool] = lambda: True,
+    streams: Sequence[int] = (),
+) -> None:
+    """Wait for a job. With `streams` as its standard ones, it prints there and not to `say`."""
+    with connection, suppress(ConnectionError):
+        socket.send_fds(connection, [b"."], streams)
+        connection.sendall(pickle.dumps(order))
+        connection.settimeout(POLL_S)
+        unread = b""
+        while wanted():
+            try:
+                received = connection.recv(2**16)
+            except TimeoutError:
+                continue
+            printed, ended, outcome = (unread + received).partition(END)
+            *lines, rest = printed.split(b"\n")
+            for line in [*lines, *([rest] if ended and rest else [])]:
+                say(line.decode(errors="replace"))
+            unread = END + outcome if ended else rest
+            if outcome.endswith(END):
+                if error := pickle.loads(outcome.removesuffix(END)):
+                    raise error
+                return
+            if not received:
+                break
+    raise ExhaustedError(
+        "the stage was killed, as happens when memory runs out.", "Free some and run again."
+    )
+
+
 def serve() -> None:
     """The server's whole life. It ends, with its jobs, when the socket to its owner closes."""
-    control = socket.socket(fileno=os.dup(0))
+    control = given_socket()
+    end_when(_has_closed(control))
+
+    def connections() -> Iterator[socket.socket]:
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            yield socket.socket(fileno=descriptors[0])
+
+    fork_for_each(connections(), control, sys.argv[1:])
+
+
+def given_socket() -> socket.socket:
+    """In a server, the one that `start_server` was given."""
+    given = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _end_when_closed(control)
-    for name in sys.argv[1:]:
+    return given
+
+
+def fork_for_each(
+    connections: Iterable[socket.socket], own: socket.socket, imports: Sequence[str] = ()
+) -> None:
+    """Do these imports and the usual ones, and then a job for each connection."""
+    for name in (*imports, *_usual_imports()):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             importlib.import_module(name)  # The job that needs it says what is wrong.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server = os.getpid()
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    for connection in connections:
         if os.fork() == 0:
             try:
-                control.close()
+                own.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _attend(socket.socket(fileno=descriptors[0]), server)
+                _attend(connection, server)
             finally:
                 os._exit(0)
-        os.close(descriptors[0])
+        connection.close()
 
 
-def _end_when_closed(connection: socket.socket) -> None:
-    """Start a watcher that kills this process group once the connection or this process ends.
+def _usual_imports() -> list[str]:
+    """Every module that a stage runs, but for those that import a framework."""
+    from trtforge.engine import runtime
+    from trtforge.project.declared import PIPELINE
+    from trtforge.project.keys import LIBRARY, code_files
 
-    Being a process and no thread, it leaves forking safe.
+    files = {file for stage in PIPELINE.values() for file in code_files(stage)}
+    names = {".".join(file.relative_to(LIBRARY.parent).with_suffix("").parts) for file in files}
+    own = [n for n in sorted(names) if not n.startswith("trtforge.sources.") and "__" not in n]
+    only_rtx = runtime.installed("tensorrt-rtx") and not runtime.installed("tensorrt")
+    return ["trtforge.project.script", *own, *(["tensorrt_rtx"] if only_rtx else [])]
+
+
+def end_when(is_over: Callable[[], object]) -> None:
+    """Start a watcher that kills this process group once `is_over`, or once this process ends.
+
+    `is_over` may take a moment. Being a process and no thread, the watcher leaves forking safe.
     """
     parent = os.getpid()
     if os.fork() == 0:
         try:
-            watch = select.poll()
-            watch.register(connection, select.POLLRDHUP)
-            while not watch.poll(1000 * POLL_S) and os.getppid() == parent:
+            while not is_over() and os.getppid() == parent:
                 continue
         finally:
             os.killpg(0, signal.SIGKILL)
+
+
+def _has_closed(connection: socket.socket) -> Callable[[], object]:
+    watch = select.poll()
+    watch.register(connection, select.POLLRDHUP)
+    return lambda: watch.poll(1000 * POLL_S)
 
 
 def _attend(connection: socket.socket, server: int) -> None:
@@ -143,10 +194,11 @@ def _attend(connection: socket.socket, server: int) -> None:
 
     os.setpgid(0, 0)
     die_with_parent(server)
-    _end_when_closed(connection)
+    end_when(_has_closed(connection))
+    streams = socket.recv_fds(connection, 1, 3)[1] or [0, *[connection.fileno()] * 2]
     order: Order = pickle.load(connection.makefile("rb"))
-    for descriptor in (1, 2):
-        os.dup2(connection.fileno(), descriptor)
+    for descriptor, stream in enumerate(streams):
+        os.dup2(stream, descriptor)
     outcome: TrtforgeError | None = None
     try:
         isolated("the stage", _do, order, quiet=False)

@@ -2,7 +2,6 @@
 
 import asyncio
 import csv
-import functools
 import platform
 import sys
 import tempfile
@@ -19,8 +18,7 @@ from trtforge.engine.machine import find_machine
 from trtforge.engine.settings import Machine, RuntimeName
 from trtforge.errors import TrtforgeError, for_users
 from trtforge.logs import log
-from trtforge.project.declared import PIPELINE
-from trtforge.project.keys import LIBRARY, code_files
+from trtforge.project.keys import LIBRARY
 from trtforge.project.layout import HISTORY
 from trtforge.project.versions import versions
 from trtforge.run.blobs import Blobs
@@ -79,7 +77,7 @@ class Host:
         """The server that has these imports besides the usual ones. Asking starts it."""
         with self._lock:
             if imports not in self._servers or not self._servers[imports].is_alive:
-                self._servers[imports] = ForkServer([*imports, *_usual_imports()])
+                self._servers[imports] = ForkServer(imports)
             return self._servers[imports]
 
     def do(self, order: Order, say: Callable[[str], None], wanted: Callable[[], bool]) -> None:
@@ -94,16 +92,6 @@ class Host:
 
 
 HOST = Host()
-
-
-@functools.cache
-def _usual_imports() -> list[str]:
-    """Every module that a stage runs, but for those that import a framework."""
-    files = {file for stage in PIPELINE.values() for file in code_files(stage)}
-    names = {".".join(file.relative_to(LIBRARY.parent).with_suffix("").parts) for file in files}
-    own = [n for n in sorted(names) if not n.startswith("trtforge.sources.") and "__" not in n]
-    only_rtx = runtime.installed("tensorrt-rtx") and not runtime.installed("tensorrt")
-    return ["trtforge.project.script", *own, *(["tensorrt_rtx"] if only_rtx else [])]
 
 
 async def answer(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,0 +1,72 @@
+"""Warm stages for `dvc repro`: the first leaves a fork server behind, which does the later ones.
+
+The server lasts until that run ends. A stage with another environment gets a server of its own.
+"""
+
+import hashlib
+import os
+import socket
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from trtforge.project.layout import KEYS
+from trtforge.project.owner import identity
+from trtforge.run import forks
+
+STAGE = "DVC_STAGE"
+
+
+def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
+    """False if the caller must run the stage itself."""
+    if script.stem == "probe" or not (run := _run_of(dvc)):
+        return False
+    variables = {name: value for name, value in os.environ.items() if name != STAGE}
+    setting = run, sys.executable, sorted(variables.items()), os.sched_getaffinity(0), os.nice(0)
+    address = b"\0trtforge-" + hashlib.sha256(ascii(setting).encode()).hexdigest().encode()
+    with socket.socket(socket.AF_UNIX) as own:
+        if own.connect_ex(address):
+            with suppress(OSError):
+                own.bind(address)
+                own.listen()
+                forks.start_server(__name__, own, str(dvc), run)
+            return False
+        if not _is_this_user(own):
+            return False
+        named = {STAGE: os.environ.get(STAGE, "")}
+        order = forks.Order(script, cell, (), named, yields=False, folder=Path.cwd())
+        forks.place_order(own, order, streams=[0, 1, 2])
+    return True
+
+
+def serve() -> None:
+    """The server's whole life."""
+    listener, dvc, run = forks.given_socket(), int(sys.argv[1]), sys.argv[2]
+
+    def is_over() -> bool:
+        time.sleep(forks.POLL_S / 4)
+        return _run_of(dvc) != run
+
+    def connections() -> Iterator[socket.socket]:
+        while True:
+            if _is_this_user(connection := listener.accept()[0]):
+                yield connection
+            connection.close()
+
+    forks.end_when(is_over)
+    forks.fork_for_each(connections(), listener)
+
+
+def _run_of(dvc: int) -> str:
+    """Empty once it has ended. A process that drives DVC may make many runs, each with a probe."""
+    with suppress(OSError):
+        return (process := identity(dvc)) and f"{process} {KEYS.stat().st_mtime_ns}"
+    return ""
+
+
+def _is_this_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("3I", credentials)[1] == os.geteuid()
