@@ -151,13 +151,9 @@ def test_dvcs_later_stages_start_warm_and_end_with_it(built, tmp_path):
     )
     with start(project) as run:
         said = next(line for line in run.stdout if line.startswith("stalled"))
-        os.killpg(run.pid, signal.SIGINT)
-        assert "Traceback" not in run.communicate()[0]
-    assert said.split() == ["stalled", "True", "gate"]
-    deadline = time.monotonic() + 10
-    while processes_in(fresh) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert processes_in(fresh) == []
+        os.killpg(run.pid, signal.SIGTERM)  # A job in the background ignores SIGINT.
+        run.communicate(timeout=60)
+    assert (said.split(), processes_in(fresh)) == (["stalled", "True", "gate"], [])
 
 
 def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, built):

@@ -34,7 +34,7 @@ def longest_sum(model):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize(("gain", "most"), [(10, 512), (500, 32)])
+@pytest.mark.parametrize(("gain", "most"), [(20, 128), (500, 32)])
 def test_parts_are_as_short_as_the_model_needs_and_keep_its_outputs(name, gain, most):
     model, sample = layer(name, gain)
     short = with_short_sums(model, {"x": normal(8, *sample)}, ["y"])

@@ -6,7 +6,6 @@ by a share that grows with its length. Most models do not notice, and some magni
 
 import math
 from collections.abc import Collection, Sequence
-from itertools import filterfalse
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -18,7 +17,7 @@ from trtforge.rewrites.draft import Draft, ints
 from trtforge.tensors import Array, Arrays, is_float, relative_error
 
 LOSS = 7e-9  # For each term, as measured on an H100.
-MOST_ERROR = 5e-5  # Half of what validation allows in fp32 by default.
+LIMIT = 1e-4  # What validation allows in fp32 by default. Parts aim at half of it.
 LENGTHS = (512, 128, 32)  # Of a part, in terms. The first that is exact enough is used.
 MOST_PRODUCTS = 8  # For a product of two activations, whose every part is a node.
 
@@ -42,18 +41,18 @@ def with_short_sums(
         return None
     expected = values_of(model, outputs, feed, libraries)
 
-    def shows(longest: float) -> bool:
+    def error(longest: float) -> float:
         lossy = Draft(model, feed)
         for node, terms in sums:
             share = np.array(1 - LOSS * min(terms, longest), "f")
             lossy.like(node, lossy.add("Mul", node.input[0], share), *node.input[1:])
             lossy.replace(node)
         actual = values_of(lossy.finish() or model, outputs, feed, libraries)
-        return any(_is_off(actual[name], expected[name]) for name in outputs)
+        return max(_distance(actual[name], expected[name]) for name in outputs)
 
-    if not shows(math.inf):
+    if error(math.inf) <= LIMIT:
         return None
-    longest = next(filterfalse(shows, LENGTHS[:-1]), LENGTHS[-1])
+    longest = next((each for each in LENGTHS[:-1] if error(each) <= LIMIT / 2), LENGTHS[-1])
     for node, terms in (each for each in sums if each[1] > longest):
         if node.op_type == "Conv":
             _convolve(short, node, files.values(weights[node.input[1]]), longest)
@@ -74,9 +73,9 @@ def _terms(draft: Draft, node: NodeProto) -> int:
     return shape[-2] if shape[1:] else 0
 
 
-def _is_off(actual: Array, expected: Array) -> bool:
+def _distance(actual: Array, expected: Array) -> float:
     is_comparable = is_float(expected.dtype) and actual.shape == expected.shape
-    return is_comparable and relative_error(actual, expected) > MOST_ERROR
+    return relative_error(actual, expected) if is_comparable else 0
 
 
 def _parts(channels: int, most: int) -> int:

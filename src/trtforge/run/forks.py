@@ -71,8 +71,13 @@ class ForkServer:
         self._socket.close()
 
 
-def start_server(module: str, given: socket.socket, *words: str) -> "subprocess.Popen[bytes]":
-    """A process that calls the module's `serve`, with the socket as its standard input."""
+def start_server(
+    module: str, given: socket.socket, *words: str, holding: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
+    """A process that calls the module's `serve`, with the socket as its standard input.
+
+    It keeps the descriptors in `holding` open for as long as it lives.
+    """
     # -P keeps the project's own modules from hiding a library's. The session keeps Ctrl-C away.
     return subprocess.Popen(
         [sys.executable, "-P", "-c", f"import {module} as m; m.serve()", *words],
@@ -80,6 +85,7 @@ def start_server(module: str, given: socket.socket, *words: str) -> "subprocess.
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
+        pass_fds=holding,
     )
 
 

@@ -32,7 +32,8 @@ def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
             with suppress(OSError):
                 own.bind(address)
                 own.listen()
-                forks.start_server(__name__, own, str(dvc), run)
+                # Whoever reads DVC's output to its end then knows that no process is left.
+                forks.start_server(__name__, own, str(dvc), run, holding=[os.dup(1)])
             return False
         if not _is_this_user(own):
             return False
