@@ -29,7 +29,7 @@ def time_items(
     lanes: Lanes, batch: int, folder: Path | None, method: Benchmark, warnings: list[str]
 ) -> list[ItemRate]:
     """Nothing where the data is arrays. What goes wrong here is a warning, and fails no engine."""
-    items, rates = list(read_raw(folder).values()) if folder and method.items else [], []
+    items, rates = list(read_raw(folder).values()) if folder else [], []
     if not (folder and items and (batch == 1 or lanes.interface.separable)):
         return []
     try:

@@ -13,11 +13,12 @@ from onnx import ModelProto, NodeProto
 from trtforge.graph import files
 from trtforge.graph.observe import values_of
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.draft import Draft, ints
+from trtforge.precisions import PRECISIONS
+from trtforge.rewrites.draft import END, Draft, ints, multiply_in_parts
 from trtforge.tensors import Array, Arrays, is_float, relative_error
 
 LOSS = 7e-9  # For each term, as measured on an H100.
-LIMIT = 1e-4  # What validation allows in fp32 by default. Parts aim at half of it.
+LIMIT = PRECISIONS["fp32"].relative_error  # Parts aim at half of it.
 LENGTHS = (512, 128, 32)  # Of a part, in terms. The first that is exact enough is used.
 MOST_PRODUCTS = 8  # For a product of two activations, whose every part is a node.
 
@@ -57,7 +58,8 @@ def with_short_sums(
         if node.op_type == "Conv":
             _convolve(short, node, files.values(weights[node.input[1]]), longest)
         elif len(short.weight_shape(node.input[1])) == 2:
-            _multiply(short, node, files.values(weights[node.input[1]]), longest)
+            weight = files.values(weights[node.input[1]])
+            multiply_in_parts(short, node, weight, _parts(terms, longest))
         else:
             _interleave(short, node, min(math.ceil(terms / longest), MOST_PRODUCTS))
         short.replace(node)
@@ -96,21 +98,11 @@ def _convolve(draft: Draft, node: NodeProto, weight: Array, longest: int) -> Non
     draft.add("Reshape", total, draft.add("Concat", ints(0, filters), sides, axis=0))
 
 
-def _multiply(draft: Draft, node: NodeProto, weight: Array, longest: int) -> None:
-    (length, columns), x = weight.shape, node.input[0]
-    parts = _parts(length, longest)
-    rows = draft.add("Reshape", x, ints(-1, parts, length // parts))
-    apart = draft.add("Transpose", rows, perm=[1, 0, 2])
-    products = draft.like(node, apart, weight.reshape(parts, -1, columns))
-    sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
-    draft.add("Reshape", draft.add("ReduceSum", products, ints(0)), sizes)
-
-
 def _interleave(draft: Draft, node: NodeProto, parts: int) -> None:
     """Each part takes every so many terms, which suits a sum whose length varies."""
 
     def product(start: int) -> list[str]:
-        span = ints(start), ints(np.iinfo(np.int64).max)
+        span = ints(start), ints(END)
         sides = zip(node.input, (-1, -2), strict=True)
         return [draft.add("Slice", name, *span, ints(axis), ints(parts)) for name, axis in sides]
 

@@ -6,11 +6,10 @@ import numpy as np
 from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.draft import Draft, ints
+from trtforge.rewrites.draft import END, Draft, ints
 from trtforge.tensors import Array
 
 LANES = 8  # Tensor cores read 16-bit channels this many at a time.
-END = 2**31 - 1
 
 
 def patches_as_product(draft: Draft) -> None:

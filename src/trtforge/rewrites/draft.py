@@ -13,6 +13,7 @@ from trtforge.graph.observe import shapes_of, values_of
 from trtforge.graph.walk import attribute, consumers, declared_inputs, producers
 from trtforge.tensors import Array, Arrays, Shape
 
+END = 2**31 - 1  # Of a slice.
 INTEGERS = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
 ELEMENTWISE = {
     "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Identity",
@@ -205,3 +206,14 @@ class Draft:
 def ints(*values: int) -> Array:
     """A list of sizes or axes, as ONNX takes one."""
     return np.array(values, np.int64)
+
+
+def multiply_in_parts(draft: Draft, node: NodeProto, weight: Array, parts: int) -> None:
+    """Stage a MatMul by a matrix as the sum of shorter ones, which are one batched product."""
+    (length, columns), x = weight.shape, node.input[0]
+    rows = draft.add("Reshape", x, ints(-1, parts, length // parts))
+    apart = draft.add("Transpose", rows, perm=[1, 0, 2])
+    products = draft.like(node, apart, weight.reshape(parts, -1, columns))
+    total = draft.add("ReduceSum", products, ints(0))
+    sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
+    draft.add("Reshape", total, sizes)

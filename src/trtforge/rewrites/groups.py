@@ -20,16 +20,21 @@ def unstack_heads(draft: Draft) -> None:
         if not (copies and attribute(copies, "axis") in (2, -2) and len({*copies.input}) == 1):
             continue
         (batch, shared, rows, _), group = draft.shapes[query], len(copies.input)
-        while draft.shapes[query][:3] != (batch, shared * group, rows // group):
-            if not (stacking := draft.source(query, "Reshape")):
-                break
-            query = stacking.input[0]
-        else:
-            if last := _parting(draft, node, (batch, rows // group, shared * group)):
-                own = draft.like(floor, copies.input[0], *floor.input[1:]) if floor else None
-                heads = draft.like(node, query, key, value, own or copies.input[0])
-                draft.add("Transpose", heads, perm=[0, 2, 1, 3])
-                draft.replace(last)
+        heads, tokens = shared * group, rows // group
+        unstacked = _before_stacking(draft, query, (batch, heads, tokens))
+        if unstacked and (last := _parting(draft, node, (batch, tokens, heads))):
+            own = draft.like(floor, copies.input[0], *floor.input[1:]) if floor else None
+            grouped = draft.like(node, unstacked, key, value, own or copies.input[0])
+            draft.add("Transpose", grouped, perm=[0, 2, 1, 3])
+            draft.replace(last)
+
+
+def _before_stacking(draft: Draft, query: str, sizes: tuple[int, int, int]) -> str | None:
+    """The queries with these leading sizes, if only Reshapes lie after them."""
+    if draft.shapes[query][:3] == sizes:
+        return query
+    stacking = draft.source(query, "Reshape")
+    return _before_stacking(draft, stacking.input[0], sizes) if stacking else None
 
 
 def _parting(draft: Draft, node: NodeProto, sizes: tuple[int, int, int]) -> NodeProto | None:

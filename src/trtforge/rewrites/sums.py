@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from trtforge.rewrites.convolutions import LANES, plain_convolutions
-from trtforge.rewrites.draft import Draft, ints
+from trtforge.rewrites.draft import Draft, ints, multiply_in_parts
 
 LONG_SUM = 1536
 FEW_RESULTS = 2**18  # 64 tiles of 64 x 64, each of which one core computes.
@@ -25,18 +25,10 @@ def split_long_sums(draft: Draft) -> None:
 
 def _halve_products(draft: Draft) -> None:
     for node in draft.nodes("MatMul"):
-        x, shape = node.input[0], draft.weight_shape(node.input[1])
-        if len(shape) != 2 or shape[0] % (2 * LANES) or not _pays(draft, node, shape[0]):
-            continue
-        length, columns = shape[0] // 2, shape[1]
-        weight = np.asarray(draft.constant(node.input[1])).reshape(2, length, columns)
-        halves = draft.add(
-            "Transpose", draft.add("Reshape", x, ints(-1, 2, length)), perm=[1, 0, 2]
-        )
-        total = draft.add("ReduceSum", draft.add("MatMul", halves, weight, name=node.name), ints(0))
-        sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
-        draft.add("Reshape", total, sizes)
-        draft.replace(node)
+        shape = draft.weight_shape(node.input[1])
+        if len(shape) == 2 and not shape[0] % (2 * LANES) and _pays(draft, node, shape[0]):
+            multiply_in_parts(draft, node, np.asarray(draft.constant(node.input[1])), 2)
+            draft.replace(node)
 
 
 def _group_convolutions(draft: Draft) -> None:

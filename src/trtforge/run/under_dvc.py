@@ -15,7 +15,7 @@ from pathlib import Path
 
 from trtforge.project.layout import KEYS
 from trtforge.project.owner import identity
-from trtforge.run import forks
+from trtforge.run import fork_server, forks
 
 STAGE = "DVC_STAGE"
 
@@ -45,7 +45,7 @@ def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
 
 def serve() -> None:
     """The server's whole life."""
-    listener, dvc, run = forks.given_socket(), int(sys.argv[1]), sys.argv[2]
+    listener, dvc, run = fork_server.given_socket(), int(sys.argv[1]), sys.argv[2]
 
     def is_over() -> bool:
         time.sleep(forks.POLL_S / 4)
@@ -57,8 +57,8 @@ def serve() -> None:
                 yield connection
             connection.close()
 
-    forks.end_when(is_over)
-    forks.fork_for_each(connections(), listener)
+    fork_server.end_when(is_over)
+    fork_server.fork_for_each(connections(), listener)
 
 
 def _run_of(dvc: int) -> str:

@@ -36,6 +36,7 @@ def run(
         from trtforge.generation.benchmark import time_generator
 
         job = engine, samples, batch, settings.method, settings.gpu, out
+        items = items if settings.method.items else None
         try:
             timing = time_generator(*job) if manifest.interface.loop else time_engine(*job, items)
         except UnsupportedError as error:

@@ -142,9 +142,7 @@ def _try(case: Case, target: Target, has_gpu: bool) -> tuple[Verdict, str]:
         model, serialized = _built(case, list(case.feed)[1:], target)
     if not has_gpu:
         return "builds", ""
-    feed = {
-        name: case.feed[name].astype(port.dtype) for name, port in declared_inputs(model).items()
-    }
+    feed = _typed(case.feed, model)
     actual = Runner(Plan(serialized, target.runtime, tf32=False)).run(feed, poison=0xFF)
     if not (difference := _difference(actual, case)):
         return "right", ""
@@ -170,11 +168,15 @@ def disputed_by(case: Case, actual: Arrays) -> str | None:
 
 def _evaluated(model: ModelProto, feed: Arrays) -> Arrays:
     """By ONNX's reference implementation. Empty where that fails, which it does in many ways."""
-    typed = {name: feed[name].astype(port.dtype) for name, port in declared_inputs(model).items()}
     with contextlib.suppress(Exception):
         evaluator: Any = ReferenceEvaluator(model)
-        return dict(zip(evaluator.output_names, evaluator.run(None, typed), strict=True))
+        found = evaluator.run(None, _typed(feed, model))
+        return dict(zip(evaluator.output_names, found, strict=True))
     return {}
+
+
+def _typed(feed: Arrays, model: ModelProto) -> Arrays:
+    return {name: feed[name].astype(port.dtype) for name, port in declared_inputs(model).items()}
 
 
 def _built(case: Case, constants: list[str], target: Target) -> tuple[ModelProto, Any]:
@@ -194,11 +196,10 @@ def second_opinion(case: Case, converted: ModelProto) -> str:
     """Run the graph that TensorRT was given elsewhere, to show where a wrong result arose."""
     model = edit.copy(converted)
     model.ir_version = min(model.ir_version, files.NEWEST_IR)
-    feed = {name: case.feed[name].astype(p.dtype) for name, p in declared_inputs(model).items()}
     with contextlib.suppress(GraphError):
-        if not _difference(Session(widened(model))(feed), case):
+        if not _difference(Session(widened(model))(_typed(case.feed, model)), case):
             return "ONNX Runtime gets it right from the same graph."
-    if (found := _evaluated(converted, feed)) and not _difference(found, case):
+    if (found := _evaluated(converted, case.feed)) and not _difference(found, case):
         return "ONNX's reference implementation gets it right from the same graph."
     return "Nothing else gets it right from the same graph, so trtforge may have changed it."
 
