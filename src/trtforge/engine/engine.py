@@ -59,19 +59,18 @@ def open_model(
             "device.",
         ) from None
     manifest.check_gpu(gpu)
-    loaded, plugins = Loaded([]), manifest.plugins(folder)
+    loaded, plugins, parts = Loaded([]), manifest.plugins(folder), manifest.interface.parts
     cache_name = cache_name or f"{manifest.model} {manifest.precision} {manifest.shapes}"
 
     def open_engine(number: int) -> Step:
         file = manifest.engine_file(number)
         serialized = first if file == ENGINE else (folder / file).read_bytes()
-        runner = Runner(
-            Plan(serialized, built_with, manifest.tf32, plugins, f"{cache_name} {file}", device)
-        )
+        name, ragged = f"{cache_name} {file}", bool(parts) and parts[number].ragged
+        runner = Runner(Plan(serialized, built_with, manifest.tf32, plugins, name, device, ragged))
         loaded.runners.append(runner)
         return Step(runner.inputs, runner.run, runner.plan)
 
-    if manifest.interface.parts:
+    if parts:
         loaded.program = open_program(folder, manifest, open_engine)
     else:
         open_engine(0)

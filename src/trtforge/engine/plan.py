@@ -24,7 +24,9 @@ class Plan:
         plugins: Iterable[Path] = (),
         cache_name: str = "",
         device: int = cuda.DEVICE,
+        ragged: bool = False,
     ) -> None:
+        """`ragged` is for an engine whose sizes the data chooses, so that most calls are new."""
         self.device, gpu = device, cuda.find_gpu(device)
         runtime.commit_process(using, tf32)
         runtime.check_driver(using, gpu)
@@ -50,7 +52,7 @@ class Plan:
             (self.inputs if is_input else self.outputs)[name] = dtype
         self._cache_key = cache_name and [cache_name, str(using), gpu.model_dump()]
         self._cached: bytes | None = None
-        self._config = self._rtx_config() if self.tensorrt.is_rtx else None
+        self._config = self._rtx_config(ragged) if self.tensorrt.is_rtx else None
 
     def new_context(self) -> Any:
         """An execution context, with its own memory for activations."""
@@ -77,12 +79,12 @@ class Plan:
         text = inspector.get_engine_information(self.tensorrt.api.LayerInformationFormat.JSON)
         return json.loads(text)["Layers"] if text else []
 
-    def _rtx_config(self) -> Any:
+    def _rtx_config(self, ragged: bool) -> Any:
         config = self.engine.create_runtime_config()
         # By default the kernels of a dynamic engine change in the background as it runs, so
-        # what was validated and timed would not be what serves.
-        eager = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy.EAGER
-        config.dynamic_shapes_kernel_specialization_strategy = eager
+        # what was validated and timed would not be what serves. Compiling for a size takes seconds.
+        when = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = when.NONE if ragged else when.EAGER
         self._kernels = config.create_runtime_cache()
         self._cached = cache.read("kernels", self._cache_key) if self._cache_key else None
         if self._cached:
