@@ -60,6 +60,16 @@ def test_the_nearest_sizes_that_run_are_named(project):
     assert '"width"' not in str(raised.value)
 
 
+def test_a_recurrent_layer_of_any_length_may_be_upsampled(project):
+    text = """(float[b, time, 8] x) => (float[b, 8, twice] y) { t = Transpose<perm=[1, 0, 2]>(x)
+        s = GRU<hidden_size=8, linear_before_reset=1>(t, w, r)  q = Squeeze(s, one)
+        a = Transpose<perm=[1, 2, 0]>(q)  y = Resize<mode="linear">(a, "", scales) }"""
+    weights = {"w": normal(1, 24, 8, scale=0.3), "r": normal(1, 24, 8, seed=1, scale=0.3)}
+    project.give(graph(text, **weights, one=ints(1), scales=np.float32([1, 1, 2])), x=STEPS)
+    row = project.model(shapes={"time": [2, 6, 40]}).run()["fp16", 4]
+    assert row["status"] == "passed", row["reason"]
+
+
 def test_an_axis_may_be_empty(project):
     text = """(float[b, 1, 8] x, float[b, past, 8] cache)
         => (float[b, 1, 8] y, float[b, n, 8] all) {

@@ -239,6 +239,28 @@ def test_a_gru_that_hangs_tensorrt_is_left_for_the_host(direction, refused):
     assert known_refusals(graph(text, w=normal(1, 15, 4), r=normal(1, 15, 5))) == refused
 
 
+BRANCH = """s = ReduceSum<keepdims=0>(x)  c = Cast<to=9>(s)
+    a = If(c)<then_branch=t() => (float[?, ?, ?] u) { u = Tanh(x) },
+              else_branch=e() => (float[?, ?, ?] v) { v = Relu(x) }>"""
+RESIZES = {
+    "nearest": ('Resize(a, "", to)', F([1, 1, 2])),
+    "linear": ('Resize<mode="linear">(a, "", to)', F([1, 1, 0.6])),
+    "one axis": ('Resize<mode="linear", axes=[-1]>(a, "", to)', F([2.5])),
+    "sizes": ('Resize<mode="linear", axes=[1, 2]>(a, "", "", to)', ints(6, 20)),
+}
+
+
+@pytest.mark.parametrize("case", RESIZES)
+@pytest.mark.parametrize("before", [BRANCH, "a = Relu(x)"])
+def test_a_signal_is_resized_as_an_image_only_after_control_flow(case, before):
+    node, to = RESIZES[case]
+    source = graph(f"(float[b, 4, n] x) => (float[b, c, m] y) {{ {before} y = {node} }}", to=to)
+    model = normalized(source)[0]
+    assert (model.graph.node[-1].op_type == "Squeeze") == (before == BRANCH)
+    for feed in ({"x": normal(2, 4, length)} for length in (5, 17)):
+        assert relative_error(Session(model)(feed)["y"], Session(source)(feed)["y"]) < 1e-6
+
+
 def test_rows_that_depend_on_each_other_are_not_computed_everywhere():
     body = """{ high = Greater(x, t)  found = NonZero(high)  at = Transpose(found)
         rows = GatherND(x, at)  new = Softmax(rows)  y = ScatterND(x, at, new) }"""

@@ -16,6 +16,7 @@ from trtforge.graph.expansions import (  # noqa: F401 - importing one registers 
     quantized,
     scatters,
     sequences,
+    signals,
 )
 from trtforge.graph.expansions.builder import Builder, Registry, made_by
 from trtforge.graph.walk import nodes
