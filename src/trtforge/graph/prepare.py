@@ -7,28 +7,23 @@ from itertools import islice
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
-from trtforge.batching import Input, Interface, Output, chunks, join
-from trtforge.errors import GraphError, RunError, TrtforgeError, listed
+from trtforge.batching import Input, Interface, Output
+from trtforge.errors import RunError, TrtforgeError, listed
 from trtforge.graph import edit
 from trtforge.graph.baked import following_the_batch
 from trtforge.graph.batch_axes import (
     MixedSamples,
-    alike,
     find_outputs,
     find_outputs_at,
 )
 from trtforge.graph.expansions.quantized import goes_back_to_floats
 from trtforge.graph.normalize import normalized, tidied
+from trtforge.graph.proof import prove
 from trtforge.graph.ragged import trace_flow
 from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, declared_inputs
-from trtforge.graph.widen import HALVES, float_types, widened
-from trtforge.tensors import Arrays, relative_error
-
-PROOF_SAMPLES = 8
-# ONNX Runtime rounds a 16-bit source in some places, and its widened copy in none.
-SAME_AS_HALF = 2e-2
-SAME_AS_FULL = 1e-4
+from trtforge.graph.widen import widened
+from trtforge.tensors import Arrays
 
 
 @dataclass
@@ -63,7 +58,7 @@ def prepare(
     if not interface.was_quantized:  # The reference stage measures how far that moved it.
         # No other check shows that a batch's ragged outputs are those of the source.
         sizes = [native or 1] if interface.separable or interface.only_batch else [1, 2]
-        notes += _prove(source, model, inputs, samples, sizes, libraries)
+        notes += prove(source, model, inputs, samples, sizes, libraries)
     return Prepared(model, interface, notes)
 
 
@@ -221,32 +216,3 @@ def _with_open_reshapes(model: ModelProto, batch: int) -> ModelProto | None:
         changed = True
     edit.prune(opened.graph)
     return opened if changed else None
-
-
-def _prove(
-    source: ModelProto,
-    model: ModelProto,
-    inputs: Mapping[str, Input],
-    samples: Sequence[Arrays],
-    sizes: Sequence[int],
-    libraries: Sequence[str],
-) -> list[str]:
-    batch = sizes[0]
-    try:
-        before = Session(source, libraries)
-        before(join(inputs, samples[:batch], batch))
-    except GraphError:
-        Session(widened(model), libraries)(join(inputs, samples[:batch], batch))
-        return ["ONNX Runtime runs only the converted graph, so that is the reference."]
-    after = Session(widened(model), libraries)
-    tolerance = SAME_AS_HALF if float_types(source).intersection(HALVES) else SAME_AS_FULL
-    for feed in (join(inputs, c, n) for n in sizes for c in chunks(samples[:PROOF_SAMPLES], n)):
-        expected, actual = before(feed), after(feed)
-        for name in expected:
-            if not alike(actual[name], expected[name], tolerance):
-                raise TrtforgeError(
-                    f'converting the graph for TensorRT changed output "{name}" (relative error '
-                    f"{relative_error(actual[name], expected[name]):.2g}).",
-                    "Export the model in float32 at opset 19 or later, with a dynamic batch axis.",
-                )
-    return []

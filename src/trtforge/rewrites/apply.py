@@ -8,7 +8,7 @@ from trtforge.config.recipe import Rewrite
 from trtforge.errors import RunError, UnsupportedError, explained, listed
 from trtforge.graph.batch_axes import alike
 from trtforge.graph.observe import values_of
-from trtforge.graph.prepare import SAME_AS_FULL
+from trtforge.graph.proof import SAME_AS_FULL
 from trtforge.rewrites import (
     attention,
     constants,

@@ -12,7 +12,8 @@ from trtforge.engine.settings import Target
 from trtforge.generation.graph import interface_of
 from trtforge.graph import files
 from trtforge.graph.normalize import normalized
-from trtforge.graph.prepare import PROOF_SAMPLES, Prepared, native_batch, prepare
+from trtforge.graph.prepare import Prepared, native_batch, prepare
+from trtforge.graph.proof import PROOF_SAMPLES
 from trtforge.graph.ragged import trace_flow
 from trtforge.graph.records import CheckInfo, GraphSettings, PreparedInfo
 from trtforge.graph.split import MOST_OBSERVED, Splitter
