@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graphs import convnet, graph, mlp, normal
+from graphs import convnet, graph, ints, mlp, normal
 
 from trtforge import TrtforgeError
 from trtforge.engine.build import build_safely
@@ -8,8 +8,10 @@ from trtforge.engine.machine import find_machine
 from trtforge.engine.settings import BuildSettings, Target
 from trtforge.graph import files
 from trtforge.graph.edit import element_types
+from trtforge.graph.normalize import normalized
 from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.emulate import emulator
+from trtforge.precision.hazards import untyped
 from trtforge.precision.quantizers import integer_products, store_lone_weights, unquantize
 from trtforge.precision.records import Support
 from trtforge.precision.sixteen_bit import to_half
@@ -167,3 +169,41 @@ def test_8_bit_weights_alone_are_8_bit_in_the_engine(precision, product, tmp_pat
     settings = BuildSettings(target=Target(runtime=machine.runtime))
     build_safely(files.save(model, tmp_path), shapes, settings, True, tmp_path / "engine")
     assert (tmp_path / "engine").stat().st_size < 1.5 * 2**20
+
+
+RECURRENT = {
+    "a GRU with lengths": (3, 'y0, h = GRU<hidden_size=8, linear_before_reset=1>(t, w, r, "", n)'),
+    "an LSTM with lengths": (4, 'y0, h = LSTM<hidden_size=8>(t, w, r, "", n)'),
+    "its last cell state": (4, 'y0, y1, h = LSTM<hidden_size=8>(t, w, r, "", n)'),
+}
+SPECTRUM = """(float[b, 96] x) => (float[b, 5, 8] y) { z = STFT(x, hop, window)
+    power = ReduceL2<keepdims=0>(z, last)  y = MatMul(power, out) }"""
+
+
+def spectrum():
+    given = {"hop": np.int64(16), "window": np.hanning(32).astype("f"), "last": ints(-1)}
+    return graph(SPECTRUM, **given, out=normal(17, 8))
+
+
+@pytest.mark.parametrize("case", RECURRENT)
+def test_a_recurrent_layer_builds_in_16_bits(project, case):
+    gates, node = RECURRENT[case]
+    text = f"""(float[b, 6, 8] x, int32[b] n) => (float[b, 8] y) {{
+        a = Relu(x)  t = Transpose<perm=[1, 0, 2]>(a)  {node}
+        last = Squeeze(h, zero)  y = MatMul(last, out) }}"""
+    w, r = (normal(1, gates * 8, 8, seed=seed, scale=0.3) for seed in (0, 1))
+    model = graph(text, w=w, r=r, zero=ints(0), out=normal(8, 8))
+    project.give(model, x=normal(24, 6, 8), n=np.arange(24, dtype="i") % 6 + 1)
+    rows = project.configure(precisions=["fp16", "bf16"]).run()
+    assert [row["status"] for row in rows.values()] == ["passed"] * 2
+    assert (rows["fp16", 4]["multiply_add_share"] == {"fp16": 1}) == case.endswith("lengths")
+
+
+def test_what_follows_a_spectrum_is_lowered(project):
+    row = project.give(spectrum(), x=normal(24, 96)).run()["fp16", 4]
+    assert (row["status"], row["multiply_add_share"]) == ("passed", {"fp16": 1})
+
+
+def test_nodes_of_unknown_type_are_found():
+    assert untyped(spectrum()) == ["z_node", "power_node"]
+    assert untyped(normalized(spectrum())[0]) == []

@@ -18,7 +18,20 @@ from trtforge.validate.emulation import emulated_program
 
 F, W, X, CELLS = np.float32, normal(16, 16, scale=0.25), normal(24, 16), normal(40, 12, 8)
 HEAD = "(float[batch, 16] x) => (float[batch, 16] y)"
+STEPPED = graph(
+    HEAD + """{
+    h = Loop(n, "", x)<body=each(int64 i, bool c, float[?, 16] v) => (bool d, float[?, 16] u) {
+        d = Identity(c)  at = Unsqueeze(i, zero)  end = Add(at, one)
+        part = Slice(x, zero, end, one)  mean = ReduceMean(part, one)
+        turned = MatMul(v, w)  u = Add(turned, mean) }>
+    y = MatMul(h, w) }""",
+    n=np.int64(3),
+    w=W,
+    zero=ints(0),
+    one=ints(1),
+)  # fmt: skip
 SPLIT = {
+    "a loop whose shapes change": (STEPPED, X, "host engine"),
     "suppression at the end": (detector(), CELLS, "engine host"),
     "a fixed batch of four": (detector(batch=4), CELLS, "engine host"),
     "a second engine on what was selected": (two_stage(), CELLS, "engine host engine"),
@@ -206,3 +219,9 @@ def test_layers_to_keep_are_not_looked_for_where_no_precision_uses_them(project)
     project.configure(precisions=["fp32"]).model(keep_fp32=["gone"], keep_16bit=["gone"])
     assert project.give(mlp(), x=X).run()["fp32", 4]["status"] == "passed"
     assert len(project.results()["notes"]) == 2
+
+
+def test_products_in_a_loop_on_the_host_are_said_to_be_uncounted(project):
+    project.give(STEPPED, x=X).until("prepare")
+    notes = project.read("prepared/net/prepared.json")["notes"]
+    assert notes[-1] == 'Those shares leave out the host\'s products inside "h_node".'

@@ -232,6 +232,25 @@ def test_a_recurrent_layer_with_the_batch_first(operator):
     assert relative_error(Session(normalized(source)[0])({"x": x})["y"], expected) < 1e-5
 
 
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("operator", ["GRU", "LSTM", "RNN"])
+def test_a_recurrent_layer_stops_at_each_rows_length(operator, direction):
+    gates, ways = {"GRU": 3, "LSTM": 4, "RNN": 1}[operator] * 5, 1 + direction.startswith("bi")
+    functions = ', activations=["Relu", "Tanh"]' * (operator == "RNN" and ways == 2)
+    text = f"""(float[t, b, 4] x, int32[b] n, float[{ways}, b, 5] first)
+        => (float[t, ?, b, 5] y, float[?, b, 5] last) {{ y, last =
+        {operator}<hidden_size=5, direction="{direction}"{functions}>(x, w, r, bias, n, first) }}"""
+    weights = {"w": normal(ways, gates, 4), "r": normal(ways, gates, 5, scale=0.4)}
+    source = graph(text, **weights, bias=normal(ways, 2 * gates))
+    model = normalized(source)[0]
+    assert not any(any(n.input[4:5]) for n in model.graph.node if n.op_type == operator)
+    for lengths in ([6, 1, 3, 0], [2, 4]):
+        rows = len(lengths)
+        feed = {"x": normal(6, rows, 4), "n": np.int32(lengths), "first": normal(ways, rows, 5)}
+        actual, expected = Session(model)(feed), Session(source)(feed)
+        assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-5
+
+
 @pytest.mark.parametrize(("direction", "refused"), [("forward", set()), ("reverse", {"y_node"})])
 def test_a_gru_that_hangs_tensorrt_is_left_for_the_host(direction, refused):
     text = f"""(float[6, b, 4] x) => (float[6, 1, b, 5] y) {{
@@ -259,6 +278,23 @@ def test_a_signal_is_resized_as_an_image_only_after_control_flow(case, before):
     assert (model.graph.node[-1].op_type == "Squeeze") == (before == BRANCH)
     for feed in ({"x": normal(2, 4, length)} for length in (5, 17)):
         assert relative_error(Session(model)(feed)["y"], Session(source)(feed)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("step", "refused"),
+    [
+        ("p = Gather<axis=1>(x, at)", set()),
+        ("s = Shape(v)  q = Expand(v, s)  p = Unsqueeze(q, one)", set()),
+        ("end = Add(at, one)  p = Slice(x, at, end, one)", {"y_node"}),
+        ("k = Add(at, one)  p, places = TopK<axis=1>(x, k)", {"y_node"}),
+    ],
+)
+def test_a_loop_whose_step_sets_a_shape_is_left_for_the_host(step, refused):
+    text = f"""(float[b, 6, 8] x, float[b, 8] first) => (float[b, 8] y) {{
+        y = Loop(n, "", first)<body=f(int64 i, bool c, float[b, 8] v) => (bool d, float[b, 8] u) {{
+            d = Identity(c)  at = Unsqueeze(i, zero)  {step}
+            m = ReduceSum<keepdims=0>(p, one)  u = Add(v, m) }}> }}"""
+    assert known_refusals(graph(text, n=np.int64(4), zero=ints(0), one=ints(1))) == refused
 
 
 def test_rows_that_depend_on_each_other_are_not_computed_everywhere():

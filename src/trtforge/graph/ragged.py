@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from onnx import ModelProto, NodeProto
 
 from trtforge.graph import edit
-from trtforge.graph.walk import SHAPE_READERS, downstream, nodes, reads, subgraphs
+from trtforge.graph.walk import SHAPE_READERS, activations, downstream, nodes, reads, subgraphs
 
 SELECTORS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 # The inputs whose values set the shape of a node's result.
@@ -32,6 +32,20 @@ def with_bodies(node: NodeProto) -> list[NodeProto]:
     return [node, *(inner for body in subgraphs(node) for inner in nodes(body))]
 
 
+def reshapes_by_step(node: NodeProto) -> bool:
+    """Whether this is a loop in which the step's number, or its state, sets a shape."""
+    for body in subgraphs(node):  # A branch has no inputs.
+        moving = activations(body)
+        if any(_setters(inner) & moving for inner in nodes(body)):
+            return True
+    return False
+
+
+def _setters(node: NodeProto) -> set[str]:
+    places = SHAPE_SETTERS.get(node.op_type, ())
+    return {name for place, name in enumerate(node.input) if place in places}
+
+
 def trace_flow(model: ModelProto, opaque: Collection[str] = ()) -> Flow:
     """The results of the nodes in `opaque` count as values, whatever they are made from."""
     graph, shapes = model.graph, edit.inferred(model)
@@ -45,7 +59,7 @@ def trace_flow(model: ModelProto, opaque: Collection[str] = ()) -> Flow:
 
     for node in graph.node:
         read, made = {*reads(node)}, {name for name in node.output if name}
-        setters = {n for i, n in enumerate(node.input) if i in SHAPE_SETTERS.get(node.op_type, ())}
+        setters = _setters(node)
         if node.op_type in SHAPE_READERS and node.name not in opaque:
             counts |= made if read & flow.ragged else set()
             continue

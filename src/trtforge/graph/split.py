@@ -11,11 +11,17 @@ from trtforge.batching import Interface, Part, join
 from trtforge.errors import TrtforgeError, listed
 from trtforge.graph import edit
 from trtforge.graph.crossings import Observer
-from trtforge.graph.multiply_adds import count_multiply_adds
+from trtforge.graph.multiply_adds import MULTIPLIERS, count_multiply_adds
 from trtforge.graph.observe import shapes_of
-from trtforge.graph.parts import part_graph, part_nodes
+from trtforge.graph.parts import host_nodes, part_graph, part_nodes
 from trtforge.graph.placing import Placing
-from trtforge.graph.ragged import SELECTORS, selected_outputs, trace_flow, with_bodies
+from trtforge.graph.ragged import (
+    SELECTORS,
+    reshapes_by_step,
+    selected_outputs,
+    trace_flow,
+    with_bodies,
+)
 from trtforge.graph.session import Session
 from trtforge.graph.walk import SHAPE_READERS, activations, attribute, describe, downstream
 from trtforge.graph.widen import OTHER_FLOATS, widened
@@ -49,7 +55,8 @@ def known_refusals(model: ModelProto) -> set[str]:
         hangs = (
             node.op_type == "GRU" and is_backwards and not attribute(node, "linear_before_reset")
         )
-        return reduces or is_foreign or hangs or node.op_type in {*SELECTORS, "RoiAlign"}
+        is_ragged = node.op_type in SELECTORS or reshapes_by_step(node)
+        return reduces or is_foreign or hangs or is_ragged or node.op_type == "RoiAlign"
 
     return {node.name for node in model.graph.node if any(map(is_refused, with_bodies(node)))}
 
@@ -87,9 +94,19 @@ class Splitter:
                 break
             refused |= found
         interface.parts = parts if len(parts) > 1 else []
-        return [f"The model runs in parts: {'; then '.join(map(_in_words, parts))}."] * (
-            len(parts) > 1
-        )
+        return self._notes() if interface.parts else []
+
+    def _notes(self) -> list[str]:
+        parts = "; then ".join(map(_in_words, self.interface.parts))
+        notes = [f"The model runs in parts: {parts}."]
+        on_host = host_nodes(self.model, self.interface)
+        if uncounted := [
+            node.name
+            for node in self.model.graph.node
+            if node.name in on_host and any(n.op_type in MULTIPLIERS for n in with_bodies(node)[1:])
+        ]:
+            notes.append(f"Those shares leave out the host's products inside {listed(uncounted)}.")
+        return notes
 
     def _fold_constants(self, feed: Arrays) -> None:
         """Exporters leave much arithmetic on sizes that never change, and TensorRT lacks some."""

@@ -74,6 +74,12 @@ def mean_squares(model: ModelProto) -> list[str]:
     return kept
 
 
+def untyped(model: ModelProto) -> list[str]:
+    """The nodes whose results ONNX cannot give a type, because one of them breaks its schema."""
+    types = edit.element_types(model)
+    return [n.name for n in model.graph.node if not all(map(types.get, filter(None, n.output)))]
+
+
 def never_lowered(model: ModelProto) -> list[str]:
     """Arithmetic on shapes, which 16 bits would round; operators of unknown types; loops and
     branches, whose bodies stay as they are; and the statistics that a rewrite has spelled out."""

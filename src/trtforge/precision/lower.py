@@ -259,6 +259,8 @@ class Lowering:
         moves = {node.name for node in model.graph.node if node.op_type in EXACT} | self.on_host
         if shown := [name for name in places if name not in moves]:
             notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")
+        if unknown := [name for name in hazards.untyped(model) if name not in self.on_host]:
+            notes.append(f"Kept in fp32, as ONNX cannot tell their types: {listed(unknown)}.")
         full = {*keep_fp32, *self.out_of_range, *places, *self.on_host}
         if self.precision in QUANTIZED:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from trtforge.graph import edit, files
+from trtforge.graph.multiply_adds import RECURRENT
 from trtforge.graph.normalize import with_opset
 from trtforge.graph.walk import SHAPE_READERS, attribute, is_standard, opset, reads, subgraphs
 from trtforge.graph.widen import FLOAT, cast
@@ -18,7 +19,7 @@ from trtforge.graph.widen import FLOAT, cast
 HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 BF16_OPSET = 22  # The first in which convolutions and pools take it.
 # ONNX allows these in 16 bits, and TensorRT does not.
-NEVER = {"Celu", "MeanVarianceNormalization", "NonMaxSuppression", "Range", "Upsample"}
+NEVER = {"Celu", "MeanVarianceNormalization", "NonMaxSuppression", "Range", "STFT", "Upsample"}
 ONLY_FP32 = {
     "fp16": NEVER,
     "bf16": {
@@ -28,6 +29,7 @@ ONLY_FP32 = {
         "GRU",
         "HardSwish",
         "LpNormalization",
+        "LpPool",
         "Mish",
     },
 }
@@ -78,6 +80,8 @@ class _Converter:
         elif widens and inputs:
             next(item for item in node.attribute if item.name == "to").i = self.half
             outputs = [0]
+        if node.op_type in RECURRENT and not inputs:
+            self._fence(node)
         self.nodes.append(node)
         for index in outputs:
             if (name := node.output[index]) in self.named:
@@ -88,10 +92,19 @@ class _Converter:
                 self.made_in_half.add(name)
                 self.copies[name, self.half] = name
 
+    def _fence(self, node: NodeProto) -> None:
+        """TensorRT-RTX fails to move a widening cast into a recurrent layer. Adding 0 stops it."""
+        zero, fenced = f"{node.name}/zero", f"{node.name}/fenced"
+        self.graph.initializer.append(numpy_helper.from_array(np.zeros((), np.float32), zero))
+        self.nodes.append(helper.make_node("Add", [node.input[0], zero], [fenced], fenced))
+        node.input[0] = fenced
+
     def _lowerable(self, node: NodeProto) -> tuple[list[int], list[int]]:
         """Which of a node's inputs go to 16 bits, and which of its outputs then do."""
         untyped = any(name and not self.types.get(name) for name in (*node.input, *node.output))
-        refused = node.op_type in ONLY_FP32[self.precision]
+        # TensorRT fills the steps past each row's length with fp32 zeros.
+        has_lengths = node.op_type in RECURRENT and any(node.input[4:5])
+        refused = has_lengths or node.op_type in ONLY_FP32[self.precision]
         if untyped or refused or not is_standard(node) or subgraphs(node):
             return [], []
         schema = defs.get_schema(node.op_type, self.opset)

@@ -14,6 +14,7 @@ from trtforge.graph.expansions import (  # noqa: F401 - importing one registers 
     fused,
     masked,
     quantized,
+    recurrent,
     scatters,
     sequences,
     signals,

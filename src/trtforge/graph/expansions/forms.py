@@ -46,21 +46,6 @@ def top_in_rounds(op: Builder, x: Value, k: Value) -> Value:
     return op.GatherElements(x, indices, axis=axis), indices
 
 
-@expands("GRU", "LSTM", "RNN")
-def time_first(op: Builder, *inputs: Value) -> Value:
-    """TensorRT ignores `layout`, which puts the batch first."""
-    if not op.attribute("layout"):
-        return None
-    swapped = [
-        op.Transpose(each, perm=[1, 0, 2]) if each and number in (0, 5, 6) else each
-        for number, each in enumerate(inputs)
-    ]
-    count = 3 if op.node.op_type == "LSTM" else 2
-    steps, *states = op.make(op.node.op_type, *swapped, outputs=count, **op.attributes("layout"))
-    last = (op.Transpose(state, perm=[1, 0, 2]) for state in states)
-    return op.Transpose(steps, perm=[2, 0, 1, 3]), *last
-
-
 def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
     """A pool's reach, strides, and pads before and after. In ceil mode more is added after."""
     if op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.wants(1):

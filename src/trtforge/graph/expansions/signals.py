@@ -92,6 +92,14 @@ def _follows(x: Value, operators: set[str]) -> bool:
     return any(node.op_type in operators for node in seen)
 
 
+@expands("STFT")
+def signal_of_three_axes(op: Builder, x: Value, *rest: Value) -> Value:
+    """PyTorch leaves out the last, and ONNX can then tell the type of nothing that follows."""
+    if len(sizes(x) or ()) != 2:
+        return None
+    return op.STFT(op.Unsqueeze(x, [2]), *rest, **op.attributes())
+
+
 @expands("DFT")
 def fourier_by_matrices(op: Builder, x: Value, length: Value = None, axis: Value = None) -> Value:
     """Products with the cosines and the sines, whose weights come from NumPy's own transform."""

@@ -1,0 +1,68 @@
+"""Recurrent layers, without the options that TensorRT ignores or takes only in fp32."""
+
+from typing import Any
+
+from trtforge.graph.expansions.builder import INT64, Builder, Value, expands, padded
+
+BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+@expands("GRU", "LSTM", "RNN")
+def time_first(op: Builder, *inputs: Value) -> Value:
+    """TensorRT ignores `layout`, which puts the batch first."""
+    if not op.attribute("layout"):
+        return None
+    swapped = [
+        op.Transpose(each, perm=[1, 0, 2]) if each and number in (0, 5, 6) else each
+        for number, each in enumerate(inputs)
+    ]
+    count = 3 if op.node.op_type == "LSTM" else 2
+    steps, *states = op.make(op.node.op_type, *swapped, outputs=count, **op.attributes("layout"))
+    last = (op.Transpose(state, perm=[1, 0, 2]) for state in states)
+    return op.Transpose(steps, perm=[2, 0, 1, 3]), *last
+
+
+@expands("GRU", "LSTM", "RNN")
+def masked_by_lengths(op: Builder, x: Value, *inputs: Value) -> Value:
+    """Each direction runs forwards over every step, and what follows a row's end is dropped.
+
+    An LSTM's last cell state cannot be had that way.
+    """
+    w, r, bias, lengths, *more = padded(inputs, 7)
+    has_options = any(map(op.attribute, ("layout", "activation_alpha", "activation_beta")))
+    if lengths is None or has_options or op.wants(2):
+        return None
+    ways = BACKWARDS[op.attribute("direction", "forward")]
+    step, last = op.Unsqueeze(op.count(x, 0), [1]), op.Sub(op.Cast(lengths, to=INT64), 1)
+    inside = op.LessOrEqual(step, last)
+    turned = op.Where(inside, op.Sub(last, step), step)
+    steps, states = [], []
+    for way, is_backwards in enumerate(ways):
+        own = [_of_one_way(op, each, way) for each in (w, r, bias, None, *more)]
+        while own[-1] is None:
+            own.pop()
+        fed = _at_steps(op, x, turned) if is_backwards else x
+        y = op.make(op.node.op_type, fed, *own, **_attributes(op, way, len(ways)))
+        y = op.Where(op.Unsqueeze(inside, [2]), op.Squeeze(y, [1]), 0.0)
+        states.append(_at_steps(op, y, op.Unsqueeze(op.Max(last, 0), [0])))
+        steps.append(op.Unsqueeze(_at_steps(op, y, turned) if is_backwards else y, [1]))
+    return op.Concat(*steps, axis=1), op.Concat(*states, axis=0)
+
+
+def _of_one_way(op: Builder, both: Value, way: int) -> Value:
+    if (weight := op.constant(both)) is not None:
+        return weight[way : way + 1]
+    return both and op.Slice(both, [way], [way + 1], [0])
+
+
+def _attributes(op: Builder, way: int, ways: int) -> dict[str, Any]:
+    functions = list(op.attribute("activations", []))
+    each = len(functions) // ways
+    own = functions[way * each :][:each] or None
+    return op.attributes("direction", "activations") | {"activations": own}
+
+
+def _at_steps(op: Builder, x: Value, at: Value) -> Value:
+    """Each row at steps of its own."""
+    shape = op.Concat([1, 1], op.size(x, 2), axis=0)
+    return op.GatherElements(x, op.Expand(op.Unsqueeze(at, [2]), shape), axis=0)
