@@ -8,8 +8,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from graphs import normal
+from graphs import graph, normal
 from PIL import Image
+from projects import new_dvc_project
 from tiny_tasks import LAYERS
 
 from trtforge import TrtforgeError
@@ -161,6 +162,34 @@ def test_a_pt2_program_with_a_fixed_batch(project):
         torch.export.export(net, (torch.zeros(2, 16),)), project.folder / "data/net.pt2"
     )
     passing(project.model(source="data/net.pt2").give(x=normal(12, 16)))
+
+
+def test_a_pt2_program_with_an_operator_of_torchvision(tmp_path):
+    import torchvision
+
+    class Pooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv2d(3, 8, 3)
+
+        def forward(self, x):
+            return torchvision.ops.roi_align(self.conv(x), torch.tensor([[0.0, 1, 1, 5, 5]]), 2)
+
+    project = new_dvc_project(tmp_path / "project")
+    program = torch.export.export(Pooled(), (torch.zeros(1, 3, 8, 8),))
+    torch.export.save(program, project.folder / "data/net.pt2")
+    project.model(source="data/net.pt2").give(x=normal(12, 3, 8, 8))
+    # In a process of its own, since this one has torchvision's operators already.
+    assert "export@net" in project.repro("export@net")
+
+
+def test_an_output_of_maps_is_refused_with_the_way_out(project):
+    text = """(float[b, 2] x) => (seq(map(int64, float[])) y) {
+        y = ai.onnx.ml.ZipMap<classlabels_int64s=[0, 1]>(x) }"""
+    model = graph(text)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    with pytest.raises(TrtforgeError, match=r'(?s)"y" holds maps.*zipmap'):
+        project.give(model, x=normal(12, 2)).until("check")
 
 
 def test_timm_with_a_checkpoint_and_timms_own_preprocessing(project):

@@ -5,7 +5,7 @@ import onnx_ir
 from onnx import ModelProto, NodeProto, TensorProto
 from onnx_ir.passes import common as passes
 
-from trtforge.errors import UnsupportedError, explained, listed
+from trtforge.errors import TrtforgeError, UnsupportedError, explained, listed
 from trtforge.graph import conversions, edit, files
 from trtforge.graph.expansions.apply import expanded
 from trtforge.graph.expansions.builder import EXACT, TO_FLOATS
@@ -51,6 +51,12 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
 
 def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
     """A tidy copy, converted if it is older than `MIN_OPSET`, and a note if so."""
+    for value in (*model.graph.input, *model.graph.output):
+        if any(t.HasField("map_type") for t in (value.type, value.type.sequence_type.elem_type)):
+            raise TrtforgeError(
+                f'"{value.name}" holds maps, and TensorRT has only tensors.',
+                'Export it as a tensor. With skl2onnx, pass `options={"zipmap": False}`.',
+            )
     with explained("the graph is not valid ONNX.", "Export the model again."):
         plain = tidied(model)
     if not opset(plain):  # Every node is of another domain, as in a scikit-learn export.

@@ -22,6 +22,7 @@ def export_pt2(settings: ExportSettings) -> Exported:
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     with explained(f"cannot read {file}.", "Save it again with torch.export.save."):
         _refuse_objects(file)
+        _register_operators(file)
         program = torch.export.load(file)
         leaves, structure = _pytree.tree_flatten(program.example_inputs)
     if not all(map(torch.is_tensor, leaves)):
@@ -55,3 +56,12 @@ def _refuse_objects(file: Path) -> None:
             "If you trust it, load it in a function of your own, and set `source: "
             "module:function`.",
         )
+
+
+def _register_operators(file: Path) -> None:
+    """Importing a library does that. The file does not get to choose which are imported."""
+    with zipfile.ZipFile(file) as archive:
+        graphs = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
+    if any(b"torch.ops.torchvision." in graph for graph in graphs):
+        with explained(f"{file} has operators of torchvision.", "Run `pip install torchvision`."):
+            import torchvision  # noqa: F401
