@@ -7,7 +7,7 @@ from trtforge.engine.build import build_safely
 from trtforge.engine.machine import find_machine
 from trtforge.engine.settings import BuildSettings, Target
 from trtforge.graph import files
-from trtforge.graph.edit import element_types
+from trtforge.graph.edit import element_types, inferred
 from trtforge.graph.normalize import normalized
 from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.emulate import emulator
@@ -205,5 +205,6 @@ def test_what_follows_a_spectrum_is_lowered(project):
 
 
 def test_nodes_of_unknown_type_are_found():
-    assert untyped(spectrum()) == ["z_node", "power_node"]
-    assert untyped(normalized(spectrum())[0]) == []
+    source, model = spectrum(), normalized(spectrum())[0]
+    assert untyped(source, inferred(source)) == ["z_node", "power_node"]
+    assert untyped(model, inferred(model)) == []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from trtforge.graph import edit
 from trtforge.graph.multiply_adds import MULTIPLIERS
@@ -74,10 +74,10 @@ def mean_squares(model: ModelProto) -> list[str]:
     return kept
 
 
-def untyped(model: ModelProto) -> list[str]:
+def untyped(model: ModelProto, known: Mapping[str, ValueInfoProto]) -> list[str]:
     """The nodes whose results ONNX cannot give a type, because one of them breaks its schema."""
-    types = edit.element_types(model)
-    return [n.name for n in model.graph.node if not all(map(types.get, filter(None, n.output)))]
+    typed = {name for name, value in known.items() if value.type.tensor_type.elem_type}
+    return [n.name for n in model.graph.node if not typed.issuperset(filter(None, n.output))]
 
 
 def never_lowered(model: ModelProto) -> list[str]:
@@ -96,13 +96,15 @@ def never_lowered(model: ModelProto) -> list[str]:
     ]
 
 
-def coordinates(model: ModelProto, handoffs: Collection[str]) -> list[str]:
+def coordinates(
+    model: ModelProto, known: Mapping[str, ValueInfoProto], handoffs: Collection[str]
+) -> list[str]:
     """The nodes that sample at coordinates, and those between the last product and any place.
 
     A place is a coordinate, a float that becomes an index, or what the host selects by. In fp16
     the steps between numbers past 2,048, or near 1 in a frame that wide, are whole pixels.
     """
-    graph, known, made_by = model.graph, edit.inferred(model), producers(model.graph)
+    graph, made_by = model.graph, producers(model.graph)
     types = {name: value.type.tensor_type.elem_type for name, value in known.items()}
     samplers = [node for node in graph.node if node.op_type in SAMPLERS]
     kept, pending = {node.name for node in samplers}, [*handoffs, *(n.input[1] for n in samplers)]

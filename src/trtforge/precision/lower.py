@@ -255,11 +255,12 @@ class Lowering:
             )
         if too_wide := [name for name in self.out_of_range if name not in self.on_host]:
             notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
-        places = hazards.coordinates(model, self.interface.handoffs)
+        known = edit.inferred(model)
+        places = hazards.coordinates(model, known, self.interface.handoffs)
         moves = {node.name for node in model.graph.node if node.op_type in EXACT} | self.on_host
         if shown := [name for name in places if name not in moves]:
             notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")
-        if unknown := [name for name in hazards.untyped(model) if name not in self.on_host]:
+        if unknown := [name for name in hazards.untyped(model, known) if name not in self.on_host]:
             notes.append(f"Kept in fp32, as ONNX cannot tell their types: {listed(unknown)}.")
         full = {*keep_fp32, *self.out_of_range, *places, *self.on_host}
         if self.precision in QUANTIZED:

@@ -14,12 +14,13 @@ from trtforge.graph.expansions.builder import (
     padded,
     sizes,
 )
+from trtforge.graph.multiply_adds import RECURRENT
 from trtforge.graph.session import Session
 from trtforge.tensors import Array
 
 MOST_IN_A_MATRIX = 4096
 IMAGE_RANK = 4
-CONTROL_FLOW = {"GRU", "If", "LSTM", "Loop", "RNN", "Scan"}
+CONTROL_FLOW = {*RECURRENT, "If", "Loop", "Scan"}
 
 
 def _along(op: Builder, x: Value, matrix: Array, axis: int, rank: int) -> Value:
@@ -87,9 +88,11 @@ def _follows(x: Value, operators: set[str]) -> bool:
     seen, pending = set(), [x]
     while pending:
         if (value := pending.pop()) and (node := value.producer()) is not None and node not in seen:
+            if node.op_type in operators:
+                return True
             seen.add(node)
             pending += node.inputs
-    return any(node.op_type in operators for node in seen)
+    return False
 
 
 @expands("STFT")
