@@ -23,7 +23,19 @@ def likely_batch_axis(name: str, context: Context) -> int | None:
     """For data that cannot show which axis holds the samples: the named one, or the first."""
     named = named_batch_axis(name, context)
     has_none = context.inputs[name].dims == () or name in context.settings.batch_axis
-    return named if named is not None or has_none else 0
+    return named if named is not None or has_none or _is_setting(name, context) else 0
+
+
+def _is_setting(name: str, context: Context) -> bool:
+    """An input of a fixed size above 1 cannot follow a batch axis that another leaves open."""
+    dims = context.inputs[name].dims or (1,)
+    if dims[0] == 1 or not all(isinstance(dim, int) for dim in dims):
+        return False
+    return any(
+        port.dims and not isinstance(port.dims[axis], int)
+        for other, port in context.inputs.items()
+        if (axis := named_batch_axis(other, context)) is not None
+    )
 
 
 def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis, Range]:
