@@ -93,6 +93,27 @@ def test_two_workers_finish_a_project_though_one_is_killed_midway(project, lend,
     assert list((tmp_path / "other").glob("trtforge/workers/*/*")) == []
 
 
+@pytest.mark.gpu
+def test_a_cpu_worker_builds_and_a_gpu_worker_validates_and_times(project, lend, address, tmp_path):
+    for name in ("build", "validate", "benchmark"):
+        script = project.folder / f"stages/{name}.py"
+        script.write_text(script.read_text() + WATCHED)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    lend(address, "cpu", **hidden), lend(address, "gpu")
+    done = project.command("trtforge", "run", "--scheduler", address, "--workers", "2", **hidden)
+    assert done.returncode == 0, done.stdout
+    places = set(re.findall(rf"(\w+)@\S+: in {re.escape(str(tmp_path))}/(\w+)", done.stdout))
+    assert places - {("build", "gpu")} == {
+        ("build", "cpu"),
+        ("validate", "gpu"),
+        ("benchmark", "gpu"),
+    }
+    (name,) = re.findall(r"joins, with 1 cores and 1 (.+)\.", done.stdout)
+    for row in project.rows().values():
+        assert (row["status"], row["validated_on"], row["gpu"]) == ("passed", "engine", name)
+        assert row["latency_ms"]["median"] > 0
+
+
 def test_a_worker_with_another_library_version_is_refused_by_name(project, lend, address, tmp_path):
     record = tmp_path / "site/onnx-0.1.dist-info"
     record.mkdir(parents=True)
