@@ -34,11 +34,11 @@ def longest_sum(model):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize(("gain", "most"), [(20, 128), (500, 32)])
+@pytest.mark.parametrize(("gain", "most"), [(20, 128), (120, 32), (500, 4)])
 def test_parts_are_as_short_as_the_model_needs_and_keep_its_outputs(name, gain, most):
     model, sample = layer(name, gain)
     short = with_short_sums(model, {"x": normal(8, *sample)}, ["y"])
-    assert longest_sum(short) <= most
+    assert longest_sum(short) <= max(most, 9)  # A part has at least one whole kernel.
     assert name == "prime" or longest_sum(short) > most // 4
     feed = {"x": normal(3, *sample, seed=1)}
     expected = Session(model)(feed)["y"]
@@ -51,9 +51,20 @@ def test_a_product_of_activations_is_parted_at_any_length(length):
         sum = MatMul(x, v) angle = Mul(sum, gain) y = Cos(angle) }"""
     model = tidied(graph(text, gain=np.float32(50)))
     short = with_short_sums(model, {"x": normal(2, 4, 96), "v": normal(2, 96, 5, seed=1)}, ["y"])
-    assert [node.op_type for node in short.graph.node].count("MatMul") == 3
+    assert [node.op_type for node in short.graph.node].count("MatMul") == 8
     feed = {"x": normal(3, 4, length, seed=2), "v": normal(3, length, 5, seed=3)}
     np.testing.assert_allclose(Session(short)(feed)["y"], Session(model)(feed)["y"], atol=2e-3)
+
+
+def test_sums_after_the_magnifying_step_stay_whole():
+    text = """(float[batch, 1200] x) => (float[batch, 3] y) {
+        sum = MatMul(x, w) angle = Mul(sum, gain) wave = Cos(angle) y = MatMul(wave, last) }"""
+    weights = {"w": normal(1200, 200, scale=1200**-0.5), "last": normal(200, 3)}
+    model = tidied(graph(text, gain=np.float32(500), **weights))
+    short = with_short_sums(model, {"x": normal(8, 1200)}, ["y"])
+    sizes = {tensor.name: tuple(tensor.dims) for tensor in short.graph.initializer}
+    products = [sizes[node.input[1]] for node in short.graph.node if node.op_type == "MatMul"]
+    assert products == [(300, 4, 200), (200, 3)]
 
 
 def test_a_model_that_magnifies_nothing_and_a_kept_node_are_left_alone():

@@ -4,23 +4,30 @@ TensorRT-RTX adds fp32 products on tensor cores, which round towards zero. So a 
 by a share that grows with its length. Most models do not notice, and some magnify it.
 """
 
+import bisect
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from trtforge.graph import files
-from trtforge.graph.observe import values_of
+from trtforge.graph import edit, files
+from trtforge.graph.session import Session
 from trtforge.graph.walk import attribute
+from trtforge.graph.widen import widened
 from trtforge.precisions import PRECISIONS
 from trtforge.rewrites.draft import END, Draft, ints, multiply_in_parts
 from trtforge.tensors import Array, Arrays, is_float, relative_error
 
 LOSS = 7e-9  # For each term, as measured on an H100.
-LIMIT = PRECISIONS["fp32"].relative_error  # Parts aim at half of it.
-LENGTHS = (512, 128, 32)  # Of a part, in terms. The first that is exact enough is used.
+LIMIT = PRECISIONS["fp32"].relative_error
+# Of a part, in terms. The shortest is too short for tensor cores, and so loses nothing.
+LENGTHS = (math.inf, 512, 128, 32, 4)
+ALLOWANCE = LIMIT / 20  # For the sums at each length but the shortest.
 MOST_PRODUCTS = 8  # For a product of two activations, whose every part is a node.
+
+Sums = Sequence[tuple[NodeProto, int]]
+"""Nodes in their order, each with its number of terms."""
 
 
 def with_short_sums(
@@ -31,7 +38,7 @@ def with_short_sums(
     libraries: Sequence[str] = (),
 ) -> ModelProto | None:
     """None unless the loss would show in `outputs`. The nodes in `kept` stay as they are."""
-    short, weights = Draft(model, feed, libraries), {t.name: t for t in model.graph.initializer}
+    short = Draft(model, feed, libraries)
     sums = [
         (node, terms)
         for node in short.nodes("Conv", "MatMul")
@@ -40,30 +47,56 @@ def with_short_sums(
     ]
     if not (sums and outputs):
         return None
-    expected = values_of(model, outputs, feed, libraries)
+    error = _planted_loss(model, sums, feed, outputs, libraries)
+    if error(sums, math.inf) <= LIMIT:
+        return None
+    shortest = next((n for n in LENGTHS[1:-1] if error(sums, n) <= LIMIT / 2), LENGTHS[-1])
+    # What comes later is magnified less, and is often most of the work, so it gets longer parts.
+    for longest in (each for each in LENGTHS if each >= shortest):
+        cut = 0
+        if longest > shortest:
+            tails = [sums[start:] for start in range(len(sums))]
+            cut = bisect.bisect(tails, False, key=lambda t, n=longest: error(t, n) <= ALLOWANCE)
+        for node, terms in (each for each in sums[cut:] if each[1] > longest):
+            _in_parts(short, node, terms, int(longest))
+        sums = sums[:cut]
+    return short.finish()
 
-    def error(longest: float) -> float:
-        lossy = Draft(model, feed)
-        for node, terms in sums:
-            share = np.array(1 - LOSS * min(terms, longest), "f")
-            lossy.like(node, lossy.add("Mul", node.input[0], share), *node.input[1:])
-            lossy.replace(node)
-        actual = values_of(lossy.finish() or model, outputs, feed, libraries)
+
+def _planted_loss(
+    model: ModelProto, sums: Sums, feed: Arrays, outputs: Sequence[str], libraries: Sequence[str]
+) -> Callable[[Sums, float], float]:
+    """How far the outputs move when some sums lose what parts of some length would."""
+    lossy, shares = widened(model), {n.output[0]: f"{n.output[0]}/share" for n, _ in sums}
+    nodes = []
+    for node in lossy.graph.node:
+        if share := shares.get(node.output[0]):
+            nodes.append(helper.make_node("Mul", [node.input[0], share], [f"{share}/lossy"]))
+            node.input[0] = nodes[-1].output[0]
+            lossy.graph.input.append(helper.make_tensor_value_info(share, TensorProto.FLOAT, []))
+        nodes.append(node)
+    edit.set_nodes(lossy.graph, nodes)
+    edit.add_outputs(lossy, outputs)
+    run, whole = Session(lossy, libraries), feed | dict.fromkeys(shares.values(), np.ones((), "f"))
+    expected = run(whole)
+
+    def error(some: Sums, longest: float) -> float:
+        left = {shares[n.output[0]]: np.array(1 - LOSS * min(terms, longest)) for n, terms in some}
+        actual = run(whole | left)
         return max(_distance(actual[name], expected[name]) for name in outputs)
 
-    if error(math.inf) <= LIMIT:
-        return None
-    longest = next((each for each in LENGTHS[:-1] if error(each) <= LIMIT / 2), LENGTHS[-1])
-    for node, terms in (each for each in sums if each[1] > longest):
-        if node.op_type == "Conv":
-            _convolve(short, node, files.values(weights[node.input[1]]), longest)
-        elif len(short.weight_shape(node.input[1])) == 2:
-            weight = files.values(weights[node.input[1]])
-            multiply_in_parts(short, node, weight, _parts(terms, longest))
-        else:
-            _interleave(short, node, min(math.ceil(terms / longest), MOST_PRODUCTS))
-        short.replace(node)
-    return short.finish()
+    return error
+
+
+def _in_parts(draft: Draft, node: NodeProto, terms: int, longest: int) -> None:
+    weight = next((t for t in draft.model.graph.initializer if t.name == node.input[1]), None)
+    if weight and node.op_type == "Conv":
+        _convolve(draft, node, files.values(weight), longest)
+    elif weight and len(weight.dims) == 2:
+        multiply_in_parts(draft, node, files.values(weight), _parts(terms, longest))
+    else:
+        _interleave(draft, node, min(math.ceil(terms / longest), MOST_PRODUCTS))
+    draft.replace(node)
 
 
 def _terms(draft: Draft, node: NodeProto) -> int:
