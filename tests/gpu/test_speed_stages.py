@@ -2,9 +2,11 @@
 
 import csv
 
+import numpy as np
 import pytest
 from graphs import convnet, mlp, normal
 from projects import QUICK
+from slow_layers import LAYERS
 
 from trtforge import TrtforgeError
 from trtforge.engine import cuda
@@ -32,6 +34,15 @@ def test_auto_times_every_recipe_that_builds(project):
     assert (row["status"], row["validated_on"]) == ("passed", "engine")
     assert len(built) > 1
     assert all(trial["latency_ms"] > 0 for trial in built)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_in_its_faster_form_passes_on_its_engine(project, name):
+    model, shape, _ = LAYERS[name](np.random.default_rng(0))
+    project.configure(precisions=["auto"]).model(recipes={4: {"rewrites": [name]}})
+    row = project.give(model, x=normal(40, *shape)).run()["auto", 4]
+    assert (row["status"], row["validated_on"]) == ("passed", "engine"), row["reason"]
+    assert not any("changed nothing" in note for note in row["notes"])
 
 
 @pytest.mark.alone

@@ -10,6 +10,7 @@ from PIL import Image
 
 from trtforge import TrtforgeError
 from trtforge.config.recipe import Recipe
+from trtforge.engine.settings import Gpu, Runtime
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
 from trtforge.precision.lower import open_lowering
@@ -77,6 +78,26 @@ def test_8_bits_get_no_trial_where_they_would_multiply_in_fp16(project, model, l
         maker = GraphFromRecipe(plain, {"int8": {"Conv": level, "MatMul": "full"}}, None, 4)
         assert bool(maker.cannot_gain(Recipe(precision="int8"))) == is_spared
         assert maker.cannot_gain(Recipe()) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "is_spared"),
+    [("1.6.1", "9.0", True), ("1.6.1", "8.9", False), ("1.8.0", "9.0", False)],
+)
+def test_8_bits_get_no_trial_where_they_were_measured_slower(
+    project, version, capability, is_spared
+):
+    project.give(mlp(), x=normal(20, 16)).until("prepare").until("support", "support")
+    gpu = Gpu(name="A card", compute_capability=capability, memory_mib=1, driver="CUDA 13.0")
+    with contextlib.chdir(project.folder):
+        cell, using = Cell("net", "fp16", 4), Runtime(name="tensorrt-rtx", version=version)
+        settings = cell.settings("lower").model_copy(update={"runtime": using})
+        plain = open_lowering(settings, cell.prepared, cell.calibration, cell.support)
+        maker = GraphFromRecipe(plain, {}, None, 4, gpu)
+        spared = [
+            p for p in ("fp16", "int8", "fp8", "int4") if maker.cannot_gain(Recipe(precision=p))
+        ]
+    assert spared == ["int8", "fp8"] * is_spared
 
 
 @pytest.mark.parametrize(("longest", "applies"), [(16, True), (40, False)])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from graphs import graph, ints, normal
+from slow_layers import LAYERS
 
 from trtforge.graph.session import Session
 from trtforge.precision.hazards import never_lowered
@@ -314,29 +315,14 @@ def test_any_run_of_scales_and_shifts(seed, product):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("in_a_group", [1, 3])
-def test_normalisation_at_any_size(seed, in_a_group):
-    random = np.random.default_rng(seed)
-    groups, rank = int(random.integers(2, 5)), 1 + seed % 3
-    channels = groups * in_a_group
-    dims = f"batch, {channels}, {', '.join('hwd'[:rank])}"
-    norm = """grouped = Reshape(x, by_group) sizes = Shape(x)
-        unit = InstanceNormalization<epsilon=0.1>(grouped, g, s) back = Reshape(unit, sizes)
-        gained = Mul(back, gain) y = Add(gained, shift)"""
-    if in_a_group == 1 and seed % 2:
-        norm = "y = InstanceNormalization(x, g, s)"
-    model = graph(
-        f"(float[{dims}] x) => (float[{dims}] y) {{ {norm} }}",
-        by_group=ints(0, groups, -1),
-        g=normal(groups),
-        s=normal(groups, seed=1),
-        gain=normal(channels, *[1] * rank),
-        shift=normal(channels, *[1] * rank, seed=1),
-    )
-    proof = {"x": normal(2, channels, *[4] * rank)}
-    new, changed = applied(model, proof, ["instancenorm"])
-    assert ("InstanceNormalization" in operators(new)) == (not changed) == (in_a_group > 1)
-    assert_same(model, new, {"x": 5 + normal(3, channels, *random.integers(3, 8, rank))})
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_in_its_faster_form(seed, name):
+    model, proof, other = LAYERS[name](np.random.default_rng(seed))
+    new, changed = applied(model, {"x": normal(2, *proof)}, [name])
+    assert changed == [name]
+    assert_same(model, new, {"x": normal(3, *other, seed=1)})
+    assert "main_node" in {node.name for node in new.graph.node}
+    assert rewritten(new, name, {"x": normal(2, *proof)}) is None or name == "diagonal"
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -314,8 +314,8 @@ def test_other_work_between_two_turns_keeps_its_layout(inside):
 
 
 @pytest.mark.parametrize("flat", [False, True])
-@pytest.mark.parametrize(("groups", "side", "pools"), [(4, 5, 0), (1, 5, 1), (1, 30, 2)])
-def test_a_gate_needs_no_copy_of_its_image(groups, side, pools, flat):
+@pytest.mark.parametrize(("groups", "side"), [(4, 5), (1, 15), (1, 30)])
+def test_a_gates_image_is_pooled_before_its_mean(groups, side, flat):
     mean = "m = ReduceMean<keepdims=0>(silu, sides) mean = Unsqueeze(m, sides)"
     model = graph(
         f"""(float[batch, 4, {side}, 14] x) => (float[batch, 4, h, w] y) {{
@@ -326,7 +326,7 @@ def test_a_gate_needs_no_copy_of_its_image(groups, side, pools, flat):
         sides=ints(-1, -2),
     )
     operators = operators_after("gates", model, x=(4, side, 14))
-    assert (operators.count("AveragePool"), "Tanh" in operators) == (pools, not pools)
+    assert operators[3:5] == ["AveragePool", "ReduceMean" if flat else "GlobalAveragePool"]
 
 
 def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):

@@ -11,9 +11,9 @@ from trtforge.errors import nearest
 from trtforge.precisions import QUANTIZED, SIXTEEN_BIT
 
 Rewrite = Literal[
-    "constants", "layernorm", "gelu", "tanh", "instancenorm", "pointwise", "scales", "gates",
-    "attention", "groups", "tokens", "patches", "stem", "channels", "shortcuts", "split",
-    "projections", "heads", "rows",
+    "constants", "layernorm", "gelu", "tanh", "pointwise", "scales", "gates", "vectors",
+    "attention", "groups", "tokens", "patches", "stem", "taps", "diagonal", "subpixel", "pairs",
+    "channels", "shortcuts", "split", "projections", "heads", "rows", "feedforward",
 ]  # fmt: skip
 Calibration = Literal["max", "entropy"]
 InputType = Literal["float16", "uint8"]

@@ -62,6 +62,12 @@ def lacks(using: Runtime, operator: str) -> bool:
     return using.name == "tensorrt" and using.release < CLASSIC_SINCE.get(operator, (0, 0))
 
 
+def is_slower_at_8_bits(using: Runtime, gpu: Gpu) -> bool:
+    """Whether benchmarks/eight_bits.py has found no 8-bit kernel there as fast as fp16's."""
+    is_hopper = gpu.capability == (9, 0)
+    return is_hopper and using.name == "tensorrt-rtx" and using.release <= (1, 6)
+
+
 def check_driver(using: Runtime, gpu: Gpu) -> None:
     """On a driver that is too old a runtime half starts, and then crashes the process."""
     built_for = next((n for n in (13, 12) if _version(f"{using.name}-cu{n}")), 0)

@@ -7,6 +7,7 @@ by a share that grows with its length. Most models do not notice, and some magni
 import bisect
 import math
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -51,12 +52,14 @@ def with_short_sums(
     if error(sums, math.inf) <= LIMIT:
         return None
     shortest = next((n for n in LENGTHS[1:-1] if error(sums, n) <= LIMIT / 2), LENGTHS[-1])
+
+    def is_harmless(longest: float, tail: Sums) -> bool:
+        return error(tail, longest) <= ALLOWANCE
+
     # What comes later is magnified less, and is often most of the work, so it gets longer parts.
     for longest in (each for each in LENGTHS if each >= shortest):
-        cut = 0
-        if longest > shortest:
-            tails = [sums[start:] for start in range(len(sums))]
-            cut = bisect.bisect(tails, False, key=lambda t, n=longest: error(t, n) <= ALLOWANCE)
+        tails = [sums[start:] for start in range(len(sums)) if longest > shortest]
+        cut = bisect.bisect(tails, False, key=partial(is_harmless, longest))
         for node, terms in (each for each in sums[cut:] if each[1] > longest):
             _in_parts(short, node, terms, int(longest))
         sums = sums[:cut]

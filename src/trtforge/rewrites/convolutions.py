@@ -10,6 +10,7 @@ from trtforge.rewrites.draft import END, Draft, ints
 from trtforge.tensors import Array
 
 LANES = 8  # Tensor cores read 16-bit channels this many at a time.
+TILE, WIDEST_GROUP = 32, 192  # The channels of a group that fill its kernel, and the most that pay.
 
 
 def patches_as_product(draft: Draft) -> None:
@@ -27,8 +28,13 @@ def patches_as_product(draft: Draft) -> None:
         x = draft.add("MatMul", x, weight.reshape(filters, -1).T, name=node.name)
         for bias in filter(None, node.input[2:]):
             x = draft.add("Add", x, bias)
-        x = draft.add("Transpose", x, perm=[0, 2, 1])
-        draft.add("Reshape", x, ints(0, filters, rows, columns))
+        # In the order that what follows undoes, so that TensorRT makes no copy.
+        if any(reader.op_type == "Reshape" for reader in draft.readers[node.output[0]]):
+            x = draft.add("Transpose", x, perm=[0, 2, 1])
+            draft.add("Reshape", x, ints(0, filters, rows, columns))
+        else:
+            x = draft.add("Reshape", x, ints(0, rows, columns, filters))
+            draft.add("Transpose", x, perm=[0, 3, 1, 2])
         draft.replace(node)
 
 
@@ -58,15 +64,43 @@ def fold_stem(draft: Draft) -> None:
 
 
 def pad_channels(draft: Draft) -> None:
-    """Add zero input channels to a convolution, up to what tensor cores take at once."""
+    """Add zero channels and filters to a convolution, up to what tensor cores take at once."""
     for node, weight in plain_convolutions(draft):
-        extra = -weight.shape[1] % LANES
+        filters, extra = len(weight), -weight.shape[1] % LANES
+        more = -filters % LANES if filters > 2 * LANES else 0
         # On one pixel, as in a gate, the padding would cost more than the whole convolution.
-        if extra and draft.shapes[node.output[0]][2:] != (1, 1) and draft.wants(node):
-            x = draft.add("Pad", node.input[0], ints(0, 0, 0, 0, 0, extra, 0, 0))
-            wider = np.pad(weight, [(0, 0), (0, extra), (0, 0), (0, 0)])
-            draft.like(node, x, wider, *node.input[2:])
-            draft.replace(node)
+        if not (extra or more) or draft.shapes[node.output[0]][2:] == (1, 1):
+            continue
+        if not draft.wants(node):
+            continue
+        x, biases = node.input[0], [*filter(None, node.input[2:])]
+        x = draft.add("Pad", x, ints(0, 0, 0, 0, 0, extra, 0, 0)) if extra else x
+        biases = [draft.add("Pad", bias, ints(0, more)) if more else bias for bias in biases]
+        y = draft.like(node, x, np.pad(weight, [(0, more), (0, extra), (0, 0), (0, 0)]), *biases)
+        if more:
+            draft.add("Slice", y, ints(0), ints(filters), ints(1))
+        draft.replace(node)
+
+
+def merge_groups(draft: Draft) -> None:
+    """Narrow groups as fewer wide ones, whose weights are zero but for blocks on the diagonal."""
+    for node, weight in convolutions(draft):
+        groups, width = attribute(node, "group", 1), weight.shape[1]
+        counts = [n for n in range(2, WIDEST_GROUP // width + 1) if groups % n == 0]
+        fitting = [n for n in counts if n * width % TILE == 0]
+        fitting += [n for n in counts if n * width >= 2 * TILE]
+        # No form of a depthwise convolution is faster than TensorRT's own.
+        if width == 1 or width % TILE == 0 or not (fitting and draft.wants(node)):
+            continue
+        merged, others = fitting[0], [(0, 0)] * (weight.ndim - 2)
+        places = (n % merged * width for n in range(groups))
+        blocks = (
+            np.pad(block, [(0, 0), (place, (merged - 1) * width - place), *others])
+            for block, place in zip(np.split(weight, groups), places, strict=True)
+        )
+        wide = np.concatenate([*blocks])
+        draft.like(node, node.input[0], wide, *node.input[2:], group=groups // merged)
+        draft.replace(node)
 
 
 def merge_shortcuts(draft: Draft) -> None:
@@ -102,13 +136,19 @@ def _sampled(draft: Draft, node: NodeProto) -> str:
     return draft.add("Slice", node.input[0], ints(0, 0), ints(END, END), ints(2, 3), ints(*strides))
 
 
-def plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
-    """Each 2-D convolution with no groups, dilation or automatic padding, and its weights."""
-    for node in draft.nodes("Conv"):
-        plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
+def convolutions(draft: Draft, operator: str = "Conv") -> Iterator[tuple[NodeProto, Array]]:
+    """Each convolution with no dilation or automatic padding, and its weights."""
+    for node in draft.nodes(operator):
+        dense = set(attribute(node, "dilations", [1])) == {1}
         explicit = attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
-        weight = draft.constant(node.input[1])
-        if plain and explicit and weight is not None and weight.ndim == 4:
+        if dense and explicit and (weight := draft.constant(node.input[1])) is not None:
+            yield node, weight
+
+
+def plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
+    """Those of them that are 2-D and have no groups."""
+    for node, weight in convolutions(draft):
+        if weight.ndim == 4 and attribute(node, "group", 1) == 1:
             yield node, weight
 
 

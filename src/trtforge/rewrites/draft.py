@@ -214,6 +214,10 @@ def multiply_in_parts(draft: Draft, node: NodeProto, weight: Array, parts: int) 
     rows = draft.add("Reshape", x, ints(-1, parts, length // parts))
     apart = draft.add("Transpose", rows, perm=[1, 0, 2])
     products = draft.like(node, apart, weight.reshape(parts, -1, columns))
-    total = draft.add("ReduceSum", products, ints(0))
-    sizes = draft.add("Concat", draft.add("Shape", x, end=-1), ints(columns), axis=0)
-    draft.add("Reshape", total, sizes)
+    unflatten(draft, draft.add("ReduceSum", products, ints(0)), x, columns)
+
+
+def unflatten(draft: Draft, rows: str, origin: str, columns: int) -> None:
+    """Stage giving rows of so many columns the leading axes of the tensor that they came from."""
+    sizes = draft.add("Concat", draft.add("Shape", origin, end=-1), ints(columns), axis=0)
+    draft.add("Reshape", rows, sizes)

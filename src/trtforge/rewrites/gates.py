@@ -1,49 +1,51 @@
-"""Squeeze and excitation, with one copy of the image fewer."""
+"""Squeeze and excitation, in the forms for which TensorRT has good kernels."""
 
-import math
-
-import numpy as np
 from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.draft import Draft
+from trtforge.rewrites.convolutions import plain_convolutions
+from trtforge.rewrites.draft import ELEMENTWISE, Draft, ints
 
-SMALL_IMAGE = 256  # A pool over more pixels at once leaves too few sums to run side by side.
+MOST_ROWS = 8  # A pool over more pixels at once leaves too few sums to run side by side.
 
 
-def lighten_gates(draft: Draft) -> None:
-    """Where an image is both averaged and scaled, neither needs a copy of its own."""
+def pool_before_means(draft: Draft) -> None:
+    """A pool reads the layout that a convolution writes. A mean does not, so it gets the rest."""
     for mean in (n for n in draft.nodes("GlobalAveragePool", "ReduceMean") if _is_global(draft, n)):
         image = mean.input[0]
         gate = next((node for node in draft.readers[image] if node.op_type == "Mul"), None)
-        x = _under_silu(draft, image)
-        convolution = draft.source(x, "Conv")
-        if not (gate and draft.wants(gate)):
+        height = (draft.fixed_sizes(image)[2:] or [0])[0]
+        if not (gate and height > 1 and draft.wants(gate)):
             continue
-        if convolution and attribute(convolution, "group", 1) > 1:
-            _recompute_silu(draft, gate, image, x)
+        rows = next((n for n in range(MOST_ROWS, 1, -1) if height % n == 0), height)
+        strips = draft.add("AveragePool", image, kernel_shape=[rows, 1], strides=[rows, 1])
+        draft.like(mean, strips, *mean.input[1:])
+        draft.replace(mean)
+
+
+def pixels_as_vectors(draft: Draft) -> None:
+    """On one pixel a convolution is a matrix product, which starts far sooner."""
+    weights = {
+        node.output[0]: weight[..., 0, 0].T
+        for node, weight in plain_convolutions(draft)
+        if [*weight.shape[2:], *draft.fixed_sizes(node.input[0])[2:]] == [1] * 4
+        and not any(attribute(node, "pads", ()))
+    }
+    flat: dict[str, str] = {}  # An activation fuses with the product only if it is a matrix too.
+    for node in draft.nodes("Conv", *ELEMENTWISE):
+        if (weight := weights.get(node.output[0])) is not None:
+            x = flat.get(node.input[0]) or draft.add("Reshape", node.input[0], ints(0, -1))
+            y = draft.add("MatMul", x, weight, name=node.name)
+            for bias in filter(None, node.input[2:]):
+                y = draft.add("Add", y, bias)
+        elif node.op_type != "Conv" and set(node.input) <= flat.keys():
+            y = draft.like(node, *map(flat.__getitem__, node.input))
         else:
-            _pool(draft, mean)
-
-
-def _recompute_silu(draft: Draft, gate: NodeProto, silu: str, x: str) -> None:
-    """Once for the mean and again for the gate: by tanh, or TensorRT would store the first."""
-    half = draft.add("Mul", x, np.array(0.5, "f"))
-    again = draft.add("Mul", half, draft.add("Add", draft.add("Tanh", half), np.ones((), "f")))
-    draft.like(gate, *(again if name == silu else name for name in gate.input))
-    draft.replace(gate)
-
-
-def _pool(draft: Draft, mean: NodeProto) -> None:
-    """A pool reads the layout that a convolution writes, and a mean does not."""
-    x, sides = mean.input[0], draft.fixed_sizes(mean.input[0])[2:]
-    if not (sides and all(sides)):
-        return
-    for window in [sides] if math.prod(sides) <= SMALL_IMAGE else [[sides[0], 1], [1, sides[1]]]:
-        x = draft.add("AveragePool", x, name=mean.name, kernel_shape=window)
-    if not attribute(mean, "keepdims", 1):
-        draft.add("Flatten", x)
-    draft.replace(mean)
+            continue
+        if node.output[0] not in draft.outputs:
+            flat[node.output[0]] = y
+        draft.add("Reshape", y, ints(0, -1, 1, 1))
+        draft.replace(node)
 
 
 def _is_global(draft: Draft, mean: NodeProto) -> bool:
@@ -51,11 +53,3 @@ def _is_global(draft: Draft, mean: NodeProto) -> bool:
         return False
     axes = draft.constant("".join(mean.input[1:]))
     return mean.op_type != "ReduceMean" or (axes is not None and sorted(axes % 4) == [2, 3])
-
-
-def _under_silu(draft: Draft, name: str) -> str:
-    node = draft.source(name, "Mul")
-    for x, other in (node.input, reversed(node.input)) if node else ():
-        if (sigmoid := draft.source(other, "Sigmoid")) and sigmoid.input[0] == x:
-            return x
-    return ""

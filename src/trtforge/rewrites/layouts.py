@@ -1,11 +1,13 @@
 """Layers that treat each pixel or token alone, in the layouts in which TensorRT fuses them."""
 
+from functools import partial
+
 import numpy as np
 from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.draft import ELEMENTWISE, Draft, ints
-from trtforge.rewrites.norms import normalised
+from trtforge.graph.widen import STAYS_FP32
+from trtforge.rewrites.draft import ELEMENTWISE, Draft, ints, unflatten
 from trtforge.tensors import Array
 
 REDUCTIONS = {"ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"}
@@ -66,7 +68,19 @@ def _channels_first(draft: Draft, node: NodeProto, twins: dict[str, str]) -> str
         return draft.like(node, x, ints(0, *range(2, rank), 1)[weight])
     if node.op_type == "MatMul":
         return draft.add("Conv", x, np.expand_dims(weight.T, [*range(2, rank)]), name=node.name)
-    return normalised(draft, node, x, ints(1), *map(turned, node.input[1:]))
+    return _normalised(draft, node, x, *map(turned, node.input[1:]))
+
+
+def _normalised(draft: Draft, node: NodeProto, x: str, *affine: Array) -> str:
+    """Stage what a LayerNorm does, over the channels, with its statistics in fp32."""
+    exact, axes = partial(draft.add, name=f"{STAYS_FP32}{node.name}"), ints(1)
+    centred = exact("Sub", x, exact("ReduceMean", x, axes))
+    variance = exact("ReduceMean", exact("Mul", centred, centred), axes)
+    epsilon = np.array(attribute(node, "epsilon", 1e-5), "f")
+    x = exact("Div", centred, exact("Sqrt", exact("Add", variance, epsilon)))
+    for operator, weight in zip(("Mul", "Add"), affine, strict=False):
+        x = draft.add(operator, x, weight, name=node.name)
+    return x
 
 
 def flatten_products(draft: Draft) -> None:
@@ -87,7 +101,37 @@ def flatten_products(draft: Draft) -> None:
         origin = flat[moving[0]][1]
         if node.output[0] not in draft.outputs:
             flat[node.output[0]] = result, origin
-        columns = ints(draft.shapes[node.output[0]][-1])
-        sizes = draft.add("Concat", draft.add("Shape", origin, end=-1), columns, axis=0)
-        draft.add("Reshape", result, sizes)
+        unflatten(draft, result, origin, draft.shapes[node.output[0]][-1])
         draft.replace(node)
+
+
+def activate_in_convolutions(draft: Draft) -> None:
+    """TensorRT's fastest kernels take GELU by tanh after a convolution, and not after a product."""
+    for gelu in (n for n in draft.nodes("Gelu") if attribute(n, "approximate") == b"tanh"):
+        inner, biases = gelu.input[0], []
+        if (add := draft.source(inner, "Add")) and draft.is_private(inner):
+            inner, *biases = sorted(add.input, key=lambda name: bool(draft.weight_shape(name)))
+        product = draft.source(inner, "MatMul")
+        if not (product and draft.is_private(inner)):
+            continue
+        x, shape = product.input[0], draft.weight_shape(product.input[1])
+        if len(shape) != 2 or any(draft.weight_shape(bias) != shape[1:] for bias in biases):
+            continue
+        weight = np.asarray(draft.constant(product.input[1])).T[..., None, None]
+        rows = x
+        # A LayerNorm stays one kernel only if it already has the rows of the convolution.
+        norm = draft.source(x, "LayerNormalization")
+        if norm and draft.is_private(x) and draft.by_row(norm):
+            x = norm.input[0]
+            flat = draft.add("Reshape", x, ints(-1, shape[0]))
+            rows = draft.add(
+                norm.op_type,
+                flat,
+                *norm.input[1:],
+                name=norm.name,
+                epsilon=attribute(norm, "epsilon", 1e-5),
+            )
+        pixels = draft.add("Reshape", rows, ints(-1, shape[0], 1, 1))
+        wide = draft.add("Conv", pixels, weight, *biases, name=product.name)
+        unflatten(draft, draft.like(gelu, wide), x, shape[1])
+        draft.replace(gelu)

@@ -10,12 +10,14 @@ from onnx import ModelProto
 from trtforge.batching import Interface, join
 from trtforge.config.recipe import InputType, Recipe, Rewrite
 from trtforge.datasets.description import CalibrationInfo
-from trtforge.engine.runtime import lacks
+from trtforge.engine.runtime import is_slower_at_8_bits, lacks
+from trtforge.engine.settings import Gpu
 from trtforge.errors import GraphError, UnsupportedError, listed
 from trtforge.graph import files
 from trtforge.graph.crossings import fitted
 from trtforge.precision.lower import Lowered, Lowering
 from trtforge.precision.quantizers import quantized_nodes, quantized_types
+from trtforge.precisions import CALIBRATED
 from trtforge.rewrites.apply import REWRITES, rewritten
 from trtforge.rewrites.interface import with_input_type
 from trtforge.samples import SampleSet
@@ -35,8 +37,9 @@ class GraphFromRecipe:
         support: Mapping[str, Mapping[str, str]],
         input_type: InputType | None,
         batch: int,
+        gpu: Gpu | None = None,
     ) -> None:
-        self.plain, self._support, self._input_type = plain, support, input_type
+        self.plain, self._support, self._input_type, self._gpu = plain, support, input_type, gpu
         self._growth = batch / plain.batch
         self._proved: frozenset[Rewrite] = frozenset()
         """The rewrites that have been seen to keep the outputs."""
@@ -114,9 +117,15 @@ class GraphFromRecipe:
         return [place for own in found if 1 < len(own) <= MOST_PLACES for place in own]
 
     def cannot_gain(self, recipe: Recipe) -> str | None:
-        """Why 8 bits are not worth a trial, where the runtime would multiply nearly all in fp16."""
+        """Why 8 bits are not worth a trial, where the runtime has no faster kernel for them."""
         plain, support = self.plain, self._support.get(recipe.precision, {})
-        if support.get("Conv") != "weights" or quantized_types(plain.source):
+        if recipe.precision not in CALIBRATED or quantized_types(plain.source):
+            return None
+        using, gpu = plain.settings.runtime, self._gpu
+        # A loop holds only its weights in 8 bits, and multiplies in fp16.
+        if using and gpu and is_slower_at_8_bits(using, gpu) and not plain.interface.loop:
+            return f"On this GPU, {using} multiplies more slowly at 8 bits than at fp16."
+        if support.get("Conv") != "weights":
             return None
         convolutions = (node for node in plain.source.graph.node if node.op_type == "Conv")
         work = sum(plain.costs.get(node.name, 0) for node in convolutions)

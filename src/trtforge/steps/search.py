@@ -65,7 +65,8 @@ def run(
         info.unsupported = refusal
         return info.save(out)
     sizes = plain.interface.batch_range(settings.build.batch_range, batch)
-    graphs = GraphFromRecipe(plain, Support.load(support).others, settings.input_type, sizes[1])
+    others = Support.load(support).others
+    graphs = GraphFromRecipe(plain, others, settings.input_type, sizes[1], settings.gpu)
     if settings.pinned:
         info.search = Search(recipe=settings.pinned)
         notes = [f"The recipe is from params.yaml: {settings.pinned}"]
