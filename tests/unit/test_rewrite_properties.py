@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from graphs import graph, ints, normal
+from rewriting import rewritten
 from slow_layers import LAYERS
 
 from trtforge.graph.session import Session
 from trtforge.precision.hazards import never_lowered
-from trtforge.rewrites.apply import REWRITES, rewritten
+from trtforge.rewrites.apply import REWRITES
 
 SEEDS = range(12)
 FILLS = (-np.inf, np.finfo("f").min, -1e4)

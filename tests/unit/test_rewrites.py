@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 from graphs import graph, ints, normal
+from rewriting import rewritten
 
 from trtforge.errors import UnsupportedError
 from trtforge.graph.session import Session
 from trtforge.rewrites import apply
-from trtforge.rewrites.apply import rewritten
 
 
 def f32(value):

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trtforge.graph import edit, files
+from trtforge.graph.observe import Observed
 from trtforge.graph.session import Session
 from trtforge.graph.walk import attribute
 from trtforge.graph.widen import widened
@@ -39,7 +40,7 @@ def with_short_sums(
     libraries: Sequence[str] = (),
 ) -> ModelProto | None:
     """None unless the loss would show in `outputs`. The nodes in `kept` stay as they are."""
-    short = Draft(model, feed, libraries)
+    short = Draft(Observed(model, feed, libraries))
     sums = [
         (node, terms)
         for node in short.nodes("Conv", "MatMul")

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from onnx import ModelProto
-
 from trtforge.config.recipe import Rewrite
 from trtforge.errors import RunError, UnsupportedError, explained, listed
 from trtforge.graph.batch_axes import alike
-from trtforge.graph.observe import values_of
+from trtforge.graph.observe import Observed, values_of
 from trtforge.graph.proof import SAME_AS_FULL
 from trtforge.rewrites import (
     attention,
@@ -61,52 +59,42 @@ SIZE_SENSITIVE = {"attention", "groups", "heads", "pointwise", "projections", "r
 
 
 def rewritten(
-    model: ModelProto,
+    seen: Observed,
     name: Rewrite,
-    feed: Arrays,
-    libraries: Sequence[str] = (),
     growth: float = 1,
     proved: bool = False,
     skip: Collection[str] = (),
     met: dict[str, None] | None = None,
     ends: Sequence[Arrays] = (),
-) -> ModelProto | None:
+) -> Observed | None:
     """None where the rewrite finds nothing to do. The engine's batch is `growth` feeds large.
 
     It leaves out the places in `skip`, and adds to `met` all at which it could be left out.
     `ends` are feeds at the ends of the shapes' ranges.
     """
-    draft = Draft(model, feed, libraries, growth)
+    draft = Draft(seen, growth)
     draft.skipped = [each.removeprefix(f"{name} ") for each in skip if each.startswith(f"{name} ")]
     with explained(f'The rewrite "{name}" does not suit this graph.', "", UnsupportedError):
         REWRITES[name](draft)
     if met is not None:
         met |= {f"{name} {place}": None for place in draft.places}
-    if (new := draft.finish()) is None or proved or name in APPROXIMATE:
+    if (model := draft.finish()) is None:
+        return None
+    new = Observed(model, seen.feed, seen.libraries)
+    if proved or name in APPROXIMATE:
         return new
-    for each in (feed, *(ends if name in SIZE_SENSITIVE else ())):
-        _check_same(model, new, name, each, libraries, is_usual=each is feed)
+    _check_same(name, seen.feed, seen.outputs, new.outputs)
+    for end in ends if name in SIZE_SENSITIVE else ():
+        try:
+            expected = values_of(seen.model, seen.outputs, end, seen.libraries)
+        except RunError:  # An end may be made up so that it cannot run.
+            continue
+        _check_same(name, end, expected, values_of(model, expected, end, seen.libraries))
     return new
 
 
-def _check_same(
-    model: ModelProto,
-    new: ModelProto,
-    name: Rewrite,
-    feed: Arrays,
-    libraries: Sequence[str],
-    is_usual: bool,
-) -> None:
-    """Refuse a rewrite that changes an output. An end may be made up so that it cannot run."""
-    outputs = [output.name for output in model.graph.output]
-    try:
-        expected = values_of(model, outputs, feed, libraries)
-    except RunError:
-        if is_usual:
-            raise
-        return
-    actual = values_of(new, outputs, feed, libraries)
-    for output in outputs:
+def _check_same(name: Rewrite, feed: Arrays, expected: Arrays, actual: Arrays) -> None:
+    for output in expected:
         if not alike(actual[output], expected[output], SAME_AS_FULL):
             shapes = listed(f"{key} {list(array.shape)}" for key, array in feed.items())
             raise UnsupportedError(f'The rewrite "{name}" changes output "{output}" at {shapes}.')

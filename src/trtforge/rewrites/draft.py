@@ -1,7 +1,6 @@
 """A graph that is being rewritten, with what a rewrite needs to look up in it."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.graph import edit
 from trtforge.graph.normalize import at_least_opset, tidied
-from trtforge.graph.observe import shapes_of, values_of
+from trtforge.graph.observe import Observed
 from trtforge.graph.walk import attribute, consumers, declared_inputs, producers
 from trtforge.tensors import Array, Arrays, Shape
 
@@ -28,10 +27,9 @@ STAY_FINITE = (
 class Draft:
     """Look-ups show the graph as it was. Changes take effect in `finish`."""
 
-    def __init__(
-        self, model: ModelProto, feed: Arrays, libraries: Sequence[str] = (), growth: float = 1
-    ) -> None:
-        self.model, self._feed, self._libraries, self.growth = model, feed, libraries, growth
+    def __init__(self, seen: Observed, growth: float = 1) -> None:
+        self.model = model = seen.model
+        self._seen, self.growth = seen, growth
         self.readers = consumers(model.graph)
         self.outputs = {output.name for output in model.graph.output}
         """A model's parts meet at these, so no rewrite may reach past one."""
@@ -69,7 +67,7 @@ class Draft:
 
     def is_float(self, name: str) -> bool:
         """Whether a tensor is fp32, as the weights that a rewrite adds are."""
-        return self._types.get(name) == TensorProto.FLOAT
+        return self._seen.types.get(name) == TensorProto.FLOAT
 
     def by_row(self, node: NodeProto) -> bool:
         """Whether it is a product or a LayerNorm that works along the last axis alone."""
@@ -107,7 +105,7 @@ class Draft:
         """The lowest of the weights that a mask is made of. Minus infinity if it is not known."""
         left, seen, lowest = [mask], set[str](), 0.0
         while left:
-            if (name := left.pop()) in seen or self._types.get(name) in INTEGERS:
+            if (name := left.pop()) in seen or self._seen.types.get(name) in INTEGERS:
                 continue
             seen.add(name)
             if node := self.source(name, *STAY_FINITE):
@@ -117,18 +115,14 @@ class Draft:
                 lowest = min(lowest, -np.inf if weight is None else float(weight.min(initial=0)))
         return lowest
 
-    @cached_property
+    @property
     def shapes(self) -> dict[str, Shape]:
         """Every tensor's shape in one run."""
-        names = [name for name, kind in self._types.items() if kind]
-        own = {*self._made_by, *self._feed}
-        weights = {name: tuple(tensor.dims) for name, tensor in self._weights.items()}
-        seen = shapes_of(self.model, own.intersection(names), self._feed, self._libraries)
-        return weights | seen
+        return self._seen.shapes
 
     def fixed_sizes(self, name: str) -> list[int]:
         """A tensor's sizes, with 0 for any that can vary."""
-        value = self._inferred.get(name)
+        value = self._seen.inferred.get(name)
         return [dim.dim_value for dim in value.type.tensor_type.shape.dim] if value else []
 
     @property
@@ -139,7 +133,7 @@ class Draft:
 
     def values(self, names: Iterable[str]) -> Arrays:
         """Some tensors' values in one run."""
-        return values_of(self.model, names, self._feed, self._libraries)
+        return self._seen.values(names)
 
     def wants(self, node: NodeProto) -> bool:
         """Whether to rewrite here. A place is an image's size, or else a sample's whole shape."""
@@ -182,14 +176,6 @@ class Draft:
         graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in self._constants.items())
         edit.prune(graph)
         return tidied(model)
-
-    @cached_property
-    def _types(self) -> dict[str, int]:
-        return edit.element_types(self.model)
-
-    @cached_property
-    def _inferred(self) -> dict[str, Any]:
-        return edit.inferred(self.model)
 
     def _weight(self, array: Array) -> str:
         self._constants[name := self._fresh("constant")] = np.ascontiguousarray(array).reshape(

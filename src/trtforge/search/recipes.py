@@ -15,6 +15,7 @@ from trtforge.engine.settings import Gpu
 from trtforge.errors import GraphError, UnsupportedError, listed
 from trtforge.graph import files
 from trtforge.graph.crossings import fitted
+from trtforge.graph.observe import Observed
 from trtforge.precision.lower import Lowered, Lowering
 from trtforge.precision.quantizers import quantized_nodes, quantized_types
 from trtforge.precisions import CALIBRATED
@@ -73,7 +74,7 @@ class GraphFromRecipe:
         """The lowering of the graph that the recipe's rewrites give."""
         plain, samples = self.plain, samples or self.plain.calibration
         if (recipe.rewrites, recipe.skip) != self._asked:
-            graph, idle, met = plain.source, list[str](), dict[str, None]()
+            graph, idle, met = self._source, list[str](), dict[str, None]()
             for name in (name for name in REWRITES if name in recipe.rewrites):
                 if new := self._rewritten(graph, name, recipe.skip, met):
                     graph = new
@@ -84,7 +85,7 @@ class GraphFromRecipe:
                     f"The recipe's rewrites have no place {listed(unknown)} to skip.",
                     f"They have {listed(met)}." if met else "Remove `skip`.",
                 )
-            self._start_from(graph, recipe, idle)
+            self._start_from(graph.model, recipe, idle)
         key = recipe.precision, recipe.calibration or plain.settings.calibration, samples.folder
         if key not in self._lowerings:
             kept = {"keep_fp32": plain.kept_fp32, "keep_16bit": plain.kept_16bit}
@@ -100,14 +101,14 @@ class GraphFromRecipe:
     @cached_property
     def applicable(self) -> list[Rewrite]:
         """The rewrites that change the graph and keep its outputs, when applied in turn."""
-        graph, found = self.plain.source, list[Rewrite]()
-        for name in () if quantized_types(graph) else REWRITES:
+        graph, found = self._source, list[Rewrite]()
+        for name in () if quantized_types(graph.model) else REWRITES:
             try:
                 if new := self._rewritten(graph, name, (), self._places):
                     graph, found = new, [*found, name]
             except UnsupportedError:
                 continue
-        self._start_from(graph, Recipe(rewrites=found), [])
+        self._start_from(graph.model, Recipe(rewrites=found), [])
         return found
 
     @property
@@ -153,6 +154,11 @@ class GraphFromRecipe:
         return with_input_type(model, self.plain.interface, dtype, pixels)
 
     @cached_property
+    def _source(self) -> Observed:
+        plain = self.plain
+        return Observed(plain.source, next(plain.feeds()), plain.settings.onnxruntime_ops)
+
+    @cached_property
     def _ends(self) -> list[Arrays]:
         """A feed at each end of the shapes' ranges that is not the usual size."""
         plain, ports = self.plain, self.plain.interface.inputs
@@ -169,20 +175,16 @@ class GraphFromRecipe:
         self._asked = recipe.rewrites, recipe.skip
 
     def _rewritten(
-        self, graph: ModelProto, name: Rewrite, skip: Collection[str], met: dict[str, None]
-    ) -> ModelProto | None:
-        plain, feed = self.plain, next(self.plain.feeds())
-        using = plain.settings.runtime
+        self, graph: Observed, name: Rewrite, skip: Collection[str], met: dict[str, None]
+    ) -> Observed | None:
+        plain, using = self.plain, self.plain.settings.runtime
         if name == "attention" and using and lacks(using, "Attention"):
             raise UnsupportedError(f'The rewrite "attention" needs a newer release than {using}.')
-        libraries, proved = plain.settings.onnxruntime_ops, name in self._proved
         try:
-            new = rewritten(
-                graph, name, feed, libraries, self._growth, proved, skip, met, self._ends
-            )
+            new = rewritten(graph, name, self._growth, name in self._proved, skip, met, self._ends)
         except GraphError as error:
             raise UnsupportedError(f'The rewrite "{name}" failed: {error}') from error
-        names = {node.name for node in (new or graph).graph.node}
+        names = {node.name for node in (new or graph).model.graph.node}
         if lost := {*plain.kept_fp32, *plain.kept_16bit} - names:
             raise UnsupportedError(f'The rewrite "{name}" would remove {listed(sorted(lost))}.')
         self._proved |= {name} if new else set()
