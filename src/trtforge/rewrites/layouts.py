@@ -117,21 +117,15 @@ def activate_in_convolutions(draft: Draft) -> None:
         x, shape = product.input[0], draft.weight_shape(product.input[1])
         if len(shape) != 2 or any(draft.weight_shape(bias) != shape[1:] for bias in biases):
             continue
-        weight = np.asarray(draft.constant(product.input[1])).T[..., None, None]
-        rows = x
-        # A LayerNorm stays one kernel only if it already has the rows of the convolution.
         norm = draft.source(x, "LayerNormalization")
-        if norm and draft.is_private(x) and draft.by_row(norm):
-            x = norm.input[0]
-            flat = draft.add("Reshape", x, ints(-1, shape[0]))
-            rows = draft.add(
-                norm.op_type,
-                flat,
-                *norm.input[1:],
-                name=norm.name,
-                epsilon=attribute(norm, "epsilon", 1e-5),
-            )
-        pixels = draft.add("Reshape", rows, ints(-1, shape[0], 1, 1))
+        # TensorRT splits a LayerNorm in two before a Reshape, so the pixels get one of their own.
+        norm = norm if norm and _has_twin(draft, norm) else None
+        x = norm.input[0] if norm else x
+        pixels = draft.add("Reshape", x, ints(-1, shape[0], 1, 1))
+        if norm:
+            affine = (np.asarray(draft.constant(n)).reshape(-1, 1, 1) for n in norm.input[1:])
+            pixels = _normalised(draft, norm, pixels, *affine)
+        weight = np.asarray(draft.constant(product.input[1])).T[..., None, None]
         wide = draft.add("Conv", pixels, weight, *biases, name=product.name)
         unflatten(draft, draft.like(gelu, wide), x, shape[1])
         draft.replace(gelu)
