@@ -22,13 +22,14 @@ def main(folder: str, batch: str = "8") -> int:
     with project.start("trtforge", "run", PYTHONPATH=path) as run:
         for line in run.stdout:
             print(line, end="", flush=True)
-    trials = [t for t in project.rows()["auto", int(batch)]["trials"] if t["fate"] != "out of time"]
+    trials = project.rows()["auto", int(batch)]["trials"]
     for trial in trials:
         print(
             f"{trial['seconds']:5.0f} s {trial['fate']:12} {trial['latency_ms']} {trial['recipe']}"
         )
-    print(f"{len(trials)} trials.")
-    return int(len(trials) < 12)
+    timed = sum(trial["latency_ms"] is not None for trial in trials)
+    print(f"{timed} trials were built, validated and timed.")
+    return int(timed < 12)
 
 
 if __name__ == "__main__":
