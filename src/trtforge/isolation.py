@@ -1,6 +1,5 @@
 """Run a function in a process of its own, so that a crash in native code becomes an error."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -17,10 +16,10 @@ from typing import Any, TypeVar
 import pebble
 
 from trtforge.errors import FREE_UP, ExhaustedError, TrtforgeError, is_exhaustion
+from trtforge.orphans import die_with_parent
 
 T = TypeVar("T")
 CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-PR_SET_PDEATHSIG = 1
 THREAD = "isolated"
 CALLER = "TRTFORGE_CALLER"  # The process number of a program that called `trtforge.optimize`.
 
@@ -94,13 +93,6 @@ def _process_context() -> Any:
     """Forking keeps the imports, and is safe unless there are other threads or CUDA is in use."""
     threads = [thread for thread in threading.enumerate() if thread.name != THREAD]
     return multiprocessing.get_context("spawn" if threads[1:] or _has_opened_a_gpu() else "fork")
-
-
-def die_with_parent(parent: int) -> None:
-    """Have Linux kill this process when its parent goes, so that no orphan keeps writing."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # It went before we asked.
-        os._exit(1)
 
 
 def _has_opened_a_gpu() -> bool:

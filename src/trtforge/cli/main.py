@@ -201,10 +201,15 @@ def stage(script: Path, model: str = "", precision: str = "", batch: int = 0) ->
     from trtforge.run.under_dvc import run_warm
 
     cell, dvc = (model, precision, batch), serve_dvc()
-    if not (dvc and run_warm(script, cell, dvc)):
-        from trtforge.project.cell import Cell
-        from trtforge.project.script import run_script
+    if dvc and run_warm(script, cell, dvc):
+        return
+    from trtforge.isolation import isolated
+    from trtforge.project.cell import Cell
+    from trtforge.project.script import run_script
 
+    if dvc:  # A fork ends at once, where Python would take seconds to put PyTorch away.
+        isolated("the stage", run_script, script, Cell(*cell), quiet=False)
+    else:
         run_script(script, Cell(*cell))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from trtforge.errors import TrtforgeError
+from trtforge.orphans import die_with_parent
 from trtforge.project.layout import MODELS
 
 OWNER = MODELS / ".owner"
@@ -40,8 +41,6 @@ def serve_dvc() -> int | None:
     """In a stage that DVC started: claim the project for DVC, end when it does, and name it."""
     if "DVC_ROOT" not in os.environ:
         return None
-    from trtforge.isolation import die_with_parent
-
     parent = dvc = psutil.Process(os.getppid())
     die_with_parent(parent.pid)
     # Some shells, such as the one that DVC uses when SHELL is unset, stay between it and us.

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from trtforge.config.load import load_params
 from trtforge.errors import TrtforgeError, listed, nearest
-from trtforge.isolation import CALLER, die_with_parent
+from trtforge.isolation import CALLER
 from trtforge.logs import log
+from trtforge.orphans import die_with_parent
 from trtforge.project import probe
 from trtforge.project.cell import Cell
 from trtforge.project.declared import PIPELINE, Pipeline

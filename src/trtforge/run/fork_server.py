@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from trtforge.errors import TrtforgeError, for_users
+from trtforge.orphans import die_with_parent
 from trtforge.run.forks import END, POLL_S, Order
 
 
@@ -89,7 +90,7 @@ def _has_closed(connection: socket.socket) -> Callable[[], object]:
 
 
 def _attend(connection: socket.socket, server: int) -> None:
-    from trtforge.isolation import die_with_parent, isolated
+    from trtforge.isolation import isolated
 
     os.setpgid(0, 0)
     die_with_parent(server)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import io
 import logging
 import warnings
@@ -15,6 +16,8 @@ from trtforge.sources.exported import Exported, ExportInfo
 from trtforge.sources.kinds import kind_of
 from trtforge.sources.settings import ExportSettings
 
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 def export(settings: ExportSettings) -> Exported:
     """The graph, checked against its framework. Each framework is imported only when used."""
@@ -22,7 +25,7 @@ def export(settings: ExportSettings) -> Exported:
     if kind == "onnx":
         model = files.load(Path(settings.source).expanduser())
         return Exported(model, ExportInfo(classes=_named_classes(model)))
-    with quietly():
+    with quietly(), _collecting_rarely():
         match kind:
             case "timm":
                 from trtforge.sources.from_timm import export_timm as exporter
@@ -58,3 +61,14 @@ def quietly() -> Iterator[None]:
             yield
         finally:
             logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Importing a framework and tracing make millions of objects, few of which become garbage."""
+    usual = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
