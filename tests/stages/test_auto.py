@@ -18,6 +18,7 @@ from trtforge.precision.records import Support
 from trtforge.project import Cell
 from trtforge.search.recipes import GraphFromRecipe
 from trtforge.search.trials import ParallelTrials, Workshop
+from trtforge.steps.search import open_recipes
 from trtforge.validate.held_out import hold_out
 
 ENGINE = "engines/net/auto/4"
@@ -87,13 +88,14 @@ def test_8_bits_get_no_trial_where_they_would_multiply_in_fp16(project, model, l
 def test_8_bits_get_no_trial_where_they_were_measured_slower(
     project, version, capability, is_spared
 ):
-    project.give(mlp(), x=normal(20, 16)).until("prepare").until("support", "support")
-    gpu = Gpu(name="A card", compute_capability=capability, memory_mib=1, driver="CUDA 13.0")
+    project.configure(precisions=["auto"]).give(mlp(), x=normal(20, 16))
+    project.until("prepare").until("support", "support")
     with contextlib.chdir(project.folder):
-        cell, using = Cell("net", "fp16", 4), Runtime(name="tensorrt-rtx", version=version)
-        settings = cell.settings("lower").model_copy(update={"runtime": using})
-        plain = open_lowering(settings, cell.prepared, cell.calibration, cell.support)
-        maker = GraphFromRecipe(plain, {}, None, 4, gpu)
+        settings = (cell := Cell("net", "auto", 4)).settings("search")
+        settings.gpu = Gpu(name="A", compute_capability=capability, memory_mib=1, driver="CUDA 13")
+        settings.build.target.runtime = Runtime(name="tensorrt-rtx", version=version)
+        plain = open_lowering(settings.lower, cell.prepared, cell.calibration, cell.support)
+        maker = open_recipes(settings, plain, cell.support, 4)
         spared = [
             p for p in ("fp16", "int8", "fp8", "int4") if maker.cannot_gain(Recipe(precision=p))
         ]

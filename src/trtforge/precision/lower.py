@@ -253,7 +253,8 @@ class Lowering:
             notes.append(
                 f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
             )
-        if too_wide := [name for name in self.out_of_range if name not in self.on_host]:
+        always = {*self.on_host, *hazards.never_lowered(model)}
+        if too_wide := [name for name in self.out_of_range if name not in always]:
             notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
         known = edit.inferred(model)
         places = hazards.coordinates(model, known, self.interface.handoffs)

@@ -10,8 +10,7 @@ from onnx import ModelProto
 from trtforge.batching import Interface, join
 from trtforge.config.recipe import InputType, Recipe, Rewrite
 from trtforge.datasets.description import CalibrationInfo
-from trtforge.engine.runtime import is_slower_at_8_bits, lacks
-from trtforge.engine.settings import Gpu
+from trtforge.engine.runtime import lacks
 from trtforge.errors import GraphError, UnsupportedError, listed
 from trtforge.graph import files
 from trtforge.graph.crossings import fitted
@@ -38,9 +37,10 @@ class GraphFromRecipe:
         support: Mapping[str, Mapping[str, str]],
         input_type: InputType | None,
         batch: int,
-        gpu: Gpu | None = None,
+        slow_8_bits: bool = False,
     ) -> None:
-        self.plain, self._support, self._input_type, self._gpu = plain, support, input_type, gpu
+        self.plain, self._support, self._input_type = plain, support, input_type
+        self._slow_8_bits = slow_8_bits
         self._growth = batch / plain.batch
         self._proved: frozenset[Rewrite] = frozenset()
         """The rewrites that have been seen to keep the outputs."""
@@ -122,10 +122,9 @@ class GraphFromRecipe:
         plain, support = self.plain, self._support.get(recipe.precision, {})
         if recipe.precision not in CALIBRATED or quantized_types(plain.source):
             return None
-        using, gpu = plain.settings.runtime, self._gpu
         # A loop holds only its weights in 8 bits, and multiplies in fp16.
-        if using and gpu and is_slower_at_8_bits(using, gpu) and not plain.interface.loop:
-            return f"On this GPU, {using} multiplies more slowly at 8 bits than at fp16."
+        if self._slow_8_bits and not plain.interface.loop:
+            return "On this GPU, this runtime multiplies more slowly at 8 bits than at fp16."
         if support.get("Conv") != "weights":
             return None
         convolutions = (node for node in plain.source.graph.node if node.op_type == "Conv")

@@ -8,12 +8,13 @@ from pathlib import Path
 from trtforge import cache, resources
 from trtforge.config.fields import Settings
 from trtforge.config.recipe import Auto, InputType, Recipe
+from trtforge.engine.runtime import is_slower_at_8_bits
 from trtforge.engine.settings import BuildSettings, Gpu
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
 from trtforge.inputs import files_under
 from trtforge.logs import log
-from trtforge.precision.lower import open_lowering
+from trtforge.precision.lower import Lowering, open_lowering
 from trtforge.precision.records import LoweredInfo, Support
 from trtforge.precision.settings import LowerSettings
 from trtforge.search.auto import search
@@ -65,8 +66,7 @@ def run(
         info.unsupported = refusal
         return info.save(out)
     sizes = plain.interface.batch_range(settings.build.batch_range, batch)
-    others = Support.load(support).others
-    graphs = GraphFromRecipe(plain, others, settings.input_type, sizes[1], settings.gpu)
+    graphs = open_recipes(settings, plain, support, sizes[1])
     if settings.pinned:
         info.search = Search(recipe=settings.pinned)
         notes = [f"The recipe is from params.yaml: {settings.pinned}"]
@@ -82,6 +82,15 @@ def run(
         info.shares, info.notes = made.shares, [*notes, *made.notes]
     info.save(out)
     log.info(info.unsupported or "\n".join(notes))
+
+
+def open_recipes(
+    settings: SearchSettings, plain: Lowering, support: Path, batch: int
+) -> GraphFromRecipe:
+    """What makes the graphs of a search with these settings."""
+    gpu, others = settings.gpu, Support.load(support).others
+    slow_8_bits = gpu is not None and is_slower_at_8_bits(settings.build.target.runtime, gpu)
+    return GraphFromRecipe(plain, others, settings.input_type, batch, slow_8_bits)
 
 
 def _notes(found: Search, settings: SearchSettings) -> list[str]:
