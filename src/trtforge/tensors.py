@@ -1,5 +1,6 @@
 """Tensor element types, their sizes, and conversions between them that lose nothing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -61,6 +62,7 @@ def byte_size(dtype: np.dtype, shape: Sequence[int]) -> int:
     return (math.prod(shape) * _BITS[dtype] + 7) // 8
 
 
+@functools.cache
 def is_float(dtype: np.dtype | str) -> bool:
     """Whether a type is a float of any width, bf16 and fp8 included."""
     return "float" in np.dtype(dtype).name

@@ -65,6 +65,22 @@ def test_a_bundle_runs_each_item_at_the_length_at_which_it_was_validated(tmp_pat
     assert served != sorted(served)  # The items that are timed are a fair mix.
 
 
+def test_texts_that_are_tokenized_together_keep_their_own_answers_and_errors(tmp_path):
+    bucketed(tmp_path)
+    texts, _ = scored(tmp_path)
+    items = [*texts, (texts[0], texts[1]), texts[0], 7, "half a pair: \ud800", *texts] * 3
+    with Predictor.load(tmp_path / BUNDLE, device="cpu") as predictor:
+        alone = [predictor([item], errors="return")[0] for item in items]
+        together = predictor(items, errors="return")
+    assert sum(isinstance(answer, TrtforgeError) for answer in together) == 6
+    for one, other in zip(alone, together, strict=True):
+        assert (
+            isinstance(other, TrtforgeError)
+            if isinstance(one, TrtforgeError)
+            else other == like(one)
+        )
+
+
 def test_the_gain_is_timed_against_padding_to_the_longest(tmp_path):
     bucketed(tmp_path)
     lanes, warnings, seen = open_lanes(*find_model(tmp_path / BUNDLE), "cpu"), [], []

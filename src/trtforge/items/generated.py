@@ -39,8 +39,7 @@ class Generated(Task):
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """Without the tokenizer's own marks."""
-        has_file = (self.folder / "tokenizer.json").exists()
-        tokenizer = self.texts.tokenizer if has_file else self.texts._from_transformers
+        tokenizer = self.texts.tokenizer if self.texts.has_file else self.texts._from_transformers
         return tokenizer.decode(list(tokens), skip_special_tokens=True)
 
     def join(self, texts: Sequence[str]) -> str:

@@ -56,6 +56,9 @@ class Task:
         """One item as inputs. All its windows have one shape."""
         raise NotImplementedError
 
+    def look_ahead(self, items: Sequence[Any]) -> None:
+        """Do what is quicker for several items at once. `encode` may then be called for each."""
+
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The answer, from the outputs of an item's windows."""
         raise NotImplementedError

@@ -50,6 +50,13 @@ class Tokens:
 class Texts:
     def __init__(self, preprocessing: Preprocessing, tokenizer_folder: Path) -> None:
         self.how, self._folder = preprocessing, tokenizer_folder
+        self._ahead: dict[str, Any] = {}
+
+    def look_ahead(self, items: Sequence[Any]) -> None:
+        """Tokenize the short, single texts among these on every core, for `tokens` to find."""
+        texts = [item for item in items if isinstance(item, str) and len(item) < LONGEST_TOKEN]
+        if self.has_file and len(texts) > 1:
+            self._ahead = dict(zip(texts, self.tokenizer.encode_batch(texts), strict=True))
 
     def cut(self, text: str, pair: str | None, most: int, note: Note) -> Tokens:
         """At most so many tokens. Of a pair, the longer text loses its end first."""
@@ -58,7 +65,7 @@ class Texts:
         size = LONGEST_TOKEN * (most + 1)
         read = slice(-size, None) if from_start else slice(size)
         text, pair = text[read], pair and pair[read]
-        if not (self._folder / "tokenizer.json").exists():
+        if not self.has_file:
             return self._cut_by_transformers(text, pair, most, note).first(most)
         tokens = self.tokens(text, pair)
         if not tokens.ids:
@@ -76,7 +83,9 @@ class Texts:
 
     def tokens(self, text: str, pair: str | None = None, marks: bool = True) -> Tokens:
         """All of them, with their places in the text."""
-        found = self.tokenizer.encode(text, pair, add_special_tokens=marks)
+        found = self._ahead.get(text) if marks and pair is None else None
+        if found is None:
+            found = self.tokenizer.encode(text, pair, add_special_tokens=marks)
         return Tokens(found.ids, found.type_ids, found.sequence_ids, found.offsets, found.word_ids)
 
     def windows(self, tokens: Tokens, text: int, overlap: int) -> Iterator[tuple[int, Tokens]]:
@@ -113,6 +122,11 @@ class Texts:
         return length - len(tokens.ids) if self._config.get("padding_side") == "left" else 0
 
     @cached_property
+    def has_file(self) -> bool:
+        """Whether the `tokenizers` library can load it. If not, transformers has to."""
+        return (self._folder / "tokenizer.json").exists()
+
+    @cached_property
     def tokenizer(self) -> Any:
         """The model's own, from the `tokenizers` library."""
         with explained("text needs a tokenizer.", "Run: pip install tokenizers"):
@@ -131,7 +145,7 @@ class Texts:
 
     @cached_property
     def _padding(self) -> int:
-        if not (self._folder / "tokenizer.json").exists():
+        if not self.has_file:
             return self._from_transformers.pad_token_id
         token = self._config.get("pad_token")
         if token is None:

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from trtforge.engine.lanes import cores
@@ -122,6 +123,8 @@ class Flow:
     def _encode(self, tickets: Sequence[Ticket]) -> None:
         rows, left = list[tuple[Hashable, Row, bool]](), deque(tickets)
         try:
+            with suppress(Exception):  # Each item's own turn says what is wrong with it.
+                self.model.task.look_ahead([ticket.item for ticket in tickets])
             while left:
                 rows += self._windows(left[0])
                 left.popleft()

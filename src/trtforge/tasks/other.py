@@ -27,6 +27,11 @@ class Other(Task):
         length = max(least, self.how.padded_length(len(tokens.ids)))
         return [Window(self._encoder.arrays(tokens, length))]
 
+    def look_ahead(self, items: Sequence[Any]) -> None:
+        """Texts are tokenized together."""
+        if self.how.kind == "text":
+            self._encoder.look_ahead(items)
+
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """Each output, by its name."""
         return outputs[0]
