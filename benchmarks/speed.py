@@ -5,18 +5,18 @@
 The models are those of `speed_models.py`, by default its wide set. By hand is ModelOpt's AutoCast
 at its defaults on the opset 20 export, in one static engine per batch size. The targets are a
 geometric mean of 1.3 against by hand, with no cell slower, and of 1.15 against torch.compile, with
-none under 0.95. With no GPU, the engines are built and nothing is timed. Jobs take turns on the
-GPU, which leaves each search less time.
+none under 0.95. With no GPU, the engines are built and nothing is timed. Jobs share out the cores,
+so each search gets through fewer trials. A model that fails is named, and misses the targets.
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from common import Project
 from graph_replay import replay_ms
 from speed_models import INPUTS, MODELS, WIDE
 
+from trtforge import TrtforgeError, resources
 from trtforge.batching import join
 from trtforge.benchmark.gpu import ROUNDS, TURN, time_on_gpu
 from trtforge.engine import cuda
@@ -44,19 +45,23 @@ from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
 Timer = Callable[[], float]
-BY_HAND = Path("by hand.engine")
+BY_HAND = Path("by hand")
 BATCHES = [1, 32]
 
 
-def build_by_hand(manifest: Manifest, engine: Path) -> None:
+def convert_by_hand() -> None:
     export = (Cell("net").export / files.MODEL).resolve()
     with modelopt.sandbox("AutoCast failed."):
         from modelopt.onnx.autocast import convert_to_mixed_precision
 
         converted = convert_to_mixed_precision(str(export), "fp16", keep_io_types=True)
-    graph = files.save(converted, Path("by hand"))
-    settings = Cell("net", "auto").settings("build").engine
-    build_safely(graph, manifest.shapes, settings, True, engine)
+    files.save(converted, BY_HAND)
+
+
+def build_by_hand(cell: Cell) -> Path:
+    engine, shapes = BY_HAND / f"{cell.batch}.engine", Manifest.load(cell.engine).shapes
+    build_safely(BY_HAND / files.MODEL, shapes, cell.settings("build").engine, True, engine)
+    return engine
 
 
 def compiled(name: str, feed: Arrays) -> Timer:
@@ -97,40 +102,46 @@ def timer(runner: Runner, feed: Arrays) -> Timer:
     return lambda: statistics.median(time_on_gpu([runner], TURN).gpu_ms)
 
 
-def by_hand(manifest: Manifest, feed: Arrays) -> Timer:
-    return timer(Runner(Plan(BY_HAND.read_bytes(), manifest.settings.target.runtime)), feed)
+def by_hand(engine: Path, manifest: Manifest, feed: Arrays) -> Timer:
+    return timer(Runner(Plan(engine.read_bytes(), manifest.settings.target.runtime)), feed)
 
 
 class TimedProject(Project):
-    build_seconds = 0.0
-
     def stage(self, name: str, *cell: Any) -> None:
         started = time.monotonic()
         super().stage(name, *cell)
-        if name in ("search", "build"):
-            self.build_seconds += time.monotonic() - started
+        if name == "search":
+            print(f"{self.folder.name} {cell[-1]}: {time.monotonic() - started:.0f} s to search")
 
 
-def against_by_hand(folder: Path, name: str, batch: int) -> float:
+def against_by_hand(folder: Path, name: str) -> list[float]:
     data = MODELS[name]
-    project = TimedProject(folder, precisions=["auto"], batch_sizes=[batch], benchmark={})
+    project = TimedProject(folder, precisions=["auto"], batch_sizes=BATCHES, benchmark={})
     project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
-    row, cell = project.run()["auto", batch], Cell("net", "auto", batch)
-    print(f"{name} {batch}: {project.build_seconds:.0f} s to search and build {row['recipe']}")
-    if row["status"] != "passed":
-        raise SystemExit(f"Only an accurate engine counts: {row['reason']}")
+    project.run()
     os.chdir(folder)
-    build_by_hand(Manifest.load(cell.engine), BY_HAND)
-    if row["validated_on"] != "engine":
-        raise SystemExit("The engines are built, and there is no GPU to time them.")
-    print(f"{name} {batch}: {headroom(Results.load(Path('reports')).results[0])}")
-    return ratio(f"{name} {batch}: by hand", *in_turns(cell, by_hand))
+    convert_by_hand()
+    ratios = []
+    for row in Results.load(Path("reports")).results:
+        cell = Cell("net", "auto", row.batch)
+        if row.status != "passed":
+            raise TrtforgeError(f"Only an accurate engine counts: {row.reason}")
+        print(f"{name} {row.batch}: {row.recipe} {headroom(row)}")
+        rival = partial(by_hand, build_by_hand(cell))
+        if row.validated_on == "engine":
+            ratios.append(ratio(f"{name} {row.batch}: by hand", *in_turns(cell, rival)))
+    return ratios
 
 
-def against_torch(folder: Path, name: str, batch: int) -> float:
+def against_torch(folder: Path, name: str) -> list[float]:
     os.chdir(folder)
-    times = in_turns(Cell("net", "auto", batch), lambda _, feed: compiled(name, feed))
-    return ratio(f"{name} {batch}: torch.compile", *times)
+    cells = (Cell("net", "auto", batch) for batch in BATCHES)
+    return [
+        ratio(
+            f"{name} {cell.batch}: torch.compile", *in_turns(cell, lambda _, f: compiled(name, f))
+        )
+        for cell in cells
+    ]
 
 
 def ratio(rival: str, ours: float, theirs: float) -> float:
@@ -145,19 +156,21 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
 
-    def in_every_cell(compare: Callable[[Path, str, int], float]) -> list[float]:
-        with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool:
-            cells = [
-                pool.submit(compare, given.folder.resolve() / f"{name}-{batch}", name, batch)
-                for batch, name in itertools.product(BATCHES, given.models)
-            ]
-        ratios = [cell.result() for cell in cells]
-        print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f} times.", flush=True)
-        return ratios
+    os.environ[resources.CORES] = str(max(1, resources.cores() // given.jobs))
 
-    hand, pytorch = map(in_every_cell, (against_by_hand, against_torch))
-    means = statistics.geometric_mean(hand) >= 1.3 and statistics.geometric_mean(pytorch) >= 1.15
-    return int(not (means and min(hand) >= 0.99 and min(pytorch) >= 0.95))
+    def meets(compare: Callable[[Path, str], list[float]], mean: float, least: float) -> bool:
+        with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool:
+            jobs = {n: pool.submit(compare, given.folder.resolve() / n, n) for n in given.models}
+        failed = {name: job.exception() for name, job in jobs.items() if job.exception()}
+        for name, error in failed.items():
+            print(f"{name} FAILED, and is not in the mean: {error}")
+        if not (ratios := [r for n, job in jobs.items() if n not in failed for r in job.result()]):
+            raise SystemExit("Nothing was timed.")
+        found = statistics.geometric_mean(ratios)
+        print(f"Geometric mean of {len(ratios)} cells: {found:.2f} times.", flush=True)
+        return not failed and found >= mean and min(ratios) >= least
+
+    return int(not all([meets(against_by_hand, 1.3, 0.99), meets(against_torch, 1.15, 0.95)]))
 
 
 if __name__ == "__main__":
