@@ -329,6 +329,30 @@ def test_a_gates_image_is_pooled_before_its_mean(groups, side, flat):
     assert operators[3:5] == ["AveragePool", "ReduceMean" if flat else "GlobalAveragePool"]
 
 
+@pytest.mark.parametrize(
+    ("name", "call", "shape", "weight"),
+    [
+        ("taps", "Conv", (2, 50), (2, 2, 33)),
+        ("taps", "Conv<dilations=[2]>", (2, 90), (2, 2, 40)),
+        ("diagonal", "Conv<group=64>", (64, 5, 5), (64, 1, 3, 3)),
+        ("diagonal", "Conv<group=2>", (64, 5, 5), (64, 32, 3, 3)),
+        ("subpixel", "ConvTranspose<strides=[2, 2]>", (4, 5, 5), (4, 4, 4, 4)),
+        ("subpixel", "ConvTranspose<strides=[2, 2], pads=[1, 0, 0, 0]>", (4, 5, 5), (4, 4, 2, 2)),
+        ("subpixel", "ConvTranspose<strides=[2, 2], group=2>", (4, 5, 5), (4, 2, 2, 2)),
+        ("pairs", "Conv", (16, 5, 7), (16, 16, 3, 3)),
+        ("pairs", "Conv", (64, 5, 6), (16, 64, 3, 3)),
+        ("vectors", "Conv", (4, 1, 2), (4, 4, 1, 1)),
+        ("vectors", "Conv<pads=[1, 1, 1, 1]>", (4, 1, 1), (4, 4, 1, 1)),
+    ],
+)
+def test_a_convolution_of_another_form_is_left_alone(name, call, shape, weight):
+    dims = ", ".join(map(str, shape))
+    model = graph(
+        f"(float[batch, {dims}] x) => (float[] y) {{ y = {call}(x, w) }}", w=normal(*weight)
+    )
+    assert operators_after(name, model, x=shape) is None
+
+
 def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):
     def wrong(draft):
         draft.add("Abs", "x")

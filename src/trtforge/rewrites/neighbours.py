@@ -21,10 +21,8 @@ def fold_taps(draft: Draft) -> None:
         if weight.ndim != 3 or weight.shape[2] <= MOST_TAPS or not _has_fixed_bias(draft, node):
             continue
         filters, _, size = weight.shape
-        (stride,), (before, after) = (
-            attribute(node, "strides", [1]),
-            attribute(node, "pads", [0, 0]),
-        )
+        (stride,) = attribute(node, "strides", [1])
+        before, after = attribute(node, "pads", [0, 0])
         spans = ((2**n, (2**n - 1) * stride + size) for n in count())
         results, span = next((n, span) for n, span in spans if span <= MOST_TAPS * n * stride)
         block, x = results * stride, node.input[0]
