@@ -25,8 +25,28 @@ CALLER = "TRTFORGE_CALLER"  # The process number of a program that called `trtfo
 
 
 # A fork has none of its parent's threads. Collecting a dead ONNX Runtime session there would wait
-# for that session's threads for ever.
-os.register_at_fork(after_in_child=gc.freeze)
+# for that session's threads for ever. Other libraries' hooks may run in the fork before ours, so
+# the collector is stopped beforehand.
+_was_collecting: list[bool] = []
+
+
+def _before_fork() -> None:
+    _was_collecting.append(gc.isenabled())
+    gc.disable()
+
+
+def _after_fork() -> None:
+    if _was_collecting and _was_collecting.pop():
+        gc.enable()
+
+
+def _in_fork() -> None:
+    gc.freeze()
+    while _was_collecting:
+        _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_fork)
 
 
 class CrashError(TrtforgeError):

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -54,3 +55,33 @@ def test_a_fork_does_not_collect_its_parents_garbage(tmp_path):
         assert list(tmp_path.iterdir()) == []
     finally:
         gc.enable()
+
+
+EARLIER_HOOK = """
+import gc, os
+parent, kept = os.getpid(), []
+os.register_at_fork(after_in_child=lambda: kept.extend([] for _ in range(50_000)))
+from trtforge.isolation import isolated
+
+class Garbage:
+    def __del__(self):
+        if os.getpid() != parent:
+            os._exit(3)
+
+def collects():
+    gc.collect()
+    return gc.isenabled()
+
+isolated("a first call", int)
+gc.collect()
+gc.set_threshold(20_000)
+garbage = Garbage()
+garbage.cycle = garbage
+del garbage
+assert isolated("a call", collects) and gc.isenabled()
+"""
+
+
+def test_a_fork_collects_none_of_its_parents_garbage_even_in_another_librarys_hook():
+    done = subprocess.run([sys.executable, "-c", EARLIER_HOOK], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
