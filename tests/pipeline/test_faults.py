@@ -280,14 +280,18 @@ def test_a_stage_that_outlives_dvc_at_its_start_claims_nothing(project, built):
     assert outcome(project) == outcome(built)
 
 
-def builders(run):
-    """The processes that a stage has started for TensorRT."""
-    found = []
-    for child in psutil.Process(run.pid).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if any("tensorrt" in mapped.path for mapped in child.memory_maps()):
-                found.append(child)
-    return found
+# A tiny engine is built too soon for a signal from outside to be sure of its mark.
+DIES_ONCE = """
+import os, pathlib
+from trtforge.engine import build
+plain = build._build
+def dying(*args, **options):
+    if not (mark := pathlib.Path("died")).exists():
+        mark.touch()
+        os.kill(os.getpid(), {fault})
+    return plain(*args, **options)
+build._build = dying
+"""
 
 
 @pytest.mark.parametrize(
@@ -296,15 +300,10 @@ def builders(run):
 )
 def test_a_builder_that_dies(project, fault, message):
     """A crash is tried again. A kill fails the stage, and is not stored as a result."""
-    project.configure(build={"optimization_level": 1})
-    with start(project) as run:
-        for line in run.stdout:
-            if "stages/build.py" in line:
-                break
-        while not (found := builders(run)):
-            time.sleep(0.01)
-        found[0].send_signal(fault)
-        printed = run.communicate()[0]
+    script = project.folder / "stages/build.py"
+    script.write_text(script.read_text() + DIES_ONCE.format(fault=int(fault)))
+    printed = project.command("dvc", "repro").stdout
+    assert (project.folder / "died").exists()
     assert message in printed
     assert "Traceback" not in printed
     project.repro()
