@@ -38,7 +38,8 @@ def longest_sum(model):
 def test_parts_are_as_short_as_the_model_needs_and_keep_its_outputs(name, gain, most):
     model, sample = layer(name, gain)
     short = with_short_sums(model, {"x": normal(8, *sample)}, ["y"])
-    assert longest_sum(short) <= max(most, 9)  # A part has at least one whole kernel.
+    kernel = np.prod(LAYERS[name][2][2:])  # A part has at least one whole kernel.
+    assert longest_sum(short) <= max(most, kernel)
     assert name == "prime" or longest_sum(short) > most // 4
     feed = {"x": normal(3, *sample, seed=1)}
     expected = Session(model)(feed)["y"]

@@ -253,7 +253,8 @@ class Lowering:
             notes.append(
                 f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
             )
-        always = {*self.on_host, *hazards.never_lowered(model)}
+        never = hazards.never_lowered(model)
+        always = {*self.on_host, *never}
         if too_wide := [name for name in self.out_of_range if name not in always]:
             notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
         known = edit.inferred(model)
@@ -268,9 +269,10 @@ class Lowering:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
             notes += said
+            never = hazards.never_lowered(model)
             if self.precision == "int8" and not self._is_classic:
                 full.update(integer_products(model))
-        full.update(hazards.never_lowered(model))
+        full.update(never)
         model = to_half(model, self.half, full)
         if self.precision in CALIBRATED:
             store_lone_weights(model)

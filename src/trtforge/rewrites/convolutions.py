@@ -110,7 +110,7 @@ def merge_shortcuts(draft: Draft) -> None:
         for node, weight in plain_convolutions(draft)
         if weight.shape[2:] == (1, 1)
         and not any(attribute(node, "pads", ()))
-        and all(draft.weight_shape(bias) for bias in node.input[2:] if bias)
+        and has_fixed_bias(draft, node)
         and draft.is_private(node.output[0])
     }
     for add in draft.nodes("Add"):
@@ -123,8 +123,8 @@ def merge_shortcuts(draft: Draft) -> None:
             continue
         nodes, weights = zip(*(pointwise[name] for name in add.input), strict=True)
         x = draft.add("Concat", *(_sampled(draft, node) for node in nodes), axis=1)
-        biases = [draft.constant(bias) for node in nodes for bias in node.input[2:] if bias]
-        bias = sum(map(np.asarray, biases), np.zeros(len(weights[0]), "f"))
+        biases = [bias for node in nodes for bias in fixed_biases(draft, node)]
+        bias = sum(biases, np.zeros(len(weights[0]), "f"))
         draft.add("Conv", x, np.concatenate(weights, axis=1), bias, name=nodes[0].name)
         draft.replace(add)
 
@@ -150,6 +150,16 @@ def plain_convolutions(draft: Draft) -> Iterator[tuple[NodeProto, Array]]:
     for node, weight in convolutions(draft):
         if weight.ndim == 4 and attribute(node, "group", 1) == 1:
             yield node, weight
+
+
+def has_fixed_bias(draft: Draft, node: NodeProto) -> bool:
+    """Whether a convolution's bias, if it has one, is a weight."""
+    return all(draft.weight_shape(bias) for bias in node.input[2:] if bias)
+
+
+def fixed_biases(draft: Draft, node: NodeProto) -> list[Array]:
+    """That weight's values, or none."""
+    return [np.asarray(draft.constant(bias)) for bias in node.input[2:] if bias]
 
 
 def _sides(draft: Draft, node: NodeProto) -> list[int]:

@@ -4,10 +4,15 @@ import math
 from itertools import count
 
 import numpy as np
-from onnx import NodeProto
 
 from trtforge.graph.walk import attribute
-from trtforge.rewrites.convolutions import LANES, convolutions, plain_convolutions
+from trtforge.rewrites.convolutions import (
+    LANES,
+    convolutions,
+    fixed_biases,
+    has_fixed_bias,
+    plain_convolutions,
+)
 from trtforge.rewrites.draft import Draft, ints
 from trtforge.tensors import Array
 
@@ -18,7 +23,7 @@ THIN = 32  # Channels.
 def fold_taps(draft: Draft) -> None:
     """A long kernel over a sequence is a short one over blocks of it, laid along the channels."""
     for node, weight in convolutions(draft):
-        if weight.ndim != 3 or weight.shape[2] <= MOST_TAPS or not _has_fixed_bias(draft, node):
+        if weight.ndim != 3 or weight.shape[2] <= MOST_TAPS or not has_fixed_bias(draft, node):
             continue
         filters, _, size = weight.shape
         (stride,) = attribute(node, "strides", [1])
@@ -37,7 +42,7 @@ def fold_taps(draft: Draft) -> None:
         moved = np.stack(_shifted(weight, results, stride, taps * block), axis=1)
         folded = moved.reshape(filters * results, -1, taps, block).swapaxes(2, 3)
         operands: list[Array] = [folded.reshape(filters * results, -1, taps)]
-        operands += [np.repeat(bias, results) for bias in _biases(draft, node)]
+        operands += [np.repeat(bias, results) for bias in fixed_biases(draft, node)]
         y = draft.add("Conv", x, *operands, name=node.name, group=attribute(node, "group", 1))
         y = draft.add("Reshape", y, ints(0, filters, results, -1))
         y = draft.add("Reshape", draft.add("Transpose", y, perm=[0, 1, 3, 2]), ints(0, filters, -1))
@@ -55,10 +60,10 @@ def pair_pixels(draft: Draft) -> None:
         is_dense = set(attribute(node, "strides", [1])) == {1} and wide > 1
         if not (is_thin and is_dense and height and width and width % 2 == 0):
             continue
-        if not (_has_fixed_bias(draft, node) and draft.wants(node)):
+        if not (has_fixed_bias(draft, node) and draft.wants(node)):
             continue
         both = np.concatenate(_shifted(weight, 2, 1, wide + 1))
-        biases = (np.tile(bias, 2) for bias in _biases(draft, node))
+        biases = (np.tile(bias, 2) for bias in fixed_biases(draft, node))
         y = draft.like(
             node, node.input[0], both, *biases, strides=[1, 2], kernel_shape=both.shape[2:]
         )
@@ -77,11 +82,11 @@ def upsample_by_subpixels(draft: Draft) -> None:
         tiles = [*weight.shape[2:]] == attribute(node, "strides") == [side, side]
         margins = [*attribute(node, "pads", ()), *attribute(node, "output_padding", ())]
         is_plain = attribute(node, "group", 1) == 1 and "output_shape" not in named
-        if not (tiles and is_plain and _has_fixed_bias(draft, node)) or any(margins):
+        if not (tiles and is_plain and has_fixed_bias(draft, node)) or any(margins):
             continue
         if draft.wants(node):
             stacked = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight), 1, 1)
-            biases = (np.tile(bias, side * side) for bias in _biases(draft, node))
+            biases = (np.tile(bias, side * side) for bias in fixed_biases(draft, node))
             y = draft.add("Conv", node.input[0], stacked, *biases, name=node.name)
             draft.add("DepthToSpace", y, blocksize=side)
             draft.replace(node)
@@ -91,11 +96,3 @@ def _shifted(weight: Array, copies: int, step: int, width: int) -> list[Array]:
     """Kernels for results that are `step` apart, each among zeros in a window of one width."""
     rest, others = width - weight.shape[-1], [(0, 0)] * (weight.ndim - 1)
     return [np.pad(weight, [*others, (n * step, rest - n * step)]) for n in range(copies)]
-
-
-def _has_fixed_bias(draft: Draft, node: NodeProto) -> bool:
-    return all(draft.weight_shape(bias) for bias in node.input[2:] if bias)
-
-
-def _biases(draft: Draft, node: NodeProto) -> list[Array]:
-    return [np.asarray(draft.constant(bias)) for bias in node.input[2:] if bias]
