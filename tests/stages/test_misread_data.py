@@ -159,16 +159,17 @@ def test_an_endless_loader_is_read_only_as_far_as_needed(project):
     assert (len(samples), "Only the first 256 samples" in notes) == (24, True)
 
 
+@pytest.mark.parametrize("axis", ["batch_size", "dim_0", "?"])
 @pytest.mark.parametrize("rows", [(), (1,), (3,), (4,)])
-def test_a_loaders_fixed_size_setting_is_not_taken_for_samples(project, rows):
+def test_a_loaders_fixed_size_setting_is_not_taken_for_samples(project, rows, axis):
     (project.folder / "voice.py").write_text(
         "import numpy\n"
         "def feeds():\n"
         "    for number in range(12):\n"
         f"        yield {{'x': numpy.full({(*rows, 5)}, number, 'f'), 'scales': [1.0, 2.0, 4.0]}}\n"
     )
-    text = """(float[batch_size, 5] x, float[3] scales) => (float[batch_size, 5] y) {
-        gain = ReduceSum(scales) y = Mul(x, gain) }"""
+    text = f"""(float[{axis}, 5] x, float[3] scales) => (float[{axis}, 5] y) {{
+        gain = ReduceSum(scales) y = Mul(x, gain) }}"""
     samples, _ = dataset(project.give(graph(text)).model(data="voice:feeds"))
     assert len(samples) == 12 * math.prod(rows)
     assert {tuple(sample.arrays["scales"]) for sample in samples} == {(1, 2, 4)}

@@ -32,9 +32,9 @@ def _is_setting(name: str, context: Context) -> bool:
     if dims[0] == 1 or not all(isinstance(dim, int) for dim in dims):
         return False
     return any(
-        port.dims and not isinstance(port.dims[axis], int)
+        port.dims and not isinstance(port.dims[named_batch_axis(other, context) or 0], int)
         for other, port in context.inputs.items()
-        if (axis := named_batch_axis(other, context)) is not None
+        if context.settings.batch_axis.get(other) != "none"
     )
 
 
