@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,22 +16,26 @@ MOST_ENCODED = 64  # A picture that has no file is slow to save.
 def write_raw(folder: Path, numbers: Iterable[int], item_at: Callable[[int], Any] | None) -> None:
     """Neither names nor labels are kept, so a change to those changes nothing here."""
     folder.mkdir(parents=True, exist_ok=True)
-    stored = encoded = 0
-    with (folder / INDEX).open("w") as index:
+    stored, encodings = 0, list[Future[None]]()
+    with (folder / INDEX).open("w") as index, ThreadPoolExecutor() as pool:
         for number in islice(numbers, MOST_ITEMS):
-            if item_at is None or stored >= MOST_BYTES or encoded >= MOST_ENCODED:
+            if item_at is None or stored >= MOST_BYTES or len(encodings) >= MOST_ENCODED:
                 break
             item, file = item_at(number), None
             if isinstance(item, Path):
                 file = shutil.copyfile(item, folder / f"{number}{item.suffix.lower()}")
+                stored += file.stat().st_size
             elif hasattr(item, "save"):
-                item.save(file := folder / f"{number}.png", compress_level=1)
-                encoded += 1
+                file = folder / f"{number}.png"
+                encodings.append(pool.submit(item.copy().save, file, compress_level=1))
+                stored += item.width * item.height * len(item.getbands())
             line = json.dumps(
                 {"number": number} | ({"file": file.name} if file else {"item": item})
             )
             index.write(f"{line}\n")
-            stored += len(line) + (file.stat().st_size if file else 0)
+            stored += len(line)
+    for encoding in encodings:
+        encoding.result()
 
 
 def read_raw(folder: Path) -> dict[int, Any]:

@@ -103,8 +103,7 @@ class Texts:
 
     def arrays(self, tokens: Tokens, length: int) -> Arrays:
         """Padded to a length."""
-        found = {"input_ids": tokens.ids, "token_type_ids": tokens.types}
-        found[MASK] = [1] * len(tokens.ids)
+        found: dict[str, Any] = {"input_ids": tokens.ids, "token_type_ids": tokens.types, MASK: 1}
         if missing := [name for name in self.how.inputs if name not in found]:
             raise TrtforgeError(
                 f"the tokenizer gives {listed(found)}, but the model also takes {listed(missing)}.",
@@ -112,9 +111,10 @@ class Texts:
             )
         start, arrays = self.start(tokens, length), {}
         for name in self.how.inputs:
-            fill = self._padding if name == "input_ids" and length > len(tokens.ids) else 0
-            arrays[name] = np.full((1, length), fill, np.int64)
-            arrays[name][0, start : start + len(tokens.ids)] = found[name]
+            arrays[name] = array = np.zeros((1, length), np.int64)
+            if name == "input_ids" and length > len(tokens.ids) and self._padding:
+                array.fill(self._padding)
+            array[0, start : start + len(tokens.ids)] = found[name]
         return arrays
 
     def start(self, tokens: Tokens, length: int) -> int:

@@ -15,8 +15,10 @@ class Embedding(Other):
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The float output with the fewest axes, which is the pooled one where there are two."""
-        floats = [array for array in outputs[0].values() if is_float(array.dtype)]
-        return min(floats or outputs[0].values(), key=np.ndim).astype(np.float32).ravel().tolist()
+        arrays = list(outputs[0].values())
+        if len(arrays) > 1:
+            arrays.sort(key=lambda array: (not is_float(array.dtype), array.ndim))
+        return arrays[0].astype(np.float32, copy=False).ravel().tolist()
 
 
 TASK = Embedding

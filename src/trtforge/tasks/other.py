@@ -6,6 +6,7 @@ from typing import Any
 
 from trtforge.items.item import Note, Window
 from trtforge.items.task import Answer, Task
+from trtforge.items.texts import Texts, text_pair
 from trtforge.tensors import Arrays, portable
 
 
@@ -18,8 +19,6 @@ class Other(Task):
             from trtforge.items.image_files import open_image
 
             return [self._encoder.window(open_image(item, note), note)]
-        from trtforge.items.texts import text_pair
-
         text, pair = text_pair(item, ["text"], ["text_pair"])
         tokens = self._encoder.cut(text, pair or None, self.how.sizes[0].max, note)
         # Validation pads these texts to `opt`, which matters to a model that has no mask.
@@ -48,8 +47,6 @@ class Other(Task):
             from trtforge.items.pictures import Pictures
 
             return Pictures(self.how, self.folder)
-        from trtforge.items.texts import Texts
-
         return Texts(self.how, self.folder)
 
 
