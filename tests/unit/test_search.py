@@ -141,9 +141,11 @@ def test_the_time_budget_holds_and_what_it_cut_is_listed():
     assert (found.cut_short, Table({"attention": 2}).search().cut_short) == (True, False)
 
 
-def test_the_rewrites_are_tried_while_any_time_is_left():
-    assert "attention" in Table({"attention": 2}).search(seconds=15).recipe.rewrites
-    assert Table({"attention": 2}).search(seconds=10).recipe.rewrites == []
+@pytest.mark.parametrize("seconds", [15, 10, -5])
+def test_all_the_rewrites_together_are_tried_however_little_time_is_left(seconds):
+    table = Table({"attention": 2})
+    assert "attention" in table.search(seconds).recipe.rewrites
+    assert len(table.tried) == 2
 
 
 def test_with_no_timings_the_first_accurate_recipe_is_taken():

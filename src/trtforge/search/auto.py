@@ -106,14 +106,15 @@ class _Run:
                 self._start(recipe, may_overrun=number < overruns)
 
     def try_all(self, recipes: Sequence[Recipe], overruns: int = 0) -> list[Trial]:
-        """The first `overruns` start while any time is left, and are never cut off."""
+        """The first `overruns` are tried to the end, however little time is left."""
         for number, recipe in enumerate(recipes):
             if str(recipe) in self.started or str(recipe) in self.tried:
                 continue
             while len(running := self._running()) >= self.trials.width:
                 wait(running, return_when=FIRST_COMPLETED)
-            if self.best is None or self._has_time(for_a_whole_trial=number >= overruns):
-                self._start(recipe, may_overrun=self.best is None or number < overruns)
+            may_overrun = self.best is None or number < overruns
+            if may_overrun or self._has_time():
+                self._start(recipe, may_overrun)
             else:
                 self.tried[str(recipe)] = Trial(recipe=recipe, fate="out of time")
                 self.cut_short = True
@@ -218,9 +219,9 @@ class _Run:
     def _running(self) -> list["Future[Trial]"]:
         return [future for future in self.started.values() if not future.done()]
 
-    def _has_time(self, for_a_whole_trial: bool = True) -> bool:
+    def _has_time(self) -> bool:
         lengths = [future.result().seconds for future in self.started.values() if future.done()]
-        return self.clock() + for_a_whole_trial * statistics.median(lengths or [0]) < self.deadline
+        return self.clock() + statistics.median(lengths or [0]) < self.deadline
 
     def _result(self, name: str) -> Trial:
         if name not in self.tried:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -134,6 +135,7 @@ def _search(
     settings: SearchSettings, graphs: GraphFromRecipe, sizes: tuple[int, int], prepared: Path
 ) -> Search:
     plain, graph = graphs.plain, prepared / files.MODEL
+    deadline = time.monotonic() + settings.auto.seconds
     assert settings.goal is not None
     with tempfile.TemporaryDirectory() as folder:
         scratch, interface = Path(folder), plain.interface
@@ -144,7 +146,7 @@ def _search(
         workshop = Workshop(graphs, held_out, sizes, settings.build, bool(settings.gpu), scratch)
         width = _width(settings.gpu, prepared / files.WEIGHTS)
         with closing(ParallelTrials(workshop, width)) as trials:
-            return search(trials, settings.auto.precisions, settings.auto.seconds)
+            return search(trials, settings.auto.precisions, deadline - time.monotonic())
 
 
 def _width(gpu: Gpu | None, weights: Path) -> int:
