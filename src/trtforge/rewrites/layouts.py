@@ -121,6 +121,9 @@ def activate_in_convolutions(draft: Draft) -> None:
         # TensorRT splits a LayerNorm in two before a Reshape, so the pixels get one of their own.
         norm = norm if norm and _has_twin(draft, norm) else None
         x = norm.input[0] if norm else x
+        # Where that reads an image as tokens, as in Swin, its kernel is five times as slow.
+        if norm and draft.source(x, "Reshape"):
+            continue
         pixels = draft.add("Reshape", x, ints(-1, shape[0], 1, 1))
         if norm:
             affine = (np.asarray(draft.constant(n)).reshape(-1, 1, 1) for n in norm.input[1:])
