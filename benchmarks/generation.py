@@ -25,7 +25,7 @@ from ruamel.yaml import YAML
 from trtforge.datasets.raw import read_raw
 from trtforge.engine import cuda
 from trtforge.engine.engine import open_model
-from trtforge.engine.lock import gpu_lock
+from trtforge.engine.lock import Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.generation.loop import FORCED, IDS, MASK
 from trtforge.generation.timing import first_batch
@@ -145,7 +145,7 @@ def speed(built: Built, steps: int = 64, only: int = 0) -> None:
             def ours(count: int = steps, generator=generator, feed=feed) -> None:
                 list(generator.tokens(feed, count))
 
-            with gpu_lock(cuda.bus_id(), exclusive=True, seconds=120):
+            with gpu_lock(cuda.bus_id(), Use.TIME, seconds=120):
                 first, whole, other = median_ms(lambda: ours(1)), median_ms(ours), median_ms(theirs)
                 encoded = 2 * batch * sum(map(math.prod, manifest.interface.loop.encoded.values()))
                 least = (weights + encoded) / bandwidth()

@@ -1,36 +1,95 @@
-"""How many trials a default search of BERT-base gets through, with seeded random weights.
+"""Two default searches of one cell, with seeded random weights: their trials, times and winners.
 
-    python benchmarks/search.py FOLDER [BATCH]
+    python benchmarks/search.py FOLDER [--model bert] [--batch 8] [--together]
 
-The target is 12, on a GPU and 16 cores.
+The targets, on a GPU and 16 cores: 12 trials of BERT-base, under 180 s for a search, and winners
+within 3% of each other when they are timed in turns. With `--together` the searches run at once,
+on half of the cores each.
 """
 
+import argparse
 import os
+import shutil
+import statistics
 import sys
+import time
+from itertools import chain
 from pathlib import Path
 
-from common import new_dvc_project
-from speed_models import INPUTS
+from common import Project
+from speed_models import INPUTS, MODELS
+
+from trtforge import resources
+from trtforge.batching import join
+from trtforge.benchmark.gpu import LOADS, ROUNDS, time_in_turns
+from trtforge.engine import cuda
+from trtforge.engine.engine import open_model
+from trtforge.engine.lock import Use, gpu_lock
+from trtforge.engine.manifest import Manifest
+from trtforge.isolation import Isolated, isolated
+from trtforge.project import Cell
+from trtforge.samples import SampleSet
+from trtforge.validate.verdict import Validation
 
 
-def main(folder: str, batch: str = "8") -> int:
-    project = new_dvc_project(folder, precisions=["auto"], batch_sizes=[int(batch)])
-    project.model(
-        source="speed_models:bert", data="speed_models:many_tokens", inputs=INPUTS["tokens"]
-    )
-    path = f"{Path(__file__).resolve().parent}:{os.environ.get('PYTHONPATH', '')}"
-    with project.start("trtforge", "run", PYTHONPATH=path) as run:
-        for line in run.stdout:
-            print(line, end="", flush=True)
-    trials = project.rows()["auto", int(batch)]["trials"]
-    for trial in trials:
-        print(
-            f"{trial['seconds']:5.0f} s {trial['fate']:12} {trial['latency_ms']} {trial['recipe']}"
-        )
-    timed = sum(trial["latency_ms"] is not None for trial in trials)
-    print(f"{timed} trials were built, validated and timed.")
-    return int(timed < 12)
+def export(folder: Path, name: str, batch: int) -> None:
+    data = MODELS[name]
+    more = "many_tokens" if data == "tokens" else data
+    project = Project(folder, precisions=["auto"], batch_sizes=[batch])
+    project.model(source=f"speed_models:{name}", data=f"speed_models:{more}", inputs=INPUTS[data])
+    project.until("lower")
+
+
+def search(folder: Path, cell: Cell) -> tuple[float, Validation]:
+    os.chdir(folder)
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # Neither gets the other's kernels.
+    started = time.monotonic()
+    cell.run("search")
+    seconds = time.monotonic() - started
+    cell.run("build")
+    cell.run("validate")
+    return seconds, Validation.load(cell.validation)
+
+
+def time_winners(folders: list[Path], cell: Cell) -> list[list[float]]:
+    runners = []
+    with gpu_lock(cuda.bus_id(), Use.TIME):
+        for folder in folders:
+            os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+            manifest = Manifest.load(folder / cell.engine)
+            samples = SampleSet(folder / cell.evaluation).first(cell.batch)
+            runners += open_model(folder / cell.engine, manifest).runners
+            runners[-1].run(join(manifest.interface.inputs, samples, cell.batch))
+        return time_in_turns(runners, ROUNDS // LOADS)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("--model", choices=MODELS, default="bert")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--together", action="store_true")
+    given = parser.parse_args()
+    cell, folders = Cell("net", "auto", given.batch), [given.folder / "1", given.folder / "2"]
+    isolated("the export", export, folders[0], given.model, given.batch)
+    shutil.copytree(*folders)
+    if given.together:
+        os.environ[resources.CORES] = str(max(1, resources.cores() // 2))
+    calls = (Isolated("a search", search, folder, cell) for folder in folders)
+    results = [call.result() for call in (list(calls) if given.together else calls)]
+    is_met = True
+    for seconds, found in results:
+        for trial in found.trials:
+            print(f"{trial.seconds:5.0f} s {trial.fate:12} {trial.latency_ms} {trial.recipe}")
+        timed = sum(trial.latency_ms is not None for trial in found.trials)
+        print(f"{timed} trials were timed in {seconds:.0f} s. The winner {found.status}.")
+        is_met &= timed >= 12 and seconds < 180 and found.status == "passed"
+    loads = [isolated("TensorRT", time_winners, folders, cell) for _ in range(LOADS)]
+    times = [statistics.median(chain(*own)) for own in zip(*loads, strict=True)]
+    apart = max(times) / min(times) - 1
+    print(f"The winners take {times[0]:.4f} and {times[1]:.4f} ms, {apart:.1%} apart.")
+    return int(not is_met or apart > 0.03)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -1,176 +1,201 @@
 """`auto` against the by-hand fp16 engine and torch.compile, in turns on one GPU.
 
-    python benchmarks/speed.py FOLDER [--models NAME...] [--jobs 1]
+    python benchmarks/speed.py FOLDER [STEP...] [--models NAME...] [--jobs 1] [--seconds 150]
 
-The models are those of `speed_models.py`, by default its wide set. By hand is ModelOpt's AutoCast
-at its defaults on the opset 20 export, in one static engine per batch size. The targets are a
-geometric mean of 1.3 against by hand, with no cell slower, and of 1.15 against torch.compile, with
-none under 0.95. With no GPU, the engines are built and nothing is timed. Jobs share out the cores,
-so each search gets through fewer trials. A model that fails is named, and misses the targets.
+The steps are `export`, `rivals`, `search`, `engines` and `torch`, and by default all are done.
+Their results are kept in FOLDER, so that they can be done in separate calls. The last two need a
+GPU. Jobs share out the cores, so each search gets through fewer trials in its `seconds`.
+
+The targets are geometric means of 1.3 against by hand over the wide set, of 1.2 over the models
+that are kept out of sight, and of 1.15 against torch.compile. No cell may be slower than by hand
+or than the first release's recipe, beyond noise, nor have under 0.95 of torch.compile's speed. A
+cell that fails is named, and misses the targets. Each cell's files in FOLDER have its profiles.
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import FIRST_COMPLETED, wait
 from pathlib import Path
 from typing import Any
 
-import speed_models
-import torch
+import speed_rivals as rivals
 from common import Project
-from graph_replay import replay_ms
-from speed_models import INPUTS, MODELS, WIDE
+from speed_models import INPUTS, MODELS, UNSEEN, WIDE
+from speed_rivals import BY_HAND, FIRST, FIRST_MODELS, TORCH
 
 from trtforge import TrtforgeError, resources
 from trtforge.batching import join
-from trtforge.benchmark.gpu import ROUNDS, TURN, time_on_gpu
+from trtforge.benchmark.engine import find_card
+from trtforge.benchmark.gpu import ROUNDS, time_in_turns
+from trtforge.benchmark.limits import least_ms, time_shares
+from trtforge.benchmark.profile import profile_layers
+from trtforge.benchmark.statistics import NOISE
 from trtforge.engine import cuda
-from trtforge.engine.build import build_safely
 from trtforge.engine.engine import open_model
-from trtforge.engine.lock import gpu_lock
-from trtforge.engine.manifest import Manifest
-from trtforge.engine.plan import Plan
-from trtforge.engine.runner import Runner
-from trtforge.graph import files
-from trtforge.precision import modelopt
+from trtforge.engine.lock import Use, gpu_lock
+from trtforge.isolation import Isolated, isolated
 from trtforge.project import Cell
-from trtforge.report.results import Results
-from trtforge.report.text import headroom
 from trtforge.samples import SampleSet
-from trtforge.tensors import Arrays
+from trtforge.validate.verdict import Validation
 
-Timer = Callable[[], float]
-BY_HAND = Path("by hand")
-BATCHES = [1, 32]
-
-
-def convert_by_hand() -> None:
-    export = (Cell("net").export / files.MODEL).resolve()
-    with modelopt.sandbox("AutoCast failed."):
-        from modelopt.onnx.autocast import convert_to_mixed_precision
-
-        converted = convert_to_mixed_precision(str(export), "fp16", keep_io_types=True)
-    files.save(converted, BY_HAND)
+CELLS = [Cell("net", "auto", batch) for batch in (32, 1)]
+STEPS = ["export", "rivals", "search", "engines", "torch"]
+# A rival, its models, the least geometric mean, and the least ratio of a cell.
+TARGETS = [
+    (BY_HAND, WIDE, 1.3, 1 - NOISE),
+    (BY_HAND, UNSEEN, 1.2, 1 - NOISE),
+    (FIRST, FIRST_MODELS, 1, 1 - NOISE),
+    (TORCH, WIDE, 1.15, 0.95),
+]
 
 
-def build_by_hand(cell: Cell) -> Path:
-    engine, shapes = BY_HAND / f"{cell.batch}.engine", Manifest.load(cell.engine).shapes
-    build_safely(BY_HAND / files.MODEL, shapes, cell.settings("build").engine, True, engine)
-    return engine
+class Forking(Project):
+    """Each stage gets a process, so that none inherits the threads of an export."""
 
-
-def compiled(name: str, feed: Arrays) -> Timer:
-    """Compiled for this one shape, and replayed as a CUDA graph."""
-    torch.compiler.reset()
-    model = torch.compile(getattr(speed_models, name)().cuda().half(), dynamic=False)
-    inputs = [torch.from_numpy(array).cuda() for array in feed.values()]
-    return replayed(lambda: model(*(x.half() if x.is_floating_point() else x for x in inputs)))
-
-
-def replayed(run: Callable[[], Any]) -> Timer:
-    graph = torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        for _ in range(3):
-            run()
-        with torch.cuda.graph(graph):
-            run()
-    return lambda alive=run: replay_ms(graph)
-
-
-def in_turns(cell: Cell, make_rival: Callable[[Manifest, Arrays], Timer]) -> list[float]:
-    """Our time and the rival's, each the median of rounds in which they alternate."""
-    manifest = Manifest.load(cell.engine)
-    samples = SampleSet(cell.evaluation).first(cell.batch)
-    feed = join(manifest.interface.inputs, samples, cell.batch)
-    with gpu_lock(cuda.bus_id(), exclusive=False):
-        timers = (
-            timer(open_model(cell.engine, manifest).runners[0], feed),
-            make_rival(manifest, feed),
-        )
-    with gpu_lock(cuda.bus_id(), exclusive=True):
-        rounds = [[once() for once in timers] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
-def timer(runner: Runner, feed: Arrays) -> Timer:
-    runner.run(feed)
-    return lambda: statistics.median(time_on_gpu([runner], TURN).gpu_ms)
-
-
-def by_hand(engine: Path, manifest: Manifest, feed: Arrays) -> Timer:
-    return timer(Runner(Plan(engine.read_bytes(), manifest.settings.target.runtime)), feed)
-
-
-class TimedProject(Project):
     def stage(self, name: str, *cell: Any) -> None:
-        started = time.monotonic()
-        super().stage(name, *cell)
-        if name == "search":
-            print(f"{self.folder.name} {cell[-1]}: {time.monotonic() - started:.0f} s to search")
+        isolated(name, Project.stage, self, name, *cell, quiet=False)
 
 
-def against_by_hand(folder: Path, name: str) -> list[float]:
-    data = MODELS[name]
-    project = TimedProject(folder, precisions=["auto"], batch_sizes=BATCHES, benchmark={})
+def export(name: str, seconds: float) -> None:
+    batches, data = [cell.batch for cell in CELLS], MODELS[name]
+    project = Forking(".", precisions=["auto"], batch_sizes=batches, auto={"seconds": seconds})
     project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
-    project.run()
+    project.until("lower")
+
+
+def search(cell: Cell) -> None:
+    for stage in ("search", "build", "validate"):
+        isolated(stage, cell.run, stage, quiet=False)
+
+
+def against_engines(cell: Cell) -> None:
+    built = [rival for rival in (BY_HAND, FIRST) if rivals.engine_file(rival, cell).exists()]
+    compare(cell, "engines", lambda _: {rival: rivals.open_engine(rival, cell) for rival in built})
+
+
+def against_torch(cell: Cell) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(resources.cores())
+    compare(cell, "torch", lambda feed: {TORCH: rivals.Compiled(Path.cwd().name, feed)})
+
+
+def compare(cell: Cell, step: str, open_rivals: Callable[..., dict[str, Any]]) -> None:
+    """Each time is the median of rounds in which all take turns, with the GPU to themselves."""
+    found = Validation.load(cell.validation)
+    if (found.status, found.validated_on) != ("passed", "engine"):
+        raise TrtforgeError(f"Only an engine that passed on a GPU counts. {found.reason or ''}")
+    feed = join(
+        found.manifest.interface.inputs, SampleSet(cell.evaluation).first(cell.batch), cell.batch
+    )
+    with gpu_lock(cuda.bus_id(), Use.LOAD):
+        ours = open_model(cell.engine, found.manifest).runners[0]
+    runners = {"auto": ours} | open_rivals(feed)
+    with gpu_lock(cuda.bus_id(), Use.TIME):
+        for engine in (runners[name] for name in runners if name != TORCH):
+            engine.run(feed)
+        rounds = dict(zip(runners, time_in_turns(list(runners.values()), ROUNDS), strict=True))
+        layers = profile_layers(ours, feed)
+        kernels = runners[TORCH].kernels() if TORCH in runners else {}
+    card, shares = find_card(), found.shares
+    record = {
+        "ms": {name: statistics.median(times) for name, times in rounds.items()},
+        "rounds": rounds,
+        "least_ms": least_ms(card, shares.work_of(cell.batch), shares.product_bytes),
+        "time_share": time_shares(layers),
+        "layers": [layer.model_dump() for layer in layers],
+        "their_kernels": kernels,
+    }
+    Path(f"{step} {cell.batch}.json").write_text(json.dumps(record, indent=1))
+
+
+def in_project(folder: Path, work: Callable[..., None], *args: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
-    convert_by_hand()
-    ratios = []
-    for row in Results.load(Path("reports")).results:
-        cell = Cell("net", "auto", row.batch)
-        if row.status != "passed":
-            raise TrtforgeError(f"Only an accurate engine counts: {row.reason}")
-        print(f"{name} {row.batch}: {row.recipe} {headroom(row)}")
-        rival = partial(by_hand, build_by_hand(cell))
-        if row.validated_on == "engine":
-            ratios.append(ratio(f"{name} {row.batch}: by hand", *in_turns(cell, rival)))
-    return ratios
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # Kernels are kept by the model's name.
+    started, what = (
+        time.monotonic(),
+        f"{folder.name} {work.__name__} {getattr(args[0], 'batch', '')}",
+    )
+    try:
+        work(*args)
+    except TrtforgeError as error:
+        print(f"{what} FAILED: {error}")
+    print(f"{what}: {time.monotonic() - started:.0f} s")
 
 
-def against_torch(folder: Path, name: str) -> list[float]:
-    os.chdir(folder)
-    cells = (Cell("net", "auto", batch) for batch in BATCHES)
-    return [
-        ratio(
-            f"{name} {cell.batch}: torch.compile", *in_turns(cell, lambda _, f: compiled(name, f))
-        )
-        for cell in cells
-    ]
+def jobs_of(step: str, name: str, seconds: float) -> list[tuple[Any, ...]]:
+    builders = [rivals.build_by_hand, *[rivals.build_first] * (name in FIRST_MODELS)]
+    return {
+        "export": [(export, name, seconds)],
+        "rivals": [(build, CELLS) for build in builders],
+        "search": [(search, cell) for cell in CELLS],
+        "engines": [(against_engines, cell) for cell in CELLS],
+        "torch": [(against_torch, cell) for cell in CELLS if name not in UNSEEN],
+    }[step]
 
 
-def ratio(rival: str, ours: float, theirs: float) -> float:
-    print(f"{rival} {theirs:.3f} ms, auto {ours:.3f} ms, {theirs / ours:.2f} times", flush=True)
-    return theirs / ours
+def side_by_side(jobs: list[tuple[Any, ...]], width: int) -> None:
+    calls: list[Isolated[None]] = []
+    for job in jobs:
+        while len(running := [call for call in calls if not call.done()]) >= width:
+            wait(running, return_when=FIRST_COMPLETED)
+        calls.append(Isolated("a job", in_project, *job, quiet=False))
+    for job, call in zip(jobs, calls, strict=True):
+        if error := call.exception():
+            print(f"{job[0].name} {job[1].__name__} FAILED: {error!r}")
+
+
+def ratio(folder: Path, cell: Cell, rival: str) -> float:
+    """Zero for a cell that was not timed."""
+    file = folder / f"{'torch' if rival == TORCH else 'engines'} {cell.batch}.json"
+    record = json.loads(file.read_text()) if file.exists() else {"ms": {}}
+    if rival not in (ms := record["ms"]):
+        print(f"{folder.name} {cell.batch}: NOT TIMED against {rival}")
+        return 0
+    limits = record["least_ms"].items()
+    print(
+        f"{folder.name} {cell.batch}: auto {ms['auto']:.3f} ms, {rival} {ms[rival]:.3f} ms,",
+        f"{ms[rival] / ms['auto']:.2f} times;",
+        *(f"{least / ms['auto']:.0%} of the limit by {bound};" for bound, least in limits),
+    )
+    return ms[rival] / ms["auto"]
+
+
+def meets(folders: list[Path], rival: str, mean: float, least: float) -> bool:
+    ratios = [ratio(folder, cell, rival) for folder in folders for cell in reversed(CELLS)]
+    if not (timed := list(filter(None, ratios))):
+        return not ratios
+    found = statistics.geometric_mean(timed)
+    print(f"Against {rival}, the geometric mean of {len(timed)} cells is {found:.2f}.\n")
+    return found >= mean and min(ratios) >= least
 
 
 def main() -> int:
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=WIDE)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("steps", nargs="*", default=STEPS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*WIDE, *UNSEEN])
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=150)
     given = parser.parse_args()
-
     os.environ[resources.CORES] = str(max(1, resources.cores() // given.jobs))
-
-    def meets(compare: Callable[[Path, str], list[float]], mean: float, least: float) -> bool:
-        with ProcessPoolExecutor(given.jobs, max_tasks_per_child=1) as pool:
-            jobs = {n: pool.submit(compare, given.folder.resolve() / n, n) for n in given.models}
-        failed = {name: job.exception() for name, job in jobs.items() if job.exception()}
-        for name, error in failed.items():
-            print(f"{name} FAILED, and is not in the mean: {error}")
-        if not (ratios := [r for n, job in jobs.items() if n not in failed for r in job.result()]):
-            raise SystemExit("Nothing was timed.")
-        found = statistics.geometric_mean(ratios)
-        print(f"Geometric mean of {len(ratios)} cells: {found:.2f} times.", flush=True)
-        return not failed and found >= mean and min(ratios) >= least
-
-    return int(not all([meets(against_by_hand, 1.3, 0.99), meets(against_torch, 1.15, 0.95)]))
+    sys.stdout.reconfigure(line_buffering=True)
+    for step in given.steps:
+        jobs = [
+            (given.folder / name, *job)
+            for name in given.models
+            for job in jobs_of(step, name, given.seconds)
+        ]
+        side_by_side(jobs, given.jobs)
+    met = [
+        meets([given.folder / name for name in given.models if name in models], rival, *least)
+        for rival, models, *least in TARGETS
+    ]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

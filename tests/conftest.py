@@ -11,7 +11,7 @@ from graphs import mlp, normal
 from projects import BUILT, Project, new_dvc_project
 
 from trtforge import usercode
-from trtforge.engine.lock import gpu_lock
+from trtforge.engine.lock import Use, gpu_lock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, before any fork.
 # With a second thread in this process, TensorRT would start in a fresh Python for each build.
@@ -30,7 +30,7 @@ def pytest_runtest_protocol(item):
     """A test that fills the GPU's memory waits for those in other workers, and they for it."""
     if no_gpu_reason():
         return (yield)
-    with gpu_lock("tests", exclusive=item.get_closest_marker("alone") is not None):
+    with gpu_lock("tests", Use.TIME if item.get_closest_marker("alone") else Use.RUN):
         return (yield)
 
 

@@ -1,23 +1,39 @@
+import itertools
 import threading
 
 import pytest
 
 from trtforge.engine import lock
+from trtforge.engine.lock import Use
+
+TOGETHER = [{Use.LOAD}, {Use.RUN}, {Use.LOAD, Use.RUN}, {Use.LOAD, Use.COMPARE}]
 
 
-@pytest.mark.parametrize(
-    ("timing", "same_gpu", "waits"),
-    [(True, True, True), (True, False, False), (False, True, False)],
-)
-def test_nothing_runs_on_a_gpu_beside_a_timing(monkeypatch, tmp_path, timing, same_gpu, waits):
+@pytest.fixture
+def waits(monkeypatch, tmp_path):
     monkeypatch.setattr(lock, "FOLDER", tmp_path)
-    entered = threading.Event()
 
-    def second():
-        with lock.gpu_lock("0:1" if same_gpu else "0:2", exclusive=False):
-            entered.set()
+    def check(first, second, gpu, expected):
+        entered = threading.Event()
 
-    with lock.gpu_lock("0:1", exclusive=timing):
-        threading.Thread(target=second).start()
-        assert entered.wait(0.2 if waits else 30) != waits
-    assert entered.wait(30)
+        def enter():
+            with lock.gpu_lock(gpu, second):
+                entered.set()
+
+        with lock.gpu_lock("0:1", first):
+            threading.Thread(target=enter).start()
+            waited = not entered.wait(0.05 if expected else 30)
+        assert entered.wait(30)
+        return waited
+
+    return check
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(Use, repeat=2)))
+def test_nothing_runs_on_a_gpu_beside_a_timing(waits, first, second):
+    expected = {first, second} not in TOGETHER
+    assert waits(first, second, "0:1", expected) == expected
+
+
+def test_another_gpu_is_free(waits):
+    assert not waits(Use.TIME, Use.TIME, "0:2", expected=False)

@@ -19,7 +19,7 @@ from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
 from trtforge.engine.engine import Engine, lanes_of, open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
-from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.program import Program
 from trtforge.engine.settings import Gpu
@@ -61,7 +61,7 @@ def _measure(
     each_run_s = method.warmup_ms / 1000 + method.duration_s + method.iterations
     seconds = HANG_S + each_run_s * (7 + LOADS + len(method.streams))
     # From before the load, because another job's memory would count as ours.
-    with gpu_lock(cuda.bus_id(), exclusive=True, seconds=seconds):
+    with gpu_lock(cuda.bus_id(), Use.TIME, seconds=seconds):
         free, started = cuda.free_bytes(), time.perf_counter()
         loaded = open_model(engine, manifest)
         loaded.run(feed)
@@ -96,7 +96,7 @@ def _measure(
     latency = summarize(trace.gpu_ms, others)
     return Timing(
         gpu=name,
-        card=_card(),
+        card=find_card(),
         latency_ms=latency,
         end_to_end_ms=summarize(end_to_end),
         samples_per_second=batch * latency.iterations / trace.seconds,
@@ -121,8 +121,8 @@ def _medians_of_other_loads(
     return [statistics.median(time_on_gpu(loaded.runners, brief).gpu_ms) for loaded in loads]
 
 
-def _card() -> Card | None:
-    """None where the driver does not say."""
+def find_card() -> Card | None:
+    """What sets the GPU's limits. None where the driver does not say."""
     with suppress(cuda.CudaError):
         return Card(
             compute_capability=cuda.find_gpu().compute_capability,

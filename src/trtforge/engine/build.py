@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from trtforge import cache, tensors
 from trtforge.engine import runtime
-from trtforge.engine.lock import gpu_lock
+from trtforge.engine.lock import Use, gpu_lock
 from trtforge.engine.manifest import Tensor
 from trtforge.engine.network import parse
 from trtforge.engine.profiles import Shapes, open_dims
@@ -61,7 +61,7 @@ def _build_to_file(
             from trtforge.engine.cuda import bus_id
 
             # Classic TensorRT chooses its kernels by timing them, and remembers those timings.
-            held.enter_context(gpu_lock(bus_id(), exclusive=True, seconds=settings.timeout_s))
+            held.enter_context(gpu_lock(bus_id(), Use.TIME, seconds=settings.timeout_s))
         start = time.perf_counter()
         serialized, outputs = _build(file, profiles, settings, tf32, alone=True)
         seconds = time.perf_counter() - start

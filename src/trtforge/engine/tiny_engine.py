@@ -7,7 +7,7 @@ import numpy as np
 
 from trtforge.engine import cuda, runtime
 from trtforge.engine.build import build
-from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.plan import Plan
 from trtforge.engine.runner import Runner
 from trtforge.engine.settings import BuildSettings, Target
@@ -21,7 +21,7 @@ def run_tiny_engine(target: Target) -> None:
     shape, settings = SHAPES["MatMul"][0], BuildSettings(target=target)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S),
+        gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S),
     ):
         file = files.save(tiny_graph("MatMul", "fp16"), Path(scratch))
         serialized = build(file, {"x": (shape, shape, shape)}, settings)

@@ -9,7 +9,7 @@ from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
 from trtforge.engine.engine import open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
-from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.settings import Gpu
 from trtforge.generation.generator import Generator
@@ -31,7 +31,7 @@ def _measure(
     manifest, name = Manifest.load(engine), expected_gpu(gpu)
     feed, seconds = first_batch(SampleSet(samples), batch)
     limit = HANG_S + method.warmup_ms / 1000 + method.duration_s + method.iterations
-    with gpu_lock(cuda.bus_id(), exclusive=True, seconds=limit):
+    with gpu_lock(cuda.bus_id(), Use.TIME, seconds=limit):
         free, started = cuda.free_bytes(), time.perf_counter()
         loaded = open_model(engine, manifest)
         loaded.run({name: feed[name] for name in manifest.interface.inputs})

@@ -34,6 +34,10 @@ class Shares(BaseModel):
     product_bytes: float = 0
     """The size of the weights that products read."""
 
+    def work_of(self, batch: int) -> dict[str, float]:
+        """A batch's multiply-adds, by type."""
+        return {kind: batch * self.work * part for kind, part in self.multiply_adds.items()}
+
     def has(self, precision: str) -> bool:
         """Whether any product or weight or, with none at all, any node is in this precision."""
         if self.multiply_adds or self.weights:

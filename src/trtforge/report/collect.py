@@ -160,8 +160,7 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
     )
     if timing.card:
         shares = validation.shares
-        work = {kind: batch * shares.work * part for kind, part in shares.multiply_adds.items()}
-        row.least_ms = least_ms(timing.card, work, shares.product_bytes)
+        row.least_ms = least_ms(timing.card, shares.work_of(batch), shares.product_bytes)
     if decoding and decoding.samples and not decoding.passed:
         row.notes.append(f"JPEG files are left to the CPU. Decoded on the GPU: {decoding.reason}")
     if row.status == "passed" and row.validated_on == "engine" and timing.reason:

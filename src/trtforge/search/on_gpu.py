@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from trtforge.engine import cuda
 from trtforge.engine.build import build
-from trtforge.engine.lock import gpu_lock
+from trtforge.engine.lock import Use, gpu_lock
 from trtforge.engine.plan import Plan
 from trtforge.engine.profiles import Shapes, shapes_for
 from trtforge.engine.runner import Runner
@@ -57,7 +57,7 @@ def _build_and_use(
     use: Callable[..., Any],
     item: Any,
 ) -> Any:
-    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=settings.timeout_s):
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=settings.timeout_s):
         return use(
             Runner(Plan(build(file, shapes, settings, tf32), settings.target.runtime, tf32)), item
         )

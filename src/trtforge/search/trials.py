@@ -17,7 +17,7 @@ from trtforge.engine import cuda
 from trtforge.engine.build_parts import build_model
 from trtforge.engine.engine import Loaded, open_model
 from trtforge.engine.gpu_work import on_gpu
-from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.profiles import shapes_for
 from trtforge.engine.settings import BuildSettings
@@ -181,7 +181,8 @@ class ParallelTrials:
 
 def _open(folder: Path) -> Loaded:
     manifest = Manifest.load(folder)
-    return open_model(folder, manifest, cache_name=manifest.sha256[ENGINE])
+    with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
+        return open_model(folder, manifest, cache_name=manifest.sha256[ENGINE])
 
 
 def _timed(loaded: Loaded) -> list[Any]:
@@ -193,23 +194,23 @@ def _timed(loaded: Loaded) -> list[Any]:
 
 def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple[Recording, float]:
     """No recipe changes a split model's host parts, so its engines' times are what is compared."""
-    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S + len(validator.samples)):
-        loaded = _open(folder)
+    loaded = _open(folder)
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(validator.samples)):
         recording = validator.record_engine(loaded.run, scratch)
         loaded.run(validator.first_feed())
-    with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
+    with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
         traces = [time_on_gpu([runner], SHORT) for runner in _timed(loaded)]
     loaded.keep_kernels()
     return recording, sum(statistics.median(trace.gpu_ms) for trace in traces)
 
 
 def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
-    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S):
-        models = list(map(_open, folders))
+    models = list(map(_open, folders))
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S):
         for loaded in models:
             loaded.run(feed)
     groups = list(map(_timed, models))
     runners = [runner for group in groups for runner in group]
-    with gpu_lock(cuda.bus_id(), exclusive=True, seconds=HANG_S):
+    with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
         times = iter(time_in_turns(runners, ROUNDS // LOADS))
     return [list(map(sum, zip(*(next(times) for _ in group), strict=True))) for group in groups]

@@ -5,7 +5,7 @@ from pathlib import Path
 from trtforge.engine import cuda
 from trtforge.engine.engine import open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
-from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.settings import Gpu
 from trtforge.validate.validator import Recording, Validator
@@ -21,8 +21,9 @@ def record_engine(
 
 def _record(validator: Validator, engine: Path, gpu: Gpu, folder: Path) -> tuple[Recording, str]:
     name, seconds = expected_gpu(gpu), HANG_S + len(validator.samples)
-    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=seconds):
+    with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
         loaded = open_model(engine, Manifest.load(engine))
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=seconds):
         recording = validator.record_engine(loaded.run, folder)
         loaded.keep_kernels()
     return recording, name

@@ -16,7 +16,7 @@ from trtforge.datasets.description import ITEMS, PREPROCESSING
 from trtforge.datasets.raw import read_raw
 from trtforge.engine import cuda
 from trtforge.engine.engine import lanes_of, open_model
-from trtforge.engine.lock import HANG_S, gpu_lock
+from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.errors import ExhaustedError, TrtforgeError
 from trtforge.isolation import isolated
@@ -105,7 +105,7 @@ def _class_problems(
 def _record(validator: Validator, engine: Path, files: Mapping[int, Path], out: SampleSet) -> None:
     manifest, folder = Manifest.load(engine), validator.dataset / PREPROCESSING
     samples = validator.inputs(validator.info.dataset.sets[0], validator.reference)
-    with gpu_lock(cuda.bus_id(), exclusive=False, seconds=HANG_S + len(files)):
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(files)):
         lanes = lanes_of(open_model(engine, manifest), manifest)
         model = Model(lanes, open_task(Preprocessing.load(folder), folder))
         model.batch = min(model.batch, validator.batch)
