@@ -327,6 +327,31 @@ def test_a_layer_in_its_faster_form(seed, name):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_tokens_that_are_a_view_of_an_image_keep_their_layer_norm(seed):
+    random = np.random.default_rng(seed)
+    width, wide = (8 * int(n) for n in random.integers(1, 5, 2))
+    model = graph(
+        f"""(float[batch, h, w, {width}] x) => (float[batch, n, {wide}] y) {{
+            tokens = Reshape(x, flat)
+            norm = LayerNormalization<epsilon=0.1>(tokens, gain{", shift" * (seed % 2)})
+            raw = MatMul(norm, w1) y = Gelu<approximate="tanh">(raw) }}""",
+        20,
+        flat=ints(0, -1, width),
+        gain=normal(width),
+        shift=normal(width, seed=1),
+        w1=normal(width, wide, scale=0.3),
+    )
+    proof, other = (normal(*random.integers(1, 6, 3), width, seed=n) for n in range(2))
+    new, _ = applied(model, {"x": proof}, ["feedforward"])
+    assert_same(model, new, {"x": other})
+    operators = {node.op_type for node in new.graph.node}
+    assert operators & {"Conv", "LayerNormalization", "ReduceMean"} == {
+        "Conv",
+        "LayerNormalization",
+    }
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", ["pointwise", "rows"])
 def test_layers_between_two_turns_at_any_size(seed, name):
     random = np.random.default_rng(seed)

@@ -117,18 +117,26 @@ def activate_in_convolutions(draft: Draft) -> None:
         x, shape = product.input[0], draft.weight_shape(product.input[1])
         if len(shape) != 2 or any(draft.weight_shape(bias) != shape[1:] for bias in biases):
             continue
-        norm = draft.source(x, "LayerNormalization")
-        # TensorRT splits a LayerNorm in two before a Reshape, so the pixels get one of their own.
-        norm = norm if norm and _has_twin(draft, norm) else None
-        x = norm.input[0] if norm else x
-        # Where that reads an image as tokens, as in Swin, its kernel is five times as slow.
-        if norm and draft.source(x, "Reshape"):
-            continue
-        pixels = draft.add("Reshape", x, ints(-1, shape[0], 1, 1))
-        if norm:
-            affine = (np.asarray(draft.constant(n)).reshape(-1, 1, 1) for n in norm.input[1:])
-            pixels = _normalised(draft, norm, pixels, *affine)
+        pixels, origin = _as_pixels(draft, x, shape[0])
         weight = np.asarray(draft.constant(product.input[1])).T[..., None, None]
         wide = draft.add("Conv", pixels, weight, *biases, name=product.name)
-        unflatten(draft, draft.like(gelu, wide), x, shape[1])
+        unflatten(draft, draft.like(gelu, wide), origin, shape[1])
         draft.replace(gelu)
+
+
+def _as_pixels(draft: Draft, x: str, width: int) -> tuple[str, str]:
+    """Each row as an image of one pixel, and a tensor that has the rows' own axes.
+
+    TensorRT splits a LayerNorm in two before a Reshape, so it is moved after one.
+    """
+    norm, as_images = draft.source(x, "LayerNormalization"), ints(-1, width, 1, 1)
+    if not (norm and _has_twin(draft, norm)):
+        return draft.add("Reshape", x, as_images), x
+    x, *affine = norm.input
+    # Spelled out, it is five times as slow where the tokens are a view of an image, as in Swin.
+    if draft.source(x, "Reshape"):
+        rows, epsilon = draft.add("Reshape", x, ints(-1, width)), attribute(norm, "epsilon", 1e-5)
+        rows = draft.add(norm.op_type, rows, *affine, name=norm.name, epsilon=epsilon)
+        return draft.add("Reshape", rows, as_images), x
+    weights = (np.asarray(draft.constant(name)).reshape(-1, 1, 1) for name in affine)
+    return _normalised(draft, norm, draft.add("Reshape", x, as_images), *weights), x
