@@ -43,6 +43,15 @@ def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project)
     assert "Remove the recipe" in (project.folder / "reports/report.md").read_text()
 
 
+def test_the_zeros_that_a_rewrite_adds_do_not_count_towards_the_cards_limit(project):
+    text = "(float[batch, 3, 8, 8] x) => (float[batch, 5, 6, 6] y) { y = Conv(x, w) }"
+    project.configure(precisions=["auto"]).model(recipes={4: {"rewrites": ["channels"]}})
+    project.give(graph(text, w=normal(5, 3, 3, 3)), x=normal(20, 3, 8, 8)).until("search")
+    lowered = project.read("search/net/auto/4/lowered.json")
+    assert not any("changed nothing" in note for note in lowered["notes"])
+    assert lowered["shares"]["work"] == 5 * 6 * 6 * 3 * 3 * 3
+
+
 def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
     model = graph(
         """(float[batch, 3, 8, 8] x) => (float[batch, 4, 4, 4] y) {

@@ -81,6 +81,8 @@ def run(
     else:
         files.save(made.model, out)
         info.shares, info.notes = made.shares, [*notes, *made.notes]
+        # The zeros that a rewrite adds to weights are no work that the model needs.
+        info.shares.work = min(made.shares.work, sum(plain.costs.values()) / plain.batch)
     info.save(out)
     log.info(info.unsupported or "\n".join(notes))
 
