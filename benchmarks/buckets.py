@@ -1,12 +1,15 @@
-"""Length buckets on real sentences in their own order, with MiniLM at fp16 and batch 32.
+"""Length buckets on real sentences in their own order, at fp16 and batch 32.
 
-    python benchmarks/buckets.py FOLDER TEXTS [DEVICE]
+    python benchmarks/buckets.py FOLDER TEXTS [--bert] [--limit 128] [--device 0]
 
-TEXTS has a sentence on each line. The targets are 1.5 times the rate of an engine that pads to the
-limit, and no less than that of a dynamic engine that is called by hand, with each batch padded to
-its longest. With `cpu` as the device, these are ONNX Runtime's rates and no engine's.
+TEXTS has a sentence on each line. The model is MiniLM or, with `--bert`, BERT-base with seeded
+random weights. Bundles that are in FOLDER already are used again. The targets are 1.5 times the
+rate of an engine that pads to the limit, and no less than that of a dynamic engine that is called
+by hand, with each batch padded to its longest. With `cpu` as the device, these are ONNX Runtime's
+rates and no engine's.
 """
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -17,22 +20,40 @@ from tokenizers import Tokenizer
 
 from trtforge import Engine, Predictor
 from trtforge.batching import chunks
+from trtforge.isolation import isolated
 
-MODEL, BATCH, LIMIT = "hf:sentence-transformers/all-MiniLM-L6-v2", 32, 128
-PROJECTS = {
-    "buckets": {"buckets": 4},
-    "padded": {},
-    "by hand": {"shapes": {"sequence": {"min": 8, "opt": 48, "max": LIMIT}}},
-}
+MINILM, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32
+BUNDLE = f"models/package/bundles/net_batch_{BATCH}"
 
 
-def bundle(folder: Path, texts: Path, **keys: object) -> Path:
+def save_bert(folder: Path) -> None:
+    import torch
+    import transformers as hf
+
+    torch.manual_seed(0)
+    hf.BertModel(hf.BertConfig()).save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(MINILM).save_pretrained(folder)
+
+
+def build(folder: Path, texts: Path, is_bert: bool, limit: int) -> None:
+    source = folder / "bert" if is_bert else MINILM
+    if is_bert and not (folder / "bert").exists():
+        isolated("transformers", save_bert, source)
     sampling = {"calibration_samples": 0, "evaluation_samples": 256}
-    project = Project(
-        folder, batch_sizes=[BATCH], dataset=sampling, package={"allow_emulated": True}
-    )
-    project.model(source=MODEL, data=str(texts), **keys).until("package")
-    return folder / f"models/package/bundles/net_batch_{BATCH}"
+    for name, keys in {
+        "buckets": {"shapes": {"sequence": limit}, "buckets": 4},
+        "padded": {"shapes": {"sequence": limit}},
+        "by hand": {"shapes": {"sequence": {"min": 8, "opt": min(48, limit), "max": limit}}},
+    }.items():
+        if not (folder / name / BUNDLE).exists():
+            project = Project(
+                folder / name,
+                batch_sizes=[BATCH],
+                dataset=sampling,
+                package={"allow_emulated": True},
+            )
+            project.model(source=f"hf:{source}", data=str(texts), **keys)
+            isolated("the pipeline", project.until, "package")
 
 
 def by_hand(engine: Engine, tokenizer: Tokenizer, texts: list[str]) -> list[list[float]]:
@@ -44,26 +65,31 @@ def by_hand(engine: Engine, tokenizer: Tokenizer, texts: list[str]) -> list[list
     return vectors
 
 
-def main(folder: str, file: str, device: str = "0") -> int:
-    texts, rates = Path(file).read_text().splitlines(), {}
-    for name, keys in PROJECTS.items():
-        path = bundle(Path(folder).resolve() / name, Path(file).resolve(), **keys)
-        if name == "by hand":
-            tokenizer = Tokenizer.from_file(str(path / "preprocessing/tokenizer.json"))
-            tokenizer.enable_padding(pad_to_multiple_of=8)
-            tokenizer.enable_truncation(LIMIT)
-            with Engine.load(path, device=device) as engine:
-                rates[name] = rate(
-                    len(texts), lambda e=engine, t=tokenizer: by_hand(e, t, texts), 3
-                )
-        else:
-            with Predictor.load(path, device=device) as predictor:
-                rates[name] = rate(len(texts), lambda p=predictor: p(texts), 3)
-        print(f"{name}: {rates[name]:,.0f} a second on device {device}.", flush=True)
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    for name in ("folder", "texts"):
+        parser.add_argument(name, type=lambda text: Path(text).resolve())
+    parser.add_argument("--bert", action="store_true")
+    parser.add_argument("--limit", type=int, default=128)
+    parser.add_argument("--device", default="0")
+    given = parser.parse_args()
+    build(given.folder, given.texts, given.bert, given.limit)
+    texts, rates = given.texts.read_text().splitlines(), {}
+    for name in ("buckets", "padded"):
+        with Predictor.load(given.folder / name / BUNDLE, device=given.device) as predictor:
+            rates[name] = rate(len(texts), lambda p=predictor: p(texts), 3)
+    bundle = given.folder / "by hand" / BUNDLE
+    tokenizer = Tokenizer.from_file(str(bundle / "preprocessing/tokenizer.json"))
+    tokenizer.enable_padding(pad_to_multiple_of=8)
+    tokenizer.enable_truncation(given.limit)
+    with Engine.load(bundle, device=given.device) as engine:
+        rates["by hand"] = rate(len(texts), lambda: by_hand(engine, tokenizer, texts), 3)
+    for name, each in rates.items():
+        print(f"{name}: {each:,.0f} a second on device {given.device}.")
     padded, dynamic = (rates["buckets"] / rates[name] for name in ("padded", "by hand"))
     print(f"Buckets have {padded:.2f} times the rate of padded, and {dynamic:.2f} of by hand.")
     return int(padded < 1.5 or dynamic < 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

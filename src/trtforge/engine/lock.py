@@ -24,7 +24,7 @@ class Use(Enum):
     """Loading an engine, which is nearly all compiling on the CPU."""
     RUN = (fcntl.LOCK_SH, fcntl.LOCK_SH)
     COMPARE = (fcntl.LOCK_SH, fcntl.LOCK_EX)
-    """Timing for a median alone, which the brief copies of another's load do not move."""
+    """Timing for a median alone. Others may load meanwhile, since their copies are brief."""
     TIME = (fcntl.LOCK_EX,)
     """Timing for a report, with the GPU to itself."""
 
