@@ -10,6 +10,7 @@ The targets are geometric means of 1.3 against by hand over the wide set, of 1.2
 that are kept out of sight, and of 1.15 against torch.compile. No cell may be slower than by hand
 or than the first release's recipe, beyond noise, nor have under 0.95 of torch.compile's speed. A
 cell that fails is named, and misses the targets. Each cell's files in FOLDER have its profiles.
+The models are in `speed_models.py`, and the rivals in `speed_rivals.py`.
 """
 
 import argparse
@@ -116,10 +117,8 @@ def in_project(folder: Path, work: Callable[..., None], *args: Any) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # Kernels are kept by the model's name.
-    started, what = (
-        time.monotonic(),
-        f"{folder.name} {work.__name__} {getattr(args[0], 'batch', '')}",
-    )
+    started = time.monotonic()
+    what = f"{folder.name} {work.__name__} {getattr(args[0], 'batch', '')}".strip()
     try:
         work(*args)
     except TrtforgeError as error:
