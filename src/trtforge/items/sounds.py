@@ -1,6 +1,9 @@
 """A sound to a model's inputs, in overlapping windows where it is long."""
 
-from functools import cached_property
+import io
+import os
+import threading
+from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,23 @@ from trtforge.tensors import Array
 SUFFIXES = {".aif", ".aiff", ".au", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
 # A window hears this share of its length on each side only for context.
 CONTEXT = 1 / 6
+_FIRST_USE = threading.Lock()
+
+
+@cache
+def _warm_up() -> None:
+    """cffi makes each C type when it is first used, and aborts if two threads do that at once.
+
+    So one thread first takes each way through soundfile: from memory, from a path, and to an error.
+    """
+    import soundfile
+
+    soundfile.write(silence := io.BytesIO(), np.zeros(1), 8000, format="WAV")
+    soundfile.read(io.BytesIO(silence.getvalue()), dtype="float32")
+    try:
+        soundfile.read(os.devnull)
+    except soundfile.LibsndfileError as error:
+        str(error)  # Its message comes from a further call.
 
 
 def open_sound(item: Any, rate: int, note: Note) -> Array:
@@ -32,6 +52,8 @@ def open_sound(item: Any, rate: int, note: Note) -> Array:
         wave = wave.T if wave.ndim == 2 and wave.shape[0] < wave.shape[1] else wave
     else:
         source, name = readable(item, "a sound")
+        with _FIRST_USE:
+            _warm_up()
         with explained(f"cannot read the sound {name}.", "Save it as WAV, FLAC, MP3 or Ogg."):
             wave, own = soundfile.read(
                 source if hasattr(source, "read") else bytes(source), dtype="float32"
