@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import tensorrt_rtx as trt
 from common import Project
 from onnx import ModelProto
-from speed_models import INPUTS, MODELS, WIDE
+from speed_models import MODELS, WIDE, model_keys
 
 from trtforge.config.recipe import Recipe
 from trtforge.engine import runtime
@@ -76,10 +76,10 @@ def kernels(model: ModelProto, dims: dict[str, Any]) -> list[Kernel]:
 
 def recipes_of(folder: Path, name: str, batch: int) -> tuple[GraphFromRecipe, dict[str, Any]]:
     """What makes the model's graphs, and their inputs' sizes. It is exported once for a folder."""
-    data, cell = MODELS[name], Cell("net", "fp16", 1)
+    cell = Cell("net", "fp16", 1)
     few = {"calibration_samples": 4, "evaluation_samples": 6}
     project = Project(folder / name, batch_sizes=[1], dataset=few)
-    project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
+    project.model(**model_keys(name))
     if not (project.folder / cell.support).exists():
         project.until("prepare").until("support", "support")
     with contextlib.chdir(project.folder):

@@ -17,7 +17,7 @@ from itertools import chain
 from pathlib import Path
 
 from common import Project
-from speed_models import INPUTS, MODELS
+from speed_models import MODELS, model_keys
 
 from trtforge import resources
 from trtforge.batching import join
@@ -33,10 +33,9 @@ from trtforge.validate.verdict import Validation
 
 
 def export(folder: Path, name: str, batch: int) -> None:
-    data = MODELS[name]
-    more = "many_tokens" if data == "tokens" else data
-    project = Project(folder, precisions=["auto"], batch_sizes=[batch])
-    project.model(source=f"speed_models:{name}", data=f"speed_models:{more}", inputs=INPUTS[data])
+    project = Project(folder, precisions=["auto"], batch_sizes=[batch]).model(**model_keys(name))
+    if MODELS[name] == "tokens":
+        project.model(data="speed_models:many_tokens")
     project.until("lower")
 
 

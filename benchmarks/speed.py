@@ -26,7 +26,7 @@ from typing import Any
 
 import speed_rivals as rivals
 from common import Project
-from speed_models import INPUTS, MODELS, UNSEEN, WIDE
+from speed_models import MODELS, UNSEEN, WIDE, model_keys
 from speed_rivals import BY_HAND, FIRST, FIRST_MODELS, TORCH
 
 from trtforge import TrtforgeError, resources
@@ -63,9 +63,9 @@ class Forking(Project):
 
 
 def export(name: str, seconds: float) -> None:
-    batches, data = [cell.batch for cell in CELLS], MODELS[name]
+    batches = [cell.batch for cell in CELLS]
     project = Forking(".", precisions=["auto"], batch_sizes=batches, auto={"seconds": seconds})
-    project.model(source=f"speed_models:{name}", data=f"speed_models:{data}", inputs=INPUTS[data])
+    project.model(**model_keys(name))
     project.until("lower")
 
 

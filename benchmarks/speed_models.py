@@ -154,3 +154,13 @@ UNSEEN = {"regnet": "images", "segformer": "large_images", "mpnet": "padded_toke
 # Cut to a few layers, and so in neither mean. They have rotary positions, and Qwen3 grouped heads.
 ROTARY = {"modernbert": "padded_tokens", "qwen3": "padded_tokens"}
 MODELS = WIDE | UNSEEN | ROTARY
+
+
+def model_keys(name: str) -> dict[str, Any]:
+    """A model's block in `params.yaml`."""
+    data = MODELS[name]
+    return {
+        "source": f"speed_models:{name}",
+        "data": f"speed_models:{data}",
+        "inputs": INPUTS[data],
+    }
