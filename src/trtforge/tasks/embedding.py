@@ -15,10 +15,8 @@ class Embedding(Other):
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The float output with the fewest axes, which is the pooled one where there are two."""
-        arrays = list(outputs[0].values())
-        if len(arrays) > 1:
-            arrays.sort(key=lambda array: (not is_float(array.dtype), array.ndim))
-        return arrays[0].astype(np.float32, copy=False).ravel().tolist()
+        pooled = min(outputs[0].values(), key=lambda array: (not is_float(array.dtype), array.ndim))
+        return pooled.astype(np.float32, copy=False).ravel().tolist()
 
 
 TASK = Embedding
