@@ -37,3 +37,19 @@ def test_nothing_runs_on_a_gpu_beside_a_timing(waits, first, second):
 
 def test_another_gpu_is_free(waits):
     assert not waits(Use.TIME, Use.TIME, "0:2", expected=False)
+
+
+def test_a_load_can_go_on_to_run_while_a_timing_waits(waits):
+    timed = threading.Event()
+
+    def time():
+        with lock.gpu_lock("0:1", Use.TIME):
+            timed.set()
+
+    with lock.gpu_lock("0:1", Use.LOAD):
+        threading.Thread(target=time).start()
+        assert not timed.wait(0.05)
+        with lock.gpu_lock("0:1", Use.RUN):
+            pass
+        assert not timed.wait(0.05)
+    assert timed.wait(30)

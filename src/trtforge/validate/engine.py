@@ -21,8 +21,10 @@ def record_engine(
 
 def _record(validator: Validator, engine: Path, gpu: Gpu, folder: Path) -> tuple[Recording, str]:
     name, seconds = expected_gpu(gpu), HANG_S + len(validator.samples)
-    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=seconds):
+    # Held throughout, or a benchmark could start in between, with this engine still on the GPU.
+    with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
         loaded = open_model(engine, Manifest.load(engine))
-        recording = validator.record_engine(loaded.run, folder)
+        with gpu_lock(cuda.bus_id(), Use.RUN, seconds=seconds):
+            recording = validator.record_engine(loaded.run, folder)
         loaded.keep_kernels()
     return recording, name
