@@ -14,13 +14,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from common import Project
+from common import QUICK, Project
 from serving_speed import rate
 from tokenizers import Tokenizer
 
 from trtforge import Engine, Predictor
 from trtforge.batching import chunks
-from trtforge.isolation import isolated
+from trtforge.isolation import Isolated, isolated
 
 MINILM, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32
 BUNDLE = f"models/package/bundles/net_batch_{BATCH}"
@@ -39,7 +39,7 @@ def build(folder: Path, texts: Path, is_bert: bool, limit: int) -> None:
     source = folder / "bert" if is_bert else MINILM
     if is_bert and not (folder / "bert").exists():
         isolated("transformers", save_bert, source)
-    sampling = {"calibration_samples": 0, "evaluation_samples": 256}
+    sampling, calls = {"calibration_samples": 0, "evaluation_samples": 2 * BATCH}, []
     for name, keys in {
         "buckets": {"shapes": {"sequence": limit}, "buckets": 4},
         "padded": {"shapes": {"sequence": limit}},
@@ -50,10 +50,13 @@ def build(folder: Path, texts: Path, is_bert: bool, limit: int) -> None:
                 folder / name,
                 batch_sizes=[BATCH],
                 dataset=sampling,
+                benchmark=QUICK | {"items": False},
                 package={"allow_emulated": True},
             )
             project.model(source=f"hf:{source}", data=str(texts), **keys)
-            isolated("the pipeline", project.until, "package")
+            calls.append(Isolated("the pipeline", project.until, "package"))
+    for call in calls:
+        call.result()
 
 
 def by_hand(engine: Engine, tokenizer: Tokenizer, texts: list[str]) -> list[list[float]]:
@@ -77,13 +80,13 @@ def main() -> int:
     texts, rates = given.texts.read_text().splitlines(), {}
     for name in ("buckets", "padded"):
         with Predictor.load(given.folder / name / BUNDLE, device=given.device) as predictor:
-            rates[name] = rate(len(texts), lambda p=predictor: p(texts), 3)
+            rates[name] = rate(len(texts), lambda p=predictor: p(texts))
     bundle = given.folder / "by hand" / BUNDLE
     tokenizer = Tokenizer.from_file(str(bundle / "preprocessing/tokenizer.json"))
     tokenizer.enable_padding(pad_to_multiple_of=8)
     tokenizer.enable_truncation(given.limit)
     with Engine.load(bundle, device=given.device) as engine:
-        rates["by hand"] = rate(len(texts), lambda: by_hand(engine, tokenizer, texts), 3)
+        rates["by hand"] = rate(len(texts), lambda: by_hand(engine, tokenizer, texts))
     for name, each in rates.items():
         print(f"{name}: {each:,.0f} a second on device {given.device}.")
     padded, dynamic = (rates["buckets"] / rates[name] for name in ("padded", "by hand"))

@@ -6,6 +6,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from graphs import graph, mlp, normal
-from projects import Project, command, new_dvc_project
+from projects import QUICK, Project, command, new_dvc_project
 
-__all__ = ["Project", "command", "graph", "mlp", "new_dvc_project", "normal"]
+__all__ = ["QUICK", "Project", "command", "graph", "mlp", "new_dvc_project", "normal"]

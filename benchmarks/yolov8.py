@@ -51,7 +51,7 @@ class Detector(nn.Module):
         cells = [
             (x + 0.5, y + 0.5, s) for s in STRIDES for y, x in np.ndindex(SIDE // s, SIDE // s)
         ]
-        self.anchors, self.strides = torch.tensor(cells).T[None].split([2, 1], 1)
+        self.anchors, self.strides = map(nn.Buffer, torch.tensor(cells).T[None].split([2, 1], 1))
 
     def forward(self, images: Any) -> Any:
         levels = [self.stem(images)]
