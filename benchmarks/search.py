@@ -4,7 +4,7 @@
 
 The targets, on a GPU and 16 cores: 12 trials of BERT-base, under 180 s for a search, and winners
 within 3% of each other when they are timed in turns. With `--together` the searches run at once,
-on half of the cores each.
+on half of the cores each, and their trials are not counted: some are made only on idle cores.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def main() -> int:
             print(f"{trial.seconds:5.0f} s {trial.fate:12} {trial.latency_ms} {trial.recipe}")
         timed = sum(trial.latency_ms is not None for trial in found.trials)
         print(f"{timed} trials were timed in {seconds:.0f} s. The winner {found.status}.")
-        is_met &= timed >= 12 and seconds < 180 and found.status == "passed"
+        is_met &= (timed >= 12 or given.together) and seconds < 180 and found.status == "passed"
     loads = [isolated("TensorRT", time_winners, folders, cell) for _ in range(LOADS)]
     times = [statistics.median(chain(*own)) for own in zip(*loads, strict=True)]
     apart = max(times) / min(times) - 1
