@@ -164,6 +164,23 @@ def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, built):
     assert outcome(project) == outcome(built)
 
 
+@pytest.mark.parametrize("command", ["repro", "fast"])
+@pytest.mark.parametrize("half_written", [False, True])
+def test_a_kill_while_the_run_cache_takes_an_entry(project, built, command, half_written):
+    """DVC makes the entry's folder, writes a temporary file there, and renames that."""
+    (entry,) = (
+        file
+        for file in project.folder.glob(".dvc/cache/runs/*/*/*")
+        if b"stages/build.py" in file.read_bytes()
+    )
+    if half_written:
+        entry.with_name(".entry.tmp").write_bytes(entry.read_bytes()[:20])
+    entry.unlink()
+    (project.folder / "dvc.lock").unlink()
+    assert "build@net-fp32-4" in getattr(project, command)()
+    assert outcome(project) == outcome(built)
+
+
 def test_a_builder_that_hangs_costs_its_own_cell(project):
     script = project.folder / "stages/build.py"
     script.write_text(f"{script.read_text()}\n{HANG}")

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from trtforge.logs import log
@@ -37,10 +38,8 @@ def drop_damaged_artifacts() -> None:
     if not Path(".dvc").is_dir():
         return
     cache, checksums = DvcCache(), Checksums("cache", "md5")
+    _drop_unfinished_entries(cache.folder / "runs")
     records = [file for file in (LOCK, *cache.folder.glob("runs/*/*/*")) if file.is_file()]
-    for file in [file for file in records if file.suffix == ".tmp"]:
-        records.remove(file)  # A kill left it half written, and DVC would take it for an entry.
-        file.unlink(missing_ok=True)
     artifacts = {found for file in records for found in ARTIFACT.findall(file.read_bytes())}
 
     @functools.cache
@@ -59,3 +58,12 @@ def drop_damaged_artifacts() -> None:
         for name in bad:
             cache.file(name).unlink(missing_ok=True)
     checksums.save()
+
+
+def _drop_unfinished_entries(run_cache: Path) -> None:
+    """DVC takes a file that a kill left half written for an entry, and fails on an empty folder."""
+    for file in run_cache.glob("*/*/*.tmp"):
+        file.unlink(missing_ok=True)
+    for folder in run_cache.glob("*/*"):
+        with suppress(OSError):  # Only an empty one can be removed.
+            folder.rmdir()
