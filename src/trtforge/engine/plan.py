@@ -67,8 +67,8 @@ class Plan:
 
     def keep_kernels(self) -> None:
         """Store what TensorRT-RTX has compiled just in time, for the next load."""
-        if self._config and self._cache_key:
-            compiled = bytes(self._kernels.serialize())
+        if self._config and self._cache_key and (memory := self._kernels.serialize()) is not None:
+            compiled = bytes(memory)
             if compiled != self._cached:
                 cache.write("kernels", self._cache_key, compiled)
                 self._cached = compiled
