@@ -39,7 +39,8 @@ def export(folder: Path, name: str, batch: int) -> None:
     project.until("lower")
 
 
-def search(folder: Path, cell: Cell) -> tuple[float, Validation]:
+def search(folder: Path, cell: Cell, least_trials: int) -> bool:
+    """Whether it meets the targets."""
     os.chdir(folder)
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # Neither gets the other's kernels.
     started = time.monotonic()
@@ -47,7 +48,13 @@ def search(folder: Path, cell: Cell) -> tuple[float, Validation]:
     seconds = time.monotonic() - started
     cell.run("build")
     cell.run("validate")
-    return seconds, Validation.load(cell.validation)
+    found = Validation.load(cell.validation)
+    for trial in found.trials:
+        times = f"{trial.latency_ms} {trial.alternated_ms}"
+        print(f"{trial.seconds:5.0f} s {trial.fate:12} {times} {trial.recipe}")
+    timed = sum(trial.latency_ms is not None for trial in found.trials)
+    print(f"{timed} trials were timed in {seconds:.0f} s. The winner {found.status}.")
+    return timed >= least_trials and seconds < 180 and found.status == "passed"
 
 
 def time_winners(folders: list[Path], cell: Cell) -> list[list[float]]:
@@ -74,20 +81,14 @@ def main() -> int:
     shutil.copytree(*folders)
     if given.together:
         os.environ[resources.CORES] = str(max(1, resources.cores() // 2))
-    calls = (Isolated("a search", search, folder, cell) for folder in folders)
-    results = [call.result() for call in (list(calls) if given.together else calls)]
-    is_met = True
-    for seconds, found in results:
-        for trial in found.trials:
-            print(f"{trial.seconds:5.0f} s {trial.fate:12} {trial.latency_ms} {trial.recipe}")
-        timed = sum(trial.latency_ms is not None for trial in found.trials)
-        print(f"{timed} trials were timed in {seconds:.0f} s. The winner {found.status}.")
-        is_met &= (timed >= 12 or given.together) and seconds < 180 and found.status == "passed"
+    least_trials = 0 if given.together else 12
+    calls = (Isolated("a search", search, folder, cell, least_trials) for folder in folders)
+    met = [call.result() for call in (list(calls) if given.together else calls)]
     loads = [isolated("TensorRT", time_winners, folders, cell) for _ in range(LOADS)]
     times = [statistics.median(chain(*own)) for own in zip(*loads, strict=True)]
     apart = max(times) / min(times) - 1
     print(f"The winners take {times[0]:.4f} and {times[1]:.4f} ms, {apart:.1%} apart.")
-    return int(not is_met or apart > 0.03)
+    return int(not all(met) or apart > 0.03)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from graphs import convnet, graph, mlp, normal
 from PIL import Image
 from projects import Project
 
-from trtforge.benchmark.statistics import Card, Timing, summarize
+from trtforge.benchmark.statistics import Card, Timing, summarize, undisturbed
 from trtforge.config.release import Gate
 from trtforge.report import page
 from trtforge.report.charts import pareto_front
@@ -117,6 +117,11 @@ def test_statistics():
 def test_other_loads_widen_the_interval_and_leave_the_median(others, interval):
     times = summarize(list(range(101, 0, -1)), others)
     assert (times.median, times.iterations, times.median_interval) == (51, 101, interval)
+
+
+def test_a_trials_time_is_that_of_its_undisturbed_launches():
+    """Three launches in four are delayed, and one reading is too short."""
+    assert undisturbed([0.1, *[2.8, 2.4, 3.1, 6.0] * 50]) == 2.4
 
 
 def test_a_sliver_of_a_type_is_not_rounded_away():

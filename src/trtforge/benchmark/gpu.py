@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trtforge.benchmark.host import enough
 from trtforge.benchmark.trace import Trace
@@ -25,11 +25,14 @@ def time_on_gpu(runners: Sequence[Runner], method: Benchmark) -> Trace:
     return _launch_repeatedly(runners, method)
 
 
-def time_in_turns(runners: Sequence[Runner], count: int) -> list[list[float]]:
-    """Each runner's median in every round, so that a drifting clock treats them alike."""
+def time_in_turns(
+    runners: Sequence[Runner],
+    count: int,
+    statistic: Callable[[Sequence[float]], float] = statistics.median,
+) -> list[list[float]]:
+    """Each runner's time in every round, so that a drifting clock treats them alike."""
     rounds = [
-        [statistics.median(time_on_gpu([runner], TURN).gpu_ms) for runner in runners]
-        for _ in range(count)
+        [statistic(time_on_gpu([runner], TURN).gpu_ms) for runner in runners] for _ in range(count)
     ]
     return [list(times) for times in zip(*rounds, strict=True)]
 

@@ -54,6 +54,11 @@ def summarize(times_ms: Sequence[float], other_medians: Sequence[float] = ()) ->
     )
 
 
+def undisturbed(times_ms: Sequence[float]) -> float:
+    """The 10th percentile. Another process's load can delay over half of a run's launches."""
+    return float(np.percentile(times_ms, 10))
+
+
 class Layer(BaseModel):
     name: str
     input_types: str

@@ -24,7 +24,7 @@ class Use(Enum):
     """Loading an engine, which is nearly all compiling on the CPU."""
     RUN = (fcntl.LOCK_SH, fcntl.LOCK_SH)
     COMPARE = (fcntl.LOCK_SH, fcntl.LOCK_EX)
-    """Timing for a median alone. Others may load meanwhile, since their copies are brief."""
+    """Timing for a search. Others may load meanwhile, which delays some of the launches."""
     TIME = (fcntl.LOCK_EX,)
     """Timing for a report, with the GPU to itself."""
 

@@ -15,7 +15,7 @@ class Trial(BaseModel):
     reason: str = ""
     relative_error: float | None = None
     latency_ms: float | None = None
-    """The median of a short run."""
+    """The 10th percentile of a short run, or its median in older results."""
     alternated_ms: float | None = None
     """For a finalist, the median over rounds in which the finalists took turns."""
     seconds: float = 0.0

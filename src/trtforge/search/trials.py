@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.benchmark.gpu import LOADS, ROUNDS, time_in_turns, time_on_gpu
+from trtforge.benchmark.statistics import undisturbed
 from trtforge.config.recipe import Recipe, Rewrite
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
@@ -201,7 +201,7 @@ def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple
     with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
         traces = [time_on_gpu([runner], SHORT) for runner in _timed(loaded)]
     loaded.keep_kernels()
-    return recording, sum(statistics.median(trace.gpu_ms) for trace in traces)
+    return recording, sum(undisturbed(trace.gpu_ms) for trace in traces)
 
 
 def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
@@ -212,5 +212,5 @@ def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
     groups = list(map(_timed, models))
     runners = [runner for group in groups for runner in group]
     with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
-        times = iter(time_in_turns(runners, ROUNDS // LOADS))
+        times = iter(time_in_turns(runners, ROUNDS // LOADS, undisturbed))
     return [list(map(sum, zip(*(next(times) for _ in group), strict=True))) for group in groups]
