@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from graphs import graph, ints, normal
+from served import TASKS
 
 from trtforge import TrtforgeError
 
@@ -78,6 +79,34 @@ def test_an_axis_may_be_empty(project):
     row = project.model(shapes={"past": {"min": 0, "opt": 5, "max": 9}}).run()["fp16", 4]
     assert row["status"] == "passed", row["reason"]
     assert project.read("engines/net/fp16/4/manifest.json")["shapes"]["cache"][0] == [4, 0, 8]
+
+
+PAST = graph("""(float[b, 1, 8] x, float[b, past, 8] cache) => (float[b, n, 8] y) {
+    y = Concat<axis=1>(cache, x) }""")
+
+
+@pytest.mark.parametrize("sizes", [[1, 8, 16], [0, 8, 16], 8])
+def test_an_empty_axis_cannot_stand_for_the_sizes_that_shapes_asks_for(project, sizes):
+    project.give(PAST, x=STEPS[:, :1], cache=STEPS[:, :0]).model(shapes={"past": sizes})
+    with pytest.raises(
+        TrtforgeError, match=r'axis 1 of "cache" is to have the size 8, but it is e'
+    ):
+        project.until("dataset")
+
+
+def test_two_names_of_one_axis_may_not_have_different_sizes(project):
+    project.give(PAST, x=STEPS[:, :1], cache=STEPS[:, 1:])
+    project.model(shapes={"past": [1, 8, 16], "cache:1": [1, 8, 16]}).until("dataset")
+    assert project.read("dataset/net/dataset.json")["inputs"]["cache"]["max_shape"] == [1, 16, 8]
+    with pytest.raises(TrtforgeError, match='are both axis 1 of "cache"'):
+        project.model(shapes={"past": [1, 8, 16], "cache:1": 4}).until("dataset")
+
+
+@pytest.mark.parametrize("task", ["embedding", "ranking"])
+def test_the_inputs_of_a_text_may_not_have_different_sizes(project, task):
+    shapes = {"input_ids:1": [16, 32, 64], "attention_mask:1": [16, 32, 128]}
+    with pytest.raises(TrtforgeError, match=r'"attention_mask:1" asks for .* 16, 32 and 128, but'):
+        TASKS[task](project).model(task=task, shapes=shapes).until("dataset")
 
 
 def test_coordinates_are_not_computed_in_16_bits(project):

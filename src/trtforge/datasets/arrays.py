@@ -153,7 +153,14 @@ def resized(arrays: Arrays, sizes: Sizes, context: Context, sample: int) -> Arra
     """Cut or repeat along the axes that have a size."""
     arrays = dict(arrays)
     for (name, axis), size in sizes.items():
-        if axis < arrays[name].ndim and (own := arrays[name].shape[axis]) not in (0, size):
+        if axis < arrays[name].ndim and (own := arrays[name].shape[axis]) != size:
+            if not own:
+                raise TrtforgeError(
+                    f'shapes: axis {axis} of "{name}" is to have the size {size}, but it is empty '
+                    f"in sample {sample}, so there is nothing to repeat.",
+                    "Give samples that have at least one step there. They are cut to reach a "
+                    "`min` of 0.",
+                )
             arrays[name] = arrays[name].take(np.arange(size), axis, mode="wrap")
             done = "cut" if own > size else "repeated"
             context.tally(f'Axis {axis} of "{name}" was {done} to {size} in {{}}.', sample)

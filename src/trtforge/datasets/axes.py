@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from trtforge.batching import Input
 from trtforge.config.data import Range
 from trtforge.datasets.reader import Axis, Context
 from trtforge.errors import TrtforgeError
@@ -45,6 +46,7 @@ def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis,
         if axis != "none" and axis >= len(inputs[name].dims or range(axis + 1)):
             raise TrtforgeError(f'batch_axis: "{name}" is {inputs[name]}, and has no axis {axis}.')
     keys = axis_keys(inputs)
+    _refuse_two_ranges(context.settings.shapes, keys)
     defaults = {key: Range.only(n) for key, n in info.default_sizes.items() if not lengths}
     defaults |= info.default_ranges
     ranges: dict[Axis, Range] = {}
@@ -62,6 +64,37 @@ def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis,
         own = lengths.within(info.size_limits.get("sequence", lengths.max))
         ranges |= dict.fromkeys(along, next((ranges[a] for a in along if a in ranges), own))
     return ranges
+
+
+def _refuse_two_ranges(shapes: Mapping[str, Range], keys: Mapping[str, list[Axis]]) -> None:
+    """An axis has two names, and `shapes` may not give it other sizes under each."""
+    named: dict[Axis, str] = {}
+    for key, span in shapes.items():
+        for name, axis in keys.get(key, ()):
+            if shapes[other := named.setdefault((name, axis), key)] != span:
+                raise TrtforgeError(
+                    f'shapes: "{other}" and "{key}" are both axis {axis} of "{name}", and their '
+                    "sizes differ.",
+                    "Keep one of them, or name each input's axis as INPUT:AXIS.",
+                )
+
+
+def check_shapes_are_met(context: Context, inputs: Mapping[str, Input]) -> None:
+    """Engines are built for the samples' shapes, so those must be what `shapes` asks for."""
+    keys = axis_keys(context.inputs)
+    for key, span in context.settings.shapes.items():
+        for name, axis in keys.get(key, ()):
+            port = inputs[name]
+            low, usual, high = (each[axis] for each in (port.min_shape, port.shape, port.max_shape))
+            # Buckets add shorter lengths on purpose.
+            reaches_min = low <= span.min if context.settings.buckets else low == span.min
+            if not reaches_min or (usual, high) != (span.opt, span.max):
+                raise TrtforgeError(
+                    f'shapes: "{key}" asks for the min, opt and max {span.min}, {span.opt} and '
+                    f'{span.max}, but this data gives "{name}" {low}, {usual} and {high} there.',
+                    "Give all the inputs of a text or a sound the same sizes, or give the data as "
+                    "arrays.",
+                )
 
 
 def range_of(name: str, axis: int, context: Context) -> Range:

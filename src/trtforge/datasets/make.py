@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trtforge.batching import Input
-from trtforge.datasets.axes import resolve_shapes
+from trtforge.datasets.axes import check_shapes_are_met, resolve_shapes
 from trtforge.datasets.buckets import add_buckets
 from trtforge.datasets.description import (
     CALIBRATION,
@@ -154,13 +154,16 @@ class _Writer:
 
     def write_ends(self) -> None:
         reader, unseen = self.parts.reader, self.parts.unseen
-        for at, name in (("opt", EVALUATION), *zip(self.ends, self.ends, strict=True)):
+        names = {"opt": EVALUATION} | {end: end for end in self.ends}
+        for at, name in names.items():
             if self.has_own_sizes:
                 firsts = (windows[0] for windows in by_item(self.fitters[at].read(reader, unseen)))
                 self.write(name, islice(firsts, ITEMS_AT_OPT if at == "opt" else ITEMS_AT_EACH_END))
             elif at != "opt":
                 self.write(name, self.fitters[at].read(reader, unseen[:SAMPLES_AT_EACH_END]))
-            if self.context.settings.shapes or self.context.settings.buckets:
+        check_shapes_are_met(self.context, self.inputs())
+        if self.context.settings.shapes or self.context.settings.buckets:
+            for at, name in names.items():
                 first = SampleSet(self.out / name).first(1)[0]
                 check_sizes(self.context, first, reader.batch_axes, at)
 
