@@ -48,6 +48,20 @@ def test_masks_as_people_save_them(project, example, kind, ignored):
     assert project.scores(**keys) == pytest.approx(example.reported)
 
 
+def test_rotated_tiffs_of_images_and_masks_give_the_same_score(project, example):
+    for file in list(project.data.glob("[im]*s/*.png")):
+        stored = Image.open(file).transpose(Image.Transpose.ROTATE_90)
+        stored.save(file.with_suffix(".tif"), tiffinfo={274: 6})
+        file.unlink()
+    assert project.scores() == pytest.approx(example.reported)
+
+
+def test_a_mask_of_fractions_is_refused(project):
+    (project.data / "masks/003.png").unlink()
+    Image.new("F", (128, 96), 0.9).save(project.data / "masks/003.tif")
+    project.refuses("masks/003.tif holds fractions")
+
+
 @pytest.mark.parametrize(
     ("mask", "message"),
     [

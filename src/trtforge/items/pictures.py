@@ -65,8 +65,8 @@ class Pictures:
 
     def arrays(self, picture: Image.Image, height: int, width: int) -> Arrays:
         """A picture as the model's one input."""
-        how = self.how
-        picture = picture.convert("L" if how.channels == 1 else "RGB")
+        how, mode = self.how, "L" if self.how.channels == 1 else "RGB"
+        picture = picture if picture.mode == mode else picture.convert(mode)
         if how.image is None:
             array = self._processed(picture, height, width)
         else:

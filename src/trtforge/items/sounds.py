@@ -1,6 +1,8 @@
 """A sound to a model's inputs, in overlapping windows where it is long."""
 
 import io
+import math
+import numbers
 import os
 import threading
 from functools import cache, cached_property
@@ -13,6 +15,7 @@ import numpy as np
 from trtforge.config.data import AudioPreprocess
 from trtforge.errors import TrtforgeError, explained
 from trtforge.inputs import readable
+from trtforge.items.expansion import check_expansion
 from trtforge.items.item import Note, Window
 from trtforge.items.preprocessing import Preprocessing
 from trtforge.tensors import Array
@@ -20,6 +23,10 @@ from trtforge.tensors import Array
 SUFFIXES = {".aif", ".aiff", ".au", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
 # A window hears this share of its length on each side only for context.
 CONTEXT = 1 / 6
+LOWEST_RATE = 1000
+"""In Hz. A lower rate is a fault in a header, and resampling would multiply the sound's size."""
+DECODED_BYTES, RESAMPLED_BYTES = 4, 16
+"""The memory that a sample takes in each of a file's channels, and then in the model's windows."""
 _FIRST_USE = threading.Lock()
 
 
@@ -42,22 +49,14 @@ def _warm_up() -> None:
 def open_sound(item: Any, rate: int, note: Note) -> Array:
     """One channel at `rate`, from a path, bytes, floats at that rate, or (floats, rate)."""
     with explained("audio needs a decoder.", "Run: pip install soundfile soxr"):
-        import soundfile
+        import soundfile  # noqa: F401 - a missing decoder is named before any file is blamed
         import soxr
-    name = "the sound"
     if isinstance(item, np.ndarray | tuple):
-        wave, own = item if isinstance(item, tuple) else (item, rate)
-        if not isinstance(wave, np.ndarray) or wave.dtype.kind != "f" or wave.ndim not in (1, 2):
-            raise TrtforgeError("a sound's array must hold floats, as [samples] or with channels.")
-        wave = wave.T if wave.ndim == 2 and wave.shape[0] < wave.shape[1] else wave
+        name, (wave, own) = "the sound", _from_array(item, rate)
     else:
         source, name = readable(item, "a sound")
-        with _FIRST_USE:
-            _warm_up()
-        with explained(f"cannot read the sound {name}.", "Save it as WAV, FLAC, MP3 or Ogg."):
-            wave, own = soundfile.read(
-                source if hasattr(source, "read") else bytes(source), dtype="float32"
-            )
+        name = f"the sound {name}"
+        wave, own = _from_file(source, name, rate)
     if not wave.size or not np.isfinite(wave).all():
         raise TrtforgeError(f"{name} is empty, or holds values that are not finite.", "Replace it.")
     if wave.ndim == 2:
@@ -67,7 +66,53 @@ def open_sound(item: Any, rate: int, note: Note) -> Array:
     if own != rate:
         note(f"The sound was resampled to {rate:,} Hz in {{}}.")
         wave = soxr.resample(wave, own, rate)
-    return wave.astype(np.float32, copy=False)
+        if not wave.size:
+            raise TrtforgeError(
+                f"{name} has a rate of {own:,} Hz, and is shorter than a sample at {rate:,} Hz.",
+                "Correct its rate.",
+            )
+    return wave
+
+
+def _from_array(item: Any, rate: int) -> tuple[Array, float]:
+    """In fp32 as a file's samples are, so that both forms give the same answer."""
+    is_pair = isinstance(item, tuple) and len(item) == 2
+    wave, own = item if is_pair else (item, rate)
+    if not isinstance(wave, np.ndarray) or wave.dtype.kind != "f" or wave.ndim not in (1, 2):
+        raise TrtforgeError(
+            "a sound's array must hold floats, as [samples] or with channels.",
+            "Give that array, or (array, rate).",
+        )
+    _check_rate(own, rate, "the sound")
+    wave = wave.T if wave.ndim == 2 and wave.shape[0] < wave.shape[1] else wave
+    return np.ascontiguousarray(wave, np.float32), own
+
+
+def _from_file(source: Path | io.BytesIO, name: str, rate: int) -> tuple[Array, float]:
+    """The samples and their rate, if the header shows that they fit in memory."""
+    import soundfile
+
+    with _FIRST_USE:
+        _warm_up()
+    size = source.stat().st_size if isinstance(source, Path) else len(source.getvalue())
+    with (
+        explained(f"cannot read {name}.", "Save it as WAV, FLAC, MP3 or Ogg."),
+        soundfile.SoundFile(bytes(source) if isinstance(source, Path) else source) as file,
+    ):
+        _check_rate(file.samplerate, rate, name)
+        seconds = file.frames / file.samplerate
+        memory = file.frames * file.channels * DECODED_BYTES + int(seconds * rate) * RESAMPLED_BYTES
+        check_expansion(f"{name} lasts {seconds:,.0f} s", size, memory, "Cut it into parts.")
+        return file.read(file.frames, dtype="float32"), file.samplerate
+
+
+def _check_rate(own: Any, rate: int, name: str) -> None:
+    lowest = min(LOWEST_RATE, rate)
+    if not (isinstance(own, numbers.Real) and lowest <= float(own) < math.inf):
+        raise TrtforgeError(
+            f"{name} has a rate of {own!r} Hz, and the lowest that is taken is {lowest:,} Hz.",
+            "Give it its true sample rate, such as 16000.",
+        )
 
 
 class Sounds:

@@ -15,6 +15,9 @@ from trtforge.items.preprocessing import MASK, Preprocessing
 from trtforge.tensors import Arrays
 
 LONGEST_TOKEN = 1000  # In characters.
+TEXT_HEADINGS = ("text", "sentence", "sentence1", "content", "review", "query", "premise")
+PAIR_HEADINGS = ("text_pair", "sentence2", "passage", "hypothesis")
+"""What a classifier's or an embedder's two texts may be called, in a table and in a dict."""
 
 
 class NoRoomError(TrtforgeError):
@@ -37,7 +40,10 @@ class Tokens:
 
     def keeping(self, text: int, start: int, stop: int) -> "Tokens":
         """With only some of one text's tokens, counted from its first."""
-        span = self.span(text)
+        return self.within(self.span(text), start, stop)
+
+    def within(self, span: range, start: int, stop: int) -> "Tokens":
+        """The same for a text whose span is known. It costs only as much as what is kept."""
         kept = span[start:stop]
         pieces = slice(span.start), slice(kept.start, kept.stop), slice(span.stop, None)
         return Tokens(*([x for piece in pieces for x in of[piece]] for of in vars(self).values()))
@@ -90,7 +96,8 @@ class Texts:
 
     def windows(self, tokens: Tokens, text: int, overlap: int) -> Iterator[tuple[int, Tokens]]:
         """Stretches of one text that fit the model beside the rest, each with its first place."""
-        length, most = len(tokens.span(text)), self.how.sizes[0].max
+        span, most = tokens.span(text), self.how.sizes[0].max
+        length = len(span)
         room = most - (len(tokens.ids) - length)
         if room < 1:
             raise NoRoomError(
@@ -99,7 +106,7 @@ class Texts:
             )
         overlap = min(overlap, room // 2)
         for start in range(0, max(1, length - overlap), room - overlap):
-            yield start, tokens.keeping(text, start, start + room)
+            yield start, tokens.within(span, start, start + room)
 
     def arrays(self, tokens: Tokens, length: int) -> Arrays:
         """Padded to a length."""

@@ -9,6 +9,8 @@ from typing import Any
 from PIL import ExifTags, Image
 
 from trtforge.engine.nvjpeg import Jpeg
+from trtforge.items.expansion import expands_too_far
+from trtforge.items.image_files import SEGMENTED_PIXEL_BYTES, memory_for
 
 MOST_BYTES = 2**26
 MOST_PIXELS = 2**26
@@ -78,6 +80,8 @@ def _parse(content: bytes) -> Jpeg | None:
         return None
     if min(width, height) < LEAST_SIDE or width * height > MOST_PIXELS:
         return None
+    if expands_too_far(len(content), memory_for((width, height), SEGMENTED_PIXEL_BYTES)):
+        return None  # The task decides whether that is too far for it.
     if content.rfind(END, at) < 0:  # It is cut short, which nvJPEG would not mind.
         return None
     return Jpeg(content, width, height, _orientation(content) if may_be_turned else 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from trtforge.items.item import Note, Window
 from trtforge.items.task import Answer, Task
-from trtforge.items.texts import Texts, text_pair
+from trtforge.items.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts, text_pair
 from trtforge.tensors import Arrays, portable
 
 
@@ -19,7 +19,7 @@ class Other(Task):
             from trtforge.items.image_files import open_image
 
             return [self._encoder.window(open_image(item, note), note)]
-        text, pair = text_pair(item, ["text"], ["text_pair"])
+        text, pair = text_pair(item, TEXT_HEADINGS, PAIR_HEADINGS)
         tokens = self._encoder.cut(text, pair or None, self.how.sizes[0].max, note)
         # Validation pads these texts to `opt`, which matters to a model that has no mask.
         least = 0 if self.how.mask else self.how.sizes[0].opt

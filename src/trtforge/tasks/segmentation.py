@@ -4,15 +4,22 @@ import base64
 import io
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.errors import TrtforgeError, listed
 from trtforge.items.drawing import SIDE, tinted
-from trtforge.items.image_files import image_size, open_image
+from trtforge.items.image_files import (
+    SEGMENTED_PIXEL_BYTES,
+    image_size,
+    note_further_frames,
+    open_image,
+    opened,
+)
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.pictures import Frame, Pictures
 from trtforge.items.source import Source
@@ -22,6 +29,7 @@ from trtforge.tensors import Array, Arrays, is_float
 IGNORED = 255
 NO_CLASS = 2**16 - 1  # In a stored mask.
 MASK_SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif"}
+TILE = 512  # Scores are resized a square of this many pixels a side at a time, to save memory.
 
 
 class Segmentation(Task):
@@ -49,23 +57,16 @@ class Segmentation(Task):
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """An image."""
-        return [self.pictures.window(open_image(item, note), note)]
+        return [self.pictures.window(open_image(item, note, SEGMENTED_PIXEL_BYTES), note)]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The best class at each of the image's own pixels, with the scores resized bilinearly."""
         frame, planes = Frame(*abouts[0]), self._planes(outputs[0])
         across, down = (_places(frame, axis, planes.shape[2 - axis]) for axis in (0, 1))
-        if not is_float(planes.dtype):
-            rows, columns = (np.rint(each).astype(int) for each in (down, across))
-            return planes[0][np.ix_(rows, columns)].astype(np.uint16)
-        if len(planes) == 1:
-            return (_resized(planes[0], across, down) > self.how.found["level"]).astype(np.uint16)
-        best = np.full(frame.picture[::-1], -np.inf, np.float32)
-        classes = np.zeros(best.shape, np.uint16)
-        for number, plane in enumerate(planes):
-            scores = _resized(plane, across, down)
-            classes[scores > best] = number
-            np.maximum(best, scores, out=best)
+        classes = np.empty(frame.picture[::-1], np.uint16)
+        for top, left in product(range(0, len(down), TILE), range(0, len(across), TILE)):
+            rows, columns = slice(top, top + TILE), slice(left, left + TILE)
+            classes[rows, columns] = self._classes_at(planes, across[columns], down[rows])
         return classes
 
     def plain(self, answer: Answer) -> Any:
@@ -80,24 +81,19 @@ class Segmentation(Task):
             yield from items
             return
         masks, values = _match(items, source), set[int]()
-        for file in masks.values():
-            values.update(np.unique(_open_mask(file)).tolist())
+        items = [item for item in items if item.name in masks]
+        for item in items:
+            values.update(np.unique(_open_mask(masks[item.name], item, source)).tolist())
         numbers = self._numbers(values, IGNORED if ignored is None else ignored, source)
         table = np.full(max(numbers) + 1, NO_CLASS, np.uint16)
         table[list(numbers)] = list(numbers.values())
-        for item in (item for item in items if item.name in masks):
-            mask, size = _open_mask(file := masks[item.name]), image_size(item.value)
+        for item in items:
+            mask = _open_mask(file := masks[item.name], item, source)
             if wrong := sorted({*np.unique(mask).tolist()} - {*numbers}):
                 raise TrtforgeError(
                     f"{file} holds the value {wrong[0]}, and the model has classes 0 to "
                     f"{self.how.found['count'] - 1}.",
                     "Save class numbers in it, or name the value as `postprocess.ignore_label`.",
-                )
-            if mask.shape[::-1] != size:
-                raise TrtforgeError(
-                    f"{file} is {mask.shape[1]} x {mask.shape[0]}, and its image is {size[0]} x "
-                    f"{size[1]}.",
-                    "Give it the image's size.",
                 )
             Image.fromarray(table[mask]).save(packed := io.BytesIO(), "PNG")
             yield Item(**vars(item) | {"label": base64.b64encode(packed.getvalue()).decode()})
@@ -136,6 +132,24 @@ class Segmentation(Task):
         """The image, with a colour for each class."""
         picture = self.pictures.seen(windows[0].arrays, Frame(*windows[0].about), SIDE)
         return tinted(picture, answers[0])
+
+    def _classes_at(self, planes: Array, across: Array, down: Array) -> Array:
+        """The class at each point of a grid, whose lines are positions in the planes."""
+        if not is_float(planes.dtype):
+            rows, columns = (np.rint(each).astype(int) for each in (down, across))
+            return planes[0][np.ix_(rows, columns)]
+        top, left = int(down[0]), int(across[0])
+        planes = planes[:, top : int(down[-1]) + 2, left : int(across[-1]) + 2]
+        across, down = across - left, down - top
+        if len(planes) == 1:
+            return _resized(planes[0], across, down) > self.how.found["level"]
+        best = np.full((len(down), len(across)), -np.inf, np.float32)
+        classes = np.zeros(best.shape, np.uint16)
+        for number, plane in enumerate(planes):
+            scores = _resized(plane, across, down)
+            classes[scores > best] = number
+            np.maximum(best, scores, out=best)
+        return classes
 
     def _mask(self, label: Any) -> Array:
         is_packed = isinstance(label, str)
@@ -202,9 +216,22 @@ def _resized(plane: Array, across: Array, down: Array) -> Array:
     return plane
 
 
-def _open_mask(file: Path) -> Array:
-    with explained(f"cannot read the mask {file}.", "Replace it."), Image.open(file) as picture:
-        mask = np.asarray(ImageOps.exif_transpose(picture))
+def _open_mask(file: Path, image: Item, source: Source) -> Array:
+    """The upright mask of an image. One that is larger than its image is never decoded."""
+    size = image_size(image.value, SEGMENTED_PIXEL_BYTES)
+    with opened(file, str(file)) as picture:
+        if sorted(picture.size) == sorted(size):
+            note_further_frames(picture, lambda said: source.note(said.replace("{}", "some masks")))
+            ImageOps.exif_transpose(picture, in_place=True)
+        if picture.size != size:
+            raise TrtforgeError(
+                f"{file} is {picture.width} x {picture.height}, and its image is {size[0]} x "
+                f"{size[1]} when upright.",
+                "Give it the image's size.",
+            )
+        mask = np.asarray(picture)
+    if is_float(mask.dtype) and not np.array_equal(mask, np.rint(mask)):
+        raise TrtforgeError(f"{file} holds fractions.", "Save whole class numbers in it.")
     if mask.ndim == 3:
         if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
             raise TrtforgeError(
