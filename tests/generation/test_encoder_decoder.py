@@ -11,6 +11,7 @@ from trtforge import Predictor, TrtforgeError
 from trtforge.generation.loop import Loop
 from trtforge.items.spectra import Spectrum, stretches
 from trtforge.sources.hf_rules import Rules
+from trtforge.tasks.speech_recognition import LoopedSpeech
 
 RULES = {
     "no_repeat_ngram_size": 2, "min_length": 5, "forced_bos_token_id": 5, "forced_eos_token_id": 1,
@@ -77,6 +78,20 @@ def test_whisper_finds_the_language_and_gets_the_texts_of_transformers(whisper, 
     names = [file.name for file in sounds]
     tiny.write_table(project.data / "sounds/metadata.csv", file_name=names, text=truths)
     assert project.scores() == pytest.approx({"wer": jiwer.wer(truths, texts)})
+
+
+def test_a_long_sound_streams_its_text_with_no_more_work_for_a_late_token(whisper, monkeypatch):
+    sound, joined, join = sorted((whisper.data / "sounds").iterdir())[4], [], LoopedSpeech.join
+    wave = np.tile(soundfile.read(sound)[0], 3)
+    with Predictor.load(whisper.bundle, device="cpu") as predictor:
+        (whole,) = predictor([wave])
+        monkeypatch.setattr(
+            LoopedSpeech,
+            "join",
+            lambda task, texts: joined.append(text := join(task, texts)) or text,
+        )
+        assert "".join(predictor.stream_text(wave)) == whole["text"]
+    assert 0 < max(map(len, joined)) < len(whole["text"]) / 2
 
 
 def test_an_output_that_ends_within_whispers_opening_is_refused(whisper, tmp_path):

@@ -28,7 +28,7 @@ def text_pieces(model: Model, item: Any) -> Iterator[str]:
     """They join to the item's answer. A bad item is refused at once."""
     generator = _generator(model, "stream_text is")
     windows = model.encode(item, lambda said: log.warning(said.replace("{}", "this item")))
-    return _pieces(_ahead(lambda: _texts(model, generator, windows)))
+    return _ahead(lambda: _pieces(model, generator, windows))
 
 
 def _generator(model: Model, subject: str) -> Generator:
@@ -38,31 +38,26 @@ def _generator(model: Model, subject: str) -> Generator:
     return model.lanes.model
 
 
-def _texts(model: Model, generator: Generator, windows: Sequence[Window]) -> Iterator[str]:
-    """The whole text so far, after each token."""
+def _pieces(model: Model, generator: Generator, windows: Sequence[Window]) -> Iterator[str]:
+    """What each token adds to the text, which may be nothing yet."""
     task: Any = model.task
-    earlier: list[str] = []
+    # How a window's text joins on depends only on the character before it.
+    before = ""
     for window in windows:
         feed, tokens = join(model.ports, [window.arrays], model.size_for(1)), []
         steps: Any = generator.tokens(feed)
+        sent = text = before
         with model.lanes.turn(), closing(steps):
             for chosen in steps:
                 tokens.append(int(chosen[0]))
-                yield task.join([*earlier, task.text_of(tokens)])
+                text = task.join([before, task.text_of(tokens)])
+                is_settled = text.startswith(sent) and not text.endswith(UNFINISHED)
+                yield text[len(sent) :] if is_settled else ""
+                sent = text if is_settled else sent
                 if tokens[-1] in generator.loop.end_tokens:  # Rows of padding may go on.
                     break
-        earlier.append(task.text_of(tokens))
-
-
-def _pieces(texts: Any) -> Iterator[str]:
-    sent = text = ""
-    with closing(texts):
-        for text in texts:
-            if len(text) > len(sent) and text.startswith(sent) and not text.endswith(UNFINISHED):
-                yield text[len(sent) :]
-                sent = text
-    if text[len(sent) :]:
         yield text[len(sent) :]
+        before = text[-1:]
 
 
 def _ahead(make: Callable[[], Any]) -> Iterator[str]:
@@ -71,9 +66,9 @@ def _ahead(make: Callable[[], Any]) -> Iterator[str]:
 
     def produce() -> None:
         try:
-            with closing(make()) as texts:
-                for text in texts:
-                    made.put(text)
+            with closing(make()) as pieces:
+                for piece in pieces:
+                    made.put(piece)
                     if left.is_set():
                         break
         except Exception as error:
@@ -85,6 +80,7 @@ def _ahead(make: Callable[[], Any]) -> Iterator[str]:
         while (found := made.get()) is not None:
             if isinstance(found, Exception):
                 raise found
-            yield found
+            if found:
+                yield found
     finally:
         left.set()
