@@ -88,7 +88,8 @@ def labels_by_file(
     finder, labels, field = Finder(folder, names), dict[str, str](), list(columns)[1]
     for line, row in read_rows(existing_file(table, "the labels"), columns, unused):
         where, file = f"{table}, line {line}", row["file"]
-        if field not in row or not (row[field] or may_be_empty):
+        label = row.get(field, "").strip()
+        if field not in row or not (label or may_be_empty):
             raise TrtforgeError(
                 f'{where}: "{file}" has no {field}.',
                 f"Give one, in a column named {' or '.join(columns[field][:4])}.",
@@ -98,7 +99,7 @@ def labels_by_file(
                 f'{where}: {folder} has no file named "{file}".',
                 "Give the path from that folder, or remove the line.",
             )
-        if labels.setdefault(name, row[field]) != row[field]:
+        if labels.setdefault(name, label) != label:
             raise TrtforgeError(f'{where}: "{file}" has two labels.', "Keep one.")
     if not labels:
         raise TrtforgeError(f"{table} has no rows.", "Fill it in, or set `labels: none`.")

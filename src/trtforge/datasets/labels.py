@@ -4,19 +4,24 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from trtforge.datasets.list_cells import parse_cell
+from trtforge.datasets.name_lists import names_of, read_lines, tokens_of
 from trtforge.datasets.reader import Context
-from trtforge.datasets.tables import open_text
 from trtforge.errors import TrtforgeError, listed, nearest
+from trtforge.graph import files
 from trtforge.inputs import existing_file
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "class_id", "class_name")
 
 
 WHOLE = r"[+-]?\d+([.,]0*)?"
-DECIMAL = r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?|nan|-?inf"
+DECIMAL = r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?|nan|-?inf"
+BESIDE_CLASSES = {"detection": (0, 1, 4, 5), "speech-recognition": (0, 1)}
+"""How many values an output's axis may hold beyond the classes: a box, no object, or a blank."""
 
 
 @dataclass
@@ -28,19 +33,61 @@ class Labelling:
 
 
 def read_classes(given: str | list[str]) -> list[list[str]]:
-    """Class names in the order of the model's output, from a list or a file with one a line."""
+    """Class names as they are written, from a list or from a file with one a line."""
     if isinstance(given, str):
-        with open_text(existing_file(given, "the list of classes")) as stream:
-            given = [line.strip() for line in stream if line.strip()]
+        given = read_lines(existing_file(given, "the list of classes"))
     return [[name] for name in given]
+
+
+def settle_classes(context: Context) -> None:
+    """Decide what the spaces and blank lines in a file of classes mean for this model."""
+    if not (isinstance(file := context.settings.classes, str) and file):
+        return
+
+    def fits(names: list[str]) -> bool:
+        outputs = files.load(context.export / files.MODEL, weights=False).graph.output
+        sizes = {dim.dim_value for each in outputs for dim in each.type.tensor_type.shape.dim}
+        extras = BESIDE_CLASSES.get(context.task or "", (0,))
+        return any(len(names) + extra in sizes for extra in extras)
+
+    settle = tokens_of if context.task == "speech-recognition" else names_of
+    lines = [names[0] for names in context.classes]
+    context.classes = [[name] for name in settle(lines, Path(file), fits)]
+    if not context.classes:
+        raise TrtforgeError(f"{file} names no class.", "Write one name on each line.")
 
 
 def read_labels(labels: Iterable[str], context: Context) -> Labelling:
     """Class numbers where the labels are classes. Otherwise a metric gets them as written."""
-    counts, task, classes = Counter(labels), context.task, context.classes
+    counts = Counter(labels)
+    known = {plain_name(name) for names in context.classes for name in names}
+    lists = {
+        label: value
+        for label in counts
+        if plain_name(label) not in known
+        and isinstance(value := parse_cell(label, "a label"), list)
+    }
+    if lists and context.settings.has_metric and context.task != "classification":
+        is_single = all(len(value) == 1 for value in lists.values())
+        if context.task or not is_single:
+            return Labelling({label: label for label in counts}, context.classes)
+    for label, value in lists.items():
+        if len(value) != 1:
+            raise TrtforgeError(
+                f"the label {label[:80]} is a list of {len(value)}, and a sample has one class.",
+                "Give each sample one label, or list this one under `classes` if it is a name. "
+                "Or set `task: other` and score the lists with a `metric`, or set `labels: none`.",
+            )
+    meant = {label: str(lists[label][0]).strip() if label in lists else label for label in counts}
+    found = _read_single(Counter(meant[label] for label in counts.elements()), known, context)
+    values = {label: found.values[one] for label, one in meant.items() if one in found.values}
+    return replace(found, values=values)
+
+
+def _read_single(counts: Counter[str], known: set[str], context: Context) -> Labelling:
+    task, classes = context.task, context.classes
     if all(re.fullmatch(WHOLE, label) for label in counts):
         return number_labels(counts, classes)
-    known = {plain_name(name) for names in classes for name in names}
     if all(plain_name(label) in known for label in counts):
         return number_labels(counts, classes)
     amounts = all(re.fullmatch(DECIMAL, label) for label in counts)
@@ -89,7 +136,7 @@ def number_labels(labels: Iterable[str], classes: list[list[str]]) -> Labelling:
     if numeric == distinct:
         return Labelling({label: int(re.split("[.,]", label)[0]) for label in distinct}, classes)
     if numeric:
-        words = [label for label in distinct if label not in numeric]
+        words = [label for label in distinct if not re.fullmatch(WHOLE, label)]
         raise TrtforgeError(
             f"the labels mix class numbers with names: {listed(words)}.", "Use one or the other."
         )

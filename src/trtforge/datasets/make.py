@@ -21,6 +21,7 @@ from trtforge.datasets.description import (
 )
 from trtforge.datasets.fitting import Fitter
 from trtforge.datasets.items import ItemReader, holds_items, shape_of
+from trtforge.datasets.labels import settle_classes
 from trtforge.datasets.parts import Parts, count_items, part_data
 from trtforge.datasets.raw import write_raw
 from trtforge.datasets.reader import Context, Reader
@@ -47,6 +48,7 @@ CAVEATS = {
 def make_dataset(context: Context, out: Path) -> DatasetInfo:
     """Write the sample sets into `out`, and describe them."""
     settings, task = context.settings, task_class(context.task)
+    settle_classes(context)
     lengths = task.lengths if holds_items(settings.data, task) else None
     context.ranges = ranges = resolve_shapes(context, lengths)
     parts = part_data(context)

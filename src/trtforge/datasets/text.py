@@ -9,30 +9,32 @@ from trtforge.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.datasets.tables import Row, Unused, open_text, read_rows
 from trtforge.errors import TrtforgeError, explained
 from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.texts import Texts
+from trtforge.items.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts
 from trtforge.samples import Sample
 from trtforge.sources.exported import PROCESSOR
 
 COLUMNS = {
-    "text": ("text", "sentence", "sentence1", "content", "review", "query", "premise"),
-    "text_pair": ("text_pair", "sentence2", "passage", "hypothesis"),
+    "text": TEXT_HEADINGS,
+    "text_pair": PAIR_HEADINGS,
     "label": (*LABEL_HEADINGS, "sentiment"),
     "id": ("id",),
 }
 
 
 def text_rows(file: Path, unused: Unused = lambda *_: None) -> Iterator[Row]:
-    """A .txt file has one text on each line."""
+    """A .txt file has one text on each line, which is all of the line but its ending."""
     if file.suffix.lower() != ".txt":
         for line, row in read_rows(file, COLUMNS, unused):
-            if not row["text"]:
+            if not row["text"].strip():
                 raise TrtforgeError(
                     f"{file}, line {line}, has no text.", "Fill it in or remove it."
                 )
             yield line, row
         return
     with open_text(file) as stream:
-        yield from ((n, {"text": line.strip()}) for n, line in enumerate(stream, 1) if line.strip())
+        for number, written in enumerate(stream, 1):
+            if written.strip():
+                yield number, {"text": written.rstrip("\r\n")}
 
 
 def read_text(file: Path, context: Context, labelled: bool) -> Reader:

@@ -59,7 +59,8 @@ class Generation(Generated):
         file = source.file(".txt", *SUFFIXES)
         is_plain = file.suffix.lower() == ".txt"
         for line, row in text_rows(file) if is_plain else read_rows(file, COLUMNS, source.unused):
-            label = (row.get("target") or None) if source.labelled else None
+            has_target = source.labelled and row.get("target", "").strip()
+            label = row["target"] if has_target else None
             place = f"line {line} of {file}"
             yield Item(row["text"], row["text"][:200], place, label, row.get("id") or line)
 

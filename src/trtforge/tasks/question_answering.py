@@ -1,6 +1,5 @@
 """The span of a context that answers a question, judged as SQuAD's own script judges it."""
 
-import json
 import re
 import string
 from collections import Counter
@@ -174,16 +173,27 @@ def _table(file: Path, source: Source) -> Iterator[Item]:
     from trtforge.datasets.tables import read_rows
 
     for line, row in read_rows(file, COLUMNS, source.unused):
-        label: Any = row.get("answer")
-        if label and label[0] in "[{":  # Several, as a list or as Hugging Face's data sets have it.
-            try:
-                several = json.loads(label)
-                several = several["text"] if isinstance(several, dict) else several
-                label = [str(each["text"] if isinstance(each, dict) else each) for each in several]
-            except (ValueError, KeyError):
-                pass
         value, place = (row["question"], row.get("context")), f"line {line} of {file}"
+        label = row.get("answer") and _answers(row["answer"], row.get("context", ""), place)
         yield Item(value, row["question"][:200], place, label, row.get("id") or line)
+
+
+def _answers(cell: str, context: str, place: str) -> str | list[str]:
+    """One answer, or several: as a list, or as the data sets of Hugging Face have them."""
+    from trtforge.datasets.list_cells import parse_cell
+
+    several: Any = parse_cell(cell, place)
+    # An answer is a span of its context, so one such as "[1]" that is found there is no list.
+    if several is None or (several and cell in context):
+        return cell
+    way_out = 'Give a text, a list of texts, or a dict that has those under "text".'
+    with explained(f"cannot read the answers on {place}.", way_out):
+        several = several["text"] if isinstance(several, dict) else several
+        several = several if isinstance(several, list) else [several]
+        texts = [each["text"] if isinstance(each, dict) else each for each in several]
+    if not all(isinstance(text, str | int | float) for text in texts):
+        raise TrtforgeError(f"cannot read the answers on {place}.", way_out)
+    return list(map(str, texts))
 
 
 TASK = QuestionAnswering

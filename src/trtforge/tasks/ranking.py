@@ -61,13 +61,14 @@ class Ranking(Task):
         file, groups = source.file(*SUFFIXES), defaultdict[str, list[Any]](list)
         for line, row in read_rows(file, COLUMNS, source.unused):
             place = f"line {line} of {file}"
-            if not (row["text"] and row.get("text_pair")) or row.get("group") == "":
+            has_texts = row["text"].strip() and row.get("text_pair", "").strip()
+            if not has_texts or row.get("group") == "":
                 raise TrtforgeError(
                     f"{place} lacks its `text`, its `text_pair` or its `group`.",
                     "Fill it in. If the model is no ranker, set `task: other`.",
                 )
             label = _gain(row["label"], place) if source.labelled and "label" in row else None
-            group = digest(row.get("group", row["text"]))[:16]
+            group = digest(row.get("group", row["text"].strip()))[:16]
             groups[group].append(label)
             value, name = (row["text"], row["text_pair"]), row["text"][:200]
             yield Item(value, name, place, label, row.get("id") or line, group)

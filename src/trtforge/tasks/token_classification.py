@@ -1,30 +1,24 @@
 """Entities in a text, from a tag for each word, judged by F1 over whole entities."""
 
-import json
-import re
-from bisect import bisect_right
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, islice, pairwise
-from pathlib import Path
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from trtforge.config.data import Range
-from trtforge.errors import TrtforgeError, explained, listed
+from trtforge.errors import TrtforgeError, listed
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.source import Source
+from trtforge.items.tags import tag_parts
 from trtforge.items.task import Answer, Scale, Task, Used, softmax
 from trtforge.items.texts import Texts
 from trtforge.tensors import Arrays, is_float
 
 OVERLAP = 64
-TAG = re.compile(r"([BIESLU])[-_](.+)", re.IGNORECASE)
-SNIFFED_LINES = 5000
-Sentence = tuple[int, list[str], list[Any] | None, Any]
-"""Its line, words, tags and id."""
 
 
 class TokenClassification(Task):
@@ -63,7 +57,8 @@ class TokenClassification(Task):
         joins = [(a + len(piece.span(0)) + b) // 2 for (a, piece), (b, _) in pairwise(pieces)]
         for (start, piece), low, high in zip(pieces, [0, *joins], [*joins, len(ends)], strict=True):
             shift = self.texts.start(piece, length) + piece.span(0).start - start
-            own = [[first + shift, *span] for first, *span in words if low <= first < high]
+            begin, end = (bisect_left(words, at, key=itemgetter(0)) for at in (low, high))
+            own = [[first + shift, *span] for first, *span in words[begin:end]]
             about = {"words": own, "text": "" if windows else text}
             windows.append(Window(self.texts.arrays(piece, length), about))
         return windows
@@ -75,7 +70,7 @@ class TokenClassification(Task):
         for found, about in zip(outputs, abouts, strict=True):
             rows = softmax(self._rows(found, about))
             for chances, (_, start, end) in zip(rows, about["words"], strict=True):
-                mark, kind = _parts(self.class_name(int(chances.argmax())))
+                mark, kind = tag_parts(self.class_name(int(chances.argmax())))
                 if kind and not (is_open and mark in "IE" and entities[-1]["label"] == kind):
                     entities.append({"label": kind, "score": [], "start": start})
                 if kind:
@@ -85,7 +80,9 @@ class TokenClassification(Task):
         return [each | {"score": float(np.mean(each["score"]))} for each in entities]
 
     def read(self, source: Source) -> Iterator[Item]:
-        """CoNLL columns, or JSON Lines with `tokens` and `tags`."""
+        """CoNLL columns, or a table with lists of `tokens` and `tags`."""
+        from trtforge.datasets.tagged_texts import read_sentences
+
         outputs = source.run("a text")
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3)
         if len(self.how.classes) != logits.shape[2]:
@@ -93,16 +90,15 @@ class TokenClassification(Task):
                 f"the model has {logits.shape[2]} tags, and {len(self.how.classes)} are named.",
                 "List them under `classes` in the order of its output, such as [O, B-PER, I-PER].",
             )
-        file, known = source.file(), {_parts(tag)[1] for tag in self.how.classes} - {""}
-        is_json = file.suffix.lower() in (".jsonl", ".ndjson")
+        file, known = source.file(), {tag_parts(tag)[1] for tag in self.how.classes} - {""}
         seen = set[str]()
-        for line, words, tags, name in _json(file, source) if is_json else _conll(file, known):
+        for line, words, tags, name in read_sentences(file, known, source.unused):
             place, label = f"line {line} of {file}", None
             if tags is not None and source.labelled:
                 if all(isinstance(tag, int) for tag in tags):
                     source.note("The tags are numbers, and were taken for the model's own.")
                 named = [self._tag(tag, place) for tag in tags]
-                seen.update(_parts(tag)[1] for tag in named)
+                seen.update(tag_parts(tag)[1] for tag in named)
                 label = {"tags": tags, "entities": _entities(named, words)}
             yield Item(words, " ".join(words)[:200], place, label, line if name is None else name)
         _compare_kinds(known, seen - {""}, source)
@@ -133,11 +129,12 @@ class TokenClassification(Task):
 
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
         """The text, with its entities marked."""
-        text = windows[0].about["text"]
-        for each in reversed(answers[0]):
-            start, end = each["start"], each["end"]
-            text = f"{text[:start]}[{text[start:end]}]{each['label']}{text[end:]}"
-        return text
+        text, pieces, done = windows[0].about["text"], list[str](), 0
+        for each in answers[0]:
+            start, end = max(each["start"], done), each["end"]
+            pieces.append(f"{text[done:start]}[{text[start:end]}]{each['label']}")
+            done = end
+        return "".join([*pieces, text[done:]])
 
     def _rows(self, outputs: Arrays, about: Any) -> Any:
         return self.output("logits", outputs)[0, [word[0] for word in about["words"]]]
@@ -150,13 +147,6 @@ class TokenClassification(Task):
                 f"{place} has the tag {tag!r}.", f"Give one of {listed(self.how.classes)}."
             )
         return self.how.classes[tag]
-
-
-def _parts(tag: str) -> tuple[str, str]:
-    """A tag's place in its entity, as B, I, E, S or O, and the entity's kind."""
-    if match := TAG.fullmatch(tag):
-        return {"L": "E", "U": "S"}.get(match[1].upper(), match[1].upper()), match[2]
-    return ("O", "") if tag.upper() == "O" else ("I", tag)
 
 
 def _plain(answer: Answer) -> set[tuple[Any, ...]]:
@@ -180,7 +170,7 @@ def _own_words(text: str, offsets: Sequence[tuple[int, int]], tokens: Any) -> li
 def _entities(tags: Sequence[str], words: Sequence[str]) -> list[list[Any]]:
     from seqeval.metrics.sequence_labeling import get_entities
 
-    spans, tags = _spans(words), ["-".join(_parts(tag)).rstrip("-") for tag in tags]
+    spans, tags = _spans(words), ["-".join(tag_parts(tag)).rstrip("-") for tag in tags]
     return [[kind.casefold(), spans[a][0], spans[b][1]] for kind, a, b in get_entities(tags)]
 
 
@@ -196,86 +186,6 @@ def _compare_kinds(known: set[str], seen: set[str], source: Source) -> None:
         source.note(f"The model has no tag for {listed(unknown)}, so it misses all of those.")
     if theirs and (absent := sorted(ours[kind] for kind in ours.keys() - theirs.keys())):
         source.note(f"The data has no {listed(absent)}, so any that the model finds are wrong.")
-
-
-def _json(file: Path, source: Source) -> Iterator[Sentence]:
-    from trtforge.datasets.tables import open_text
-
-    with open_text(file) as stream:
-        for number, line in ((n, line) for n, line in enumerate(stream, 1) if line.strip()):
-            with explained(f"{file}, line {number}, is not a JSON object.", "Write one a line."):
-                row = {key.strip().lower(): value for key, value in json.loads(line).items()}
-            words, tags = (
-                next((row.pop(name) for name in names if name in row), None)
-                for names in (("tokens", "words"), ("tags", "ner_tags", "labels"))
-            )
-            name = row.pop("id", None)
-            source.unused("fields", row)
-            if not (words and isinstance(words, list)):
-                raise TrtforgeError(f"{file}, line {number}, has no list of `tokens`.", "Add it.")
-            if tags is not None and not (isinstance(tags, list) and len(tags) == len(words)):
-                raise TrtforgeError(
-                    f"{file}, line {number}, has {len(words)} tokens, and not as many tags.",
-                    "Give a list with one tag for each token.",
-                )
-            yield number, list(map(str, words)), tags, name
-
-
-def _conll(file: Path, kinds: set[str]) -> Iterator[Sentence]:
-    from trtforge.datasets.tables import open_text
-
-    def cells(line: str) -> list[str]:
-        return [cell.strip() for cell in line.split("\t")] if "\t" in line.strip() else line.split()
-
-    with open_text(file) as stream:
-        top = (line for line in islice(stream, SNIFFED_LINES) if line.strip() and line[0] != "#")
-        word, tag = _columns(list(map(cells, top)), kinds, file)
-        stream.seek(0)
-        rows: list[tuple[int, list[str]]] = []
-        for number, line in enumerate(_and_a_blank(stream), 1):
-            row = cells(line)
-            has_tag = tag is not None and len(row) > tag and _is_tag(row[tag], kinds)
-            is_remark = line.startswith("#") and not (has_tag and word == 0 and "=" not in row)
-            if any(row) and not (is_remark or line.startswith("-DOCSTART-")):
-                if len(row) <= word or (tag is not None and not has_tag):
-                    raise TrtforgeError(
-                        f'{file}, line {number}: "{line.strip()[:80]}" is not a word with its tag.',
-                        "Give it the columns of the other lines, with a tag such as O or B-PER.",
-                    )
-                rows.append((number, row))
-            elif rows and not any(row):
-                tags = None if tag is None else [each[tag] for _, each in rows]
-                yield rows[0][0], [each[word] for _, each in rows], tags, None
-                rows = []
-
-
-def _and_a_blank(lines: Iterable[str]) -> Iterator[str]:
-    yield from lines
-    yield ""
-
-
-def _is_tag(text: str, kinds: set[str]) -> bool:
-    return text.upper() == "O" or text in kinds or TAG.fullmatch(text) is not None
-
-
-def _columns(rows: list[list[str]], kinds: set[str], file: Path) -> tuple[int, int | None]:
-    """Which hold the word and the tag. Of several with tags, the one with the model's own."""
-    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1
-    columns = [[row[at] for row in rows if len(row) > at] for at in range(width)]
-    word = int(width > 1 and all(re.fullmatch(r"[\d.-]+", cell) for cell in columns[0]))
-    folded = {kind.casefold() for kind in kinds}
-    tagged = {
-        at: sum(_parts(cell)[1].casefold() in folded for cell in column)
-        for at, column in enumerate(columns)
-        if at > word and 2 * sum(_is_tag(cell, kinds) for cell in column) > len(column)
-    }
-    if not tagged and (width > word + 1 or all("," in row[0] for row in rows)):
-        raise TrtforgeError(
-            f"no column of {file} holds tags such as O and B-PER.",
-            "Give a word and its tag on each line, parted by a tab or a space, with an empty line "
-            "after each sentence. Or give a .jsonl file with `tokens` and `tags`.",
-        )
-    return word, max(tagged, key=tagged.__getitem__, default=None)
 
 
 TASK = TokenClassification

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 from trtforge.datasets.folders import Finder, companions
 from trtforge.datasets.labels import plain_name
+from trtforge.datasets.name_lists import names_of, read_lines
 from trtforge.datasets.tables import open_text, read_json
 from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.inputs import files_under
@@ -103,10 +104,10 @@ class Yolo:
         self.folder, self.source = folder, source
         files = list(files_under(folder))
         lists = [file for file in files if file.name.lower() in NAME_FILES]
-        self.names = _class_names(lists[0]) if lists else {}
-        self.count = len(self.names) or None
         texts = (file for file in files if file.suffix.lower() == ".txt" and file not in lists)
         self.files = [file.relative_to(folder).as_posix() for file in texts]
+        self.names = self._class_names(lists[0]) if lists else {}
+        self.count = len(self.names) or None
 
     def label(self, items: Sequence[Item], how: Preprocessing) -> Iterator[Item]:
         """Every image. One with no file holds no object."""
@@ -138,13 +139,18 @@ class Yolo:
                 label.append({"label": name, "class": own, "box": corners, "crowd": False})
             yield replace(item, label=label)
 
+    def _class_names(self, file: Path) -> dict[int, str]:
+        if file.suffix.lower() != ".yaml":
+            return dict(enumerate(names_of(read_lines(file), file, self._names_every_box)))
+        with open_text(file) as stream, explained(f"cannot read {file}.", "List the class names."):
+            names = YAML(typ="safe").load(stream)["names"]
+            pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+            return {int(number): str(name).strip() for number, name in pairs}
 
-def _class_names(file: Path) -> dict[int, str]:
-    with open_text(file) as stream, explained(f"cannot read {file}.", "List the class names."):
-        is_yaml = file.suffix.lower() == ".yaml"
-        names = YAML(typ="safe").load(stream)["names"] if is_yaml else filter(str.strip, stream)
-        pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
-        return {int(number): str(name).strip() for number, name in pairs}
+    def _names_every_box(self, names: list[str]) -> bool:
+        """Whether each class number in the label files is that of a name."""
+        rows = (row for file in self.files for row in _yolo_rows(self.folder / file))
+        return all(number < len(names) and names[number] for _, number, _ in rows)
 
 
 def _yolo_rows(file: Path) -> Iterator[tuple[str, int, list[float]]]:
