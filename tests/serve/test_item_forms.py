@@ -5,13 +5,15 @@ import io
 import numpy as np
 import pytest
 import soundfile
-from graphs import normal
+from graphs import mlp, normal
 from PIL import Image
-from served import BUNDLE, packaged
+from served import BUNDLE, LOOSE, packaged
 
 from trtforge import Predictor, TrtforgeError
+from trtforge.engine.manifest import Manifest
 from trtforge.items.image_files import image_size, open_image
 from trtforge.items.sounds import open_sound
+from trtforge.serve.bundle import read_preprocessing
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 # For each EXIF orientation, what turns an upright image into the one that is stored.
@@ -70,6 +72,25 @@ def test_a_rotated_image_is_turned_once_in_every_form(tmp_path, mode, name, opti
         assert image_size(file) == image_size(Image.open(file)) == (8, 6)
         for form in forms(file):
             np.testing.assert_array_equal(open_image(form).convert("L"), GREY)
+
+
+def test_a_stream_gives_a_rotated_pillow_image_the_answer_of_its_file(tmp_path_factory, tmp_path):
+    files = [
+        save_rotated(Image.fromarray(GREY), tmp_path / "a.tif", 6),
+        save_rotated(Image.fromarray(GREY.astype("u2") * 257), tmp_path / "b.tif", 8),
+        save_rotated(Image.fromarray(GREY), tmp_path / "c.png", 6),
+    ]
+    bundle = packaged(tmp_path_factory, "segmentation") / BUNDLE
+    with Predictor.load(bundle, device="cpu") as loaded:
+        assert list(loaded.stream(map(Image.open, files))) == loaded([GREY] * 3)
+
+
+def test_a_class_name_may_hold_any_white_space_but_a_line_feed(project):
+    names = [f"a{space}b" for space in "\u2028\x0c\x0b\x1c"] + list("cdefghijklmn")
+    project.configure(package={"allow_emulated": True}).give(mlp(), x=normal(20, 16))
+    project.model(task="classification", classes=names, accuracy=LOOSE).until("package")
+    bundle = project.folder / BUNDLE
+    assert read_preprocessing(bundle, Manifest.load(bundle).interface).classes == names
 
 
 def test_a_sound_has_the_same_samples_in_every_form(tmp_path):

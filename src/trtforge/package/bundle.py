@@ -1,6 +1,7 @@
 """One engine with all that a serving machine needs to know of it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import ClassVar
@@ -50,7 +51,7 @@ def write_bundle(results: Results, row: Row, dataset: Path, cpu: Path | None, ou
     if cpu:
         shutil.copytree(cpu, out / CPU, copy_function=shutil.copyfile)
     if classes := DatasetInfo.load(dataset).classes:
-        lines = (" ".join(name.splitlines()) + "\n" for name in classes)
+        lines = (re.sub(r"\r\n?|\n", " ", name) + "\n" for name in classes)
         (out / LABELS).write_text("".join(lines), "utf-8")
     data = results.models[row.model].model_copy(update={"class_names": {}})
     about_files = set(DatasetInfo.load(dataset).notes)

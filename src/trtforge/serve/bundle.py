@@ -64,7 +64,7 @@ def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
         task = task if task in PLAIN_TASKS else None
         how = Preprocessing(kind="image", inputs=list(interface.given), task=task)
     if not how.classes and (bundle / LABELS).exists():
-        how.classes = (bundle / LABELS).read_text("utf-8").splitlines()
+        how.classes = (bundle / LABELS).read_text("utf-8").removesuffix("\n").split("\n")
     return how
 
 

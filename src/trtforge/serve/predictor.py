@@ -156,6 +156,10 @@ def _snapshot(item: Any) -> Any:
     """A source such as a camera may fill the same array again while this one waits."""
     if not isinstance(item, UNCHANGING):
         with suppress(Exception):  # Encoding says what is wrong with it.
+            if hasattr(item, "tile"):  # A Pillow image, which copying would decode with no check.
+                from trtforge.items.image_files import load_pixels
+
+                load_pixels(item, "in a stream")
             return bytes(item) if isinstance(item, memoryview) else copy.deepcopy(item)
     return item
 
