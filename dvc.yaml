@@ -192,6 +192,7 @@ stages:
       - models/dataset/${item.model}/evaluation
       - models/dataset/${item.model}/items
       - models/engines/${item.model}/${item.precision}/${item.batch}
+      - models/results/validation/${item.model}/${item.precision}/${item.batch}/rebuilt
     outs:
       - models/results/timing/${item.model}/${item.precision}/${item.batch}
 
@@ -265,4 +266,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (8851907ab35d). `trtforge upgrade` renews it.
+# Written by trtforge (46bfd8817aa2). `trtforge upgrade` renews it.

@@ -40,6 +40,8 @@ build:
 validate:
   tolerances: {}            # per precision, such as {int8: {min_agreement: 0.98}}
   always_emulate: false     # on a GPU, emulate the cells that pass too
+  runs_under_load: 3000     # on a busy GPU, each compared with a quiet run
+  workaround_seconds: 600   # to find a way around a fault of TensorRT's; 0 does not look
 
 benchmark:
   warmup_ms: 200

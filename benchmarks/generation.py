@@ -24,7 +24,7 @@ from ruamel.yaml import YAML
 
 from trtforge.datasets.raw import read_raw
 from trtforge.engine import cuda
-from trtforge.engine.engine import open_model
+from trtforge.engine.loaded import open_model
 from trtforge.engine.lock import Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.generation.loop import FORCED, IDS, MASK

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from trtforge.batching import join
-from trtforge.engine.engine import open_model
+from trtforge.engine.loaded import open_model
 from trtforge.engine.manifest import Manifest
 from trtforge.isolation import isolated
 from trtforge.project import Cell

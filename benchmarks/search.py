@@ -23,7 +23,7 @@ from trtforge import resources
 from trtforge.batching import join
 from trtforge.benchmark.gpu import LOADS, ROUNDS, time_in_turns
 from trtforge.engine import cuda
-from trtforge.engine.engine import open_model
+from trtforge.engine.loaded import open_model
 from trtforge.engine.lock import Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.isolation import Isolated, isolated

@@ -18,7 +18,7 @@ from trtforge.benchmark.gpu import time_on_gpu
 from trtforge.benchmark.host import time_calls
 from trtforge.benchmark.streams import sweep_streams
 from trtforge.config.timing import Benchmark
-from trtforge.engine.engine import open_model
+from trtforge.engine.loaded import open_model
 from trtforge.engine.manifest import Manifest
 from trtforge.isolation import isolated
 from trtforge.project import Cell

@@ -37,7 +37,7 @@ from trtforge.benchmark.limits import least_ms, time_shares
 from trtforge.benchmark.profile import profile_layers
 from trtforge.benchmark.statistics import NOISE
 from trtforge.engine import cuda
-from trtforge.engine.engine import open_model
+from trtforge.engine.loaded import open_model
 from trtforge.engine.lock import Use, gpu_lock
 from trtforge.isolation import Isolated, isolated
 from trtforge.project import Cell

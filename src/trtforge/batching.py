@@ -54,6 +54,13 @@ class Input(BaseModel):
             stored = np.rint((stored - offset) / gain).clip(0, 255)
         return stored.astype(self.dtype, copy=False)
 
+    def as_exported(self, array: Array) -> Array:
+        """The reverse of `typed`: raw pixels become the floats that the exported model takes."""
+        if not self.pixels:
+            return array
+        gain, offset = self.pixels.arrays()
+        return array * gain + offset
+
     def batched(self, shape: Shape, batch: int) -> Shape:
         """One sample's shape, at a batch size."""
         return tuple(batch if axis == self.batch_axis else n for axis, n in enumerate(shape))

@@ -39,3 +39,8 @@ def calibrates(precision: str) -> bool:
 def allows_tf32(precision: str) -> bool:
     """Only an fp32 engine multiplies in full. In others, the layers kept in fp32 use TF32."""
     return precision != "fp32"
+
+
+def order_noise(relative_error: float) -> float:
+    """The error that summing in another order may cause, far below what the precision costs."""
+    return min(relative_error / 4, 0.01)

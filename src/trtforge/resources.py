@@ -8,10 +8,15 @@ CORES = "TRTFORGE_CORES"
 
 
 def cores() -> int:
-    """Those that `trtforge run` gave this stage, or else all, within a container's limit."""
+    """Those that `trtforge run` gave this stage, or else all."""
+    return int(os.environ.get(CORES) or all_cores())
+
+
+def all_cores() -> int:
+    """Those of the machine, within a container's limit."""
     from dask.system import CPU_COUNT
 
-    return int(os.environ.get(CORES) or CPU_COUNT)
+    return CPU_COUNT
 
 
 def free_memory() -> int:

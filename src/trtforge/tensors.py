@@ -15,6 +15,9 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 
+UNFUSED = "unfused/"
+"""Begins the name of an engine's output that is there only to stop a fusion."""
+
 # An offset counts towards the size of values for no more than this many times their spread.
 OFFSET_SPREADS = 4
 SPREAD_VALUES = 8  # Fewer may lie close together by chance.

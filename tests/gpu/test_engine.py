@@ -49,6 +49,8 @@ def test_a_row_is_validated_on_the_engine_and_timed(built):
     assert 0 < row["latency_ms"]["min"] <= row["latency_ms"]["median"] <= row["latency_ms"]["max"]
     assert row["end_to_end_ms"]["median"] > 0
     assert row["device_memory_bytes"] > 0
+    load = row["load_test"]
+    assert (load["runs"] >= 3000, load["streams"], load["differing"]) == (True, 3, 0)
     assert not [note for note in row["notes"] if "CUDA graph" in note]
 
 
@@ -83,19 +85,13 @@ def test_device_tensors_in_and_out(built):
         engine.run(torch.zeros(16, 4).cuda().T)
 
 
-def test_a_device_tensor_of_the_engines_batch_size_is_read_in_place(built):
+def test_the_first_call_and_one_on_device_tensors_are_graph_launches(built):
     import torch
 
-    engine, zeros = Engine.load(built[0]), np.zeros((4, 16), "f")
-    engine.run(zeros)
-    engine.run(torch.ones(4, 16).cuda())
-    runner = engine._lanes.model
-    runner.enqueue()  # On the engine's own input buffer, which a copy would have overwritten.
-    output = runner.outputs["y"]
-    runner.stream.copy(output.host.address, output.device.address, output.size)
-    runner.stream.wait()
-    expected = Session(mlp())({"x": zeros})["y"]
-    assert is_close(output.host.bytes.view("f").reshape(4, 16), expected)
+    for x in (np.ones((4, 16), "f"), torch.ones(4, 16).cuda()):
+        engine = Engine.load(built[0])
+        engine.run(x)
+        assert engine._lanes.model.launcher.uses_graph
 
 
 def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
@@ -178,4 +174,5 @@ def test_poison_shows_in_an_output_that_is_not_written(built):
     runner.run({"x": normal(4, 16)})
     elsewhere = type(runner.outputs["y"].device)(1024)
     runner.context.set_tensor_address("y", elsewhere.address)
+    runner.launcher.forget_graphs()
     assert np.isnan(runner.run({"x": normal(4, 16)}, poison=0xFF)["y"]).all()

@@ -63,7 +63,7 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
     }"""
     model = graph(text, w1=normal(768, 64, scale=0.02), w2=normal(768, 64, seed=1, scale=0.02))
     project.configure(precisions=["int8"], build={"runtime": "tensorrt-rtx"})
-    project.give(model, x=normal(24, 32, 768))
+    project.configure(validate={"workaround_seconds": 0}).give(model, x=normal(24, 32, 768))
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(project.folder):
         patch.setattr(lower, "integer_products", all_but_the_wide_product)
         row = project.run()["int8", 4]

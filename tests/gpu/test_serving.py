@@ -72,7 +72,7 @@ def test_each_bucket_keeps_its_lane_and_gives_the_answers_that_validation_scored
         assert [predictor([item])[0] for item in items * 2] == like(expected * 2)
         lanes = predictor._flow.model.lanes._idle
         assert len({lane.inputs["input_ids"].shape for lane in lanes}) == len(lanes) > 1
-        assert all(lane.uses_graph for lane in lanes)
+        assert all(lane.launcher.uses_graph for lane in lanes)
 
 
 def test_the_gpu_resizes_as_pillow_does(classifier):

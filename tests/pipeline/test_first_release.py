@@ -9,7 +9,6 @@ from projects import ROOT, new_dvc_project
 from trtforge.engine import integrity
 from trtforge.engine.manifest import Manifest
 from trtforge.package.bundle import Record
-from trtforge.project.generated import generated_files
 from trtforge.report.results import Results
 
 FIRST = ROOT / "tests/data/schema1"
@@ -50,28 +49,37 @@ def test_its_bundle_passes_the_checks_before_loading():
     assert Manifest.load(FIRST / "bundle").read_engine(FIRST / "bundle")
 
 
-def test_it_runs_with_no_edit_by_either_command_and_after_an_upgrade(project):
+MY_STAGE = """  mine: # Runs last.
+    cmd: echo "${note}" > mine.txt
+    deps: [reports/results.json]
+    outs: [mine.txt]
+
+metrics:
+"""
+
+
+def test_it_is_told_to_upgrade_and_then_runs_with_all_that_its_owner_wrote(project):
     def statuses():
         return {cell: row["status"] for cell, row in project.rows().items()}
 
-    expected = statuses()
-    assert "build@net-auto-4" in project.repro()
-    assert (statuses(), project.rows()["auto", 4]["trials"] != []) == (expected, True)
-    assert (project.folder / "models/package/bundles/net_batch_4/model.engine").exists()
-    assert project.fast() == set()
-    assert "build@net-auto-1" in project.fast("--redo", "build")
-    compared = project.command("trtforge", "compare", FIRST / "reports/results.json")
-    assert "No regression. Cells in common" in compared.stdout
-
+    expected, pipeline = statuses(), project.folder / "dvc.yaml"
+    own = pipeline.read_text().replace("metrics:\n", MY_STAGE)
+    pipeline.write_text(own.replace("vars:\n", "vars:\n  - note: it ran\n"))
     script = project.folder / "stages/lower.py"
     script.write_text(mine := f"{script.read_text()}# mine\n")
+    for words in (["dvc", "repro"], ["trtforge", "run"]):
+        done = project.command(*words)
+        assert (done.returncode != 0, "Run `trtforge upgrade`" in done.stdout) == (True, True)
+    assert statuses() == expected
+
     said = project.command("trtforge", "upgrade").stdout
-    assert [line for line in said.splitlines() if "edited" in line] == [
-        "Wrote stages/lower.py. You had edited it: copy your changes over from stages/lower.py.old."
-    ]
+    assert "You had edited it: copy your changes over from stages/lower.py.old." in said
     assert script.with_name("lower.py.old").read_text() == mine
     assert (project.folder / "params.yaml").read_bytes() == (FIRST / "params.yaml").read_bytes()
-    assert all((project.folder / p).read_text() == text for p, text in generated_files().items())
+    assert "  mine: # Runs last." in pipeline.read_text()
     assert "search@net-auto-4" in project.fast()
-    assert statuses() == expected
+    assert (statuses(), (project.folder / "mine.txt").read_text()) == (expected, "it ran\n")
+    assert (project.folder / "models/package/bundles/net_batch_4/model.engine").exists()
+    compared = project.command("trtforge", "compare", FIRST / "reports/results.json")
+    assert "No regression. Cells in common" in compared.stdout
     assert "up to date" in project.command("trtforge", "upgrade").stdout

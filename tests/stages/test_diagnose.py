@@ -10,13 +10,11 @@ from ruamel.yaml import YAML
 
 from trtforge import TrtforgeError
 from trtforge.cli.diagnose import diagnose
-from trtforge.graph.session import Session
 from trtforge.logs import show_progress
 from trtforge.precision.emulate import emulator
 from trtforge.precision.lower import open_lowering
 from trtforge.precision.quantizers import quantized_nodes
 from trtforge.project import Cell
-from trtforge.search.bisect import Cutter
 from trtforge.search.diagnose import diagnose_engine
 from trtforge.steps.validate import open_validator
 
@@ -85,22 +83,6 @@ def test_overflow_that_calibration_never_saw_is_named(project, capsys):
     assert lines == {"keep_fp32": ["up_node", "p_node"]}
 
 
-def test_bisection_finds_a_fault_that_needs_two_layers_together():
-    model = chain("p = Relu(h2)")
-
-    def fuses_wrongly(piece, feed):
-        names, outputs = (
-            {node.name for node in piece.graph.node},
-            {o.name for o in piece.graph.output},
-        )
-        fused = {"p_node", "h3_node"} <= names and "p" not in outputs
-        return {name: array * (2 if fused else 1) for name, array in Session(piece)(feed).items()}
-
-    cutter = Cutter(model, {"x": normal(4, 32)})
-    assert cutter.smallest_wrong_piece(fuses_wrongly, 0.01).layers == ["p_node", "h3_node"]
-    assert cutter.smallest_wrong_piece(lambda piece, feed: Session(piece)(feed), 0.01) is None
-
-
 def test_it_needs_a_report(tmp_path):
     with contextlib.chdir(tmp_path), pytest.raises(TrtforgeError, match="dvc repro"):
         diagnose("net", "fp16", None)
@@ -129,7 +111,7 @@ def test_a_layer_that_runs_wrongly_in_8_bits_is_found_and_kept(project):
             lowering,
             validator,
             failed,
-            lambda m, feed: spoiled(m)(feed),
+            lambda pieces: [piece.error(spoiled(piece.model)(piece.feed)) for piece in pieces],
             lambda m: validator.judge(spoiled(m)),
         )
     assert (found.repaired, found.keep_16bit) == (True, ["h3_node"])

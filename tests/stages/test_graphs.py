@@ -1,7 +1,5 @@
 """Awkward graphs get a right engine or a clear refusal."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -515,15 +513,19 @@ def test_a_dynamic_engine_fails_with_another_build_of_itself(project):
     assert "validated only at batch size 1." in row["notes"][-1]
 
 
-def test_a_plugin_library_is_loaded_and_travels_with_the_engine(project):
-    library = project.folder / "data/libmine.so"
-    library.write_bytes(b"not a library")
-    project.model(plugins="data/libmine.so").give(mlp(), x=X)
-    with pytest.raises(TrtforgeError, match=r"cannot load the plugin library data/libmine\.so"):
-        project.run()
-    library.write_bytes(Path(np.fft._pocketfft_umath.__file__).read_bytes())
-    assert project.run()["fp16", 4]["status"] == "passed"
-    assert set(project.read("engines/net/fp16/4/manifest.json")["sha256"]) == {
-        "model.engine",
-        "libmine.so",
-    }
+def test_tensorrt_rtx_takes_no_plugin_and_the_report_says_so(project):
+    (project.folder / "data/libmine.so").write_bytes(b"never loaded")
+    project.configure(build={"runtime": "tensorrt-rtx"}).model(plugins="data/libmine.so")
+    assert project.give(mlp(), x=X).run()["fp16", 4]["status"] == "passed"
+    assert list(project.read("engines/net/fp16/4/manifest.json")["sha256"]) == ["model.engine"]
+    assert "plugins has no effect: TensorRT-RTX takes no plugin" in project.results()["notes"][0]
+
+
+def test_an_input_whose_name_looks_like_a_pattern_gets_its_own_shapes(project):
+    model = graph(
+        "(float[b, n] a, float[b, 3] x0) => (float[b, ?] y) { y = Concat<axis=1>(a, x0) }"
+    )
+    edit.rename(model.graph, {"a": "x[0]"})
+    project.configure(precisions=["fp32"]).model(shapes={"n": [1, 4, 8]})
+    project.give(model, **{"x[0]": normal(20, 4), "x0": normal(20, 3)})
+    assert project.run()["fp32", 4]["status"] == "passed"

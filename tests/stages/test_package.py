@@ -72,7 +72,7 @@ def test_a_bundle_holds_what_serving_needs(packaged):
     row["accuracy"]["outputs"]["logits"] |= {"worst_sample": None, "worst_sample_name": None}
     assert json.loads((bundle / "bundle.json").read_text())["result"] == row
     checked = command("sha256sum", "--check", "SHA256SUMS", cwd=bundle)
-    assert (checked.returncode, checked.stdout.count(": OK")) == (0, 7)
+    assert (checked.returncode, checked.stdout.count(": OK")) == (0, 9)
     check_bundle(bundle)
 
 
@@ -169,22 +169,24 @@ def test_the_triton_repository_has_a_valid_config_and_the_engine(packaged, parse
 
 
 @pytest.mark.parametrize(
-    ("runtime", "least", "backend", "max_batch", "dims"),
+    ("runtime", "least", "overlaps", "backend", "max_batch", "dims"),
     [
-        ("tensorrt", 4, "tensorrt", 0, [4, 3, 8, 8]),
-        ("tensorrt", 1, "tensorrt", 4, [3, 8, 8]),
-        ("tensorrt", 2, "tensorrt", 0, [-1, 3, 8, 8]),
-        ("tensorrt-rtx", 4, "python", 4, [3, 8, 8]),
+        ("tensorrt", 4, 0, "tensorrt", 0, [4, 3, 8, 8]),
+        ("tensorrt", 1, 0, "tensorrt", 4, [3, 8, 8]),
+        ("tensorrt", 2, 0, "tensorrt", 0, [-1, 3, 8, 8]),
+        ("tensorrt", 4, 21, "python", 4, [3, 8, 8]),
+        ("tensorrt", 4, None, "python", 4, [3, 8, 8]),
+        ("tensorrt-rtx", 4, 0, "python", 4, [3, 8, 8]),
     ],
 )
 def test_triton_batches_only_what_the_engine_can(
-    packaged, parse, runtime, least, backend, max_batch, dims
+    packaged, parse, runtime, least, overlaps, backend, max_batch, dims
 ):
     manifest, name = Manifest.load(packaged.folder / BUNDLE), 'a"} \\ é\n'
     manifest.settings.target.runtime.name, manifest.batch_range = runtime, (least, 4)
     manifest.shapes = {name: ((least, 3, 8, 8), *manifest.shapes["image"][1:])}
     manifest.interface.inputs = {name: manifest.interface.inputs["image"]}
-    config = parse(triton.config(manifest, "net"))
+    config = parse(triton.config(manifest, "net", triton.runs_natively(manifest, overlaps)))
     assert (config.backend, config.max_batch_size) == (backend, max_batch)
     assert (config.input[0].name, config.input[0].dims) == (name, dims)
 
@@ -204,6 +206,5 @@ def test_triton_is_told_the_shape_that_the_engine_returns(
     project.configure(precisions=["fp32"], batch_sizes=[batch]).give(model, x=normal(20, 3, 5))
     engine = project.folder / project.run()["fp32", batch]["engine"]
     manifest = Manifest.load(engine.parent)
-    manifest.settings.target.runtime.name = "tensorrt-rtx"
-    config = parse(triton.config(manifest, "net"))
+    config = parse(triton.config(manifest, "net", native=False))
     assert (config.max_batch_size, config.output[0].dims) == (max_batch, dims)

@@ -1,6 +1,5 @@
 """What follows from the declared stages."""
 
-import contextlib
 import importlib
 import inspect
 
@@ -9,8 +8,7 @@ from projects import ROOT
 
 from trtforge.config.params import Params
 from trtforge.project.declared import PIPELINE
-from trtforge.project.first_release import FIRST_RELEASE
-from trtforge.project.generated import departures, generated_files, is_unedited, project_pipeline
+from trtforge.project.generated import generated_files, is_unedited
 from trtforge.project.keys import LIBRARY, code_files
 from trtforge.run.jobs import plan
 
@@ -29,12 +27,6 @@ def test_an_edit_is_told_from_what_any_release_wrote():
         assert is_unedited(text)
         assert not is_unedited(f"# mine\n{text}")
         assert not is_unedited(f"{text}# mine\n")
-
-
-def test_the_first_release_is_declared_as_its_dvc_yaml_has_it():
-    with contextlib.chdir(FIRST):
-        assert project_pipeline() is FIRST_RELEASE
-        assert departures(FIRST_RELEASE) == ([], [])
 
 
 @pytest.mark.parametrize("name", PIPELINE)

@@ -11,6 +11,10 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
+from trtforge.engine.build import build_safely
+from trtforge.engine.machine import find_machine
+from trtforge.engine.settings import BuildSettings
+from trtforge.graph import files
 from trtforge.graph.normalize import normalized
 from trtforge.graph.session import Session
 from trtforge.graph.split import known_refusals
@@ -251,11 +255,25 @@ def test_a_recurrent_layer_stops_at_each_rows_length(operator, direction):
         assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-5
 
 
-@pytest.mark.parametrize(("direction", "refused"), [("forward", set()), ("reverse", {"y_node"})])
-def test_a_gru_that_hangs_tensorrt_is_left_for_the_host(direction, refused):
-    text = f"""(float[6, b, 4] x) => (float[6, 1, b, 5] y) {{
-        y = GRU<hidden_size=5, direction="{direction}">(x, w, r) }}"""
-    assert known_refusals(graph(text, w=normal(1, 15, 4), r=normal(1, 15, 5))) == refused
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("given", ["", ", float[ways, 15, 4] w, float[ways, 15, 5] r"])
+def test_a_gru_of_few_units_is_widened_so_that_it_builds_at_batch_size_1(
+    direction, given, tmp_path
+):
+    ways = 1 + (direction == "bidirectional")
+    text = f"""(float[6, 1, 4] x, float[ways, 1, 5] h{given})
+        => (float[6, ways, 1, 5] y, float[ways, 1, 5] z) {{
+        y, z = GRU<hidden_size=5, direction="{direction}">(x, w, r, b, "", h) }}"""
+    weights = {"w": normal(ways, 15, 4), "r": normal(ways, 15, 5)}
+    feed = {"x": normal(6, 1, 4), "h": normal(ways, 1, 5)} | (weights if given else {})
+    source = graph(text, b=normal(ways, 30), **({} if given else weights))
+    model = normalized(source)[0]
+    actual, expected = Session(model)(feed), Session(source)(feed)
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-5
+    assert known_refusals(model) == set()
+    shapes = {name: (array.shape,) * 3 for name, array in feed.items()}
+    settings = BuildSettings(target=find_machine().target(), timeout_s=60)
+    assert build_safely(files.save(model, tmp_path), shapes, settings, True, tmp_path / "engine")
 
 
 BRANCH = """s = ReduceSum<keepdims=0>(x)  c = Cast<to=9>(s)

@@ -4,10 +4,12 @@ import pytest
 
 from trtforge import TrtforgeError
 from trtforge.batching import Interface
-from trtforge.engine import runtime
+from trtforge.engine import network, runtime
 from trtforge.engine.machine import advice
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.settings import BuildSettings, Gpu, Machine, Runtime
+from trtforge.errors import UnsupportedError
+from trtforge.steps.search import SearchSettings, search_width
 
 RTX = Runtime(name="tensorrt-rtx", version="1.6.1.120")
 CLASSIC = Runtime(name="tensorrt", version="10.14.1")
@@ -50,6 +52,45 @@ def test_engines_for_turing_and_for_later_cards_are_kept_apart(made_on, run_on):
     manifest.check_gpu(card(capability=made_on))
     with pytest.raises(TrtforgeError, match="the engine was built for"):
         manifest.check_gpu(card(capability=run_on))
+
+
+@pytest.mark.parametrize(
+    ("precision", "lacking", "having"),
+    [("fp8", "8.6", "8.9"), ("bf16", "7.5", "8.0"), ("int4", "7.5", "8.0")],
+)
+def test_a_precision_that_the_card_lacks_is_refused_before_loading(precision, lacking, having):
+    def check(capability):
+        manifest = built(RTX, gpu := card(capability=capability))
+        manifest.model_copy(update={"precision": precision}).check_gpu(gpu)
+
+    check(having)
+    with pytest.raises(UnsupportedError, match=f"{precision} needs compute capability {having}"):
+        check(lacking)
+
+
+def test_only_classic_tensorrt_is_given_plugins():
+    targets = (Machine(cpu="", runtime=r, gpu=card()).target(["a.so"]) for r in (CLASSIC, RTX))
+    assert [target.plugins for target in targets] == [["a.so"], []]
+
+
+def test_a_plugins_own_error_is_passed_on():
+    missing = 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+    assert network._cause("Mine", missing, CLASSIC) == "it has no such operator."
+    assert "Could not create the plugin" in network._cause(
+        "Mine", "Could not create the plugin.", CLASSIC
+    )
+
+
+def test_classic_tensorrt_builds_one_trial_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTFORGE_CORES", "4")
+    (weights := tmp_path / "weights.bin").touch()
+    gpu, widths = card().model_copy(update={"memory_mib": 80_000}), []
+    for using in (CLASSIC, RTX):
+        settings = SearchSettings(
+            lower={"precision": "auto"}, build=built(using, gpu).settings, gpu=gpu
+        )
+        widths.append(search_width(settings, weights))
+    assert widths[0] == 1 < widths[1]
 
 
 def test_an_old_driver_is_refused_before_the_runtime_starts():

@@ -17,8 +17,9 @@ from trtforge.benchmark.streams import sweep_streams
 from trtforge.benchmark.trace import TIMES
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
-from trtforge.engine.engine import Engine, lanes_of, open_model
+from trtforge.engine.engine import Engine, lanes_of
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
+from trtforge.engine.loaded import open_model
 from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.program import Program
@@ -27,7 +28,7 @@ from trtforge.samples import SampleSet
 from trtforge.tensors import Arrays
 
 END_TO_END_SHARE = 1 / 3
-NO_GRAPH = "The engine cannot be captured as a CUDA graph, and was timed without one."
+NO_GRAPH = "The engine cannot be captured as a CUDA graph, so it runs layer by layer."
 ONE_LOAD = "The GPU has no room to load the engine again, so `median_interval` is of one load."
 
 
@@ -83,7 +84,7 @@ def _measure(
         layers = profile_layers(runner, feed)
         streams = sweep_streams(runner, feed, batch, method)
         used, warnings = max(used, runner.device_bytes), trace.warnings() + conditions.warnings()
-        if not runner.uses_graph:
+        if not runner.launcher.uses_graph:
             warnings.append(NO_GRAPH)
         if cuda.free_bytes() > LOADS * used:
             others = _medians_of_other_loads(engine, manifest, feed, method)

@@ -16,16 +16,11 @@ RUNS = 15
 def profile_layers(runner: Runner, feed: Arrays) -> list[Layer]:
     """Layers are launched one by one here, so their times sum to more than a graph launch."""
     times = defaultdict(list)
-
-    class Profiler(runner.plan.tensorrt.api.IProfiler):  # type: ignore[name-defined]
-        def report_layer_time(self, name: str, ms: float) -> None:
-            times[name].append(ms)
-
-    own, profiler = Runner(runner.plan), Profiler()
+    own = Runner(runner.plan)
     own.run(feed)
-    own.context.profiler = profiler
+    own.launcher.launch_layer_by_layer(lambda name, ms: times[name].append(ms))
     for _ in range(RUNS):
-        own.enqueue()
+        own.launch(transfers=False)
         own.stream.wait()
     described = {layer["Name"]: layer for layer in runner.plan.layers() if isinstance(layer, dict)}
     return [

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 from tabulate import tabulate
 
+from trtforge import resources
 from trtforge.engine.machine import find_machine
 from trtforge.errors import TrtforgeError, nearest
-from trtforge.graph import edit
+from trtforge.graph import edit, files
 from trtforge.logs import log
 from trtforge.precision.lower import open_lowering
 from trtforge.precisions import SIXTEEN_BIT
@@ -20,6 +21,7 @@ from trtforge.project.current import current_results, rows_of
 from trtforge.search import on_gpu
 from trtforge.search.bisect import Piece
 from trtforge.search.diagnose import Diagnosis, diagnose_engine, diagnose_precision
+from trtforge.search.width import builds_at_once
 from trtforge.steps.validate import open_validator
 from trtforge.tensors import portable
 
@@ -70,9 +72,10 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
                 "Run this on a GPU.",
             )
         print(f"Bisecting {model} at {precision}, batch size {row.batch}, with engines.")
-        execute = functools.partial(on_gpu.run_once, settings=build, tf32=lowering.tf32)
+        measure = functools.partial(on_gpu.piece_errors, settings=build, tf32=lowering.tf32)
         judge = functools.partial(on_gpu.judge, validator=validator, settings=build)
-        found = diagnose_engine(lowering, validator, row.accuracy, execute, judge, _progress)
+        width = builds_at_once(cell.prepared / files.WEIGHTS, machine.gpu, resources.all_cores())
+        found = diagnose_engine(lowering, validator, row.accuracy, measure, judge, width, _progress)
     else:
         print(
             f"Lowering the layers of {model} to {precision} one at a time, by emulation on the CPU."

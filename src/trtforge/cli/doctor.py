@@ -12,6 +12,7 @@ from trtforge.precisions import PRECISIONS
 
 BUILT = [precision for precision in PRECISIONS if precision != "auto"]
 LEVELS = {"full": "builds", "weights": "weights only", "none": "does not build"}
+NOT_ON_CARD = "not on this GPU"
 
 
 def doctor(runtime: str) -> None:
@@ -34,7 +35,7 @@ def doctor(runtime: str) -> None:
     with ThreadPoolExecutor(2) as pool:
         supports = pool.map(lambda precision: probe_support(precision, machine.target()), BUILT)
     lines = [
-        [p, *(LEVELS[s.operators[op]] for op in SHAPES)]
+        [p, *(NOT_ON_CARD if gpu and gpu.lacks(p) else LEVELS[s.operators[op]] for op in SHAPES)]
         for p, s in zip(BUILT, supports, strict=True)
     ]
     print(f"\n{tabulate(lines, ['Precision', *SHAPES])}")

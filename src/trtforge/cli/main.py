@@ -152,6 +152,19 @@ def predict(
 
 
 @app.command()
+def verify(
+    bundle: Annotated[Path, Argument(help="A bundle's folder.")],
+    device: Annotated[str, Option(help="A GPU's number.")] = "0",
+    runs: Annotated[int, Option(min=1, help="How many runs to make under load.")] = 3000,
+) -> None:
+    """Check that a bundle gives the right outputs on this machine, also on a busy GPU."""
+    from trtforge.engine.verify import verify
+
+    for line in verify(bundle, device, runs):
+        print(line, flush=True)
+
+
+@app.command()
 def diagnose(
     model: Model,
     precision: str,

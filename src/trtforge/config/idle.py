@@ -18,6 +18,9 @@ def idle_settings(params: Params, machine: Machine) -> list[str]:
     if not machine.runtime.has_levels:
         why = "TensorRT-RTX builds the same engine at every level"
         found += [(f"{section}.optimization_level", why) for section in _with_levels(params)]
+    if not machine.runtime.takes_plugins:
+        why = "TensorRT-RTX takes no plugin, so the operator runs on the host. Use classic TensorRT"
+        found += [(f"models.{name}.plugins", why) for name, m in params.models.items() if m.plugins]
     for name, model in params.models.items():
         found += [(f"models.{name}.{key}", why) for key, why in _model(model, params)]
     return [f"{path} has no effect: {why}." for path, why in found]
@@ -61,6 +64,10 @@ def _project(params: Params, has_gpu: bool) -> Iterator[tuple[str, str]]:
     }
     for section, (is_idle, keys, why) in sections.items():
         yield from ((f"{section}.{key}", why) for key in keys if is_idle)
+    for key in (
+        () if has_gpu else _changed(params.validation, "runs_under_load", "workaround_seconds")
+    ):
+        yield f"validate.{key}", "there is no GPU to run an engine"
     if searches and not has_gpu and _changed(params.auto, "seconds"):
         yield "auto.seconds", "with no GPU the search stops at the first accurate recipe"
     if params.lower.repair is False and listed.isdisjoint(QUANTIZED):

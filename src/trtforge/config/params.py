@@ -20,7 +20,16 @@ from trtforge.config.data import (
     Range,
     TorchInput,
 )
-from trtforge.config.fields import AnyCase, Count, Fraction, Names, Positive, Section, distinct
+from trtforge.config.fields import (
+    AnyCase,
+    Count,
+    Fraction,
+    Names,
+    NotNegative,
+    Positive,
+    Section,
+    distinct,
+)
 from trtforge.config.limits import ScoreLimits
 from trtforge.config.recipe import Auto, Calibration, InputType, Recipe
 from trtforge.config.release import Gate, Package, Report
@@ -133,6 +142,8 @@ class Build(Section):
 class Validate(Section):
     tolerances: dict[PrecisionKey, Budget] = {}
     always_emulate: bool = False
+    runs_under_load: Count = 3000
+    workaround_seconds: NotNegative = 600
 
 
 class Params(Section):

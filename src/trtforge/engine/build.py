@@ -1,5 +1,6 @@
 """Building an engine, through Polygraphy."""
 
+import glob
 import os
 import sys
 import time
@@ -94,7 +95,7 @@ def _build(
     filled = [Profile() for _ in profiles]
     for profile, shapes in zip(filled, profiles, strict=True):
         for name, bounds in shapes.items():
-            profile.add(name, *bounds)
+            profile.add(glob.escape(name), *bounds)  # Polygraphy takes a name for a pattern.
     workspace = settings.workspace_mib
     make_config = CreateConfig(
         tf32=tf32,

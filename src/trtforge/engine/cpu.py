@@ -72,9 +72,6 @@ class Graph:
     def _as_exported(self, array: Array, name: str) -> Array:
         """An engine may take narrower inputs than the graph that it was made from."""
         if port := self._ports.get(name):
-            array = cast_exactly(array, np.dtype(port.dtype), name)
-            if port.pixels:
-                gain, offset = port.pixels.arrays()
-                array = array * gain + offset
+            array = port.as_exported(cast_exactly(array, np.dtype(port.dtype), name))
         kind = self.reads[name].removeprefix("tensor(").removesuffix(")")
         return np.asarray(array, np.float32 if kind == "float" else kind, "C")

@@ -5,6 +5,8 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ class NoGpuError(TrtforgeError):
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """The value of a driver call, or the error that its status stands for."""
+    """The value or values of a driver call, or the error that its status stands for."""
     status, *values = result
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise ExhaustedError(
@@ -34,7 +36,7 @@ def check(result: tuple[Any, ...]) -> Any:
         )
     if status != driver.CUresult.CUDA_SUCCESS:
         raise CudaError(f"CUDA reported {status.name}.")
-    return values[0] if values else None
+    return values[0] if len(values) == 1 else tuple(values) or None
 
 
 @functools.cache
@@ -60,6 +62,13 @@ def find_gpu(index: int = DEVICE) -> Gpu:
         memory_mib=check(driver.cuDeviceTotalMem(device)) // 2**20,
         driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
     )
+
+
+def driver_build() -> str:
+    """The driver's exact version, which `Gpu.driver` lacks. Empty where the system hides it."""
+    with suppress(OSError):
+        return Path("/proc/driver/nvidia/version").read_text()
+    return ""
 
 
 def gpus_like_the_first() -> list[str]:
@@ -142,10 +151,47 @@ class Event:
 
 
 class Graph:
+    """A CUDA graph in which no kernel starts before those that it depends on have ended."""
+
     def __init__(self, captured: Any) -> None:
-        self.handle = check(driver.cuGraphInstantiate(captured, 0))
-        check(driver.cuGraphDestroy(captured))
+        try:
+            self.programmatic_edges = use_full_dependencies(captured)
+            """How many edges of the graph as captured would have let a kernel start early."""
+            self.handle = check(driver.cuGraphInstantiate(captured, 0))
+        finally:
+            driver.cuGraphDestroy(captured)
         free_later(self, driver.cuGraphExecDestroy, self.handle)
+
+
+def use_full_dependencies(graph: Any) -> int:
+    """Replace each programmatic edge of a graph with a full dependency, and count them.
+
+    From compute capability 9.0, TensorRT lets a kernel start before the one ahead of it has ended
+    (programmatic dependent launch). On a busy GPU some of its kernels then read stale data.
+    """
+    replaced = 0
+    if count := check(driver.cuGraphGetEdges(graph, 0))[-1]:
+        edges = list(zip(*check(driver.cuGraphGetEdges(graph, count))[:3], strict=True))
+        if early := [edge for edge in edges if edge[2].type]:
+            check(driver.cuGraphRemoveDependencies(graph, *_columns(early), len(early)))
+        lacking = {(int(start), int(end)): (start, end) for start, end, _ in early}
+        for start, end, _ in (edge for edge in edges if not edge[2].type):
+            lacking.pop((int(start), int(end)), None)
+        if full := [(*pair, driver.CUgraphEdgeData()) for pair in lacking.values()]:
+            check(driver.cuGraphAddDependencies(graph, *_columns(full), len(full)))
+        replaced = len(early)
+    count = check(driver.cuGraphGetNodes(graph, 0))[-1]
+    for node in check(driver.cuGraphGetNodes(graph, count))[0] if count else ():
+        kind = check(driver.cuGraphNodeGetType(node))
+        if kind == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_GRAPH:
+            replaced += use_full_dependencies(check(driver.cuGraphChildGraphNodeGetGraph(node)))
+        elif kind == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL:
+            raise CudaError("the body of a conditional graph node cannot be edited.")
+    return replaced
+
+
+def _columns(rows: list[Any]) -> list[list[Any]]:
+    return [list(column) for column in zip(*rows, strict=True)]
 
 
 class Stream:
@@ -198,7 +244,15 @@ class Stream:
             done = False
         finally:
             status, captured = driver.cuStreamEndCapture(self.handle)
-        return Graph(captured) if done and status == driver.CUresult.CUDA_SUCCESS else None
+        if status != driver.CUresult.CUDA_SUCCESS:
+            return None
+        if not done:
+            driver.cuGraphDestroy(captured)
+            return None
+        try:
+            return Graph(captured)
+        except CudaError:
+            return None
 
 
 def l2_bytes() -> int:
@@ -215,4 +269,4 @@ def attribute(name: str, index: int = DEVICE) -> int:
 def free_bytes(device: int = DEVICE) -> int:
     """How much of the GPU's memory is free."""
     activate(device)
-    return check(driver.cuMemGetInfo())
+    return check(driver.cuMemGetInfo())[0]

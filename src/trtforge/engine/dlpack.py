@@ -16,8 +16,6 @@ from trtforge.engine.runner import Runner
 from trtforge.errors import TrtforgeError, explained
 from trtforge.tensors import Shape
 
-ALIGNMENT = 256  # What TensorRT asks of an address.
-
 
 @dataclass
 class Tensor:
@@ -30,12 +28,11 @@ class Tensor:
 def run_on_device(
     runner: Runner, feed: dict[str, Any], rows: int, interface: Interface, sizes: tuple[int, int]
 ) -> dict[str, Any]:
-    """At a batch size that the engine has, it reads the caller's memory and nothing is copied."""
+    """Tensors are copied on the GPU, because a CUDA graph holds the addresses of its buffers."""
     if not interface.separable:
         raise TrtforgeError("outputs of data-dependent shape need NumPy inputs.")
     cuda.activate(runner.plan.device)
     inputs = {name: _borrow(name, value, runner) for name, value in feed.items()}
-    aligned = all(tensor.address % ALIGNMENT == 0 for tensor in inputs.values())
     outputs: dict[str, Tensor] = {}
     for start, real, batch in batches(rows, interface, sizes):
         runner.bind({n: interface.inputs[n].batched(t.shape, batch) for n, t in inputs.items()})
@@ -44,9 +41,6 @@ def run_on_device(
             name: _allocate(tensor, interface.outputs[name].batch_axis, batch, rows)
             for name, tensor in made.items()
         }
-        if batch == rows and aligned:
-            runner.enqueue_on({name: tensor.address for name, tensor in (inputs | outputs).items()})
-            break
         for name, source in inputs.items():
             buffer = runner.inputs[name]
             target = Tensor(buffer.device.address, buffer.shape, buffer.dtype, buffer)
@@ -76,7 +70,7 @@ def _borrow(name: str, value: Any, runner: Runner) -> Tensor:
     strides = zip(shape, view.strides or packed, packed, strict=True)
     if view.dtype != dtype or any(size > 1 and has != wants for size, has, wants in strides):
         raise TrtforgeError(
-            f'"{name}" must be contiguous {dtype} to be read in place; it is {view.dtype} with '
+            f'"{name}" must be contiguous {dtype}, and it is {view.dtype} with '
             f"strides {view.strides}.",
             "Convert it on the GPU first.",
         )

@@ -4,78 +4,22 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from trtforge.engine import cuda, integrity, runtime
+from trtforge.engine import cuda, integrity
 from trtforge.engine.cpu import open_on_cpu
+from trtforge.engine.first_load import check_first_load
 from trtforge.engine.lanes import Lanes
+from trtforge.engine.loaded import Loaded, open_model
 from trtforge.engine.manifest import ENGINE, Manifest
-from trtforge.engine.plan import Plan
-from trtforge.engine.program import Program, Step, open_program
 from trtforge.engine.rows import check_feed, run_in_batches
-from trtforge.engine.runner import Runner
 from trtforge.errors import TrtforgeError
-from trtforge.generation.generator import Generator
-from trtforge.tensors import Arrays
 
 DLPACK_CUDA = 2
 Device = int | str
-
-
-@dataclass
-class Loaded:
-    """A model on the GPU."""
-
-    runners: list[Runner]
-    program: Program | Generator | None = None
-    """None where one engine is the whole model."""
-
-    def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
-        """One whole batch. `poison` is a byte to fill each engine's outputs with first."""
-        return (self.program or self.runners[0]).run(feed, poison)
-
-    def keep_kernels(self) -> None:
-        """Store what has been compiled, for the next load."""
-        for runner in self.runners:
-            runner.plan.keep_kernels()
-
-
-def open_model(
-    folder: Path, manifest: Manifest, cache_name: str = "", device: int = cuda.DEVICE
-) -> Loaded:
-    """Check a model's integrity and compatibility, then load every part."""
-    first, built_with = manifest.read_engine(folder), manifest.settings.target.runtime
-    manifest.check_runtime(runtime.installed(built_with.name))
-    try:
-        gpu = cuda.find_gpu(device)
-    except cuda.NoGpuError as error:
-        raise TrtforgeError(
-            f"an engine needs an NVIDIA GPU, and {error}",
-            '`trtforge doctor` shows what this machine can run. A bundle also runs on "cpu" as its '
-            "device.",
-        ) from None
-    manifest.check_gpu(gpu)
-    loaded, plugins, parts = Loaded([]), manifest.plugins(folder), manifest.interface.parts
-    cache_name = cache_name or f"{manifest.model} {manifest.precision} {manifest.shapes}"
-
-    def open_engine(number: int) -> Step:
-        file = manifest.engine_file(number)
-        serialized = first if file == ENGINE else (folder / file).read_bytes()
-        name, ragged = f"{cache_name} {file}", bool(parts) and parts[number].ragged
-        runner = Runner(Plan(serialized, built_with, manifest.tf32, plugins, name, device, ragged))
-        loaded.runners.append(runner)
-        return Step(runner.inputs, runner.run, runner.plan)
-
-    if parts:
-        loaded.program = open_program(folder, manifest, open_engine)
-    else:
-        open_engine(0)
-    loaded.keep_kernels()
-    return loaded
 
 
 def find_model(path: str | os.PathLike[str]) -> tuple[Path, Manifest]:
@@ -111,7 +55,9 @@ def open_lanes(folder: Path, manifest: Manifest, device: Device) -> Lanes:
     with ExitStack() as held:
         with suppress(cuda.NoGpuError):  # Opening says so, once it has checked the files.
             held.enter_context(cuda.Using(number))
-        return lanes_of(open_model(folder, manifest, device=number), manifest)
+        loaded = open_model(folder, manifest, device=number)
+        check_first_load(folder, manifest, loaded)
+        return lanes_of(loaded, manifest)
 
 
 def lanes_of(loaded: Loaded, manifest: Manifest) -> Lanes:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from trtforge.batching import Interface
 from trtforge.config.recipe import Recipe
 from trtforge.engine.settings import TURING, BuildSettings, Gpu, Runtime
-from trtforge.errors import TrtforgeError, explained
+from trtforge.errors import TrtforgeError, UnsupportedError, explained
 from trtforge.logs import log
 from trtforge.stored import Document, checksums, sha256
 from trtforge.tensors import Shape
@@ -65,10 +65,19 @@ class Manifest(Document):
         """A reader of schema 1 would take `model.engine` for the whole model, and 2 has no loop."""
         return 1 if self.interface.is_one_engine else 3 if self.interface.loop else 2
 
+    @property
+    def built_precision(self) -> str:
+        """The precision that the engine has, which for `auto` is its recipe's."""
+        return self.recipe.precision if self.recipe else self.precision
+
     def engine_file(self, number: int) -> str:
         """The name of a part's engine."""
         is_first = all(part.runs_on == "host" for part in self.interface.parts[:number])
         return ENGINE if is_first else f"part_{number}.engine"
+
+    def kernel_cache_name(self, file: str) -> str:
+        """The name under which the compiled kernels of one engine file are kept."""
+        return f"{self.model} {self.precision} {self.shapes} {file}"
 
     def host_files(self, number: int) -> list[str]:
         """A part's graphs for ONNX Runtime, which can run side by side."""
@@ -112,6 +121,8 @@ class Manifest(Document):
 
     def check_gpu(self, present: Gpu) -> None:
         """Refuse a GPU that cannot run the engine, and warn of one that it was not tuned for."""
+        if reason := present.lacks(self.built_precision):
+            raise UnsupportedError(reason, "Use another precision on this GPU.")
         target = self.settings.target
         built = target.gpu
         if not built and target.turing != (present.capability == TURING):

@@ -11,8 +11,11 @@ from trtforge.engine.settings import Runtime, Target
 from trtforge.errors import NoRuntimeError, UnsupportedError
 from trtforge.graph import edit, files
 from trtforge.graph.ragged import SELECTORS, with_bodies
+from trtforge.graph.unfused import unfused_tensors
 from trtforge.graph.walk import nodes
 
+# The parser looks for a plugin wherever it knows no operator. Any other error is the plugin's own.
+NO_SUCH_PLUGIN = "Plugin not found"
 Dims = Sequence[int | str | None]
 
 
@@ -56,7 +59,16 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
             if any(each.name in alike for each in with_bodies(node))
         ]
         raise refusal
+    _keep_unfused(network, unfused_tensors(model) - {value.name for value in model.graph.output})
     return builder, network, parser
+
+
+def _keep_unfused(network: Any, names: set[str]) -> None:
+    """They become outputs, since TensorRT-RTX fuses across one that is marked for debugging."""
+    for layer in map(network.get_layer, range(network.num_layers if names else 0)):
+        for tensor in map(layer.get_output, range(layer.num_outputs)):
+            if tensor is not None and tensor.name in names:
+                network.mark_output(tensor)
 
 
 def shape_inputs(file: Path, target: Target, dims: Mapping[str, Dims]) -> list[str]:
@@ -94,6 +106,6 @@ def _cause(operator: str, said: str, using: Runtime) -> str:
     said = runtime.plain(" ".join(said.split()))
     if operator in SELECTORS:
         return "the size of its output depends on the data."
-    if said == "false" or "plugin" in said.lower():
+    if said == "false" or NO_SUCH_PLUGIN in said:
         return "it has no such operator."
     return f"{said[:400].rstrip('.')}."

@@ -27,6 +27,7 @@ class Plan:
         ragged: bool = False,
     ) -> None:
         """`ragged` is for an engine whose sizes the data chooses, so that most calls are new."""
+        self.ragged = ragged
         self.device, gpu = device, cuda.find_gpu(device)
         runtime.commit_process(using, tf32)
         runtime.check_driver(using, gpu)
@@ -44,12 +45,15 @@ class Plan:
             raise self.tensorrt.failure(f"{using} cannot load the engine on {gpu.name}.")
         self.inputs: dict[str, np.dtype] = {}
         self.outputs: dict[str, np.dtype] = {}
+        self.unfused: dict[str, np.dtype] = {}
+        """The outputs that nobody reads."""
         for name in map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)):
             if self.engine.get_tensor_location(name) != api.TensorLocation.DEVICE:
                 raise UnsupportedError(f'"{name}" is a shape tensor, which lives on the host.')
             is_input = self.engine.get_tensor_mode(name) == api.TensorIOMode.INPUT
             dtype = tensors.from_tensorrt(self.engine.get_tensor_dtype(name).name)
-            (self.inputs if is_input else self.outputs)[name] = dtype
+            outputs = self.unfused if name.startswith(tensors.UNFUSED) else self.outputs
+            (self.inputs if is_input else outputs)[name] = dtype
         self._cache_key = cache_name and [cache_name, str(using), gpu.model_dump()]
         self._cached: bytes | None = None
         self._config = self._rtx_config(ragged) if self.tensorrt.is_rtx else None

@@ -1,12 +1,14 @@
 """One execution context with its stream, buffers and CUDA graphs. It runs whole batches."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trtforge import tensors
 from trtforge.engine import cuda
+from trtforge.engine.launch import Launcher
 from trtforge.engine.plan import Plan
 from trtforge.errors import TrtforgeError, listed
 from trtforge.tensors import Arrays, Shape
@@ -32,18 +34,28 @@ class Buffer:
         self.reserve(self.size)
 
 
+@dataclass
+class EngineCall:
+    """All that it takes to repeat one run of one engine."""
+
+    plan: Plan
+    feed: Arrays
+    profile: int = 0
+
+
 class Runner:
-    def __init__(self, plan: Plan) -> None:
+    """Runs one engine on whole batches."""
+
+    def __init__(self, plan: Plan, profile: int = 0) -> None:
         self.plan = plan
         cuda.activate(plan.device)
-        self.context = plan.new_context()
         self.stream = cuda.Stream()
+        self.launcher = Launcher(plan, self.stream, profile)
+        self.context, self._profile = self.launcher.context, profile
         self.inputs = {name: Buffer(dtype) for name, dtype in plan.inputs.items()}
         self.outputs = {name: Buffer(dtype) for name, dtype in plan.outputs.items()}
         self._shapes: Mapping[str, Shape] | None = None
         self._allocators: dict[str, Any] = {}
-        self._graphs: dict[bool, cuda.Graph | None] = {}
-        self._warm = False
 
     @property
     def device_bytes(self) -> int:
@@ -61,9 +73,17 @@ class Runner:
         return shapes == self._shapes
 
     @property
-    def uses_graph(self) -> bool:
-        """Whether a launch has been captured as a CUDA graph."""
-        return any(self._graphs.values())
+    def has_fixed_outputs(self) -> bool:
+        """Whether the shapes of the inputs decide those of all the outputs."""
+        return not self._allocators
+
+    def last_call(self) -> EngineCall:
+        """The latest call of `run`."""
+        feed = {
+            name: tensors.read_device_bytes(buffer.host.bytes, buffer.dtype, buffer.shape)
+            for name, buffer in self.inputs.items()
+        }
+        return EngineCall(self.plan, feed, self._profile)
 
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
         """Host arrays to host arrays. `poison` is a byte to fill the outputs with first."""
@@ -79,8 +99,7 @@ class Runner:
 
     def fetch(self) -> Arrays:
         """The outputs of the last launch that had no transfers."""
-        for buffer in self.outputs.values():
-            self.stream.copy(buffer.host.address, buffer.device.address, buffer.size)
+        self._download()
         return self._outputs_on_host()
 
     def _outputs_on_host(self) -> Arrays:
@@ -99,7 +118,8 @@ class Runner:
     def _bind(self, shapes: Mapping[str, Shape]) -> None:
         if shapes.keys() != self.inputs.keys():
             raise TrtforgeError(f"the engine takes {listed(self.inputs)}, not {listed(shapes)}.")
-        self._shapes, self._graphs, self._warm = None, {}, False
+        self._shapes = None
+        self.launcher.forget_graphs()
         for name, buffer in self.inputs.items():
             if not self.context.set_input_shape(name, shapes[name]):
                 raise self.plan.tensorrt.failure(
@@ -119,60 +139,33 @@ class Runner:
                 self.allocate_late(name)
             else:
                 buffer.reshape(shape)
-        self._point_at({})
+        for name, buffer in (self.inputs | self.outputs).items():
+            if name in self._allocators:
+                continue
+            if not self.context.set_tensor_address(name, buffer.device.address):
+                raise self.plan.tensorrt.failure(f'TensorRT refuses the address of "{name}".')
         self._shapes = dict(shapes)
 
     def allocate_late(self, name: str) -> None:
         """Let TensorRT size an output as it runs, because its shape depends on the data."""
         self._allocators[name] = _allocator(self.plan.tensorrt.api, self.outputs[name])
         self.context.set_output_allocator(name, self._allocators[name])
+        self.launcher.launch_layer_by_layer()
 
     def launch(self, transfers: bool) -> None:
-        """Queue one inference: as a CUDA graph, from the second time that these shapes run."""
-        if self._warm and not self._allocators and transfers not in self._graphs:
-            # Trying is the test: `is_stream_capturable` says no for engines that capture well.
-            with self.plan.tensorrt.turn:
-                self._graphs[transfers] = self.stream.capture(lambda: self._enqueue(transfers))
-                self.plan.tensorrt.errors.clear()
-        if graph := self._graphs.get(transfers):
-            self.stream.launch(graph)
+        """Queue one inference. With `transfers`, its inputs and outputs are the host's buffers."""
+        if transfers:
+            self.launcher.launch("transfers", self._upload, self._download)
         else:
-            self.enqueue(transfers)
+            self.launcher.launch()
 
-    def enqueue(self, transfers: bool = False) -> None:
-        """Queue one inference, layer by layer."""
-        with self.plan.tensorrt.turn:
-            if not self._enqueue(transfers):
-                raise self.plan.tensorrt.failure("TensorRT cannot run the engine.")
-        self._warm = True
-
-    def enqueue_on(self, addresses: Mapping[str, int]) -> None:
-        """Queue one inference on the caller's device memory, for the tensors that it names."""
-        self._graphs = {}
-        try:
-            self._point_at(addresses)
-            self.enqueue()
-        finally:
-            self._point_at({})
-            self._warm = False
-
-    def _point_at(self, addresses: Mapping[str, int]) -> None:
-        for name, buffer in (self.inputs | self.outputs).items():
-            if name in self._allocators:
-                continue
-            if not self.context.set_tensor_address(
-                name, addresses.get(name, buffer.device.address)
-            ):
-                raise self.plan.tensorrt.failure(f'TensorRT refuses the address of "{name}".')
-
-    def _enqueue(self, transfers: bool) -> bool:
-        for buffer in self.inputs.values() if transfers else ():
+    def _upload(self) -> None:
+        for buffer in self.inputs.values():
             self.stream.copy(buffer.device.address, buffer.host.address, buffer.size)
-        if not self.context.execute_async_v3(self.stream.address):
-            return False
-        for buffer in self.outputs.values() if transfers else ():
+
+    def _download(self) -> None:
+        for buffer in self.outputs.values():
             self.stream.copy(buffer.host.address, buffer.device.address, buffer.size)
-        return True
 
 
 def _allocator(api: Any, buffer: Buffer) -> Any:

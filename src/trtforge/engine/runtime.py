@@ -22,7 +22,10 @@ from trtforge.errors import (
 )
 from trtforge.logs import log
 
-INSTALL = {"tensorrt": "pip install 'tensorrt>=10.12'", "tensorrt-rtx": "pip install tensorrt-rtx"}
+INSTALL = {
+    "tensorrt": "pip install 'tensorrt>=10.12'",
+    "tensorrt-rtx": "pip install 'tensorrt-rtx==1.6.1.*'",
+}
 OLDEST_CLASSIC = (10, 12)
 # The first release of classic TensorRT that imports each of these.
 CLASSIC_SINCE = {"Attention": (10, 14), "RMSNormalization": (10, 15), "RotaryEmbedding": (10, 15)}

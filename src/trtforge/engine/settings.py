@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 RuntimeName = Literal["tensorrt", "tensorrt-rtx"]
 TURING = (7, 5)  # The oldest compute capability that either runtime supports.
+LEAST_CAPABILITY = {"bf16": (8, 0), "int4": (8, 0), "fp8": (8, 9)}
 
 
 class Gpu(BaseModel):
@@ -19,6 +20,16 @@ class Gpu(BaseModel):
     def capability(self) -> tuple[int, ...]:
         """The compute capability, in a form that compares."""
         return tuple(map(int, self.compute_capability.split(".")))
+
+    def lacks(self, precision: str) -> str | None:
+        """Why this card cannot run a precision, by NVIDIA's support matrix, if it cannot."""
+        least = LEAST_CAPABILITY.get(precision, TURING)
+        if self.capability >= least:
+            return None
+        return (
+            f"{precision} needs compute capability {least[0]}.{least[1]} or later, and "
+            f"{self.name} has {self.compute_capability}."
+        )
 
     @property
     def cuda_major(self) -> int:
@@ -39,6 +50,16 @@ class Runtime(BaseModel):
     def has_levels(self) -> bool:
         """TensorRT-RTX takes an optimisation level, and builds the same bytes at every one."""
         return self.name == "tensorrt"
+
+    @property
+    def takes_plugins(self) -> bool:
+        """TensorRT-RTX has no way to add a plugin's layer to a network."""
+        return self.name == "tensorrt"
+
+    @property
+    def has_8_bit_weights(self) -> bool:
+        """Classic TensorRT documents weight-only quantisation for int4 alone."""
+        return self.name == "tensorrt-rtx"
 
     def is_like(self, other: "Runtime | None") -> bool:
         """Whether the two load each other's engines. A `.post1` is the same library, repacked."""
@@ -61,7 +82,8 @@ class Machine(BaseModel):
         """What this machine builds for. Only classic TensorRT builds for one kind of GPU."""
         gpu = self.gpu if self.runtime.name == "tensorrt" else None
         turing = bool(self.gpu and not gpu and self.gpu.capability == TURING)
-        return Target(runtime=self.runtime, gpu=gpu, turing=turing, plugins=list(plugins))
+        usable = list(plugins) if self.runtime.takes_plugins else []
+        return Target(runtime=self.runtime, gpu=gpu, turing=turing, plugins=usable)
 
 
 class Target(BaseModel):

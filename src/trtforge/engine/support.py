@@ -30,10 +30,9 @@ def probe_support(precision: str, target: Target) -> Support:
             return "weights" if builds else "none"
         if _builds(tiny_graph(operator, precision), operator, target):
             return "full"
-        if precision in EIGHT_BIT and _builds(
-            tiny_graph(operator, precision, False), operator, target
-        ):
-            return "weights"
+        if precision in EIGHT_BIT and target.runtime.has_8_bit_weights:
+            builds = _builds(tiny_graph(operator, precision, False), operator, target)
+            return "weights" if builds else "none"
         return "none"
 
     return Support(operators={operator: level(operator) for operator in SHAPES})

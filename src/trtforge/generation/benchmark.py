@@ -7,8 +7,8 @@ from trtforge.benchmark.conditions import watching
 from trtforge.benchmark.statistics import Timing, summarize
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
-from trtforge.engine.engine import open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
+from trtforge.engine.loaded import open_model
 from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.settings import Gpu

@@ -12,7 +12,9 @@ import numpy as np
 
 from trtforge import tensors
 from trtforge.engine import cuda
+from trtforge.engine.launch import Launcher
 from trtforge.engine.plan import Plan
+from trtforge.engine.runner import EngineCall
 from trtforge.generation import loop as names
 from trtforge.generation.loop import CHOICE, HISTORY, SLOTS, Loop, following
 from trtforge.tensors import Array, Arrays, Shape
@@ -43,6 +45,10 @@ class Tensor:
         """Queue a copy to the host."""
         stream.copy(self.host.address, self.device.address, self.size)
 
+    def read(self) -> Array:
+        """The values that were downloaded last."""
+        return tensors.read_device_bytes(self.host.bytes, self.dtype, self.shape)
+
 
 class Call:
     """An execution context that always reads and writes the same tensors."""
@@ -50,32 +56,34 @@ class Call:
     def __init__(
         self, plan: Plan, profile: int, bound: Mapping[str, Tensor], stream: cuda.Stream
     ) -> None:
-        self.plan, self.bound, self.stream = plan, bound, stream
-        self.context, self.done = plan.new_context(), cuda.Event()
-        fits = self.context.set_optimization_profile_async(profile, stream.address)
+        self.plan, self.profile, self.bound, self.stream = plan, profile, bound, stream
+        self.launcher, self.done = Launcher(plan, stream, profile), cuda.Event()
+        context, fits = self.launcher.context, True
         for name in plan.inputs:
-            fits &= self.context.set_input_shape(name, bound[name].shape)
+            fits &= context.set_input_shape(name, bound[name].shape)
         for name in plan.inputs | plan.outputs:
-            fits &= tuple(self.context.get_tensor_shape(name)) == tuple(bound[name].shape)
-            fits &= self.context.set_tensor_address(name, bound[name].device.address)
-        if not (fits and self._enqueue()):
+            fits &= tuple(context.get_tensor_shape(name)) == tuple(bound[name].shape)
+            fits &= context.set_tensor_address(name, bound[name].device.address)
+        if not fits:
             raise plan.tensorrt.failure("TensorRT cannot run a part of the loop.")
+        self.launch()  # The first launch compiles kernels and captures the graph.
         stream.wait()
-        self.graph = stream.capture(self._enqueue)
-        plan.tensorrt.errors.clear()
 
     def launch(self, transfers: bool = False) -> None:
         """Queue it. It takes what `Runner.launch` does, so that either can be timed."""
-        if self.graph:
-            self.stream.launch(self.graph)
-        elif not self._enqueue():
-            raise self.plan.tensorrt.failure("TensorRT cannot run a part of the loop.")
+        self.launcher.launch(after=self._download_choice)
 
-    def _enqueue(self) -> bool:
-        queued = self.context.execute_async_v3(self.stream.address)
+    def last_call(self) -> EngineCall:
+        """A call on what its input tensors hold now."""
+        for name in self.plan.inputs:
+            self.bound[name].download(self.stream)
+        self.stream.wait()
+        feed = {name: self.bound[name].read() for name in self.plan.inputs}
+        return EngineCall(self.plan, feed, self.profile)
+
+    def _download_choice(self) -> None:
         if CHOICE in self.plan.outputs:
             self.bound[CHOICE].download(self.stream)
-        return queued
 
 
 class Batch:
@@ -156,6 +164,12 @@ class DeviceSteps:
         """One that can be launched again and again, of the batch size that ran last."""
         return next(reversed(self._batches.values())).steps[0]
 
+    def last_calls(self) -> list[EngineCall]:
+        """One for each encoder, the prefill and the decode step, of the batch that ran last."""
+        batch = next(reversed(self._batches.values()))
+        calls = dict.fromkeys([*batch.encoders, batch.first, batch.steps[0]])
+        return [call.last_call() for call in calls]
+
     def run(
         self, start: Arrays, count: int, wanted: Sequence[str], edited: bool = False
     ) -> Generator[Arrays, None, None]:
@@ -179,9 +193,6 @@ class DeviceSteps:
                     queue(queued)
                     queued += 1
                 (call := batch.call(number)).done.wait()
-                found = ((name, call.bound[name]) for name in wanted)
-                yield {
-                    n: tensors.read_device_bytes(t.host.bytes, t.dtype, t.shape) for n, t in found
-                }
+                yield {name: call.bound[name].read() for name in wanted}
         finally:
             batch.stream.wait()

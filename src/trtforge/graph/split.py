@@ -34,7 +34,7 @@ Refusals = Callable[[ModelProto, Interface, Part], Sequence[str]]
 
 
 def known_refusals(model: ModelProto) -> set[str]:
-    """The nodes that TensorRT would import and not build, or not name, or crash or hang on."""
+    """The nodes that TensorRT would import and not build, or not name, or crash on."""
     foreign = {
         name
         for name, value in edit.inferred(model).items()
@@ -51,12 +51,8 @@ def known_refusals(model: ModelProto) -> set[str]:
             node.op_type.startswith("Scatter") and attribute(node, "reduction", b"none") != b"none"
         )
         is_foreign = not foreign.isdisjoint([*node.input, *node.output])
-        is_backwards = attribute(node, "direction", b"forward") != b"forward"
-        hangs = (
-            node.op_type == "GRU" and is_backwards and not attribute(node, "linear_before_reset")
-        )
         is_ragged = node.op_type in SELECTORS or reshapes_by_step(node)
-        return reduces or is_foreign or hangs or is_ragged or node.op_type == "RoiAlign"
+        return reduces or is_foreign or is_ragged or node.op_type == "RoiAlign"
 
     return {node.name for node in model.graph.node if any(map(is_refused, with_bodies(node)))}
 

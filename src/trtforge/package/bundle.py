@@ -10,12 +10,15 @@ from trtforge.datasets.description import PREPROCESSING, DatasetInfo
 from trtforge.engine import integrity
 from trtforge.engine.cpu import CPU
 from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.engine.self_check import SelfCheck
 from trtforge.engine.settings import Machine
 from trtforge.errors import TrtforgeError
 from trtforge.items.preprocessing import Preprocessing
 from trtforge.report.results import ModelSummary, Results, Row
 from trtforge.serve.bundle import LABELS
 from trtforge.stored import Document
+
+SAFE_LAUNCH = Path(__file__).with_name("safe_launch.h")
 
 
 class Record(Document):
@@ -29,10 +32,12 @@ class Record(Document):
     versions: dict[str, str]
 
 
-def write_bundle(results: Results, row: Row, dataset: Path, cpu: Path | None, out: Path) -> None:
+def write_bundle(
+    results: Results, row: Row, dataset: Path, validation: Path, cpu: Path | None, out: Path
+) -> None:
     """The bundle of a row that passed. It holds no sample and no label, class names aside.
 
-    `cpu` is the folder that `write_cpu_graph` made.
+    `validation` is the folder of the row's verdict, and `cpu` is from `write_cpu_graph`.
     """
     if row.status != "passed" or row.engine is None:
         raise TrtforgeError(f"{row.model} {row.precision} did not pass, so it is not packaged.")
@@ -44,6 +49,9 @@ def write_bundle(results: Results, row: Row, dataset: Path, cpu: Path | None, ou
     for name in (*manifest.sha256, Manifest.FILE):
         shutil.copyfile(folder / name, out / name)
     manifest.read_engine(out)
+    shutil.copyfile(SAFE_LAUNCH, out / SAFE_LAUNCH.name)
+    if (validation / SelfCheck.FILE).exists():
+        shutil.copyfile(validation / SelfCheck.FILE, out / SelfCheck.FILE)
     if (dataset / PREPROCESSING).exists():
         shutil.copytree(dataset / PREPROCESSING, out / PREPROCESSING, copy_function=shutil.copyfile)
         if any(port.pixels for port in manifest.interface.inputs.values()):

@@ -23,6 +23,7 @@ from trtforge.graph.widen import EXACT
 from trtforge.precision import hazards, modelopt
 from trtforge.precision.by_peaks import with_eight_bits
 from trtforge.precision.int4 import BLOCKS, with_int4_weights
+from trtforge.precision.known_faults import without_known_faults
 from trtforge.precision.long_sums import with_short_sums
 from trtforge.precision.masks import FILL, with_small_fills
 from trtforge.precision.quantizers import (
@@ -185,7 +186,8 @@ class Lowering:
             op: level for op, level in self.support.items() if level != "full" and op in used
         }
         # A step is bound by reading its weights, and its states have outliers that int8 would clip.
-        if self.interface.loop and self.precision == "int8" and "MatMul" not in lacking:
+        only_weights = self.interface.loop and self.precision == "int8" and not self._is_classic
+        if only_weights and "MatMul" not in lacking:
             unquantize(model, lambda node, is_weight: not is_weight or node.op_type == "Conv")
             return model, ["In a loop int8 holds the weights of products. They multiply in fp16."]
         # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
@@ -276,7 +278,10 @@ class Lowering:
         model = to_half(model, self.half, full)
         if self.precision in CALIBRATED:
             store_lone_weights(model)
-        return tidied(model), notes
+        model, respelled = without_known_faults(tidied(model))
+        if respelled:
+            notes.append(f"Respelled, to avoid known faults of TensorRT's: {listed(respelled, 4)}.")
+        return model, notes
 
     def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
         """The nodes that the names or patterns under a key select."""

@@ -9,8 +9,6 @@ from trtforge.batching import Interface
 from trtforge.search.record import Search
 from trtforge.stored import Document
 
-CHOSEN = "graph"  # Where a project with no search stage keeps the graph of an `auto` engine.
-
 
 class Support(Document):
     """Per operator: `full`, `weights` (quantised weights with 16-bit activations) or `none`."""
@@ -60,7 +58,6 @@ class LoweredInfo(Document):
     search: Search | None = None
 
 
-def graph_folder(*folders: Path | None) -> Path:
-    """The first of these that holds a lowered graph. For `auto`, that is the search's."""
-    given = [folder for folder in folders if folder]
-    return next((folder for folder in given if (folder / LoweredInfo.FILE).exists()), given[-1])
+def graph_folder(searched: Path, lowered: Path) -> Path:
+    """The folder of a cell's graph: the search's for `auto`, and otherwise the lower stage's."""
+    return searched if (searched / LoweredInfo.FILE).exists() else lowered

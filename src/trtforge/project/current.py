@@ -8,7 +8,6 @@ from trtforge.errors import TrtforgeError, nearest
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.declared import PIPELINE
-from trtforge.project.generated import project_pipeline
 from trtforge.project.keys import all_keys
 from trtforge.project.layout import LOCK, PARAMS, REPORTS
 from trtforge.project.lockfile import read_entries
@@ -27,7 +26,7 @@ def current_results() -> Results:
 
 def check_inputs(machine: Machine, inputs_digest: str, subject: str) -> None:
     """Refuse to go on from keys that are no longer what the probe would write."""
-    keys = all_keys(project_pipeline(), load_params(PARAMS), machine)
+    keys = all_keys(PIPELINE, load_params(PARAMS), machine)
     if keys[str(Cell().key("report"))]["settings"]["inputs_digest"] != inputs_digest:
         raise TrtforgeError(
             f"{subject} than the parameters, a model, its data, its code or a library.",

@@ -16,7 +16,7 @@ from trtforge.logs import log
 from trtforge.project.cell import Cell
 from trtforge.project.damaged import drop_damaged_artifacts
 from trtforge.project.declared import PIPELINE
-from trtforge.project.generated import project_pipeline
+from trtforge.project.generated import check_up_to_date
 from trtforge.project.keys import all_keys, cells
 from trtforge.project.layout import KEYS, PARAMS, REPORTS, SCRATCH
 from trtforge.project.stage import PRECISION
@@ -27,6 +27,7 @@ MACHINE_FINDER: ContextVar[Callable[[str], Machine]] = ContextVar("finder", defa
 
 def run(cell: Cell) -> None:
     """Write the keys for this machine or, under `trtforge run`, for its workers."""
+    check_up_to_date()
     current = None
     try:
         _clear_abandoned_scratch()
@@ -34,7 +35,7 @@ def run(cell: Cell) -> None:
         params = load_params(PARAMS)
         machine = MACHINE_FINDER.get()(params.build.runtime)
         _clear_other_spellings(params)
-        keys = all_keys(project_pipeline(), params, machine)
+        keys = all_keys(PIPELINE, params, machine)
         with cell.writing(KEYS) as out:
             for path, key in keys.items():
                 (out / Path(path).name).write_text(json.dumps(key, indent=1) + "\n")

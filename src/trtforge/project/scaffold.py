@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trtforge
 from trtforge.errors import TrtforgeError, listed
-from trtforge.project.generated import generated_files, is_unedited
+from trtforge.project.generated import generated_files, is_unedited, with_own_additions
 from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS
 from trtforge.project.owner import claim_project
 from trtforge.stored import write_atomically
@@ -42,7 +42,7 @@ def init_project(folder: Path) -> None:
 
 def upgrade_project() -> list[str]:
     """Renew dvc.yaml and the scripts in this folder, and say what was done to each."""
-    if not (DVC_YAML.exists() and (SCRIPTS / "probe.py").exists()):
+    if not (SCRIPTS / "probe.py").exists():
         raise TrtforgeError(
             "this folder is no trtforge project.",
             "Run this beside its dvc.yaml, or make one with `trtforge init`.",
@@ -51,6 +51,8 @@ def upgrade_project() -> list[str]:
     done = []
     for path, text in generated_files().items():
         own = path.read_text("utf-8-sig", "replace") if path.exists() else None
+        if path == DVC_YAML and own is not None and not is_unedited(own):
+            text = with_own_additions(text)
         if own == text:
             continue
         if own is None or is_unedited(own):
@@ -58,7 +60,8 @@ def upgrade_project() -> list[str]:
         else:
             names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
             kept = shutil.copyfile(path, next(name for name in names if not name.exists()))
-            done.append(f"Wrote {path}. You had edited it: copy your changes over from {kept}.")
+            what = "any changes to trtforge's own stages" if path == DVC_YAML else "your changes"
+            done.append(f"Wrote {path}. You had edited it: copy {what} over from {kept}.")
         write_atomically(path, text.encode())
     return done
 

@@ -16,6 +16,7 @@ from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
 from trtforge.report.text import REFUSED
+from trtforge.validate.rebuilt import REBUILT, shipped_engine
 from trtforge.validate.verdict import Validation
 
 
@@ -54,7 +55,8 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
     ):
         places = folders(model, precision, batch)
         validation = Validation.load(places.validation)
-        results.results.append(_row(validation, Timing.load(places.timing), batch, places.engine))
+        engine = shipped_engine(places.engine, places.validation / REBUILT)
+        results.results.append(_row(validation, Timing.load(places.timing), batch, engine))
         if (places.timing / LoopTimes.FILE).exists():
             results.results[-1].loop = LoopTimes.load(places.timing)
         if len(set(validation.manifest.batch_range)) > 1:
@@ -128,6 +130,8 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         reason=validation.reason,
         validated_on=validation.validated_on,
         fault=validation.fault,
+        load_test=validation.load_test,
+        workaround=validation.workaround,
         engine=checksum and (folder / ENGINE).as_posix(),
         engine_sha256=checksum,
         engine_bytes=manifest.engine_bytes,
@@ -189,7 +193,12 @@ def _summarize(
 
 
 def _share_engine(rows: Sequence[Row]) -> None:
-    """The rows of a dynamic engine name one file, and it is good only if it is good in all."""
+    """The rows of a dynamic engine name one file, and it is good only if it is good in all.
+
+    A row with a workaround has a file of its own, which was validated over the whole range.
+    """
+    rebuilt = next((row for row in rows if row.workaround), None)
+    rows = [row for row in rows if not row.workaround]
     bad = next((row for row in rows if row.status != "passed"), None)
     for row in rows:
         twins = [other for other in rows if other.engine_sha256 == row.engine_sha256]
@@ -203,3 +212,9 @@ def _share_engine(rows: Sequence[Row]) -> None:
         if bad and row.status == "passed":
             row.status, row.fault = bad.status, bad.fault
             row.reason = f"This engine also serves batch size {bad.batch}, where: {bad.reason}"
+        elif rebuilt and row.status == "passed":
+            row.status, row.fault = "failed", "tensorrt"
+            row.reason = (
+                f"This engine also serves batch size {rebuilt.batch}, where it is wrong. That "
+                "row's engine has a workaround, and serves this batch size too."
+            )

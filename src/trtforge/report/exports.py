@@ -69,6 +69,8 @@ def _flat(row: Row) -> dict[str, Any]:
         "reason": row.reason and " ".join(row.reason.split()),
         "refused": " ".join(row.refused) or None,
         "gpu": row.gpu,
+        "runs_under_load": row.load_test and row.load_test.runs,
+        "wrong_under_load": row.load_test and row.load_test.wrong,
         **(row.loop.model_dump(include=LOOP) if row.loop else {}),
         **{name: row.scores[name].value for name in task_scores(row)},
         **{f"reference_{name}": row.scores[name].reference for name in task_scores(row)},

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, computed_field
 from trtforge.benchmark.statistics import Conditions, ItemRate, Latency, Layer, Throughput
 from trtforge.config.recipe import Recipe
 from trtforge.config.timing import Benchmark
+from trtforge.engine.load_record import LoadTest
 from trtforge.engine.settings import Machine
 from trtforge.generation.times import LoopTimes
 from trtforge.search.record import Trial
@@ -34,6 +35,9 @@ class Row(BaseModel):
     gpu: str | None = None
     """The one that validated and timed the engine, as it named itself then."""
     fault: Literal["precision", "tensorrt"] | None = None
+    load_test: LoadTest | None = None
+    workaround: str | None = None
+    """What was changed, where the engine was rebuilt around a fault of TensorRT's."""
     refused: list[str] = []
     """For a cell that passed, each budget of the gate that it misses."""
     recommended: bool = False
@@ -84,6 +88,7 @@ class Row(BaseModel):
             if most != named and (named, most) != ("tf32", "fp32"):
                 place = "on the host" if most == "host" else f"in {most}"
                 remarks.append(f"{math.floor(100 * shares[most])}% of {what} {place}")
+        remarks += ["with a workaround"] * bool(self.workaround)
         remarks += ["with a part on the host"] * bool(self.parts)
         return f"{self.precision} ({', '.join(remarks)})" if remarks else self.precision
 

@@ -14,8 +14,9 @@ from trtforge.validate.wording import percent
 
 HEADINGS = (
     "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
-    "Metric", "GPU ms", "Whole ms", "Engine ms", "First token ms", "Token ms", "Tokens/s",
-    "Times real time", "End-to-end ms", "Samples/s", "Items/s", "MiB", "Multiply-adds", "Weights",
+    "Metric", "Wrong under load", "GPU ms", "Whole ms", "Engine ms", "First token ms", "Token ms",
+    "Tokens/s", "Times real time", "End-to-end ms", "Samples/s", "Items/s", "MiB", "Multiply-adds",
+    "Weights",
 )  # fmt: skip
 
 
@@ -107,7 +108,7 @@ def has_no_error(row: Row) -> bool:
 
 
 def _cells(row: Row, embeds: bool) -> dict[str, str]:
-    accuracy = row.accuracy or Accuracy()
+    accuracy, load = row.accuracy or Accuracy(), row.load_test
     outputs = accuracy.outputs.values() if embeds else ()
     cosine = min((each.min_cosine for each in outputs if each.min_cosine is not None), default=None)
     change = f" ({accuracy.top1.change:+.1f})" if accuracy.top1 else ""
@@ -126,6 +127,7 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
             accuracy.top1.actual if accuracy.top1 else None, lambda v: percent(v / 100) + change
         ),
         "Metric": figure(accuracy.metric, "{:.4g}".format),
+        "Wrong under load": Figure(f"{load.wrong:,} of {load.runs:,}", load.wrong) if load else "",
         "Whole ms" if row.parts or row.loop else "GPU ms": _median(row.latency_ms),
         "First token ms": figure(row.loop.first_token_ms if row.loop else None, ms),
         "Token ms": figure(row.loop.token_ms if row.loop else None, ms),

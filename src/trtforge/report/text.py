@@ -9,6 +9,11 @@ from trtforge.validate.findings import Accuracy
 from trtforge.validate.wording import percent
 
 REFUSED = "The gate refuses this engine."
+LAUNCHING = (
+    "trtforge launches an engine so that no kernel starts before the last has ended, and every "
+    "time here is of that launch. A plain `enqueueV3` can give wrong outputs on a busy GPU, so a "
+    "program that loads an engine itself must do as its bundle's `safe_launch.h` says."
+)
 DOUBTFUL_TOP1 = 60  # A little above guessing between two classes.
 
 
@@ -151,6 +156,11 @@ def task_scores(row: Row) -> list[str]:
 
 def next_step(row: Row) -> str:
     """What to do about a cell that failed."""
+    if row.load_test and row.load_test.wrong:
+        return (
+            "Its kernels race with each other, which is TensorRT's fault and not the precision's. "
+            "Try another precision or batch size, or another release of TensorRT."
+        )
     if row.precision == "auto" and row.fault:
         if not row.trials:
             return "Remove the recipe from params.yaml to search for another."
@@ -162,7 +172,7 @@ def next_step(row: Row) -> str:
         return f"The precision lost the accuracy. `{diagnose}` finds the layers to keep."
     if row.fault == "tensorrt":
         return (
-            f"TensorRT lost the accuracy: emulating the same graph does better. "
+            f"The fault is TensorRT's: emulating the same graph does better. "
             f"`{diagnose} --reduce bug` finds the layer, and saves it for a bug report."
         )
     return ""

@@ -17,7 +17,7 @@ from trtforge.orphans import die_with_parent
 from trtforge.project import probe
 from trtforge.project.cell import Cell
 from trtforge.project.declared import PIPELINE, Pipeline
-from trtforge.project.generated import departures, project_pipeline
+from trtforge.project.generated import check_up_to_date, departures
 from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS, scratch
 from trtforge.project.owner import claim_project
 from trtforge.project.script import run_script
@@ -38,7 +38,8 @@ def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
     if caller := os.environ.pop(CALLER, None):
         die_with_parent(int(caller))
     claim_project(os.getpid())
-    pipeline, started = project_pipeline(), time.monotonic()
+    check_up_to_date()
+    pipeline, started = PIPELINE, time.monotonic()
     changed, added = departures(pipeline) if DVC_YAML.exists() else ([], [])
     if changed:
         why = f"{DVC_YAML} has your own changes to {listed(changed)}"
@@ -54,8 +55,6 @@ def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
     log.info(
         f"Ran {ran} stages in {time.monotonic() - started:.0f} s." if ran else "Nothing to do."
     )
-    if pipeline is not PIPELINE:
-        log.info("This project is from an earlier release. `trtforge upgrade` renews its stages.")
     if added:
         log.info(f"DVC runs your own stages: {listed(added)}.")
         _become_dvc(force, *["--single-item"] * force, *added)

@@ -1,108 +1,153 @@
-"""Find the layer at which an engine parts from the emulation of its own graph.
+"""Find the layers in which an engine parts from the emulation of its own graph.
 
-Marking every tensor as an output would undo the fusions that cause such faults. So the graph is
-cut short instead, which leaves all that comes before the cut as it was.
+Marking every tensor as an output would undo the fusions that cause such faults. So runs of
+consecutive layers are cut out and built alone, many at once, each fed with what emulation gives it.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from onnx import ModelProto, NodeProto, helper
 
-from trtforge.errors import UnsupportedError
+from trtforge.batching import chunks
 from trtforge.graph import edit
-from trtforge.graph.session import Session
 from trtforge.graph.walk import activations, declared_inputs, producers, reads
 from trtforge.precision.emulate import emulator
-from trtforge.search.kept_layers import Say, silent
-from trtforge.search.pace import Pace
+from trtforge.search.pace import Say, silent
 from trtforge.tensors import Arrays, is_float, portable, relative_error
 
-Execute = Callable[[ModelProto, Arrays], Arrays]
 # These belong to the layer that reads them.
 GLUE = {"Cast", "DequantizeLinear", "QuantizeLinear"}
+SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 7 / 8)
+FEW_LAYERS = 16
+Span = tuple[int, int]
+"""The number of a first layer, and that of the one after the last."""
 
 
 @dataclass
 class Piece:
+    """Some consecutive layers as a graph, with inputs and the outputs that emulation gives."""
+
     model: ModelProto
     feed: Arrays
+    expected: Arrays
     layers: list[str]
+
+    def error(self, actual: Arrays) -> float:
+        """The largest relative error in the outputs. Integers count only if there is no float."""
+        floats = [name for name, array in self.expected.items() if is_float(array.dtype)]
+        errors = (
+            relative_error(portable(actual[name]), self.expected[name])
+            for name in floats or self.expected
+        )
+        return max(errors, default=0.0)
+
+
+Measure = Callable[[Sequence[Piece]], Sequence[float | None]]
+"""The error of each piece's engine, or None for one that does not build."""
 
 
 class Cutter:
-    def __init__(self, model: ModelProto, feed: Arrays, tf32: bool = False) -> None:
-        self.model, self.feed, self.tf32 = model, feed, tf32
+    """Cuts a lowered graph into pieces."""
+
+    def __init__(
+        self, model: ModelProto, feed: Arrays, tf32: bool = False, libraries: Sequence[str] = ()
+    ) -> None:
+        self.model, self.feed, self.tf32, self.libraries = model, feed, tf32, libraries
         self._made_by, self._types = producers(model.graph), edit.element_types(model)
-        self._moving = activations(model.graph)
+        moving = activations(model.graph)
         self.layers = [
             node
             for node in model.graph.node
-            if node.op_type not in GLUE and node.output[0] in self._moving
+            if node.op_type not in GLUE and not moving.isdisjoint(node.output)
         ]
 
-    def piece(self, start: int, stop: int) -> Piece:
-        """Layers `start` to `stop`, fed with what emulation gives the first of them."""
-        made = {name for node in self.layers[start:stop] for name in node.output if name}
-        later = {self._source(n) for node in self.layers[stop:] for n in reads(node)}
-        later |= {self._source(output.name) for output in self.model.graph.output}
-        part = self._cut(sorted(made & later))
-        earlier = {name for node in self.layers[:start] for name in node.output}
-        edit.set_nodes(part.graph, [n for n in part.graph.node if earlier.isdisjoint(n.output)])
-        edit.prune(part.graph)
-        used = {name for node in part.graph.node for name in reads(node)}
-        values = (
-            self.emulate(self._cut(sorted(earlier & used)))(self.feed) if earlier & used else {}
-        )
-        values |= {name: array for name, array in self.feed.items() if name in used}
-        del part.graph.input[:]
-        for name, array in values.items():
-            part.graph.input.append(
-                helper.make_tensor_value_info(name, self._types[name], array.shape)
-            )
-        feed = {
-            name: values[name].astype(port.dtype) for name, port in declared_inputs(part).items()
-        }
-        return Piece(part, feed, [node.name for node in self.layers[start:stop]])
+    def pieces(self, spans: Sequence[Span]) -> list[Piece]:
+        """One emulation of the graph gives the inputs and the outputs of them all."""
+        graphs = [self._cut(self._outputs(*span), self.layers[: span[0]]) for span in spans]
+        ports = {value.name for each in graphs for value in (*each.graph.input, *each.graph.output)}
+        whole = self._cut(sorted(ports - self.feed.keys()), [])
+        values = self.feed | emulator(whole, self.tf32, self.libraries)(self.feed)
+        pieces = []
+        for (start, stop), model in zip(spans, graphs, strict=True):
+            for value in model.graph.input:
+                edit.set_dims(value, values[value.name].shape)
+            feed = {n: values[n].astype(port.dtype) for n, port in declared_inputs(model).items()}
+            expected = {value.name: values[value.name] for value in model.graph.output}
+            pieces.append(Piece(model, feed, expected, [n.name for n in self.layers[start:stop]]))
+        return pieces
+
+    def whole(self) -> Piece:
+        """All the layers."""
+        return self.pieces([(0, len(self.layers))])[0]
 
     def smallest_wrong_piece(
-        self, execute: Execute, tolerance: float, say: Say = silent
+        self, measure: Measure, tolerance: float, width: int = 1, say: Say = silent, enough: int = 1
     ) -> Piece | None:
-        """The fewest consecutive layers on which `execute` differs from emulation."""
-        count, pace = len(self.layers), Pace()
+        """The fewest consecutive layers that differ from emulation, or no more than `enough`.
 
-        def wrong(start: int, stop: int) -> bool:
-            left = pace.left(2 * count.bit_length() + 1 - pace.trials)
-            say(f"Trying layers {start + 1} to {stop} of {count} alone{left}.")
-            piece = self.piece(start, stop)
-            try:
-                actual = execute(piece.model, piece.feed)
-            except UnsupportedError:  # Not every cut builds, and one that does not shows nothing.
-                return False
-            expected = self.emulate(piece.model)(piece.feed)
-            floats = [name for name, array in expected.items() if is_float(array.dtype)] or expected
-            return any(relative_error(portable(actual[n]), expected[n]) > tolerance for n in floats)
+        `width` pieces are measured at once.
+        """
+        cutter, found = self, None
+        while smaller := cutter._wrong_piece(measure, tolerance, width, say, found is None):
+            found = smaller
+            if len(found.layers) <= enough or len(found.layers) == len(cutter.layers):
+                break
+            cutter = Cutter(found.model, found.feed, self.tf32, self.libraries)
+        return found
 
-        if not wrong(0, count):
-            return None
-        stop = 1 + bisect_left(range(1, count), True, key=lambda stop: wrong(0, stop))
-        start = bisect_left(range(1, stop), True, key=lambda start: not wrong(start, stop))
-        return self.piece(start, stop)
+    def _wrong_piece(
+        self, measure: Measure, tolerance: float, width: int, say: Say, or_whole: bool
+    ) -> Piece | None:
+        count = len(self.layers)
+        spans = [span for span in _spans(count) if or_whole or span != (0, count)]
+        for wave in chunks((span for span in spans if self._outputs(*span)), width):
+            lengths = sorted({stop - start for start, stop in wave})
+            sizes = f"{lengths[0]} to {lengths[-1]}" if lengths[1:] else f"{lengths[0]}"
+            say(f"Building {len(wave)} pieces of {sizes} layers, out of {count}.")
+            pieces = self.pieces(wave)
+            for piece, error in zip(pieces, measure(pieces), strict=True):
+                if error is not None and error > tolerance:
+                    return piece
+        return None
 
-    def emulate(self, model: ModelProto) -> Session:
-        """A cut graph, on the CPU."""
-        return emulator(model, self.tf32)
+    def _outputs(self, start: int, stop: int) -> list[str]:
+        made = {name for node in self.layers[start:stop] for name in node.output if name}
+        later = {self._source(name) for node in self.layers[stop:] for name in reads(node)}
+        later |= {self._source(output.name) for output in self.model.graph.output}
+        return sorted(made & later)
 
     def _source(self, name: str) -> str:
-        node: NodeProto | None = self._made_by.get(name)
+        node = self._made_by.get(name)
         return self._source(node.input[0]) if node and node.op_type in GLUE else name
 
-    def _cut(self, outputs: list[str]) -> ModelProto:
-        part = edit.copy(self.model)
-        del part.graph.output[:]
-        part.graph.output.extend(
-            helper.make_tensor_value_info(n, self._types[n], None) for n in outputs
-        )
-        edit.prune(part.graph)
-        return part
+    def _cut(self, outputs: Sequence[str], earlier: Iterable[NodeProto]) -> ModelProto:
+        """The graph that makes some outputs, from the inputs and the results of earlier layers."""
+        whole = self.model.graph
+        given = {*self.feed, *(name for node in earlier for name in node.output)}
+        needed, pending = set[str](), list(outputs)
+        while pending:
+            if (name := pending.pop()) not in needed:
+                needed.add(name)
+                if name in self._made_by and name not in given:
+                    pending += reads(self._made_by[name])
+        piece = ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import)
+        graph, made = piece.graph, needed - given
+        graph.name = "piece"
+        graph.node.extend(node for node in whole.node if not made.isdisjoint(node.output))
+        graph.initializer.extend(tensor for tensor in whole.initializer if tensor.name in needed)
+        for ports, names in ((graph.input, sorted(needed & given)), (graph.output, outputs)):
+            ports.extend(helper.make_tensor_value_info(n, self._types[n], None) for n in names)
+        return piece
+
+
+def _spans(count: int) -> list[Span]:
+    """Runs of layers from short to long, each overlapping the next by half. The last is all."""
+    lengths = {math.ceil(count * share) for share in SHARES} | {count}
+    lengths |= {count - 1} if 1 < count <= FEW_LAYERS else set()
+    spans = []
+    for length in sorted(lengths - {0}):
+        starts = [*range(0, count - length, -(-length // 2)), count - length]
+        spans += [(start, start + length) for start in starts]
+    return spans

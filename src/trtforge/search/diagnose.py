@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import chain, islice
 
 from onnx import ModelProto
 
@@ -15,9 +14,9 @@ from trtforge.precision.quantizers import quantized_types
 from trtforge.precision.ranges import peaks
 from trtforge.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.samples import SampleSet, batches
-from trtforge.search.bisect import Cutter, Execute, Piece
-from trtforge.search.kept_layers import Judge, Say, fewest_to_keep, silent
-from trtforge.search.pace import Pace
+from trtforge.search.bisect import Cutter, Measure, Piece
+from trtforge.search.kept_layers import Judge, fewest_to_keep
+from trtforge.search.pace import Pace, Say, silent
 from trtforge.search.sensitivity import RANKED, TRY_ALL, Sensitivity
 from trtforge.tensors import Arrays
 from trtforge.validate.findings import Accuracy
@@ -86,9 +85,9 @@ def diagnose_precision(lowering: Lowering, validator: Validator, say: Say = sile
         found.keep_fp32, found.keep_16bit = fix.fp32, fix.half
         found.repaired, found.share_left = True, fix.share_left
     culprit = found.overflow[0] if found.overflow else next(iter(found.ranking), ("",))[0]
-    cutter = Cutter(lowered, feeds[0])
+    cutter = Cutter(lowered, feeds[0], libraries=libraries)
     if culprit in (names := [node.name for node in cutter.layers]):
-        found.piece = cutter.piece(names.index(culprit), names.index(culprit) + 1)
+        (found.piece,) = cutter.pieces([(names.index(culprit), names.index(culprit) + 1)])
     return found
 
 
@@ -96,17 +95,14 @@ def diagnose_engine(
     lowering: Lowering,
     validator: Validator,
     failed: Accuracy,
-    execute: Execute,
+    measure: Measure,
     judge: Judge,
+    width: int = 1,
     say: Say = silent,
 ) -> Diagnosis:
     """For an engine that is worse than its emulation. Each culprit may hide another."""
     found = Diagnosis(failed.problems)
-    feed = join(
-        validator.interface.inputs,
-        _telling_samples(validator, failed)[: validator.batch],
-        validator.batch,
-    )
+    feed = validator.worst_feed(failed)
     tolerance = validator.tolerance.default.relative_error
     while True:
         try:
@@ -120,9 +116,8 @@ def diagnose_engine(
                 found.repaired = True
                 found.share_left = lowered.shares.multiply_adds.get(lowering.precision)
                 break
-        piece = Cutter(lowered.model, feed, lowering.tf32).smallest_wrong_piece(
-            execute, tolerance, say
-        )
+        cutter = Cutter(lowered.model, feed, lowering.tf32, lowering.settings.onnxruntime_ops)
+        piece = cutter.smallest_wrong_piece(measure, tolerance, width, say)
         found.piece = found.piece or piece
         keep = found.keep_16bit if lowering.precision in QUANTIZED else found.keep_fp32
         new = [layer for layer in (piece.layers if piece else ()) if layer not in keep]
@@ -161,17 +156,9 @@ def _overflows(
     return ((over[0], highest[over[0]]) if over else None), over
 
 
-def _telling_samples(validator: Validator, accuracy: Accuracy) -> list[Arrays]:
-    """The samples that came out worst, then the first ones."""
-    wanted = {output.worst_sample for output in accuracy.outputs.values()}
-    worst = [sample.arrays for sample in validator.samples if sample.number in wanted]
-    others = (sample.arrays for sample in validator.samples if sample.number not in wanted)
-    return list(islice(chain(worst, others), RANKING_SAMPLES))
-
-
 def _feeds(validator: Validator, accuracy: Accuracy) -> list[Arrays]:
     batch = validator.interface.only_batch or RANKING_SAMPLES
     return [
         join(validator.interface.inputs, rows, batch)
-        for rows in chunks(_telling_samples(validator, accuracy), batch)
+        for rows in chunks(validator.worst_samples(accuracy, RANKING_SAMPLES), batch)
     ]

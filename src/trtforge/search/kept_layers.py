@@ -12,11 +12,10 @@ from trtforge.graph.walk import consumers
 from trtforge.graph.widen import EXACT
 from trtforge.precision.lower import Lowering
 from trtforge.precisions import QUANTIZED
-from trtforge.search.pace import Pace
+from trtforge.search.pace import Pace, Say, silent
 from trtforge.validate.findings import Accuracy
 
 Judge = Callable[[ModelProto], Accuracy]
-Say = Callable[[str], None]
 
 
 @dataclass
@@ -25,10 +24,6 @@ class Kept:
     half: list[str]
     share_left: float
     """Of the multiply-adds, in the precision."""
-
-
-def silent(progress: str) -> None:
-    """For callers that show no progress."""
 
 
 def fewest_to_keep(

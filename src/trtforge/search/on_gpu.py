@@ -1,71 +1,79 @@
-"""Build and run a graph that is not a cell's, in a process of its own."""
+"""Build and run graphs that are not a cell's, each in a process of its own."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from onnx import ModelProto
 
 from trtforge.engine import cuda
 from trtforge.engine.build import build
+from trtforge.engine.gpu_work import FAULTS
 from trtforge.engine.lock import Use, gpu_lock
 from trtforge.engine.plan import Plan
 from trtforge.engine.profiles import Shapes, shapes_for
 from trtforge.engine.runner import Runner
 from trtforge.engine.settings import BuildSettings
 from trtforge.graph import files
-from trtforge.isolation import isolated
-from trtforge.tensors import Arrays
+from trtforge.isolation import Isolated, isolated
+from trtforge.search.bisect import Piece
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.validator import Validator
 
 
-def run_once(
-    model: ModelProto, feed: Arrays, settings: BuildSettings, tf32: bool = False
-) -> Arrays:
-    """An engine's outputs for one feed."""
-    shapes = {name: (array.shape,) * 3 for name, array in feed.items()}
-    return _with_engine(model, shapes, settings, tf32, _run, feed)
+def piece_errors(
+    pieces: Sequence[Piece],
+    settings: BuildSettings,
+    tf32: bool,
+    seconds: float | None = None,
+    cache_name: str = "",
+) -> list[float | None]:
+    """How far the engine of each piece is from its emulation, with all built at once.
+
+    One that TensorRT refuses, crashes on or hangs on has None. `cache_name` is that of the whole
+    engine's compiled kernels, most of which its pieces share.
+    """
+    errors: list[float | None] = []
+    with ExitStack() as running:
+        calls = []
+        for piece in pieces:
+            job = _piece_error, piece, settings, tf32, cache_name
+            calls.append(Isolated("TensorRT", *job, seconds=seconds))
+            running.callback(calls[-1].stop)
+        for call in calls:
+            try:
+                errors.append(call.result())
+            except FAULTS:
+                errors.append(None)
+    return errors
 
 
 def judge(model: ModelProto, validator: Validator, settings: BuildSettings) -> Accuracy:
     """An engine's accuracy, by every check of validation."""
     sizes = validator.interface.batch_range(settings.batch_range, validator.batch)
     shapes = shapes_for(validator.interface, *sizes)
-    return _with_engine(model, shapes, settings, True, _judge, validator)
+    return isolated("TensorRT", _judge, model, shapes, settings, validator)
 
 
-def _with_engine(
-    model: ModelProto,
-    shapes: Shapes,
-    settings: BuildSettings,
-    tf32: bool,
-    use: Callable[..., Any],
-    item: Any,
-) -> Any:
-    with tempfile.TemporaryDirectory() as scratch:
-        file = files.save(model, Path(scratch))
-        return isolated("TensorRT", _build_and_use, file, shapes, settings, tf32, use, item)
-
-
-def _build_and_use(
-    file: Path,
-    shapes: Shapes,
-    settings: BuildSettings,
-    tf32: bool,
-    use: Callable[..., Any],
-    item: Any,
-) -> Any:
+def _piece_error(piece: Piece, settings: BuildSettings, tf32: bool, cache_name: str) -> float:
+    shapes = {name: (array.shape,) * 3 for name, array in piece.feed.items()}
     with gpu_lock(cuda.bus_id(), Use.RUN, seconds=settings.timeout_s):
-        return use(
-            Runner(Plan(build(file, shapes, settings, tf32), settings.target.runtime, tf32)), item
-        )
+        runner = _runner(piece.model, shapes, settings, tf32, cache_name)
+        return piece.error(runner.run(piece.feed, poison=0xFF))
 
 
-def _run(runner: Runner, feed: Arrays) -> Arrays:
-    return runner.run(feed, poison=0xFF)
+def _judge(
+    model: ModelProto, shapes: Shapes, settings: BuildSettings, validator: Validator
+) -> Accuracy:
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=settings.timeout_s):
+        return validator.judge_engine(_runner(model, shapes, settings, True).run)
 
 
-def _judge(runner: Runner, validator: Validator) -> Accuracy:
-    return validator.judge_engine(runner.run)
+def _runner(
+    model: ModelProto, shapes: Shapes, settings: BuildSettings, tf32: bool, cache_name: str = ""
+) -> Runner:
+    with tempfile.TemporaryDirectory() as scratch:
+        serialized = build(files.save(model, Path(scratch)), shapes, settings, tf32)
+    plugins = map(Path, settings.target.plugins)
+    return Runner(Plan(serialized, settings.target.runtime, tf32, plugins, cache_name))

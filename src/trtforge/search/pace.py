@@ -1,6 +1,13 @@
-"""How long a run of like trials has left."""
+"""Telling the user how a search is going, and how long it has left."""
 
 import time
+from collections.abc import Callable
+
+Say = Callable[[str], None]
+
+
+def silent(progress: str) -> None:
+    """For callers that show no progress."""
 
 
 class Pace:

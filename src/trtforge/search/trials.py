@@ -15,8 +15,8 @@ from trtforge.config.recipe import Recipe, Rewrite
 from trtforge.config.timing import Benchmark
 from trtforge.engine import cuda
 from trtforge.engine.build_parts import build_model
-from trtforge.engine.engine import Loaded, open_model
 from trtforge.engine.gpu_work import on_gpu
+from trtforge.engine.loaded import Loaded, open_model
 from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.profiles import shapes_for

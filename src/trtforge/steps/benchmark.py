@@ -10,6 +10,7 @@ from trtforge.engine.manifest import ENGINE, Manifest
 from trtforge.engine.settings import Gpu
 from trtforge.errors import UnsupportedError
 from trtforge.logs import log
+from trtforge.validate.rebuilt import shipped_engine
 
 
 class BenchmarkSettings(Settings):
@@ -23,22 +24,27 @@ def run(
     *,
     samples: Path,
     engine: Path,
+    rebuilt: Path,
+    items: Path,
     history: Path,
     out: Path,
-    items: Path | None = None,
 ) -> None:
     """Write one cell's timing, or why there is none."""
+    engine = shipped_engine(engine, rebuilt)
     manifest = Manifest.load(engine)
-    if manifest.unsupported or not settings.gpu:
-        timing = Timing(reason=manifest.unsupported or "There is no GPU to run the engine.")
+    refusal = manifest.unsupported or (
+        settings.gpu and settings.gpu.lacks(manifest.built_precision)
+    )
+    if refusal or not settings.gpu:
+        timing = Timing(reason=refusal or "There is no GPU to run the engine.")
     else:
         from trtforge.benchmark.engine import time_engine
         from trtforge.generation.benchmark import time_generator
 
         job = engine, samples, batch, settings.method, settings.gpu, out
-        items = items if settings.method.items else None
+        raw = items if settings.method.items else None
         try:
-            timing = time_generator(*job) if manifest.interface.loop else time_engine(*job, items)
+            timing = time_generator(*job) if manifest.interface.loop else time_engine(*job, raw)
         except UnsupportedError as error:
             timing = Timing(reason=str(error))
     timing.engine_sha256 = manifest.sha256.get(ENGINE)

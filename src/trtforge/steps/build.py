@@ -1,9 +1,7 @@
 """A lowered graph to an engine and its manifest."""
 
-import importlib
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from trtforge import cache
 from trtforge.config.fields import Settings
@@ -16,7 +14,7 @@ from trtforge.engine.settings import BuildSettings
 from trtforge.errors import UnsupportedError
 from trtforge.graph import files
 from trtforge.logs import log
-from trtforge.precision.records import CHOSEN, LoweredInfo, graph_folder
+from trtforge.precision.records import LoweredInfo, graph_folder
 from trtforge.precisions import allows_tf32
 from trtforge.stored import checksums
 
@@ -25,8 +23,6 @@ class BuildStageSettings(Settings):
     engine: BuildSettings
     onnxruntime_ops: list[str] = []
     fingerprint: str = ""
-    searches: dict[int, Any] = {}
-    """For a project with no search stage, that stage's settings at each batch size."""
 
 
 def run(
@@ -36,16 +32,9 @@ def run(
     *,
     lowered: Path,
     out: Path,
-    searched: Path | None = None,
+    searched: Path,
 ) -> None:
     """Write the engine, or a manifest that says why there is none."""
-    if stage.searches:
-        # Imported by name, so that its code is in the cache key only of the cells that use it.
-        first_release = importlib.import_module("trtforge.steps.first_release")
-        searched = out / CHOSEN
-        first_release.search_first(
-            stage.searches[batch], stage.fingerprint, batch, lowered, searched
-        )
     lowered = graph_folder(searched, lowered)
     info = LoweredInfo.load(lowered)
     interface, recipe = info.interface.served, info.search.recipe if info.search else None

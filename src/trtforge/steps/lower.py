@@ -19,9 +19,6 @@ def run(
 
     Modules that few cells need are imported by name, so that only their cache keys hold them.
     """
-    if settings.precision == "auto":
-        first_release = importlib.import_module("trtforge.steps.first_release")
-        return first_release.pass_on(prepared, calibration, support, out)
     interface = PreparedInfo.load(prepared).interface
     info = LoweredInfo(precision=settings.precision, interface=interface)
     try:

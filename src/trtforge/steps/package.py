@@ -26,7 +26,13 @@ class PackageSettings(Settings):
     package: Package
 
 
-class ModelFolders(Protocol):
+class CellFolders(Protocol):
+    """Where the stages before this one left their results."""
+
+    @property
+    def validation(self) -> Path:
+        """The one with the cell's verdict and its self-check."""
+
     @property
     def dataset(self) -> Path:
         """The one with the model's preprocessing and class names."""
@@ -41,7 +47,7 @@ class ModelFolders(Protocol):
 
 def run(
     settings: PackageSettings,
-    folders: Callable[[str], ModelFolders],
+    folders: Callable[..., CellFolders],
     *,
     results: Path,
     gate: Path,
@@ -60,7 +66,7 @@ def run(
 def _write(
     settings: PackageSettings,
     report: Results,
-    folders: Callable[[str], ModelFolders],
+    folders: Callable[..., CellFolders],
     scratch: Path,
     out: Path,
 ) -> list[str]:
@@ -70,6 +76,7 @@ def _write(
         return write_cpu_graph(folders(model).prepared, libraries, scratch / model)
 
     lines, served = [], set()
+    spelled = {name.lower(): name for name in folders().settings("report").precisions}
     for row in (row for row in report.results if row.recommended):
         name = f"{row.model}_batch_{row.batch}"
         if row.validated_on != "engine" and not settings.package.allow_emulated:
@@ -77,7 +84,8 @@ def _write(
             continue
         bundle = out / "bundles" / name
         cpu = cpu_graph(row.model) if settings.package.cpu else None
-        write_bundle(report, row, folders(row.model).dataset, cpu, bundle)
+        cell = folders(row.model, spelled[row.precision], row.batch)
+        write_bundle(report, row, cell.dataset, cell.validation, cpu, bundle)
         lines.append(f"bundles/{name}: {row.headline}, validated on {row.validated_on}.")
         if settings.package.triton and row.engine not in served:
             served.add(row.engine)

@@ -22,6 +22,7 @@ from trtforge.search.auto import search
 from trtforge.search.recipes import GraphFromRecipe
 from trtforge.search.record import Search
 from trtforge.search.trials import ParallelTrials, Workshop
+from trtforge.search.width import builds_at_once
 from trtforge.stored import sha256
 from trtforge.validate.held_out import hold_out
 from trtforge.validate.settings import Goal
@@ -33,10 +34,6 @@ UNMEASURED = (
 NONE_ACCURATE = (
     "No recipe was accurate on the calibration samples. This is the closest that builds."
 )
-WIDEST = 16
-# What one trial holds, on the host and on the GPU: this much, and so many times the weights.
-TRIAL_BYTES = 2**30
-HOST_COPIES, GPU_COPIES = 10, 2
 
 
 class SearchSettings(Settings):
@@ -146,16 +143,19 @@ def _search(
         )
         log.debug("Measured %d tensors, for every trial to use.", len(plain.peaks))
         workshop = Workshop(graphs, held_out, sizes, settings.build, bool(settings.gpu), scratch)
-        width = _width(settings.gpu, prepared / files.WEIGHTS)
+        width = search_width(settings, prepared / files.WEIGHTS)
         with closing(ParallelTrials(workshop, width)) as trials:
-            return search(trials, settings.auto.precisions, deadline - time.monotonic())
+            gpu, wanted = settings.gpu, settings.auto.precisions
+            usable = [precision for precision in wanted if not (gpu and gpu.lacks(precision))]
+            return search(trials, usable, deadline - time.monotonic())
 
 
-def _width(gpu: Gpu | None, weights: Path) -> int:
-    """How many trials the cores and both memories allow at once."""
-    if gpu is None:
+def search_width(settings: SearchSettings, weights: Path) -> int:
+    """How many trials run at once.
+
+    Classic TensorRT has the GPU to itself as it builds. Trials side by side would only wait for
+    each other, and all run out of time together.
+    """
+    if settings.gpu is None or settings.build.target.gpu:
         return 1
-    size = weights.stat().st_size
-    on_host = resources.free_memory() // (TRIAL_BYTES + HOST_COPIES * size)
-    on_gpu = gpu.memory_mib * 2**20 // (TRIAL_BYTES + GPU_COPIES * size)
-    return max(1, min(WIDEST, resources.cores(), on_host, on_gpu))
+    return builds_at_once(weights, settings.gpu, resources.cores())

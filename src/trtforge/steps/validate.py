@@ -1,21 +1,29 @@
 """An engine, or where no GPU can run it an emulation of its graph, against the reference."""
 
-import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from trtforge.datasets.description import EVALUATION, PREPROCESSING
 from trtforge.engine.manifest import Manifest
+from trtforge.engine.self_check import SelfCheck
+from trtforge.engine.settings import Gpu
 from trtforge.errors import GraphError, UnsupportedError
 from trtforge.graph.records import PreparedInfo
 from trtforge.logs import log
-from trtforge.precision.records import CHOSEN, LoweredInfo, graph_folder
+from trtforge.precision.records import LoweredInfo, graph_folder
 from trtforge.samples import SampleSet
+from trtforge.validate.emulation import Emulation
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.prepared import PreparedReference
+from trtforge.validate.rebuilt import REBUILT, mark_as_unused, shipped_engine
 from trtforge.validate.settings import ValidateSettings
 from trtforge.validate.unmeasured import unmeasured
 from trtforge.validate.validator import Validator
 from trtforge.validate.verdict import Validation, whose_fault
+
+NO_SELF_CHECK = (
+    "The model shows nothing on seeded inputs, so its bundle cannot check itself on another GPU."
+)
 
 
 def open_validator(
@@ -46,10 +54,10 @@ def run(
     lowered: Path,
     engine: Path,
     out: Path,
-    searched: Path | None = None,
+    searched: Path,
 ) -> None:
-    """Write one cell's verdict. ONNX and CUDA are each imported only if it needs them."""
-    lowered = graph_folder(searched, engine / CHOSEN, lowered)
+    """Write one cell's verdict, and the self-check of one that passes."""
+    lowered = graph_folder(searched, lowered)
     manifest, graph = Manifest.load(engine), LoweredInfo.load(lowered)
     guided = graph.repaired and not settings.calibrated
     settings = settings.model_copy(update={"calibrated": True} if guided else {})
@@ -73,52 +81,94 @@ def run(
             f"To stay exact this engine needs a process of its own, with {name}={value}. "
             "trtforge.Engine sets that."
         )
-
-    def emulated() -> Accuracy:
-        from trtforge.validate.emulation import emulate
-
-        return emulate(validator, lowered, engine, manifest, settings)
-
+    cell, self_check = _Cell(validator, lowered, engine, out / REBUILT, settings, result), None
     try:
         if manifest.unsupported:
             raise UnsupportedError(manifest.unsupported)
         manifest.read_engine(engine)
         if settings.gpu:
-            from trtforge.validate.engine import record_engine
-
-            with tempfile.TemporaryDirectory() as scratch:
-                recording, result.gpu = record_engine(
-                    validator, engine, settings.gpu, Path(scratch)
-                )
-                accuracy = validator.judge_recording(recording)
-        else:
-            accuracy = emulated()
+            manifest.check_gpu(settings.gpu)
+        accuracy, self_check = cell.on_gpu(settings.gpu) if settings.gpu else cell.by_emulation()
     except (UnsupportedError, GraphError) as error:
         result.reason = str(error)
     else:
         result.accuracy, result.validated_on = accuracy, "engine" if settings.gpu else "emulation"
-        if settings.gpu and (accuracy.problems or settings.always_emulate):
-            try:
-                result.emulation = emulated()
-            except GraphError as error:
-                result.notes.append(f"The graph could not be emulated: {error}")
-        if accuracy.problems and result.emulation:
-            result.fault = whose_fault(accuracy, result.emulation)
-        elif accuracy.problems and not settings.gpu:
-            result.fault = "precision"
         about = (settings.asked, settings.metric, accuracy, validator.info, validator.by_batch)
         for fails, text in list(unmeasured(*about)):
             (accuracy.problems if fails else result.notes).append(text)
         result.status = "failed" if accuracy.problems else "passed"
         result.reason = "\n".join(accuracy.problems) or None
         _illustrate(accuracy, dataset)
-        if settings.gpu and not accuracy.problems:
+    if result.status == "passed":
+        if self_check:
+            self_check.save(out)
+        else:
+            result.notes.append(NO_SELF_CHECK)
+        if settings.gpu:
             from trtforge.validate.gpu_decoding import check_gpu_decoding
 
-            result.gpu_decoding = check_gpu_decoding(validator, engine)
+            result.gpu_decoding = check_gpu_decoding(
+                validator, shipped_engine(engine, cell.rebuilt)
+            )
+    if not result.workaround:
+        mark_as_unused(cell.rebuilt)
     result.save(out)
     how = f" on {result.validated_on}" if result.validated_on else ""
     log.info(f"{result.status}{how}. {result.reason or ''}".strip())
+
+
+@dataclass
+class _Cell:
+    """The two ways to judge a cell. Each notes in `result` what it finds beside the accuracy."""
+
+    validator: Validator
+    lowered: Path
+    engine: Path
+    rebuilt: Path
+    settings: ValidateSettings
+    result: Validation
+
+    def by_emulation(self) -> tuple[Accuracy, SelfCheck | None]:
+        emulation = Emulation(self.validator, self.lowered, self.engine, self.settings)
+        if (accuracy := emulation.judge()).problems:
+            self.result.fault = "precision"
+            return accuracy, None
+        return accuracy, emulation.self_check()
+
+    def on_gpu(self, gpu: Gpu) -> tuple[Accuracy, SelfCheck | None]:
+        from trtforge.search.rebuild import FailedCell
+        from trtforge.validate.engine import validate_engine
+
+        validator, settings, result = self.validator, self.settings, self.result
+        found = validate_engine(validator, self.engine, gpu, settings.runs_under_load)
+        if found.accuracy.problems or settings.always_emulate:
+            try:
+                result.emulation = Emulation(validator, self.lowered, self.engine, settings).judge()
+            except GraphError as error:
+                result.notes.append(f"The graph could not be emulated: {error}")
+        if found.accuracy.problems and result.emulation:
+            result.fault = whose_fault(found.accuracy, result.emulation)
+        # A piece is tried on a quiet GPU, so bisection cannot find what only the load test shows.
+        is_race = found.load_test is not None and found.load_test.wrong > 0
+        is_curable = result.emulation and not result.emulation.problems and not is_race
+        if result.fault == "tensorrt" and is_curable and settings.workaround_seconds:
+            log.info("The engine is wrong where its emulation is right. Looking for a workaround.")
+            failed = FailedCell(validator, found.accuracy, self.lowered, self.engine, settings, gpu)
+            workaround = failed.work_around(self.rebuilt)
+            result.notes.append(workaround.note)
+            if workaround.passed:
+                found, result.fault = workaround.passed.findings, None
+                result.workaround, result.manifest = workaround.note, Manifest.load(self.rebuilt)
+                result.shares = failed.shares(workaround.model, result.shares)
+        result.gpu, result.load_test = found.gpu, found.load_test
+        if (test := found.load_test) and not test.wrong:
+            result.notes += [test.summary] * bool(test.differing)
+            if test.runs < settings.runs_under_load:
+                result.notes.append(
+                    f"The engine is slow, so the load test stopped at {test.runs:,} runs. Raise "
+                    "validate.runs_under_load to give it more time."
+                )
+        return found.accuracy, found.self_check
 
 
 def _illustrate(accuracy: Accuracy, dataset: Path) -> None:

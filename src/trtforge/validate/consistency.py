@@ -1,18 +1,29 @@
 """Checks that need no reference: a sample's output depends on that sample alone."""
 
+import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trtforge.batching import Interface, join, split
 from trtforge.config.limits import Tolerance
 from trtforge.generation.loop import CHOICES, FORCED, NO_TOKEN, TOKENS
+from trtforge.precisions import order_noise
 from trtforge.samples import Infer, Sample
 from trtforge.tensors import Arrays, is_float, portable, relative_error
 
-# Rows may be summed in different orders, but that costs far less than the precision does.
-SHARE_OF_TOLERANCE = 0.25
-COARSEST = 1e-2
+
+class Difference(NamedTuple):
+    """The output in which two runs differ most, and by how much."""
+
+    output: str
+    error: float
+
+    @property
+    def size(self) -> str:
+        """The error in words."""
+        return "by 100% or more" if self.error >= 1 else f"by up to {100 * self.error:.2g}%"
 
 
 def check_consistency(
@@ -32,16 +43,25 @@ def check_consistency(
 
     feed = join(inputs, rows[:-1])
     first, shifted = run(feed), run(join(inputs, rows[1:]))
-    for _ in range(repeats):
-        if name := _differing(first, run(feed), tolerance):
-            return [f'Output "{name}" changes between runs on one input, or is not wholly written.']
+    changes = [found for _ in range(repeats) if (found := _differing(first, run(feed), tolerance))]
+    if changes:
+        worst = max(changes, key=lambda change: change.error)
+        return [
+            f'Output "{worst.output}" changes between runs on one input, or is not wholly written: '
+            f"{len(changes)} of {repeats} runs differ, {worst.size}."
+        ]
     if batch == 1 or not interface.separable:
         return []
     copies = run(join(inputs, rows[:1], batch))
-    if name := _differing(copies, copies[:1] * batch, tolerance):
-        return [f'Output "{name}" differs between rows that hold the same sample.']
-    if name := _differing(first, [copies[0], *shifted[:-1]], tolerance):
-        return [f'Output "{name}" for a sample depends on its neighbours or its row in the batch.']
+    if found := _differing(copies, copies[:1] * batch, tolerance):
+        return [
+            f'Output "{found.output}" differs between rows that hold the same sample, {found.size}.'
+        ]
+    if found := _differing(first, [copies[0], *shifted[:-1]], tolerance):
+        return [
+            f'Output "{found.output}" for a sample depends on its neighbours or its row in the '
+            f"batch, {found.size}."
+        ]
     return []
 
 
@@ -75,17 +95,24 @@ def same_at_both_sizes(
     return not _differing([whole[0], whole[-1]], ends[:2], tolerance)
 
 
-def _differing(first: Sequence[Arrays], second: Sequence[Arrays], limits: Tolerance) -> str | None:
-    """The name of an output that differs by more than a change in the order of sums explains."""
+def _differing(
+    first: Sequence[Arrays], second: Sequence[Arrays], limits: Tolerance
+) -> Difference | None:
+    """The largest difference that a change in the order of sums does not explain."""
+    found = []
     for one, other in zip(first, second, strict=True):
         for name in (name for name in one if name in other):
             a, b, own = one[name], other[name], limits.of(name)
             if a.shape == b.shape and a.tobytes() == b.tobytes():
                 continue
             if is_float(a.dtype):
-                allowed = min(SHARE_OF_TOLERANCE * own.relative_error, COARSEST)
-                if relative_error(portable(a), portable(b)) > allowed:
-                    return name
-            elif a.shape != b.shape or np.sum(a != b) > (1 - own.min_agreement) * a.size:
-                return name
-    return None
+                error, allowed = (
+                    relative_error(portable(a), portable(b)),
+                    order_noise(own.relative_error),
+                )
+            else:
+                error = float(np.mean(a != b)) if a.shape == b.shape else math.inf
+                allowed = 1 - own.min_agreement
+            if error > allowed:
+                found.append(Difference(name, error))
+    return max(found, key=lambda difference: difference.error, default=None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from onnx import ModelProto
@@ -9,73 +10,107 @@ from onnx import ModelProto
 from trtforge import cache
 from trtforge.engine.manifest import Manifest
 from trtforge.engine.program import Program, Step, open_program
+from trtforge.engine.self_check import SelfCheck
 from trtforge.generation.generator import Generator
 from trtforge.graph import files
 from trtforge.graph.parts import part_graph
+from trtforge.graph.session import Session
 from trtforge.graph.walk import declared
 from trtforge.inputs import files_under
 from trtforge.precision.emulate import emulator
+from trtforge.samples import Infer
 from trtforge.stored import sha256
 from trtforge.tensors import Arrays
 from trtforge.validate.consistency import same_at_both_sizes
 from trtforge.validate.findings import Accuracy
+from trtforge.validate.seeded_check import make_self_check
 from trtforge.validate.settings import ValidateSettings
 from trtforge.validate.validator import Validator
 
 SHARED_BATCH = 4
 
 
-def emulated_program(lowered: ModelProto, folder: Path, manifest: Manifest) -> Program | Generator:
-    """The host's parts as they ship, around an emulation of each engine."""
+def emulated_program(
+    lowered: ModelProto,
+    folder: Path,
+    manifest: Manifest,
+    observe: Callable[[int, Arrays], None] = lambda number, feed: None,
+) -> Program | Generator:
+    """The host's parts as they ship, around an emulation of each engine.
+
+    `observe` is given the number of a part and its inputs, each time that an engine would run.
+    """
     libraries = [str(folder / name) for name in manifest.host_libraries]
 
     def open_engine(number: int) -> Step:
         piece = part_graph(lowered, manifest.interface.parts[number])
         session = emulator(piece, manifest.tf32, libraries)
         types = {value.name: declared(value).dtype for value in piece.graph.output}
-        return Step(
-            [value.name for value in piece.graph.input],
-            lambda feed, _: {name: a.astype(types[name]) for name, a in session(feed).items()},
-        )
+
+        def run(feed: Arrays, _: int | None) -> Arrays:
+            observe(number, feed)
+            return {name: array.astype(types[name]) for name, array in session(feed).items()}
+
+        return Step([value.name for value in piece.graph.input], run)
 
     return open_program(folder, manifest, open_engine)
 
 
-def emulate(
-    validator: Validator,
-    lowered: Path,
-    engine: Path,
-    manifest: Manifest,
-    settings: ValidateSettings,
-) -> Accuracy:
-    """Unlike an engine, an emulated graph gives a sample the same outputs in a batch of any size.
+class Emulation:
+    """A cell's lowered graph on the CPU, in place of its engine."""
 
-    So all the samples run at one size. A cell checks that its own gives the same, and otherwise
-    runs them itself.
-    """
-    interface = validator.interface
-    if interface.parts:
-        program = emulated_program(files.load(lowered / files.MODEL), engine, manifest)
-        validator = dataclasses.replace(validator, pads=not interface.loop)
-        return validator.judge(lambda feed: program.run(interface.typed(feed)))
-    session = functools.cache(
-        lambda: emulator(files.load(lowered / files.MODEL), manifest.tf32, settings.onnxruntime_ops)
-    )
+    def __init__(
+        self, validator: Validator, lowered: Path, engine: Path, settings: ValidateSettings
+    ) -> None:
+        self._validator, self._lowered, self._engine = validator, lowered, engine
+        self._manifest, self._settings = Manifest.load(engine), settings
 
-    def infer(feed: Arrays) -> Arrays:
-        return session()(interface.typed(feed))
+    def judge(self) -> Accuracy:
+        """Every check of validation.
 
-    first, sizes = validator.samples.first(validator.batch), (validator.batch, SHARED_BATCH)
-    if (
-        interface.only_batch
-        or not interface.separable
-        or not same_at_both_sizes(infer, first, interface, sizes, validator.tolerance)
-    ):
-        return validator.judge(infer)
-    read = [file for at in (validator.dataset, validator.reference) for file in files_under(at)]
-    key = [settings.model_dump(), manifest.input_sha256, manifest.tf32, list(map(sha256, read))]
-    with cache.turn("emulation", key):
-        if not (stored := cache.read("emulation", key)):
-            accuracy = dataclasses.replace(validator, batch=SHARED_BATCH, pads=False).judge(infer)
-            cache.write("emulation", key, stored := accuracy.model_dump_json().encode())
-    return Accuracy.model_validate_json(stored)
+        Unlike an engine, an emulated graph gives a sample the same outputs in a batch of any size.
+        So all the samples run at one size. A cell checks that its own gives the same, and otherwise
+        runs them itself.
+        """
+        validator, manifest, interface = self._validator, self._manifest, self._validator.interface
+
+        def infer(feed: Arrays) -> Arrays:
+            return self.part(None)(interface.typed(feed))
+
+        if interface.parts:
+            return dataclasses.replace(validator, pads=not interface.loop).judge(infer)
+        first, sizes = validator.samples.first(validator.batch), (validator.batch, SHARED_BATCH)
+        if (
+            interface.only_batch
+            or not interface.separable
+            or not same_at_both_sizes(infer, first, interface, sizes, validator.tolerance)
+        ):
+            return validator.judge(infer)
+        read = [file for at in (validator.dataset, validator.reference) for file in files_under(at)]
+        settings = self._settings.model_dump()
+        key = [settings, manifest.input_sha256, manifest.tf32, list(map(sha256, read))]
+        with cache.turn("emulation", key):
+            if not (stored := cache.read("emulation", key)):
+                shared = dataclasses.replace(validator, batch=SHARED_BATCH, pads=False)
+                stored = shared.judge(infer).model_dump_json().encode()
+                cache.write("emulation", key, stored)
+        return Accuracy.model_validate_json(stored)
+
+    def self_check(self) -> SelfCheck | None:
+        """The one that the cell's bundle would carry."""
+        prepared = self._validator.prepared
+        return make_self_check(self._manifest, prepared, self.part) if prepared else None
+
+    def part(self, number: int | None) -> Infer:
+        """What runs one engine of a split model or, for None, the whole model."""
+        model = self._model
+        if number is not None and isinstance(model, Program):
+            return lambda feed: model.steps[number].run(feed, None)
+        return model if isinstance(model, Session) else model.run
+
+    @functools.cached_property
+    def _model(self) -> Program | Generator | Session:
+        graph, manifest = files.load(self._lowered / files.MODEL), self._manifest
+        if not manifest.interface.parts:
+            return emulator(graph, manifest.tf32, self._settings.onnxruntime_ops)
+        return emulated_program(graph, self._engine, manifest)

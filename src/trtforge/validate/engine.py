@@ -1,30 +1,70 @@
 """The part of validation that runs on the GPU."""
 
+import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtforge.engine import cuda
-from trtforge.engine.engine import open_model
 from trtforge.engine.gpu_work import expected_gpu, on_gpu
+from trtforge.engine.load_record import LoadTest
+from trtforge.engine.load_test import SECONDS_PER_RUN, run_load_test
+from trtforge.engine.loaded import Loaded, open_model
 from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
+from trtforge.engine.self_check import SelfCheck
 from trtforge.engine.settings import Gpu
+from trtforge.precisions import order_noise
+from trtforge.validate.findings import Accuracy
+from trtforge.validate.seeded_check import make_self_check
 from trtforge.validate.validator import Recording, Validator
 
 
-def record_engine(
-    validator: Validator, engine: Path, gpu: Gpu, folder: Path
-) -> tuple[Recording, str]:
-    """An engine's outputs for every sample, and the name of the GPU that gave them."""
+@dataclass
+class EngineFindings:
+    """What running an engine showed."""
+
+    gpu: str
+    """The name of the GPU that ran it."""
+    accuracy: Accuracy = field(default_factory=Accuracy)
+    load_test: LoadTest | None = None
+    """None where the engine was inconsistent even on a quiet GPU."""
+    self_check: SelfCheck | None = None
+
+
+def validate_engine(validator: Validator, engine: Path, gpu: Gpu, runs: int) -> EngineFindings:
+    """Every check of the engine in a folder, with at least `runs` runs under load."""
     target = Manifest.load(engine).settings.target
-    return on_gpu(target, _record, validator, engine, gpu, folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        recording, found = on_gpu(target, run_engine, validator, engine, gpu, runs, Path(scratch))
+        found.accuracy = validator.judge_recording(recording)
+    return found
 
 
-def _record(validator: Validator, engine: Path, gpu: Gpu, folder: Path) -> tuple[Recording, str]:
-    name, seconds = expected_gpu(gpu), HANG_S + len(validator.samples)
+def run_engine(
+    validator: Validator, engine: Path, gpu: Gpu, runs: int, folder: Path
+) -> tuple[Recording, EngineFindings]:
+    """All that needs the GPU, in this process. The outputs are written to `folder`."""
+    found, manifest = EngineFindings(expected_gpu(gpu)), Manifest.load(engine)
+    engines = 1 + len(manifest.interface.parts)
+    seconds = HANG_S + len(validator.samples) + engines * runs * SECONDS_PER_RUN
     # Held throughout, or a benchmark could start in between, with this engine still on the GPU.
     with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
-        loaded = open_model(engine, Manifest.load(engine))
+        loaded = open_model(engine, manifest)
         with gpu_lock(cuda.bus_id(), Use.RUN, seconds=seconds):
             recording = validator.record_engine(loaded.run, folder)
+            if not recording.inconsistencies:
+                found.load_test = _under_load(validator, loaded, runs)
+                recording.inconsistencies += filter(None, [found.load_test.problem])
+            if not recording.inconsistencies and validator.prepared:
+                found.self_check = make_self_check(manifest, validator.prepared, loaded.part)
         loaded.keep_kernels()
-    return recording, name
+    return recording, found
+
+
+def _under_load(validator: Validator, loaded: Loaded, runs: int) -> LoadTest:
+    calls = []
+    for skipped in range(2):
+        loaded.run(validator.first_feed(skipped))
+        calls.append(loaded.last_calls())
+    noise = order_noise(validator.tolerance.default.relative_error)
+    return run_load_test(calls[0], calls[1], noise, runs)

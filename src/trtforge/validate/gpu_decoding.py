@@ -15,7 +15,8 @@ from trtforge.config.data import LEAST_EVALUATED
 from trtforge.datasets.description import ITEMS, PREPROCESSING
 from trtforge.datasets.raw import read_raw
 from trtforge.engine import cuda
-from trtforge.engine.engine import lanes_of, open_model
+from trtforge.engine.engine import lanes_of
+from trtforge.engine.loaded import open_model
 from trtforge.engine.lock import HANG_S, Use, gpu_lock
 from trtforge.engine.manifest import Manifest
 from trtforge.errors import ExhaustedError, TrtforgeError

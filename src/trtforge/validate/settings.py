@@ -28,5 +28,7 @@ class ValidateSettings(Goal):
     asked: list[AskedBudget] = []
     calibrated: bool = False
     always_emulate: bool = False
+    runs_under_load: int = 1
+    workaround_seconds: float = 0
     gpu: Gpu | None = None
     fingerprint: str = ""

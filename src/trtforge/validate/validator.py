@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 from trtforge.batching import Interface, join
@@ -27,7 +27,7 @@ from trtforge.validate.scores import judge_answers, judge_limits, metric_scale, 
 
 # NaN in every float type, then huge values. An integer left unwritten differs between runs.
 POISONS = (0xFF, 0x7F, 0x7E)
-# A race in a kernel may spoil one run in dozens. Emulation has no races, and is run once more.
+# On a quiet GPU, before the load test. Emulation has no races, and is run once more.
 ENGINE_REPEATS = 100
 EMULATED_STEPS = 12  # Of a loop, in the checks that need no reference.
 RunEngine = Callable[[Arrays, int], Arrays]
@@ -76,9 +76,22 @@ class Validator:
         how, folder = self.info.dataset.scoring, self.preprocessing or self.dataset / PREPROCESSING
         return task_class(how.task)(how, folder) if how else None
 
-    def first_feed(self) -> Arrays:
-        """A batch of real samples."""
-        samples = self.samples.first(self.batch)
+    def first_feed(self, skipped: int = 0) -> Arrays:
+        """A batch of real samples, which leaves out the first few if there are enough."""
+        samples = self.samples.first(self.batch + skipped)
+        samples = samples[skipped:] or samples
+        return self.interface.typed(join(self.interface.inputs, samples, self.batch))
+
+    def worst_samples(self, accuracy: Accuracy, count: int) -> list[Arrays]:
+        """The samples that came out worst, then the first ones."""
+        wanted = {output.worst_sample for output in accuracy.outputs.values()}
+        worst = [sample.arrays for sample in self.samples if sample.number in wanted]
+        others = (sample.arrays for sample in self.samples if sample.number not in wanted)
+        return list(islice(chain(worst, others), count))
+
+    def worst_feed(self, accuracy: Accuracy) -> Arrays:
+        """A batch of those."""
+        samples = self.worst_samples(accuracy, self.batch)
         return self.interface.typed(join(self.interface.inputs, samples, self.batch))
 
     def measure(self, infer: Infer) -> Accuracy:

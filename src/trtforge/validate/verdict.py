@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from trtforge.datasets.description import DatasetInfo
+from trtforge.engine.load_record import LoadTest
 from trtforge.engine.manifest import Manifest
 from trtforge.precision.records import Shares
 from trtforge.search.record import Trial
@@ -28,6 +29,9 @@ class Validation(Document):
     accuracy: Accuracy | None = None
     emulation: Accuracy | None = None
     """What emulation gave, where it ran beside the engine."""
+    load_test: LoadTest | None = None
+    workaround: str | None = None
+    """What was changed, where the engine was rebuilt around a fault of TensorRT's."""
     gpu_decoding: GpuDecoding | None = None
     manifest: Manifest
     shares: Shares

@@ -1,7 +1,7 @@
 """Applying the expansions to a graph."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import onnx
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from trtforge.graph.expansions import (  # noqa: F401 - importing one registers 
     sequences,
     signals,
 )
-from trtforge.graph.expansions.builder import Builder, Registry, made_by
+from trtforge.graph.expansions.builder import Builder, Expansion, Registry, made_by
 from trtforge.graph.walk import nodes
 
 
@@ -32,23 +32,33 @@ def expanded(
     """
     done = Counter[str]()
     while any((node.domain, node.op_type) in registry for node in nodes(model.graph)):
-        bare, large = files.skeleton(model)
-        files.mark_as_external(bare, large)
-        tree = ir.from_proto(onnx.shape_inference.infer_shapes(bare, data_prop=True))
-        found = [
-            node.op_type
-            for node in list(tree.graph.all_nodes())
-            for expansion in registry.get((node.domain, node.op_type), ())
-            if node.graph is not None and _replace(Builder(node, tree, large), expansion)
-        ]
+        new, found = expanded_once(model, lambda n: registry.get((n.domain, n.op_type), ()))
         if not found:
             break
         done.update(found)
-        model = tidy(files.with_weights(ir.to_proto(tree), large))
+        model = tidy(new)
     return model, done
 
 
-def _replace(op: Builder, expansion: Callable[..., object]) -> bool:
+def expanded_once(
+    model: ModelProto, expansions_for: Callable[[ir.Node], Iterable[Expansion]]
+) -> tuple[ModelProto, list[str]]:
+    """The graph after one pass over its nodes, and the operator of each that was expanded."""
+    bare, large = files.skeleton(model)
+    files.mark_as_external(bare, large)
+    tree = ir.from_proto(onnx.shape_inference.infer_shapes(bare, data_prop=True))
+    taken = {output.name for node in tree.graph.all_nodes() for output in node.outputs}
+    taken |= {name for graph in tree.graphs() for name in graph.initializers}
+    found = [
+        node.op_type
+        for node in list(tree.graph.all_nodes())
+        for expansion in expansions_for(node)
+        if node.graph is not None and _replace(Builder(node, tree, large, taken), expansion)
+    ]
+    return files.with_weights(ir.to_proto(tree), large) if found else model, found
+
+
+def _replace(op: Builder, expansion: Expansion) -> bool:
     node, graph = op.node, op.node.graph
     results = expansion(op, *node.inputs) if op.wants(*range(len(node.outputs))) else None
     pairs = zip(node.outputs, results if isinstance(results, tuple) else [results], strict=False)

@@ -48,8 +48,15 @@ def expands(*operators: str, domain: str = "", into: Registry = EXACT) -> Callab
 class Builder:
     """`op.Add(x, 1.0)` makes a node. Every float is fp32 here, because graphs are widened first."""
 
-    def __init__(self, node: ir.Node, model: ir.Model, large: Mapping[str, TensorProto]) -> None:
-        self.node, self.model, self._large = node, model, large
+    def __init__(
+        self,
+        node: ir.Node,
+        model: ir.Model,
+        large: Mapping[str, TensorProto],
+        taken: set[str | None],
+    ) -> None:
+        """`taken` holds the names of the graph's tensors, and gains those that are made here."""
+        self.node, self.model, self._large, self._taken = node, model, large, taken
         self.nodes: list[ir.Node] = []
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
@@ -62,6 +69,9 @@ class Builder:
         given = [None if each is None else self.tensor(each) for each in inputs]
         known = {name: value for name, value in attributes.items() if value is not None}
         name = f"{self.node.name}/{operator}_{len(self.nodes)}"
+        while f"{name}/0" in self._taken:  # An earlier expansion left a node of this name.
+            name += "+"
+        self._taken.add(f"{name}/0")
         node = ir.node(operator, given, known, domain=domain, num_outputs=outputs, name=name)
         for number, output in enumerate(node.outputs):
             output.name = f"{name}/{number}"

@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from trtforge.graph.expansions.builder import INT64, Builder, Value, expands, padded
+import numpy as np
 
+from trtforge.graph.expansions.builder import INT64, Builder, Value, expands, padded, sizes
+
+LEAST_UNITS = 8
 BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -47,6 +50,41 @@ def masked_by_lengths(op: Builder, x: Value, *inputs: Value) -> Value:
         states.append(_at_steps(op, y, op.Unsqueeze(op.Max(last, 0), [0])))
         steps.append(op.Unsqueeze(_at_steps(op, y, turned) if is_backwards else y, [1]))
     return op.Concat(*steps, axis=1), op.Concat(*states, axis=0)
+
+
+@expands("GRU")
+def with_more_units(op: Builder, x: Value, *inputs: Value) -> Value:
+    """At batch size 1, TensorRT-RTX's builder hangs on a few units that reset before their matmul.
+
+    The added units have no weights, so no other unit reads them.
+    """
+    w, r, bias, lengths, state = padded(inputs, 5)
+    units = op.attribute("hidden_size") or (sizes(r) or [None])[-1]
+    if (
+        not units
+        or units >= LEAST_UNITS
+        or op.attribute("linear_before_reset")
+        or op.attribute("layout")
+    ):
+        return None
+    extra = LEAST_UNITS - units
+
+    def widened(weight: Value, gates: int, *tail: int) -> Value:
+        """With zeros after each gate's units. `tail` is how many to add along any further axis."""
+        after = [0, 0, extra, *tail]
+        if (values := op.constant(weight)) is not None:
+            apart = values.reshape(len(values), gates, units, *values.shape[2:])
+            wide = np.pad(apart, [(0, count) for count in after])
+            return wide.reshape(len(values), -1, *wide.shape[3:])
+        apart = op.Reshape(weight, [0, gates, units, *[-1] * len(tail)])
+        wide = op.Pad(apart, [0] * len(after) + after)
+        return op.Reshape(wide, [0, gates * LEAST_UNITS, *[-1] * len(tail)])
+
+    state = state and op.Pad(state, [0, 0, 0, 0, 0, extra])
+    given = widened(w, 3, 0), widened(r, 3, extra), bias and widened(bias, 6), lengths, state
+    attributes = op.attributes() | {"hidden_size": LEAST_UNITS}
+    results = op.GRU(x, *given, outputs=2, **attributes)
+    return tuple(op.Slice(each, [0], [units], [-1]) for each in results)
 
 
 def _of_one_way(op: Builder, both: Value, way: int) -> Value:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 CELL = (MODEL, PRECISION, BATCH)
 SEARCH_LIBRARIES = (*GRAPH_LIBRARIES, "nvidia-modelopt", "polygraphy")
 GPU_DECODER = ("nvidia-cuda-nvrtc", "nvidia-nvjpeg")
+KERNELS = "engine/*.cu"
 MODELOPT = ("modelopt.onnx.quantization",)
 
 
@@ -177,12 +178,18 @@ BUILD = Stage(
 def _validate_key(context: "Context") -> Key:
     gpu, metric = context.machine.gpu, context.model.metric
     settings = context.graph | {"tolerance": context.tolerance, "metric": metric, "gpu": gpu}
-    settings |= {"always_emulate": context.params.validation.always_emulate, "asked": context.asked}
-    settings["calibrated"] = calibrates(context.precision)
+    settings |= {"asked": context.asked, "calibrated": calibrates(context.precision)}
+    if gpu:
+        settings |= context.params.validation.model_dump(exclude={"tolerances"})
     files = context.operators | context.code(metric)
-    libraries = ["polygraphy", "onnxruntime", *context.scorers, *GPU_DECODER * bool(gpu)]
+    libraries = ["polygraphy", *GRAPH_LIBRARIES, *context.scorers, *GPU_DECODER * bool(gpu)]
     return Key(
-        settings, libraries, files, context.task_code, uses_gpu=bool(gpu), shares_work=not gpu
+        settings,
+        libraries,
+        files,
+        [*context.task_code, KERNELS],
+        uses_gpu=bool(gpu),
+        shares_work=not gpu,
     )
 
 
@@ -218,14 +225,12 @@ BENCHMARK = Stage(
     "benchmark",
     "Time one engine.",
     over=CELL,
-    reads={"samples": EVALUATION, "items": ITEMS, "engine": BUILD},
+    reads={"samples": EVALUATION, "items": ITEMS, "engine": BUILD, "rebuilt": VALIDATE / "rebuilt"},
     folder=RESULTS / "timing",
     key=_benchmark_key,
     key_over=(),
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.GPU_ALONE,
-    # Validation compiles the kernels, and need not have the GPU to itself for that.
-    after=lambda params, at: [VALIDATE],
     seconds=6,
 )
 

@@ -85,7 +85,9 @@ BUNDLE = Stage(
     over=(),
     reads={"results": REPORT, "gate": GATE},
     folder=PACKAGE,
-    key=lambda context: Key({"package": context.params.package}, code=["package/triton_*.py"]),
+    key=lambda context: Key(
+        {"package": context.params.package}, code=["package/triton_*.py", "package/*.h"]
+    ),
     arguments=_package_arguments,
     needs=Needs.PROJECT,
     seconds=1,

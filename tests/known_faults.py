@@ -1,0 +1,61 @@
+"""A small graph and its data for each fault of TensorRT-RTX that lowering avoids."""
+
+import numpy as np
+from graphs import graph, ints, normal
+
+
+def mix_ffn(tail="y = Transpose<perm=[0, 2, 1]>(biased)", rank=3, tokens=1024, keys=64, bias=0):
+    """The end of SegFormer's attention, and the start of the feed-forward layer after it."""
+    text = f"""(float[batch, 2, {tokens}, {keys}] weights, float[batch, 2, {keys}, 32] v,
+        float[batch, {tokens}, 64] x) => (float[{", ".join("?" * rank)}] y) {{
+        heads = MatMul(weights, v)
+        turned = Transpose<perm=[0, 2, 1, 3]>(heads) merged = Reshape(turned, join)
+        projected = MatMul(merged, wo) shifted = Add(projected, bo) sum = Add(shifted, x)
+        normed = LayerNormalization(sum, gain, bo) wide = MatMul(normed, w) biased = Add(wide, b)
+        {tail} }}"""
+    weights = {"wo": normal(64, 64, scale=0.1), "w": normal(64, 256, scale=0.1)}
+    weights |= {"b": normal(256, scale=bias), "bo": normal(64, scale=bias)}
+    shapes = {"join": ints(-1, tokens, 64), "image": ints(-1, 32, tokens // 32, 256)}
+    arrays = {"weights": normal(12, 2, tokens, keys, scale=0.1), "v": normal(12, 2, keys, 32)}
+    model = graph(text, 20, gain=np.ones(64, "f"), **weights, **shapes)
+    return model, arrays | {"x": normal(12, tokens, 64)}
+
+
+def tiled_mask(counts="repeats = Identity(thrice)"):
+    """Attention whose mask is repeated along the queries."""
+    text = f"""(float[batch, 2, 24, 64] q, float[batch, 2, 64, 64] k, float[batch, 1, 8, 64] seen)
+        => (float[batch, 2, 24, 64] y) {{
+        turned = Transpose<perm=[0, 1, 3, 2]>(k) raw = MatMul(q, turned) scores = Mul(raw, scale)
+        {counts} mask = Tile(seen, repeats) masked = Add(scores, mask)
+        weights = Softmax(masked) y = MatMul(weights, k) }}"""
+    model = graph(text, thrice=ints(1, 1, 3, 1), scale=np.float32(0.125))
+    seen = (normal(12, 1, 8, 64) > 0) * np.float32(-100)
+    return model, {"q": normal(12, 2, 24, 64), "k": normal(12, 2, 64, 64), "seen": seen}
+
+
+def broadcast_convolution(operator="Mul"):
+    """A convolution of one filter, and a constant image of two channels."""
+    text = f"""(float[batch, 3, 32, 32] x) => (float[batch, 2, 32, 32] y) {{
+        lit = Conv(x, w0) pure = Relu(lit) any = Conv(pure, w) y = {operator}(any, places) }}"""
+    weights = {"w0": normal(3, 3, 1, 1), "w": np.ones((1, 3, 1, 1), "f")}
+    return graph(text, places=normal(1, 2, 32, 32), **weights), {"x": normal(12, 3, 32, 32)}
+
+
+FAULTS = {
+    "mix-ffn": (mix_ffn(), "wide_node"),
+    "mix-ffn to an image": (
+        mix_ffn("map = Reshape(biased, image) y = Transpose<perm=[0, 3, 1, 2]>(map)", 4),
+        "wide_node",
+    ),
+    "mix-ffn with an activation": (
+        mix_ffn("active = Gelu(biased) y = Transpose<perm=[0, 2, 1]>(active)"),
+        "wide_node",
+    ),
+    "tiled mask": (tiled_mask(), "mask_node"),
+    "mask tiled by shapes": (
+        tiled_mask("a = Shape(seen) b = Div(a, a) repeats = Mul(b, thrice)"),
+        "mask_node",
+    ),
+    "broadcast product": (broadcast_convolution(), "y_node"),
+    "broadcast sum": (broadcast_convolution("Add"), "y_node"),
+}

@@ -1,0 +1,37 @@
+"""The patterns that TensorRT-RTX gets wrong. With a GPU, these rows are of real engines."""
+
+import pytest
+from graphs import convnet, mlp
+from known_faults import FAULTS, mix_ffn
+
+from trtforge.graph.normalize import tidied
+from trtforge.precision import known_faults
+from trtforge.precision.sixteen_bit import to_half
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_is_respelled_with_no_search(project, name):
+    (model, arrays), node = FAULTS[name]
+    row = project.give(model, **arrays).run()["fp16", 4]
+    assert (row["status"], row["workaround"]) == ("passed", None), row["reason"]
+    assert f"""Respelled, to avoid known faults of TensorRT's: "{node}".""" in row["notes"]
+    assert row["multiply_add_share"] == {"fp16": 1}
+
+
+@pytest.mark.parametrize("model", [mlp(), convnet(), mix_ffn("y = Relu(biased)")[0]])
+def test_other_graphs_are_left_alone(model):
+    lowered = tidied(to_half(model, "fp16", set()))
+    assert known_faults.without_known_faults(lowered) == (lowered, [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mix-ffn", "broadcast product"])
+def test_where_it_is_not_known_the_search_finds_a_workaround(project, name, monkeypatch):
+    monkeypatch.setattr(known_faults, "KNOWN_FAULTS", {})
+    model, arrays = FAULTS[name][0]
+    row = project.give(model, **arrays).until("package").rows()["fp16", 4]
+    assert (row["status"], row["headline"]) == ("passed", "fp16 (with a workaround)"), row["notes"]
+    assert row["workaround"].startswith("TensorRT miscomputes the layers")
+    assert row["engine"].endswith("rebuilt/model.engine") and row["latency_ms"]["median"] > 0
+    done = project.command("trtforge", "verify", "models/package/bundles/net_batch_4")
+    assert done.returncode == 0, done.stdout
