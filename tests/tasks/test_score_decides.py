@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -66,11 +67,24 @@ def test_the_score_fails_a_cell_and_the_page_shows_why(failing, browser):
     row = failing.rows()["int8", 4]
     assert (row["status"], row["scores"]["ndcg"]["reference"]) == ("failed", pytest.approx(1))
     assert "ndcg drops by" in row["reason"]
+    (file,) = (failing.folder / "models").rglob("validation.json")
+    verdict = json.loads(file.read_text())
     with browser(failing.folder / "reports/report.html") as tab:
         for tag, kind in (("del", "lost"), ("ins", "new")):
-            pieces = row["accuracy"]["changed_answers"][0]["diff"]
+            pieces = verdict["accuracy"]["changed_answers"][0]["diff"]
             shown = tab.locator(".diff").first.locator(tag).all_text_contents()
             assert shown == [text for each, text in pieces if each == kind] != []
+
+
+def test_no_file_that_git_tracks_holds_a_sample(failing):
+    changed = failing.rows()["int8", 4]["accuracy"]["changed_answers"]
+    assert changed[0]["name"].endswith("of data/pairs.csv")
+    holding = [
+        f.name
+        for f in (failing.folder / "reports").iterdir()
+        if re.search(r"\bada\b", f.read_text())
+    ]
+    assert holding == ["report.html"]
 
 
 def test_diagnose_finds_the_layer(project, capsys):

@@ -6,10 +6,10 @@ import pytest
 from trtforge.config.budgets import Budget, limits_for
 from trtforge.graph.origin import Origin
 from trtforge.samples import Sample
-from trtforge.validate.classes import ClassCheck, paired_change
+from trtforge.validate.classes import ClassCheck
 from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
-from trtforge.validate.tally import wilson_interval
+from trtforge.validate.intervals import paired_change, wilson_interval
 
 
 def judged(count, lost, **budget):

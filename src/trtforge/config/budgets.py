@@ -19,9 +19,14 @@ class Budget(Section):
     max_metric_drop: NotNegative | None = None
 
 
-def limits_for(precision: str, *budgets: Budget) -> Limits:
-    """A later budget overrides an earlier one."""
-    error, agreement = PRECISIONS[precision].relative_error, PRECISIONS[precision].min_agreement
+def limits_for(precision: str, *budgets: Budget, built: str | None = None) -> Limits:
+    """A later budget overrides an earlier one.
+
+    Where `auto` has `built` an engine of some precision, the stricter defaults of the two hold.
+    """
+    defaults = PRECISIONS[precision], PRECISIONS[built or precision]
+    error = min(each.relative_error for each in defaults)
+    agreement = max(each.min_agreement for each in defaults)
     given = {k: v for b in budgets for k, v in b.model_dump(exclude_none=True).items()}
     asked = list(given)
     error = given.setdefault("relative_error", error)

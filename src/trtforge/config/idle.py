@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from trtforge import usercode
 from trtforge.config.params import Model, Params
+from trtforge.config.recipe import RECIPE_PRECISIONS
 from trtforge.datasets.kinds import GENERATED
 from trtforge.engine.settings import Machine
 from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, SIXTEEN_BIT
@@ -76,7 +77,8 @@ def _project(params: Params, has_gpu: bool) -> Iterator[tuple[str, str]]:
         yield "lower.repair", "no precision has 16 bits or fewer"
     if params.build.profile == "dynamic" and len(params.batch_sizes) == 1:
         yield "build.profile", "there is only one batch size"
-    for precision in sorted(params.validation.tolerances.keys() - listed):
+    built = listed | {*RECIPE_PRECISIONS} if "auto" in listed else listed
+    for precision in sorted(params.validation.tolerances.keys() - built):
         yield f"validate.tolerances.{precision}", "that precision is not listed"
 
 

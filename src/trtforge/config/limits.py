@@ -1,5 +1,6 @@
 """The limits that validation applies."""
 
+from collections.abc import Callable
 from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -46,6 +47,17 @@ class Tolerance(BaseModel):
     default: Limits
     outputs: dict[str, Limits] = {}
     scores: dict[str, ScoreLimits] = {}
+    by_recipe: dict[str, "Tolerance"] = {}
+    """For `auto`: the limits for each precision that its engine may turn out to have."""
+
+    def for_recipe(self, precision: str) -> "Tolerance":
+        """The limits for the engine that a search made."""
+        return self.by_recipe.get(precision, self)
+
+    def with_limits(self, change: Callable[[Limits], Limits]) -> Self:
+        """The same, with every output's limits changed."""
+        outputs = {name: change(own) for name, own in self.outputs.items()}
+        return self.model_copy(update={"default": change(self.default), "outputs": outputs})
 
     def of(self, output: str) -> Limits:
         """One output's limits."""

@@ -15,6 +15,7 @@ Rewrite = Literal[
     "attention", "groups", "tokens", "patches", "stem", "taps", "diagonal", "subpixel", "pairs",
     "channels", "shortcuts", "split", "projections", "heads", "rows", "feedforward",
 ]  # fmt: skip
+RECIPE_PRECISIONS = ("tf32", *SIXTEEN_BIT, *QUANTIZED)
 Calibration = Literal["max", "entropy"]
 InputType = Literal["float16", "uint8"]
 
@@ -31,7 +32,7 @@ def _one_of(*names: str) -> AfterValidator:
 class Recipe(Section):
     """One way to make an engine: what `auto` searches for."""
 
-    precision: Annotated[str, _one_of("tf32", *SIXTEEN_BIT, *QUANTIZED), AnyCase] = "fp16"
+    precision: Annotated[str, _one_of(*RECIPE_PRECISIONS), AnyCase] = "fp16"
     rewrites: list[Annotated[Rewrite, AnyCase]] = []
     skip: Annotated[list[Annotated[str, AnyCase]], BeforeValidator(as_list)] = []
     """Places where a rewrite is left out, such as `split 7x7`."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtforge.generation.loop import CHOICES, LOGITS, TOKENS, answer_length
+from trtforge.items.decisions import Compared, Decisions
 from trtforge.items.item import Window
 from trtforge.items.task import Answer, Task, Used
 from trtforge.items.texts import Texts
@@ -31,6 +32,8 @@ class Written:
 
 class Generated(Task):
     """A subclass gives `encode`, `read`, and the scores of a text against its label."""
+
+    decides, decides_classes = "the tokens", True
 
     @cached_property
     def texts(self) -> Texts:
@@ -77,6 +80,29 @@ class Generated(Task):
             )
             for a, b in pairwise(edges)
         }
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """The token that each step chooses, after the reference's tokens."""
+        steps = [self._steps(each) for each in windows]
+        theirs, ours, logs = (np.concatenate(each) for each in zip(*steps, strict=True))
+        own, best = logs[:, 0], logs[:, 1:]
+        gaps = own - best[np.arange(len(ours)), ours % best.shape[1]]
+        # Only the best of each bucket is kept, and a penalty chooses by other scores than these.
+        is_known = (ours % best.shape[1] != theirs % best.shape[1]) & (gaps >= 0)
+        is_known &= not self.how.found.get("penalises")
+        return Decisions(theirs, ours, np.where(is_known, gaps, np.nan), best)
+
+    def class_name(self, number: int) -> str:
+        """A token's number, and never its text, which may be a sample's."""
+        return (
+            f"{number} (the end token)" if number in self.how.found["end_tokens"] else str(number)
+        )
+
+    def _steps(self, window: Compared) -> tuple[Array, Array, Array]:
+        """Up to the end of the reference's answer: its choices, the engine's, and its logits."""
+        theirs = window.expected[CHOICES][0]
+        own = slice(answer_length(theirs, self.how.found["end_tokens"]))
+        return theirs[own], window.actual[CHOICES][0, own], window.expected[LOGITS][0, own]
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """Whole, with their tokens."""

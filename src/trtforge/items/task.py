@@ -9,6 +9,7 @@ import numpy as np
 
 from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError, listed
+from trtforge.items.decisions import Compared, Decisions
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.preprocessing import Kind, Preprocessing
 from trtforge.tensors import Array, Arrays, is_float
@@ -46,6 +47,10 @@ class Task:
     """Its scores. The first also measures agreement with the reference's answers."""
     slack: ClassVar[float] = 2
     """That agreement may fall this many times as far as a classifier's."""
+    decides: ClassVar[str] = "the items"
+    """What messages call its decisions."""
+    decides_classes: ClassVar[bool] = True
+    """Whether a decision chooses a class, so that each class can be judged alone."""
 
     def __init__(self, how: Preprocessing, processor_folder: Path = Path()) -> None:
         self.how, self.folder = how, processor_folder
@@ -83,6 +88,14 @@ class Task:
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The part of a window's outputs that its answer depends on."""
         return {name: (actual[name], expected[name]) for name in self.how.outputs.values()}
+
+    def unread(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """Rows that come with the answers and count in no score, so that none can excuse them."""
+        return {}
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """The decisions in the answer to one item, or to one group, from all of its windows."""
+        raise NotImplementedError
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """The reference's answers, in the form of labels."""

@@ -8,6 +8,7 @@ from trtforge import tasks
 from trtforge.config.budgets import Budget, limits_for
 from trtforge.config.limits import ScoreLimits, Tolerance
 from trtforge.config.params import Model, Params
+from trtforge.config.recipe import RECIPE_PRECISIONS
 from trtforge.engine.settings import Machine, Target
 from trtforge.inputs import existing_file
 from trtforge.project.checksums import Checksums
@@ -60,14 +61,10 @@ class Context:
     @property
     def tolerance(self) -> Tolerance:
         """The limits for this model at this precision."""
-        shared, own = self._budgets(), self.model.outputs
-        if self.model.scores.get("top1", ScoreLimits()).max_loss is not None:
-            shared = (Budget(max_top1_drop=100), *shared)  # It takes the default's place.
-        return Tolerance(
-            scores=self.model.scores,
-            default=limits_for(self.precision, *shared),
-            outputs={name: limits_for(self.precision, *shared, each) for name, each in own.items()},
-        )
+        tolerance = self._tolerance(None)
+        if self.precision == "auto":
+            tolerance.by_recipe = {built: self._tolerance(built) for built in RECIPE_PRECISIONS}
+        return tolerance
 
     @property
     def has_budget(self) -> bool:
@@ -125,3 +122,16 @@ class Context:
 
     def _budgets(self) -> tuple[Budget, ...]:
         return self.params.validation.tolerances.get(self.precision, Budget()), self.model.accuracy
+
+    def _tolerance(self, built: str | None) -> Tolerance:
+        shared = (self.params.validation.tolerances.get(built or "", Budget()), *self._budgets())
+        if self.model.scores.get("top1", ScoreLimits()).max_loss is not None:
+            shared = (Budget(max_top1_drop=100), *shared)  # It takes the default's place.
+        return Tolerance(
+            scores=self.model.scores,
+            default=limits_for(self.precision, *shared, built=built),
+            outputs={
+                name: limits_for(self.precision, *shared, own, built=built)
+                for name, own in self.model.outputs.items()
+            },
+        )

@@ -15,7 +15,7 @@ from trtforge.project.owner import claim_project
 from trtforge.stored import write_atomically
 
 TEMPLATES = ("dvc.yaml", "params.yaml", "stages")
-IGNORED = ("/models/", "/reports/stale/", "/.venv/", "__pycache__/")
+IGNORED = ("/models/", "/reports/report.html", "/reports/stale/", "/.venv/", "__pycache__/")
 
 
 def init_project(folder: Path) -> None:

@@ -82,7 +82,8 @@ class Workshop:
             raise UnsupportedError(reason)
         lowered, interface = self.graphs.make(recipe, self.held_out.for_scales)
         judges = self.held_out.unseen if recipe.precision in CALIBRATED else self.held_out.all
-        validator, folder = dataclasses.replace(judges, interface=interface), self.folder(recipe)
+        validator, folder = judges.for_recipe(recipe.precision), self.folder(recipe)
+        validator.interface = interface
         libraries = self.graphs.plain.settings.onnxruntime_ops
         manifest = Manifest(
             model="trial",
@@ -172,7 +173,8 @@ class ParallelTrials:
         held_out = self._workshop.held_out
         try:
             lowering = self._workshop.graphs.lowering(recipe, held_out.for_scales)
-            judge = functools.partial(repair.emulated_accuracy, lowering, held_out.unseen)
+            validator = held_out.unseen.for_recipe(recipe.precision)
+            judge = functools.partial(repair.emulated_accuracy, lowering, validator)
             kept = repair.layers_to_keep(lowering, judge)
             return kept.half if kept else None
         except SETBACKS:

@@ -79,6 +79,7 @@ def export(
     info.framework_error = _prove(whole, loop, items.padded, trials)
     info.loop = loop
     info.found |= {"end_tokens": loop.end_tokens, "has_encoder": has_encoder}
+    info.found["penalises"] = (rules.repetition_penalty or 1) != 1
     return Exported(whole, info, items)
 
 

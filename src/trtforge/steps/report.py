@@ -18,15 +18,14 @@ def run(
 ) -> None:
     """Write the report's files, and show its tables."""
     results = collect(settings, folders)
+    page.write_html(results, out / "report.html", beside)
+    # Git ignores that page and tracks the other files, which may name a sample but hold none.
+    for row in results.results:
+        for accuracy in filter(None, (row.accuracy, row.emulation)):
+            accuracy.forget_samples()
     exports.write_csv(results, out / "results.csv")
     exports.write_metrics(results, out / "metrics.json")
     page.write_markdown(results, out / "report.md", beside)
-    page.write_html(results, out / "report.html", beside)
     junit.write(results, settings.budgets, out / "junit.xml")
-    for row in results.results:  # Pictures are for the page.
-        for sample in row.accuracy.changed if row.accuracy else ():
-            sample.thumbnail = None
-        for answer in row.accuracy.changed_answers if row.accuracy else ():
-            answer.pictures = []
     results.save(out)
     terminal.show(results)

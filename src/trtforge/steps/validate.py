@@ -62,6 +62,8 @@ def run(
     guided = graph.repaired and not settings.calibrated
     settings = settings.model_copy(update={"calibrated": True} if guided else {})
     validator = open_validator(settings, batch, dataset, prepared, reference)
+    if graph.search:
+        validator = validator.for_recipe(graph.search.recipe.precision)
     validator.interface = graph.interface
     result = Validation(
         status="unsupported",

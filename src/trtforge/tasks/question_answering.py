@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError, explained
+from trtforge.items.decisions import MOVED, NOTHING, Compared, Decisions
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.source import Source
 from trtforge.items.task import Answer, Scale, Task, Used, softmax
@@ -29,6 +30,17 @@ COLUMNS = {
 ROLES = ("start", "end")
 
 
+class Span(NamedTuple):
+    """An answer. The span that stands for no answer has no characters, and token 0."""
+
+    logit: float
+    """The sum of those of its first and last token."""
+    probability: float
+    characters: tuple[int, int]
+    window: int
+    tokens: tuple[int, int]
+
+
 class QuestionAnswering(Task):
     takes = "text"
     heads = dict.fromkeys(
@@ -36,6 +48,7 @@ class QuestionAnswering(Task):
     )
     lengths = Range(min=96, opt=384, max=384)
     scales = {"f1": Scale(0.01), "exact_match": Scale(0.01)}
+    decides, decides_classes = "the questions", False
 
     @cached_property
     def texts(self) -> Texts:
@@ -66,24 +79,11 @@ class QuestionAnswering(Task):
         return windows
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
-        """The span with the best sum of logits. A window's first token stands for no answer."""
-        context, spans, nothing = abouts[0]["context"], [], []
-        for found, about in zip(outputs, abouts, strict=True):
-            starts, ends = (self._logits(role, found, about) for role in ROLES)
-            chances = softmax(starts), softmax(ends)
-            nothing.append((starts[0] + ends[0], chances[0][0] * chances[1][0], 0, 0))
-            if count := len(about["offsets"]):
-                lengths = np.arange(count) - np.arange(count)[:, None]
-                fits = (lengths >= 0) & (lengths < LONGEST_ANSWER)
-                sums = np.where(fits, starts[1:, None] + ends[1:], -np.inf)
-                a, b = divmod(int(sums.argmax()), count)
-                chance = chances[0][a + 1] * chances[1][b + 1]
-                spans.append((sums[a, b], chance, about["offsets"][a][0], about["offsets"][b][1]))
-        if self.how.found.get("abstains") or not spans:
-            spans.append(min(nothing))
-        _, chance, start, end = max(spans, key=lambda span: span[0])
+        """The best span, with its place in the context."""
+        context, span = abouts[0]["context"], self._best_span(outputs, abouts)
+        start, end = span.characters
         start = end - len(context[start:end].lstrip())
-        return {"answer": context[start:end], "score": float(chance), "start": start, "end": end}
+        return {"answer": context[start:end], "score": span.probability, "start": start, "end": end}
 
     def read(self, source: Source) -> Iterator[Item]:
         """A SQuAD file, or a table with a row for each question."""
@@ -116,6 +116,16 @@ class QuestionAnswering(Task):
             for role in ROLES
         }
 
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """The choice of a span."""
+        actual, expected, abouts = zip(*windows, strict=True)
+        ours, theirs = self._best_span(actual, abouts), self._best_span(expected, abouts)
+        logits = [self._logits(role, expected[ours.window], abouts[ours.window]) for role in ROLES]
+        gap = theirs.logit - sum(own[at] for own, at in zip(logits, ours.tokens, strict=True))
+        choice = 0 if ours.characters == theirs.characters else MOVED
+        choice = NOTHING if choice == MOVED and ours.characters == (0, 0) else choice
+        return Decisions(np.array([0]), np.array([choice]), np.abs([gap]), np.array(logits))
+
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """Their texts."""
         return (answer["answer"] for answer in answers())
@@ -134,6 +144,26 @@ class QuestionAnswering(Task):
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
         """The answer's text."""
         return answers[0]["answer"] or "(no answer)"
+
+    def _best_span(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Span:
+        """The span with the best sum of logits. A window's first token stands for no answer."""
+        spans, nothing = list[Span](), list[Span]()
+        for window, (found, about) in enumerate(zip(outputs, abouts, strict=True)):
+            starts, ends = (self._logits(role, found, about) for role in ROLES)
+            at_start, at_end, offsets = softmax(starts), softmax(ends), about["offsets"]
+            probability = float(at_start[0] * at_end[0])
+            nothing.append(Span(starts[0] + ends[0], probability, (0, 0), window, (0, 0)))
+            if count := len(offsets):
+                lengths = np.arange(count) - np.arange(count)[:, None]
+                fits = (lengths >= 0) & (lengths < LONGEST_ANSWER)
+                sums = np.where(fits, starts[1:, None] + ends[1:], -np.inf)
+                a, b = divmod(int(sums.argmax()), count)
+                probability = float(at_start[a + 1] * at_end[b + 1])
+                characters = offsets[a][0], offsets[b][1]
+                spans.append(Span(sums[a, b], probability, characters, window, (a + 1, b + 1)))
+        if self.how.found.get("abstains") or not spans:
+            spans.append(min(nothing))
+        return max(spans, key=lambda span: span.logit)
 
     def _logits(self, role: str, outputs: Arrays, about: Any) -> Array:
         return self.output(role, outputs)[0, about["places"]]

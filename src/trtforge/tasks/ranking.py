@@ -10,6 +10,7 @@ import numpy as np
 
 from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError
+from trtforge.items.decisions import MOVED, Compared, Decisions
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.source import Source
 from trtforge.items.task import Answer, Scale, Task
@@ -32,6 +33,7 @@ class Ranking(Task):
     takes = "text"
     lengths = Range(min=32, opt=128, max=512)
     scales = {"ndcg": Scale(0.01), "mrr": Scale(0.02)}
+    decides, decides_classes = "the places in the order", False
 
     @cached_property
     def texts(self) -> Texts:
@@ -85,6 +87,17 @@ class Ranking(Task):
                 f"{idle:,} of the {len(groups):,} groups have one passage or no relevant one, and "
                 "count in no score."
             )
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """Whether each of the reference's best passages stays ahead of those that it beats."""
+        ours = np.array([self.decode([each.actual], []) for each in windows])
+        theirs = np.array([self.decode([each.expected], []) for each in windows])
+        best = np.argsort(-theirs, kind="stable")[: min(DEPTH, len(theirs) - 1), None]
+        leads = np.where(ours >= ours[best], theirs[best] - theirs, 0).max(1)
+        places = np.arange(len(best))
+        # A passage that is alone shows no spread, so it must not shrink the typical one.
+        scores = theirs if len(theirs) > 1 else theirs[:0]
+        return Decisions(places, np.where(leads > 0, MOVED, places), leads, scores)
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """Gains follow from the order of these, within each group."""

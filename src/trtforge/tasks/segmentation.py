@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtforge.errors import TrtforgeError, listed
+from trtforge.items.decisions import Compared, Decisions
 from trtforge.items.drawing import SIDE, tinted
 from trtforge.items.image_files import (
     SEGMENTED_PIXEL_BYTES,
@@ -41,6 +42,7 @@ class Segmentation(Task):
     keys = ("labels", "ignore_label")
     scales = {"miou": Scale(0.01)}
     slack = 4
+    decides = "the pixels"
 
     @cached_property
     def pictures(self) -> Pictures:
@@ -107,6 +109,17 @@ class Segmentation(Task):
         ]
         name = self.how.outputs["logits"]
         return {name: (ours[inside], theirs[inside])} if is_float(theirs.dtype) else {}
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """The class of each pixel, at the size of the model's output."""
+        ((ours, theirs),) = self.used(*windows[0]).values()
+        ours, theirs = (planes[0].reshape(planes.shape[1], -1).T for planes in (ours, theirs))
+        if theirs.shape[1] > 1:
+            return Decisions.of_best(ours, theirs)
+        ours, theirs = (plane.ravel() - self.how.found["level"] for plane in (ours, theirs))
+        return Decisions(
+            (theirs > 0).astype(int), (ours > 0).astype(int), abs(theirs), theirs, None
+        )
 
     def tally(self, answer: Answer, label: Any) -> Any:
         """For each class, the pixels that both give it, and those that either does."""

@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -13,6 +14,7 @@ import numpy as np
 
 from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError, listed
+from trtforge.items.decisions import NOTHING, Compared, Decisions
 from trtforge.items.generated import Generated
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.preprocessing import Preprocessing
@@ -37,6 +39,7 @@ class SpeechRecognition(Task):
     lengths = Range(min=4_000, opt=160_000, max=480_000)
     keys = ("labels",)
     scales = {"wer": Scale(0.01, lower_is_better=True)}
+    decides, decides_classes = "the words", False
 
     def __new__(cls, how: Preprocessing, *_: Path) -> "SpeechRecognition":
         """This class decodes CTC. A model with a loop gets the other."""
@@ -56,7 +59,7 @@ class SpeechRecognition(Task):
         best = np.concatenate(
             [self._frames(*each).argmax(1) for each in zip(outputs, abouts, strict=True)]
         )
-        return {"text": " ".join("".join(self._pieces[n] for n, _ in groupby(best)).split())}
+        return {"text": " ".join(self._words(best))}
 
     def read(self, source: Source) -> Iterator[Item]:
         """A folder of sounds, with their transcripts in a table."""
@@ -82,6 +85,22 @@ class SpeechRecognition(Task):
         """The frames that are the window's own, and not its padding or its context."""
         name = self.how.outputs["logits"]
         return {name: (self._frames(actual, about), self._frames(expected, about))}
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """Each word. A changed word's gap is the least that the frames needed to give the text."""
+        actual = np.concatenate([self._frames(each.actual, each.about) for each in windows])
+        expected = np.concatenate([self._frames(each.expected, each.about) for each in windows])
+        frames = Decisions.of_best(actual, expected)
+        ours, theirs = self._words(frames.actual), self._words(frames.expected)
+
+        def is_enough(gap: float) -> bool:
+            return self._words(np.where(frames.gaps <= gap, frames.actual, frames.expected)) == ours
+
+        # A letter that comes a frame later changes no word, however sure the reference was of it.
+        gaps = np.unique([0, *frames.gaps])
+        gap = gaps[min(bisect_left(gaps, True, key=is_enough), len(gaps) - 1)]
+        words = _aligned(theirs, ours)
+        return Decisions(words[:, 0], words[:, 1], np.full(len(words), gap), expected)
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """Their texts."""
@@ -116,6 +135,9 @@ class SpeechRecognition(Task):
                 "List them under `classes` in the order of its output, with | for the space and "
                 "<blank> for CTC's blank.",
             )
+
+    def _words(self, tokens: Array) -> list[str]:
+        return "".join(self._pieces[token] for token, _ in groupby(tokens.tolist())).split()
 
     def _frames(self, outputs: Arrays, about: Any) -> Array:
         frames = self.output("logits", outputs)[0]
@@ -169,6 +191,17 @@ class LoopedSpeech(Generated, SpeechRecognition):
     @cached_property
     def _spectrum(self) -> Spectrum:
         return Spectrum(np.load(self.folder / MEL_FILTERS), self.how.found["hop"])
+
+
+def _aligned(expected: Sequence[str], actual: Sequence[str]) -> Array:
+    """A row for each word of either: 0 for the reference's word, and 1 for another."""
+    import jiwer
+
+    counts = [0, 0, 0, len(actual)]
+    if expected:
+        found = jiwer.process_words(" ".join(expected), " ".join(actual))
+        counts = [found.hits, found.substitutions, found.deletions, found.insertions]
+    return np.repeat([[0, 0], [0, 1], [0, NOTHING], [NOTHING, 1]], counts, axis=0)
 
 
 def _bare(text: str) -> str:

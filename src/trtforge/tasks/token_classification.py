@@ -11,6 +11,7 @@ import numpy as np
 
 from trtforge.config.data import Range
 from trtforge.errors import TrtforgeError, listed
+from trtforge.items.decisions import Compared, Decisions
 from trtforge.items.item import Item, Note, Window
 from trtforge.items.source import Source
 from trtforge.items.tags import tag_parts
@@ -26,6 +27,7 @@ class TokenClassification(Task):
     heads = {"ForTokenClassification": ["logits"]}
     lengths = Range(min=16, opt=128, max=512)
     scales = {"f1": Scale(0.01)}
+    decides = "the tagged words"
 
     @cached_property
     def texts(self) -> Texts:
@@ -108,6 +110,13 @@ class TokenClassification(Task):
         return {
             self.how.outputs["logits"]: (self._rows(actual, about), self._rows(expected, about))
         }
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """The tag of each word."""
+        ours = np.concatenate([self._rows(each.actual, each.about) for each in windows])
+        theirs = np.concatenate([self._rows(each.expected, each.about) for each in windows])
+        outside = [at for at, tag in enumerate(self.how.classes) if not tag_parts(tag)[1]]
+        return Decisions.of_best(ours, theirs, outside)
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """Without their scores."""

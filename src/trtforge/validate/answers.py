@@ -26,6 +26,9 @@ class Scored:
     scores: dict[str, Score] = field(default_factory=dict)
     disagreement: float | None = None
     """How far the first score falls, with the reference's answers as the labels."""
+    least_disagreement: float = 0
+    """The lower end of its 95% interval, where it is over `score_answers`'s `allowed`."""
+    items: int = 0
     changed_count: int = 0
     changed: list[ChangedAnswer] = field(default_factory=list)
 
@@ -44,9 +47,16 @@ def answers(task: Task, outputs: Iterable[Sample]) -> Iterator[tuple[Sample, Ans
 
 
 def score_answers(
-    task: Task, actual: Iterable[Sample], expected: Iterable[Sample], inputs: SampleSet
+    task: Task,
+    actual: Iterable[Sample],
+    expected: Iterable[Sample],
+    inputs: SampleSet,
+    allowed: float = 1,
 ) -> Scored:
-    """Against the labels or, with none, against the reference's answers."""
+    """Against the labels or, with none, against the reference's answers.
+
+    A disagreement gets an interval, which is slow to find, only if it is over `allowed`.
+    """
     ours, theirs = Spool(answers(task, actual)), Spool(answers(task, expected))
     own = task.as_labels(lambda: (answer for _, answer in theirs))
     rows = enumerate(zip(ours, theirs, own, strict=True))
@@ -81,7 +91,9 @@ def score_answers(
         for places in worst
     ]
     scores = _paired(task, *map(_stacked, tallies[:2]))
-    return Scored(scores, _disagreement(task, tallies[2]), len(distances), changed)
+    lost = _disagreement(task, tallies[2])
+    least = _least_disagreement(task, _stacked(tallies[2])) if (lost or 0) > allowed else 0
+    return Scored(scores, lost, least, len(theirs), len(distances), changed)
 
 
 def _stacked(tallies: Sequence[Any]) -> Any:
@@ -93,6 +105,19 @@ def _disagreement(task: Task, tallies: Sequence[Any]) -> float | None:
     return None if lost is None else round(min(1.0, float(lost)), 9)
 
 
+def _least_disagreement(task: Task, tallies: Any) -> float:
+    drawn = (task.disagreement(tallies[picks]) for picks in _resamples(tallies))
+    return float(np.quantile([lost or 0 for lost in drawn], 0.025))
+
+
+def _resamples(tallies: Any) -> Iterator[Any]:
+    """The groups that each resample of a bootstrap picks."""
+    count, resamples, random = len(tallies), RESAMPLES, np.random.default_rng(0)
+    if tallies.dtype == object:
+        resamples = min(SLOW_RESAMPLES, max(FEWEST_RESAMPLES, SLOW_TALLIES // count))
+    return (random.integers(count, size=count) for _ in range(resamples))
+
+
 def _paired(task: Task, ours: Any, theirs: Any) -> dict[str, Score]:
     """Each score with a 95% interval on its loss, from resampling the groups of both alike."""
 
@@ -101,13 +126,8 @@ def _paired(task: Task, ours: Any, theirs: Any) -> dict[str, Score]:
         signs = {name: 1 if task.scales[name].lower_is_better else -1 for name in want}
         return {n: float(signs[n] * (got[n] - want[n])) + 0.0 for n in want if n in got}
 
-    count, resamples = len(ours), RESAMPLES
-    if ours.dtype == object:
-        resamples = min(SLOW_RESAMPLES, max(FEWEST_RESAMPLES, SLOW_TALLIES // count))
-    elif np.array_equal(ours, theirs):
-        resamples = 0
-    random, whole = np.random.default_rng(0), losses(slice(None))
-    drawn = [losses(random.integers(count, size=count)) for _ in range(resamples)]
+    is_same = ours.dtype != object and np.array_equal(ours, theirs)
+    whole, drawn = losses(slice(None)), [] if is_same else list(map(losses, _resamples(ours)))
     got, want, scores = task.score(ours), task.score(theirs), {}
     for name, loss in whole.items():
         low, high = np.quantile(

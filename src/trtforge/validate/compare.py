@@ -15,7 +15,7 @@ from trtforge.validate.discrete import DiscreteCheck
 from trtforge.validate.findings import Accuracy
 from trtforge.validate.floats import FloatCheck
 from trtforge.validate.records import ReferenceInfo
-from trtforge.validate.scores import widened
+from trtforge.validate.rule import widened
 
 TYPICAL_SAMPLES, TYPICAL_VALUES = 256, 2**22
 
@@ -30,7 +30,7 @@ def compare(
 ) -> Accuracy:
     """Every check that needs the reference, which must be readable twice.
 
-    Of the outputs that a `task` reads, only the part that its answers depend on is compared.
+    Of the outputs that a `task` reads, only the part that its answers come with is compared.
     """
     scores = info.scores if task_metrics else None
     typical = _typical(reference) if info.origins or scores else []
@@ -41,7 +41,7 @@ def compare(
         if name in info.origins and name not in read
     }
     whole = [name for name in info.outputs if name not in discrete and name not in read]
-    floats: dict[str, FloatCheck] = {}
+    floats, unread = dict[str, FloatCheck](), set[str]()
     classes = (
         ClassCheck(tolerance.of(scores), [each[scores] for each in typical]) if scores else None
     )
@@ -51,24 +51,26 @@ def compare(
             accuracy.problems.append(mismatch)
             return accuracy
         pairs = {name: (ours.arrays[name], theirs.arrays[name]) for name in whole}
-        for name, (got, want) in (pairs | _used(task, read, ours, theirs)).items():
+        used, extras = _used(task, read, ours, theirs)
+        unread.update(extras)
+        for name, (got, want) in (pairs | used | extras).items():
             if name not in floats:
                 limits, rounding = _float_limits(name, info, tolerance), info.rounding.get(name, 0)
-                floats[name] = FloatCheck(name, limits, rounding, name == info.scores)
+                is_scores, by_row = name == info.scores, name in extras
+                floats[name] = FloatCheck(name, limits, rounding, is_scores, by_row)
             floats[name].add(got, theirs.holding({name: want}))
         for name, check in discrete.items():
             check.add(ours.arrays[name], theirs)
         if classes and scores:
             classes.add(ours.arrays[scores], theirs.arrays[scores], theirs)
         accuracy.samples += 1
-    has_loss_limit = any(own.max_loss is not None for own in tolerance.scores.values())
     checks = floats | discrete
     for name in dict.fromkeys(name for name in (*info.outputs, *floats) if name in checks):
         accuracy.outputs[name], problems = checks[name].finish()
-        if problems and name in floats and (name not in whole or (has_loss_limit and not task)):
+        if problems and name in floats and name not in unread:
             floats[name].limits = widened(floats[name].limits)
             if not floats[name].finish()[1]:
-                accuracy.overruled, problems = accuracy.overruled + problems, []
+                accuracy.small_excesses |= dict.fromkeys(problems, name)
         accuracy.problems += problems
     errors = [accuracy.outputs[name].relative_error for name in floats]
     accuracy.relative_error = (
@@ -86,15 +88,19 @@ def _read_by(task: Task | None, info: ReferenceInfo) -> list[str]:
     return names if is_plain else []
 
 
-def _used(task: Task | None, read: list[str], ours: Sample, theirs: Sample) -> Used:
-    """A value that is not finite counts wherever it lies, so its output is then compared whole."""
+def _used(task: Task | None, read: list[str], ours: Sample, theirs: Sample) -> tuple[Used, Used]:
+    """What the answers depend on, and what comes with them unread.
+
+    A value that is not finite counts wherever it lies, so its output is then compared whole.
+    """
     if not (task and read):
-        return {}
+        return {}, {}
     pairs = {n: (ours.arrays[n], theirs.arrays[n]) for n in read if is_float(ours.arrays[n].dtype)}
     is_broken = any((np.isfinite(got) != np.isfinite(want)).any() for got, want in pairs.values())
     if is_broken or theirs.about == NO_ANSWER:
-        return pairs
-    return task.used(ours.arrays, theirs.arrays, theirs.about)
+        return pairs, {}
+    window = ours.arrays, theirs.arrays, theirs.about
+    return task.used(*window), task.unread(*window)
 
 
 def _typical(reference: Iterable[Sample]) -> list[Arrays]:

@@ -9,9 +9,8 @@ from trtforge.graph.origin import Origin
 from trtforge.samples import Sample
 from trtforge.tensors import Array, Arrays
 from trtforge.validate.findings import OutputAccuracy
-from trtforge.validate.tally import Tally
-from trtforge.validate.ties import Margins, margins
-from trtforge.validate.wording import beside, percent
+from trtforge.validate.rule import Changes, Margins, margins
+from trtforge.validate.wording import percent
 
 # Fewer values than this in a sample could all be close calls.
 MANY_VALUES = 20
@@ -25,58 +24,41 @@ class DiscreteCheck:
     ) -> None:
         """`typical` are some of the reference's outputs, which show how far apart scores lie."""
         self.name, self.limits, self.origin = name, limits, origin
-        self.margins = self._margins(typical)
-        self.same = self.matching = self.total = 0
+        least = 1.0 if origin.kind == "exact" else limits.min_agreement
+        class_name = None if origin.kind == "rounded" else str
+        self.changes = Changes(self._margins(typical), least, "its values", class_name)
         self.is_large = False
-        self.tally = Tally(limits.min_agreement)
         self.worst: tuple[float, Sample | None] = (1.0, None)
-        self.clear_misses, self.first_clear_miss = 0, ""
 
     def add(self, actual: Array, reference: Sample) -> None:
         """Count one sample."""
         ours, theirs = (
             side.astype(np.int64).ravel() for side in (actual, reference.arrays[self.name])
         )
-        # The gap that the reference's scores had to cross to give our value; -1 for none.
-        gap = np.full(ours.shape, -1.0)
-        if (differs := actual.ravel() != reference.arrays[self.name].ravel()).any():
+        # The gap that the reference's scores had to cross to give our value.
+        gaps = np.zeros(ours.shape)
+        if (ours != theirs).any():
             gaps = self._gaps(ours, theirs, reference.arrays).ravel()
-            gap[differs] = np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)[differs]
-        agrees = gap <= self.margins.tie
-        self.same += int((~differs).sum())
-        self.matching += int(agrees.sum())
-        self.total += agrees.size
-        self.tally.add(ours, theirs, gap > self.margins.close, str(reference))
-        if clear := int((gap > self.margins.clear).sum()):
-            self.clear_misses += clear
-            self.first_clear_miss = self.first_clear_miss or str(reference)
-        if agrees.size and agrees.mean() < self.worst[0]:
-            self.worst = (float(agrees.mean()), reference.holding({}))
-        self.is_large = agrees.size >= MANY_VALUES
+            gaps = np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)
+        agreement = self.changes.add(theirs, ours, gaps, str(reference))
+        if agreement < self.worst[0]:
+            self.worst = (agreement, reference.holding({}))
+        self.is_large = ours.size >= MANY_VALUES
 
     def finish(self) -> tuple[OutputAccuracy, list[str]]:
         """The figures, and what is wrong with them."""
-        agreement, same = (
-            n / self.total if self.total else 1.0 for n in (self.matching, self.same)
-        )
-        least = 1.0 if self.origin.kind == "exact" else self.limits.min_agreement
-        (lowest, sample), problem = self.worst, None
-        if agreement < least:
-            shown, limit = beside(agreement, least, percent=True)
-            problem = (
-                f"agrees with the reference in {percent(same)} of its values, or {shown} with "
-                f"ties, and needs {limit}"
-            )
-        elif self.is_large and lowest < min(least, 0.5):
+        changes, (lowest, sample) = self.changes, self.worst
+        # Rounded amounts and the order of a top k are on the edge in most of their values.
+        problem = changes.problem(most_changed=1)
+        if (
+            changes.agreement >= changes.least
+            and self.is_large
+            and lowest < min(changes.least, 0.5)
+        ):
             problem = f"agrees in only {percent(lowest)} of {sample}"
-        elif self.clear_misses:
-            problem = self.tally.problem() or (
-                f"has {self.clear_misses:,} wrong values that were no close call, the first in "
-                f"{self.first_clear_miss}"
-            )
-        elif self.origin.kind != "rounded":
-            problem = self.tally.problem()
-        found = OutputAccuracy(agreement=agreement, strict_agreement=same)
+        found = OutputAccuracy(
+            agreement=changes.agreement, strict_agreement=changes.strict_agreement
+        )
         if sample:
             found.worst_sample, found.worst_sample_name = sample.number, str(sample)
         return found, [f'Output "{self.name}" {problem}.'] if problem else []

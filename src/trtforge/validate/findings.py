@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 Piece = tuple[Literal["same", "lost", "new"], str]
 
@@ -91,6 +91,8 @@ class Accuracy(BaseModel):
     """The worst few, of `changed_count`."""
     changed_count: int = 0
     problems: list[str] = []
+    small_excesses: dict[str, str] = Field(default={}, exclude=True)
+    """Those of the problems that evidence may overrule, each with its output."""
     overruled: list[str] = []
     """Errors past their limits, which the scores showed to do no harm."""
     model_faults: list[str] = []
@@ -105,9 +107,15 @@ class Accuracy(BaseModel):
         """Add what was found of other outputs."""
         self.outputs = self.outputs | other.outputs if other.outputs else {}
         self.problems += other.problems
-        self.overruled += other.overruled
         errors = [each.relative_error or 0.0 for each in self.outputs.values()]
         self.relative_error = None if self.broken else max(errors)
+
+    def forget_samples(self) -> None:
+        """Drop all that shows a sample. One that has a place is a text, which was its own name."""
+        for sample in self.changed:
+            sample.name, sample.thumbnail = sample.place or sample.name, None
+        for answer in self.changed_answers:
+            answer.name, answer.diff, answer.pictures = answer.place or answer.name, [], []
 
     @property
     def any_agreement(self) -> float | None:

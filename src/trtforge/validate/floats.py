@@ -24,10 +24,18 @@ FIGURES = ("distance", "largest", "cosine", "count", "mean", "spread", "low", "h
 
 class FloatCheck:
     def __init__(
-        self, name: str, limits: Limits, rounding: float = 0, scores: bool = False
+        self,
+        name: str,
+        limits: Limits,
+        rounding: float = 0,
+        scores: bool = False,
+        by_row: bool = False,
     ) -> None:
-        """`rounding` is the error that the output's own type adds. `scores` are a classifier's."""
-        self.name, self.limits, self.scores = name, limits, scores
+        """`rounding` is the error that the output's own type adds. `scores` are a classifier's.
+
+        With `by_row`, a sample has any number of rows, and its columns are the channels.
+        """
+        self.name, self.limits, self.scores, self.by_row = name, limits, scores, by_row
         self.rounding = max(rounding, FP32_ROUNDING)
         self.rows, self.numbers, self.names = array("d"), array("q"), list[str]()
         self.non_finite: list[int] = []
@@ -52,7 +60,8 @@ class FloatCheck:
         )
         self.numbers.append(reference.number)
         self.names.append(str(reference))
-        self.channels.add(got, want)
+        for pair in zip(got, want, strict=True) if self.by_row else [(got, want)]:
+            self.channels.add(*pair)
         self.distance.add(got, want)
 
     def finish(self) -> tuple[OutputAccuracy, list[str]]:
@@ -61,7 +70,7 @@ class FloatCheck:
         limits, (whole, peak, around, reach) = self.limits, self._sizes(row)
         size, peak = without_offset(whole, around), without_offset(peak, reach)
         overall = self.distance.total() / max(norm(size), TINY)
-        if not self.scores and (between := self.channels.between_samples()):
+        if not (self.scores or self.by_row) and (between := self.channels.between_samples()):
             around = np.minimum(around, np.maximum(between, np.abs(whole - np.median(whole))))
         around = np.maximum(around, self.rounding * whole / HALF_WRONG)
         samples = _errors(row["distance"], size, around, limits.worst_sample_error)

@@ -1,7 +1,7 @@
 """Whether JPEG files that the GPU decodes give answers as good as those that Pillow decodes.
 
-Two decoders may differ by a few levels in a pixel. That moves outputs by more than most limits on
-errors allow, so a task's scores decide. A model with no score is held to those limits.
+Two decoders may differ by a few levels in a pixel. That moves outputs about as much as 8 bits do,
+so a model whose answers are judged gets the error limits of int8. Any other keeps its own.
 """
 
 import tempfile
@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.batching import chunks
+from trtforge.config.budgets import limits_for
 from trtforge.config.data import LEAST_EVALUATED
+from trtforge.config.limits import ERRORS, Limits
 from trtforge.datasets.description import ITEMS, PREPROCESSING
 from trtforge.datasets.raw import read_raw
 from trtforge.engine import cuda
@@ -26,12 +28,9 @@ from trtforge.samples import Sample, SampleSet
 from trtforge.serve.bundle import open_task
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.serve.model import Model
-from trtforge.validate.answers import score_answers
-from trtforge.validate.classes import ClassCheck
-from trtforge.validate.compare import TYPICAL_SAMPLES, compare
-from trtforge.validate.findings import Accuracy, GpuDecoding
-from trtforge.validate.metric import Metric
-from trtforge.validate.scores import judge_answers, judge_limits, metric_scale, too_much_loss
+from trtforge.validate.compare import compare
+from trtforge.validate.findings import GpuDecoding
+from trtforge.validate.judge import Judge
 from trtforge.validate.validator import Validator
 
 TOO_FEW = f"It needs {LEAST_EVALUATED} plain JPEG files among the evaluation images."
@@ -64,43 +63,30 @@ def judge(validator: Validator, actual: SampleSet, scratch: Path) -> GpuDecoding
     """The outputs of some samples of the main set, against the reference's."""
     info, tolerance, task = validator.info, validator.tolerance, validator.task
     numbers, main = {sample.number for sample in actual}, info.dataset.sets[0]
-    inputs = validator.inputs(main)
-    expected = SampleSet(scratch / "expected").write(
-        each for each in validator.inputs(main, validator.reference) if each.number in numbers
+    inputs, expected = (
+        SampleSet(scratch / name).write(each for each in samples if each.number in numbers)
+        for name, samples in (
+            ("inputs", validator.inputs(main)),
+            ("expected", validator.inputs(main, validator.reference)),
+        )
     )
+    if task or info.scores:
+        tolerance = tolerance.with_limits(_as_for_int8)
     accuracy = compare(actual, expected, info, tolerance, task=task)
-    problems = accuracy.problems + accuracy.overruled
-    if task and not accuracy.broken:
-        scored = score_answers(task, actual, expected, inputs)
-        problems = judge_answers(task, scored, info.dataset.labelled, tolerance, accuracy)
-    elif info.scores and not accuracy.broken:
-        problems = _class_problems(info.scores, validator, actual, expected)
-    if validator.metric:
-        own = SampleSet(scratch / "inputs").write(s for s in inputs if s.number in numbers)
-        scale, metric = metric_scale(tolerance), Metric(validator.metric, own, task)
-        score = metric.score(actual, expected, accuracy.broken, scale.lower_is_better)
-        accuracy.scores["metric"], limits = score, tolerance.scores.get("metric")
-        if limits is None or limits.max_loss is None:
-            problems += too_much_loss(validator.metric, score, scale.max_loss or 0, accuracy)
-    problems += judge_limits(tolerance.scores, accuracy)
+    Judge(info, tolerance, task, inputs, actual, expected).add_scores(accuracy, validator.metric)
     return GpuDecoding(
-        passed=not problems,
-        reason=" ".join(problems) or None,
+        passed=not accuracy.problems,
+        reason=" ".join(accuracy.problems) or None,
         samples=len(numbers),
         agreement=accuracy.agreement,
         scores=accuracy.scores,
     )
 
 
-def _class_problems(
-    name: str, validator: Validator, actual: SampleSet, expected: SampleSet
-) -> list[str]:
-    typical = [each[name] for each in expected.first(TYPICAL_SAMPLES)]
-    check, found = ClassCheck(validator.tolerance.of(name), typical), Accuracy()
-    for ours, theirs in zip(actual, expected, strict=True):
-        check.add(ours.arrays[name], theirs.arrays[name], theirs)
-    check.finish(found)
-    return found.problems
+def _as_for_int8(limits: Limits) -> Limits:
+    wide = limits_for("int8")
+    errors = {key: max(getattr(limits, key), getattr(wide, key)) for key in ERRORS}
+    return limits.model_copy(update=errors)
 
 
 def _record(validator: Validator, engine: Path, files: Mapping[int, Path], out: SampleSet) -> None:

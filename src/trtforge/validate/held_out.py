@@ -12,12 +12,12 @@ from trtforge.samples import SampleSet
 from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.records import ReferenceInfo
 from trtforge.validate.reference import Reference, checked
-from trtforge.validate.scores import NO_LIMIT
 from trtforge.validate.settings import Goal
 from trtforge.validate.validator import Validator
 
 # A search stops at the first pass, which unseen samples would fail half of the time.
 MARGIN = 0.9
+NO_LIMIT = 1e9
 
 
 @dataclass
@@ -62,12 +62,7 @@ def hold_out(
         origins=reference.origins,
         rounding=reference.rounding,
     )
-    tolerance = Tolerance(
-        default=_with_margin(goal.tolerance.default),
-        outputs={name: _with_margin(own) for name, own in goal.tolerance.outputs.items()},
-        # So few samples have another score than all do, so only a loss carries over.
-        scores={name: _loss_only(own) for name, own in goal.tolerance.scores.items()},
-    )
+    tolerance = _for_search(goal.tolerance)
     prepared = PreparedReference(graph, libraries)
 
     def validator(inputs: Path, outputs: Path) -> Validator:
@@ -93,6 +88,14 @@ def _halves(samples: SampleSet) -> tuple[int, int]:
     starts = [at for at in range(len(keys)) if not at or keys[at] != keys[at - 1]]
     half = max(1, len(starts) // 2)
     return [*starts, len(keys)][half], starts[-half]
+
+
+def _for_search(tolerance: Tolerance) -> Tolerance:
+    tighter = tolerance.with_limits(_with_margin)
+    # So few samples have another score than all do, so only a loss carries over.
+    tighter.scores = {name: _loss_only(own) for name, own in tolerance.scores.items()}
+    tighter.by_recipe = {name: _for_search(own) for name, own in tolerance.by_recipe.items()}
+    return tighter
 
 
 def _loss_only(limits: ScoreLimits) -> ScoreLimits:

@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from trtforge.config.limits import ScoreLimits, Tolerance
 from trtforge.errors import TrtforgeError, explained
-from trtforge.items.task import Task
+from trtforge.items.task import Scale, Task
 from trtforge.samples import Sample, by_item
 from trtforge.tensors import Arrays
 from trtforge.usercode import load_function
 from trtforge.validate.findings import Score
+
+
+def metric_scale(tolerance: Tolerance) -> Scale:
+    """A metric that has a ceiling and no floor is an error, of which less is better."""
+    own = tolerance.scores.get("metric", ScoreLimits())
+    is_error = own.at_most is not None and own.at_least is None
+    return Scale(tolerance.default.max_metric_drop, is_error, is_fraction=False)
 
 
 class Metric:
@@ -41,6 +49,14 @@ class Metric:
             if math.isfinite(value := self._of(actual)):
                 found.value, found.loss = value, sign * (found.reference - value) + 0.0
         return found
+
+    def loss_without(self, output: str, expected: Iterable[Sample], score: Score) -> float:
+        """What the reference would lose with zeros in one output. Infinite if it has no score."""
+        zeroed = (s.holding(s.arrays | {output: np.zeros_like(s.arrays[output])}) for s in expected)
+        with suppress(TrtforgeError), np.errstate(all="ignore"):
+            if math.isfinite(value := self._of(zeroed)):
+                return (value - score.reference) * (1 if score.lower_is_better else -1)
+        return math.inf
 
     def _of(self, outputs: Iterable[Sample]) -> float:
         with explained(

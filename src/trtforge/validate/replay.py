@@ -20,8 +20,8 @@ from trtforge.tensors import Array, Arrays, is_fill, is_float, norm
 from trtforge.validate.compare import compare
 from trtforge.validate.findings import Accuracy, OutputAccuracy
 from trtforge.validate.records import ReferenceInfo
+from trtforge.validate.rule import WIDEST_TIE
 from trtforge.validate.sets import Matching
-from trtforge.validate.ties import WIDEST_TIE
 from trtforge.validate.wording import beside, percent
 
 EXACT = 1e-5

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 
@@ -15,15 +15,13 @@ from trtforge.items.task import Task
 from trtforge.samples import Infer, Sample, SampleSet, batches, infer_each
 from trtforge.tasks import task_class
 from trtforge.tensors import Arrays
-from trtforge.validate.answers import score_answers
 from trtforge.validate.compare import compare
 from trtforge.validate.consistency import check_consistency, check_free_runs
 from trtforge.validate.findings import Accuracy
-from trtforge.validate.metric import Metric
+from trtforge.validate.judge import Judge, MainSet
 from trtforge.validate.prepared import PreparedReference
 from trtforge.validate.records import ReferenceInfo
 from trtforge.validate.replay import Replay
-from trtforge.validate.scores import judge_answers, judge_limits, metric_scale, too_much_loss
 
 # NaN in every float type, then huge values. An integer left unwritten differs between runs.
 POISONS = (0xFF, 0x7F, 0x7E)
@@ -75,6 +73,10 @@ class Validator:
         """Where its own scores judge the model."""
         how, folder = self.info.dataset.scoring, self.preprocessing or self.dataset / PREPROCESSING
         return task_class(how.task)(how, folder) if how else None
+
+    def for_recipe(self, precision: str) -> "Validator":
+        """The same checks, with the limits for an engine that a search made at this precision."""
+        return replace(self, tolerance=self.tolerance.for_recipe(precision))
 
     def first_feed(self, skipped: int = 0) -> Arrays:
         """A batch of real samples, which leaves out the first few if there are enough."""
@@ -134,14 +136,14 @@ class Validator:
         """The figures are those of the evaluation set. The problems come from every set."""
         main, *ends = self.info.dataset.sets
         accuracy = self._compare(main, recording.folder / main)
-        self._score(accuracy, recording.folder / main)
+        scored = self._score(accuracy, recording.folder / main)
         if not accuracy.outputs:  # An output is missing or misshapen.
             return accuracy
         for end in ends:
             found = self._compare(end, recording.folder / end)
             at = f"At the {'opt' if end == EVALUATION else end} shape: "
-            if not accuracy.scores:  # Nothing speaks for it.
-                found.problems, found.overruled = found.overruled + found.problems, []
+            if not self.by_batch:
+                self._judge(end, recording.folder / end).add_changes(found, scored)
             accuracy.problems += [at + problem for problem in found.problems]
             accuracy.overruled += [at + problem for problem in found.overruled]
             accuracy.fails_at_an_end |= bool(found.problems)
@@ -208,27 +210,21 @@ class Validator:
             accuracy.absorb(replay.judge(feeds, SampleSet(folder / "traces"), folder / "replay"))
         return accuracy
 
-    def _score(self, accuracy: Accuracy, folder: Path) -> None:
-        """Add the scores, and let them decide about the errors that they may overrule."""
-        data, tolerance, task, problems = self.info.dataset, self.tolerance, self.task, []
-        actual, inputs = SampleSet(folder), self.inputs(data.sets[0])
-        expected = self.inputs(data.sets[0], self.reference)
-        if task and accuracy.outputs and not self.by_batch:
-            accuracy.samples = data.evaluation_samples - self.calibrated * data.held_out
-            scored = score_answers(task, actual, expected, inputs)
-            problems += judge_answers(task, scored, data.labelled, tolerance, accuracy)
-        if self.metric and not self.by_batch:
-            scale, metric = metric_scale(tolerance), Metric(self.metric, inputs, task)
-            score = metric.score(actual, expected, accuracy.broken, scale.lower_is_better)
-            accuracy.scores["metric"] = score
-            accuracy.metric, accuracy.reference_metric = score.value, score.reference
-            own = tolerance.scores.get("metric")
-            if own is None or own.max_loss is None or "max_metric_drop" in tolerance.default.asked:
-                problems += too_much_loss(self.metric, score, scale.max_loss or 0, accuracy)
-        problems += judge_limits(tolerance.scores, accuracy)
-        if problems or accuracy.problems or not accuracy.scores:
-            accuracy.problems, accuracy.overruled = accuracy.problems + accuracy.overruled, []
-        is_first = bool(task) and not accuracy.broken  # The score says best what was lost.
-        accuracy.problems = (
-            problems + accuracy.problems if is_first else accuracy.problems + problems
+    def _judge(self, name: str, folder: Path) -> Judge:
+        plain = [output for output in self.info.outputs if output not in self._selected]
+        info, expected = (
+            self.info.model_copy(update={"outputs": plain}),
+            self.inputs(name, self.reference),
         )
+        return Judge(
+            info, self.tolerance, self.task, self.inputs(name), SampleSet(folder), expected
+        )
+
+    def _score(self, accuracy: Accuracy, folder: Path) -> MainSet:
+        """Add the answers and scores of the main set."""
+        data = self.info.dataset
+        if self.by_batch:
+            return MainSet(accuracy, set())
+        if self.task and accuracy.outputs:
+            accuracy.samples = data.evaluation_samples - self.calibrated * data.held_out
+        return self._judge(data.sets[0], folder).add_scores(accuracy, self.metric)

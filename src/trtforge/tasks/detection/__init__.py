@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from trtforge.items.decisions import Compared, Decisions
 from trtforge.items.drawing import SIDE, boxed
 from trtforge.items.image_files import open_image
 from trtforge.items.item import Item, Note, Window
@@ -14,10 +15,9 @@ from trtforge.items.pictures import Frame, Pictures
 from trtforge.items.source import Source
 from trtforge.items.task import Answer, Scale, Task, Used
 from trtforge.tasks.detection import layouts
+from trtforge.tasks.detection.pairs import SURE, Pairs
 from trtforge.tensors import Arrays
 
-SURE = 0.25
-"""A box that scores less is a guess, which no caller acts on."""
 MOST_DRAWN = 15
 
 
@@ -29,6 +29,7 @@ class Detection(Task):
     keys = ("labels", "layout", "box_format", "box_units", "min_score", "max_iou")
     scales = {"map": Scale(0.01), "map50": Scale(0.01)}
     slack = 5
+    decides = "the boxes"
 
     @cached_property
     def pictures(self) -> Pictures:
@@ -64,7 +65,17 @@ class Detection(Task):
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The candidates that either is sure of, and the reference's best."""
-        return layouts.sure_rows(self, actual, expected, SURE)
+        return Pairs(self, actual, expected).used()
+
+    def unread(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """The keypoints or mask coefficients of those."""
+        is_yolo = self.how.postprocess.layout in layouts.YOLO
+        return Pairs(self, actual, expected).unread() if is_yolo else {}
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """Each candidate's, before suppression."""
+        actual, expected, about = windows[0]
+        return Pairs(self, actual, expected).decisions(Frame(*about).input)
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """The reference's sure boxes are true. Its others may be found or not, like a crowd.

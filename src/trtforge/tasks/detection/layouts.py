@@ -16,7 +16,7 @@ import numpy as np
 from trtforge.config.data import IMAGENET, Layout
 from trtforge.errors import TrtforgeError
 from trtforge.items.source import Source
-from trtforge.items.task import Task, Used, sigmoid, softmax
+from trtforge.items.task import Task, sigmoid, softmax
 from trtforge.tensors import Array, Arrays, is_float
 
 # Mean precision counts even unlikely boxes, so these are what detectors are scored with.
@@ -32,11 +32,13 @@ class Candidates(NamedTuple):
     chances: Array
     """For each class. With `labels`, for that class alone."""
     labels: Array | None = None
+    extras: Array | None = None
+    """Any further columns of a YOLO head, such as keypoints or mask coefficients."""
 
 
 def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
     """Rows of four corners in the input's pixels, a score and a class, the best first."""
-    how, (boxes, chances, labels) = task.how.postprocess, _candidates(task, outputs)
+    how, (boxes, chances, labels, _) = task.how.postprocess, candidates(task, outputs)
     if how.layout == "queries" and not task.how.found["no_object"]:  # A query may be two classes.
         most = task.how.found.get("most_boxes", min(len(boxes), MOST_BOXES))
         best = np.argsort(-chances, axis=None, kind="stable")[:most]
@@ -46,8 +48,16 @@ def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
         labels, scores = chances.argmax(1) if labels is None else labels, chances.max(1)
     order = np.argsort(-scores, kind="stable")[:MOST_CANDIDATES]
     order = order[scores[order] >= (MIN_SCORE if how.min_score is None else how.min_score)]
-    first, second = np.split(boxes[order].astype(np.float64), 2, 1)
-    corners = np.hstack(
+    found = np.column_stack([corners(task, boxes[order], size), scores[order], labels[order]])
+    if how.layout in SUPPRESSED:
+        found = _suppressed(found, MAX_IOU if how.max_iou is None else how.max_iou)
+    return found
+
+
+def corners(task: Task, boxes: Array, size: tuple[int, int]) -> Array:
+    """The model's boxes as left, top, right and bottom, in the pixels of an input of this size."""
+    how, (first, second) = task.how.postprocess, np.split(boxes.astype(np.float64), 2, 1)
+    found = np.hstack(
         {
             "xyxy": (first, second),
             "yxyx": (first[:, ::-1], second[:, ::-1]),
@@ -55,34 +65,7 @@ def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
             "cxcywh": (first - second / 2, first + second / 2),
         }[how.box_format or "xyxy"]
     )
-    corners *= np.tile(size, 2) if how.box_units == "fractions" else 1
-    found = np.column_stack([corners, scores[order], labels[order]])
-    if how.layout in SUPPRESSED:
-        found = _suppressed(found, MAX_IOU if how.max_iou is None else how.max_iou)
-    return found
-
-
-def sure_rows(task: Task, actual: Arrays, expected: Arrays, bar: float) -> Used:
-    """Boxes and chances apart, since coordinates in the hundreds would hide the chances."""
-    ours, theirs = _candidates(task, actual), _candidates(task, expected)
-    bar = min(bar, theirs.chances.max(initial=0))
-    picked = rows = np.flatnonzero(theirs.chances.max(1, initial=0) >= bar)
-    if task.how.postprocess.layout in SUPPRESSED:
-        picked = rows = np.union1d(rows, np.flatnonzero(ours.chances.max(1) >= bar))
-    elif len(ours.boxes):  # The model may order its rows by score, so each meets its nearest.
-        unit = np.abs(theirs.boxes).max(initial=1e-6)
-        flat = [np.hstack([each.boxes / unit, each.chances]) for each in (ours, theirs)]
-        picked = np.array([np.abs(flat[0] - row).sum(1).argmin() for row in flat[1][rows]], int)
-    else:
-        picked = rows = rows[:0]
-    boxes = task.how.outputs["boxes"]
-    return {
-        boxes: (ours.boxes[picked], theirs.boxes[rows]),
-        task.how.outputs.get("scores", f"{boxes}#scores"): (
-            ours.chances[picked],
-            theirs.chances[rows],
-        ),
-    }
+    return found * np.tile(size, 2) if how.box_units == "fractions" else found
 
 
 def inspect(task: Task, source: Source, picture: Any, labelled_classes: int | None) -> None:
@@ -99,7 +82,7 @@ def inspect(task: Task, source: Source, picture: Any, labelled_classes: int | No
     resize = "letterbox" if how.layout in YOLO else "stretch"
     source.guess_preprocess(**{"resize": resize, "mean": [0], "std": [1]} | pixels)
     task.how.found["logits"] = False
-    boxes, chances, _ = _candidates(task, source.run(picture))
+    boxes, chances, *_ = candidates(task, source.run(picture))
     if chances.size and not 0 <= chances.min() <= chances.max() <= 1:
         task.how.found["logits"] = True
         source.note("The model's scores lie outside 0 to 1, so they went through a sigmoid.")
@@ -174,17 +157,19 @@ def _yolo_layout(task: Task, head: Array, classes: int | None, outputs: Arrays) 
     return layout
 
 
-def _candidates(task: Task, outputs: Arrays) -> Candidates:
+def candidates(task: Task, outputs: Arrays) -> Candidates:
+    """Every box that the outputs hold, before any is dropped or suppressed."""
     layout, found, head = task.how.postprocess.layout, task.how.found, task.output("boxes", outputs)
     squash = sigmoid if found["logits"] else np.asarray
     if layout in YOLO:
         head = head.reshape(head.shape[-2:])
         head = head.T if found.get("transposed") else head
         if layout == "rows":
-            return Candidates(head[:, :4], squash(head[:, 4:5]), np.rint(head[:, 5]))
+            return Candidates(head[:, :4], squash(head[:, 4:5]), np.rint(head[:, 5]), head[:, 6:])
         start = 5 if layout == "yolov5" else 4
         chances = squash(head[:, start : start + found["count"]])
-        return Candidates(head[:, :4], chances * squash(head[:, 4:start]).prod(1, keepdims=True))
+        chances = chances * squash(head[:, 4:start]).prod(1, keepdims=True)
+        return Candidates(head[:, :4], chances, None, head[:, start + found["count"] :])
     boxes, scores = head.reshape(-1, 4), task.output("scores", outputs)
     if layout == "lists":
         has_count = "count" in task.how.outputs

@@ -1,0 +1,128 @@
+"""An engine's candidate boxes, each beside the reference's, to see what changed."""
+
+import numpy as np
+
+from trtforge.items.decisions import MOVED, NOTHING, Decisions
+from trtforge.items.task import Task, Used
+from trtforge.tasks.detection import layouts
+from trtforge.tasks.detection.layouts import Candidates
+from trtforge.tensors import Array, Arrays
+
+SURE = 0.25
+"""A box that scores less is a guess, which no caller acts on."""
+# A box has moved if an edge shifts by this share of its side, on top of a share of the input's side
+# that fp16 coordinates cannot resolve.
+LEAST_MOVE, GRID = 0.05, 1.5e-3
+NEAR_END = 1.05  # A list may drop a row that scores at most this many times its lowest score.
+TOP_K_ROWS = 50  # A sorted list this long is a top k, whose last places are on the edge.
+
+
+class Pairs:
+    """The candidates that either side is sure of, and the reference's best."""
+
+    def __init__(self, task: Task, actual: Arrays, expected: Arrays) -> None:
+        self.task, given = task, task.how.postprocess.min_score
+        self.bar = SURE if given is None else max(given, layouts.MIN_SCORE)
+        ours, theirs = layouts.candidates(task, actual), layouts.candidates(task, expected)
+        scores = _scores(theirs)
+        is_top_k = len(scores) >= TOP_K_ROWS and bool((np.diff(scores) <= 0).all())
+        self.cutoff = float(scores[-1]) if is_top_k else 0.0
+        count = max(len(ours.boxes), len(theirs.boxes))
+        ours, theirs = _padded(ours, count), _padded(theirs, count)
+        if task.how.postprocess.layout not in layouts.SUPPRESSED:
+            ours = _rows(ours, _assigned(ours, theirs))
+        least = min(self.bar, SURE)
+        best = scores.max(initial=0) or least
+        sure = (_scores(theirs) >= min(least, best)) | (_scores(ours) >= least)
+        self.ours, self.theirs = _rows(ours, sure), _rows(theirs, sure)
+
+    def used(self) -> Used:
+        """Boxes and scores apart, since coordinates in the hundreds would hide the scores."""
+        name, rows = self.task.how.outputs["boxes"], self._in_both()
+        scores = self.task.how.outputs.get("scores", f"{name}#scores")
+        return {
+            name: (self.ours.boxes[rows], self.theirs.boxes[rows]),
+            scores: (self.ours.chances[rows], self.theirs.chances[rows]),
+        }
+
+    def unread(self) -> Used:
+        """The further columns, if there are any."""
+        ours, theirs, rows = self.ours.extras, self.theirs.extras, self._in_both()
+        if ours is None or theirs is None or not theirs.shape[1]:
+            return {}
+        return {f"{self.task.how.outputs['boxes']}#further columns": (ours[rows], theirs[rows])}
+
+    def decisions(self, size: tuple[int, int]) -> Decisions:
+        """Whether each candidate is a box, of which class, and where. `size` is the input's."""
+        (actual, _), (expected, score) = self._choices(self.ours), self._choices(self.theirs)
+        # The reference's score for the engine's class, which a list of boxes does not hold.
+        rival = np.where(self._labels(self.ours) == self._labels(self.theirs), score, 0)
+        if self.theirs.labels is None:
+            rival = self.theirs.chances[np.arange(len(score)), self._labels(self.ours)]
+        gaps = np.select(
+            [actual == NOTHING, expected == NOTHING],
+            [score - self.bar, self.bar - rival],
+            np.maximum(score - rival, self.bar - rival),
+        )
+        shifts = self._shifts(size)
+        # Half of a shift is the error in each of the two edges that it may come from.
+        moved = (actual == expected) & (expected != NOTHING) & (shifts > LEAST_MOVE)
+        actual, gaps = np.where(moved, MOVED, actual), np.where(moved, shifts / 2, gaps)
+        if self.cutoff:
+            past_cutoff = np.maximum(score, _scores(self.ours)) - self.cutoff
+            gaps = np.minimum(gaps, past_cutoff)
+        return Decisions(expected, actual, gaps)
+
+    def _in_both(self) -> Array:
+        """Without the rows at the end of a list, which one side may have dropped or swapped."""
+        scores = _scores(self.ours), _scores(self.theirs)
+        lowest, highest = np.minimum(*scores), np.maximum(*scores)
+        is_dropped = (lowest == 0) & (highest <= NEAR_END * self.bar)
+        return ~(is_dropped | (highest <= NEAR_END * self.cutoff))
+
+    def _labels(self, side: Candidates) -> Array:
+        return side.chances.argmax(1) if side.labels is None else side.labels.astype(int)
+
+    def _choices(self, side: Candidates) -> tuple[Array, Array]:
+        scores = _scores(side)
+        return np.where(scores >= self.bar, self._labels(side), NOTHING), scores
+
+    def _shifts(self, size: tuple[int, int]) -> Array:
+        """How far each box's worst edge has moved, as a share of its side."""
+        ours, theirs = (layouts.corners(self.task, s.boxes, size) for s in (self.ours, self.theirs))
+        sides = np.tile(abs(theirs[:, 2:] - theirs[:, :2]), 2).clip(1)
+        return ((abs(ours - theirs) - GRID * max(size)) / sides).max(1, initial=0)
+
+
+def _scores(side: Candidates) -> Array:
+    return side.chances.max(1, initial=0)
+
+
+def _rows(side: Candidates, rows: Array) -> Candidates:
+    boxes, chances, *others = side
+    return Candidates(boxes[rows], chances[rows], *(o if o is None else o[rows] for o in others))
+
+
+def _padded(side: Candidates, count: int) -> Candidates:
+    """With rows that score nothing, up to `count` in all."""
+
+    def pad(array: Array) -> Array:
+        return np.pad(array, [(0, count - len(array))] + [(0, 0)] * (array.ndim - 1))
+
+    boxes, chances, *others = side
+    return Candidates(pad(boxes), pad(chances), *(o if o is None else pad(o) for o in others))
+
+
+def _assigned(ours: Candidates, theirs: Candidates) -> Array:
+    """For each of the reference's rows, the engine's nearest one, since a model may sort them."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    unit = np.abs(theirs.boxes).max(initial=1e-6)
+    flat = [np.nan_to_num(np.hstack([each.boxes / unit, each.chances])) for each in (theirs, ours)]
+    distances = cdist(*flat, "cityblock")
+    if ours.labels is not None and theirs.labels is not None:
+        distances += LEAST_MOVE * (theirs.labels[:, None] != ours.labels)
+    # A row that scores nothing is padding, so where it lies must not decide who gets a real one.
+    weights = np.maximum(_scores(theirs)[:, None], _scores(ours))
+    return linear_sum_assignment(distances * weights)[1]

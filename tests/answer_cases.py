@@ -1,0 +1,430 @@
+"""Made-up outputs for every task, faults that change their answers, and the verdict on both.
+
+No model runs here. Outputs go straight to `Validator.judge_recording`, as an engine's do.
+"""
+
+import copy
+import dataclasses
+
+import numpy as np
+from tokenizers import Tokenizer, models
+
+from trtforge.batching import Interface, Output
+from trtforge.config.budgets import limits_for
+from trtforge.config.data import Postprocess
+from trtforge.config.limits import Tolerance
+from trtforge.datasets.description import DatasetInfo
+from trtforge.generation.loop import CHOICES, LOGITS, NO_TOKEN, TOKENS
+from trtforge.items.preprocessing import Preprocessing
+from trtforge.samples import Sample, SampleSet
+from trtforge.tasks import task_class
+from trtforge.validate.records import ReferenceInfo
+from trtforge.validate.validator import Recording, Validator
+
+SIDE = 640
+FRAME = [[SIDE, SIDE], [SIDE, SIDE], [SIDE, SIDE], [0, 0]]
+
+
+def logits_for(random, chosen, count, lead=6.0):
+    """Rows in which the chosen class mostly leads clearly, and now and then barely or not at all."""
+    rows = random.normal(0, 1, (len(chosen), count))
+    is_sure = random.random(len(chosen)) < 0.8
+    is_sure[0] = True
+    rows[np.arange(len(chosen)), chosen] += np.where(
+        is_sure, lead, random.uniform(0, 3, len(chosen))
+    )
+    return rows.astype("f")
+
+
+def swap_best(row, other):
+    """Give the best score to another class."""
+    best = row.argmax()
+    row[[best, other]] = row[[other, best]]
+
+
+class Subject:
+    """`item` makes one item's outputs and what decoding must know. `spoil` changes its answer."""
+
+    task, kind, classes, outputs, found, postprocess = None, "text", [], {}, {}, {}
+    group_size = 1
+
+    def how(self):
+        return Preprocessing(
+            kind=self.kind,
+            inputs=["x"],
+            task=self.task,
+            classes=self.classes,
+            outputs=self.outputs,
+            found=self.found,
+            postprocess=Postprocess(**self.postprocess),
+        )
+
+    def label(self, task, answer):
+        """The label by which this answer is right."""
+        return next(iter(task.as_labels(lambda: [answer])))
+
+
+class Classifier(Subject):
+    task = "classification"
+
+    def item(self, random):
+        return {"y": logits_for(random, random.integers(10, size=1), 10)}, None
+
+    def spoil(self, outputs, random):
+        swap_best(outputs["y"][0], outputs["y"].argmin())
+
+
+class Embedder(Subject):
+    task = "embedding"
+
+    def item(self, random):
+        return {"y": random.normal(size=(1, 32)).astype("f")}, None
+
+    def spoil(self, outputs, random):
+        outputs["y"] = np.roll(outputs["y"], random.integers(1, 32))
+
+
+class Regressor(Embedder):
+    task = "other"
+
+
+class Detector(Subject):
+    """Three objects among 16 candidates. A fourth candidate is near the bar."""
+
+    task, kind, classes = "detection", "image", ["cat", "dog", "owl"]
+    outputs, rows = {"boxes": "y"}, 16
+
+    def __init__(self, layout, extras=0):
+        self.layout, self.extras = layout, extras
+        self.postprocess = {"layout": layout, "box_format": "xywh", "box_units": "pixels"}
+        self.found = {"logits": False, "count": 3, "no_object": False}
+        self.found["transposed"] = layout == "yolov8"
+        if layout in ("queries", "dense", "lists"):
+            self.outputs = {"boxes": "y", "scores": "scores"}
+        if layout == "lists":
+            self.outputs |= {"labels": "labels"}
+
+    def item(self, random):
+        corners = np.array([(x, y) for x in range(4) for y in range(4)]) * 150.0
+        boxes = np.hstack(
+            [corners + random.uniform(0, 9, corners.shape), random.uniform(90, 130, corners.shape)]
+        )
+        scores = random.uniform(1e-4, 9e-4, (self.rows, 3))
+        best = [*sorted(random.uniform(0.8, 0.98, 3), reverse=True), random.uniform(0.2, 0.3)]
+        scores[np.arange(4), random.integers(3, size=4)] = best
+        # Keypoints, each of which is two coordinates and a score.
+        extras = random.uniform(0, 1, (self.rows, self.extras)) * np.resize(
+            [SIDE, SIDE, 1], self.extras
+        )
+        return self.packed(random.permutation(boxes), scores, extras), FRAME
+
+    def packed(self, boxes, scores, extras):
+        best, labels = scores.max(1, keepdims=True), scores.argmax(1)[:, None]
+        outputs = {
+            "yolov8": {"y": np.hstack([boxes, scores, extras]).T},
+            "yolov5": {"y": np.hstack([boxes, np.ones_like(best), scores, extras])},
+            "rows": {"y": np.hstack([boxes, best, labels, extras])},
+            "dense": {"y": boxes, "scores": scores},
+            "queries": {"y": boxes, "scores": np.log(scores / (1 - scores))},
+            "lists": {"y": boxes, "scores": best[:, 0], "labels": labels[:, 0]},
+        }[self.layout]
+        return {name: array[None].astype("f") for name, array in outputs.items()}
+
+    def unpacked(self, outputs):
+        from trtforge.tasks.detection.layouts import candidates
+
+        boxes, scores, labels, extras = candidates(task_class(self.task)(self.how()), outputs)
+        if labels is not None:
+            scores = np.where(labels[:, None] == np.arange(3), scores, 1e-5)
+        return (
+            boxes.copy(),
+            scores.copy(),
+            np.zeros((self.rows, 0)) if extras is None else extras.copy(),
+        )
+
+    def spoil(self, outputs, random, fault=None):
+        boxes, scores, extras = self.unpacked(outputs)
+        faults = ["lost", "invented", "relabelled", "moved"] + ["keypoints"] * bool(self.extras)
+        one = random.integers(3)
+        match fault or random.choice(faults):
+            case "lost":
+                scores[one] = 1e-4
+            case "invented":
+                scores[5 : 5 + (3 if fault else 1), one] = 0.8
+            case "relabelled":
+                scores[:3] = np.roll(scores[:3], 1, 1) if fault else scores[:3]
+                scores[one] = scores[one] if fault else np.roll(scores[one], 1)
+            case "moved":
+                boxes[one, :2] = (boxes[one, :2] + 300) % 600
+            case "keypoints":
+                extras[:] = 0
+            case "keypoint scores":
+                extras[:, 2::3] = 1 - extras[:, 2::3]
+        outputs |= self.packed(boxes, scores, extras)
+
+    def label(self, task, answer):
+        return [{"box": r[:4], "class": int(r[5]), "crowd": False} for r in answer[:3].tolist()]
+
+
+class Segmenter(Subject):
+    """Four squares of common classes, and a small object of the last class."""
+
+    task, kind, outputs = "segmentation", "image", {"logits": "y"}
+
+    def __init__(self, count=8, side=12):
+        self.count, self.side = count, side
+        self.found = {"count": count, "channels_last": False}
+
+    def item(self, random):
+        half = self.side // 2
+        mask = random.integers(self.count - 1, size=(2, 2)).repeat(half, 0).repeat(half, 1)
+        mask[:2, :2] = self.count - 1
+        rows = logits_for(random, mask.ravel(), self.count).reshape(self.side, self.side, -1)
+        rows[..., -1] = -2
+        rows[:2, :2, -1] = rows[:2, :2].max(2) + 4
+        frame = [[self.side] * 2] * 3 + [[0, 0]]
+        return {"y": rows.transpose(2, 0, 1)[None].copy()}, frame
+
+    def spoil(self, outputs, random):
+        planes = outputs["y"][0]
+        match random.integers(3):
+            case 0:
+                planes[-1, :2, :2] = -2
+            case 1:
+                planes[-1, -2:, -2:] = planes.max() + 1
+            case 2:
+                planes[:] = np.roll(planes, 3, 2)
+
+    def label(self, task, answer):
+        return answer
+
+
+class Tagger(Subject):
+    task, outputs = "token-classification", {"logits": "y"}
+    classes = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+
+    def item(self, random):
+        tags = [random.choice([1, 3]), *random.choice(5, 11, p=[0.6, 0.1, 0.1, 0.1, 0.1])]
+        rows = logits_for(random, tags, 5)
+        rows[5] = [6, 0, -1, 1, 0]
+        words = [[at, 3 * at, 3 * at + 2] for at in range(12)]
+        return {"y": rows[None]}, {"words": words, "text": "ab " * 12}
+
+    def spoil(self, outputs, random):
+        rows = outputs["y"][0]
+        at, tag = [(0, 0), (0, 4 - rows[0].argmax()), (5, 1)][random.integers(3)]
+        swap_best(rows[at], tag)
+
+
+class Reader(Subject):
+    task, outputs = "question-answering", {"start": "start", "end": "end"}
+
+    def item(self, random):
+        first, is_sure = random.integers(1, 8), random.random() < 0.8
+        outputs = {
+            role: logits_for(random, [first + n], 17, 6 if is_sure else 2)
+            for n, role in enumerate(("start", "end"))
+        }
+        context = "".join(f"w{letter} " for letter in "abcdefghijklmnop")
+        offsets = [[3 * at, 3 * at + 2] for at in range(16)]
+        return outputs, {"places": list(range(17)), "offsets": offsets, "context": context}
+
+    def spoil(self, outputs, random):
+        for role in ("start", "end"):
+            row = outputs[role][0]
+            row[:] = np.minimum(row, 1)
+            row[13] = 7
+
+
+class Ranker(Subject):
+    task, outputs, group_size = "ranking", {"score": "y"}, 3
+
+    def item(self, random):
+        return {"y": random.normal(0, 4, (1, 1)).astype("f")}, "a passage"
+
+    def spoil(self, outputs, random):
+        outputs["y"] = np.float32([[-12 if outputs["y"] > 0 else 12]])
+
+    def label(self, task, answer):
+        return int(np.clip(answer / 2 + 3, 0, 6))
+
+
+class Transcriber(Subject):
+    task, kind, outputs = "speech-recognition", "audio", {"logits": "y"}
+    classes = ["<blank>", "|", *"abcdef"]
+
+    def item(self, random):
+        frames = np.ravel([[*random.integers(2, 8, size=2), 0, 1] for _ in range(8)])
+        return {"y": logits_for(random, frames, 8)[None]}, [0, 1]
+
+    def spoil(self, outputs, random):
+        rows = outputs["y"][0]
+        wanted = [[0, 0], [rows[0, 2:].argmin() + 2], [rows[0].argmax(), 1, 2, 1]][
+            random.integers(3)
+        ]
+        rows[: len(wanted)] = 7 * np.eye(8)[wanted]
+
+
+class Decoder(Subject):
+    """Token 0 ends an answer."""
+
+    task, found = "generation", {"end_tokens": [0]}
+    outputs = {name: name for name in (TOKENS, LOGITS, CHOICES)}
+    words = ["end", *(f"w{letter}" for letter in "abcdefghijklmno")]
+
+    def __init__(self, steps=12):
+        self.steps = steps
+
+    def item(self, random):
+        wanted = random.integers(1, 16, size=self.steps)
+        rows = logits_for(random, wanted, 16)
+        rows[:, 0] = -3
+        rows[random.integers(self.steps - 3, self.steps), 0] = 10
+        return self.packed(rows, rows.argmax(1)), None
+
+    def packed(self, rows, forced):
+        logs = rows - np.log(np.exp(rows).sum(1, keepdims=True))
+        choices = rows.argmax(1)
+        tokens = np.where(np.cumsum(choices == 0) - (choices == 0), NO_TOKEN, choices)
+        logs = np.hstack([np.take_along_axis(logs, forced[:, None], 1), logs]).astype("f")
+        return {TOKENS: tokens[None], CHOICES: choices[None], LOGITS: logs[None]}
+
+    def spoil(self, outputs, random, fault=None):
+        rows, forced = outputs[LOGITS][0, :, 1:].copy(), outputs[CHOICES][0]
+        logits = outputs[LOGITS]
+        match fault or random.choice(["endless", "early", "relabelled"]):
+            case "endless":
+                rows[:, 0] = -20
+            case "early":
+                swap_best(rows[0], 0)
+            case "relabelled":
+                swap_best(rows[0], 1 + rows[0, 1:].argmin())
+        outputs |= self.packed(rows, forced)
+        if fault or random.random() < 0.5:  # The fault is in the choice, and the logits are right.
+            outputs[LOGITS] = logits
+
+    def rounded(self, outputs, dtype):
+        rows = outputs[LOGITS][0, :, 1:].astype(dtype).astype("f")
+        return self.packed(rows, outputs[CHOICES][0])
+
+    def label(self, task, answer):
+        return answer.text
+
+
+class LoopedTranscriber(Decoder):
+    task, kind = "speech-recognition", "audio"
+
+
+SUBJECTS = {
+    "classification": [Classifier()],
+    "embedding": [Embedder()],
+    "other": [Regressor()],
+    "detection": [
+        *map(Detector, ("yolov8", "yolov5", "rows", "dense", "queries", "lists")),
+        *(Detector(layout, extras=9) for layout in ("yolov8", "rows")),
+    ],
+    "segmentation": [Segmenter()],
+    "token-classification": [Tagger()],
+    "question-answering": [Reader()],
+    "ranking": [Ranker()],
+    "speech-recognition": [Transcriber(), LoopedTranscriber()],
+    "generation": [Decoder()],
+}
+
+
+class Case:
+    """A subject's reference outputs in `expected`, and a copy of them to spoil in `actual`."""
+
+    def __init__(self, subject, count, folder, seed=0, right=None):
+        """With `right`, items have labels, by which the reference is right in that share."""
+        self.subject, self.folder = subject, folder
+        self.random = np.random.default_rng([seed, count])
+        items = [subject.item(self.random) for _ in range(count)]
+        self.expected, self.abouts = ([item[side] for item in items] for side in (0, 1))
+        self.actual, self.how = copy.deepcopy(self.expected), subject.how()
+        (folder / "preprocessing").mkdir(parents=True, exist_ok=True)
+        if words := getattr(subject, "words", None):
+            vocabulary = {word: number for number, word in enumerate(words)}
+            Tokenizer(models.WordLevel(vocabulary, "end")).save(
+                f"{folder}/preprocessing/tokenizer.json"
+            )
+        self.task = task_class(subject.task)(self.how, folder / "preprocessing")
+        has_labels = right is not None and subject.task not in ("embedding", "other")
+        self.labels = [self._label(at, right) if has_labels else None for at in range(count)]
+
+    def _label(self, at, right):
+        outputs = self.expected[at]
+        if self.random.random() >= right:
+            outputs = self.subject.item(self.random)[0]
+        if self.subject.task == "classification":
+            return int(outputs["y"].argmax())
+        label = self.subject.label(self.task, self.task.decode([outputs], [self.abouts[at]]))
+        return _packed_mask(label) if self.subject.task == "segmentation" else label
+
+    def round(self, dtype):
+        """What an engine would give that did nothing wrong but to round its outputs."""
+        for at, outputs in enumerate(self.expected):
+            if isinstance(self.subject, Decoder):
+                self.actual[at] = self.subject.rounded(outputs, dtype)
+            else:
+                self.actual[at] = {n: a.astype(dtype).astype("f") for n, a in outputs.items()}
+        return self
+
+    def spoil(self, items=None, **fault):
+        for at in range(len(self.actual)) if items is None else items:
+            self.subject.spoil(self.actual[at], self.random, **fault)
+        return self
+
+    def verdict(self, precision="fp16", tolerance=None, metric=None, at_max=None):
+        """`at_max` is another case, whose outputs stand for those at the largest shape."""
+        sets = {"evaluation": self} | ({"max": at_max} if at_max else {})
+        for name, case in sets.items():
+            pixels = [{"x": np.zeros((1, 3, 1, 1), "f")}] * len(case.actual)
+            for part, arrays in (
+                ("", pixels),
+                ("reference", case.expected),
+                ("actual", case.actual),
+            ):
+                SampleSet(self.folder / part / name).write(case._samples(arrays))
+        data = DatasetInfo(
+            data="made up",
+            inputs={},
+            sets=list(sets),
+            evaluation_samples=len(self.actual),
+            calibration_samples=0,
+            labelled=self.labels[0] is not None,
+            task=self.subject.task,
+            scoring=self.how if self.how.outputs else None,
+            classes=self.how.classes,
+            notes=[],
+        )
+        outputs = dict.fromkeys(self.expected[0], Output(batch_axis=0))
+        scores = "y" if self.subject.task == "classification" else None
+        ReferenceInfo(dataset=data, outputs=[*outputs], scores=scores).save(
+            self.folder / "reference"
+        )
+        validator = Validator(
+            self.folder,
+            self.folder / "reference",
+            Interface(inputs={}, outputs=outputs),
+            1,
+            tolerance or Tolerance(default=limits_for(precision)),
+            metric,
+        )
+        return validator.judge_recording(Recording(self.folder / "actual", []))
+
+    def _samples(self, arrays):
+        for at, own in enumerate(arrays):
+            sample = Sample(own, f"item {at}", self.labels[at], at, about=self.abouts[at])
+            size = self.subject.group_size
+            yield dataclasses.replace(sample, group=f"group {at // size}" if size > 1 else "")
+
+
+def _packed_mask(mask):
+    import base64
+    import io
+
+    from PIL import Image
+
+    Image.fromarray(mask).save(packed := io.BytesIO(), "PNG")
+    return base64.b64encode(packed.getvalue()).decode()

@@ -1,0 +1,61 @@
+"""For every task, through the whole verdict: no fault in an answer passes, and roundings do."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from answer_cases import SUBJECTS, Case
+
+from trtforge import tasks
+from trtforge.validate import answers
+
+CASES = 100  # For each task, so 1,000 in all.
+TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def case(task, seed, folder):
+    """From 6 to 200 items, small counts most often. Of three, one has no labels, and one poor ones."""
+    count = {0: 6, 1: 200}.get(seed) or round(
+        6 * (200 / 6) ** np.random.default_rng(seed).random() ** 3
+    )
+    subject = SUBJECTS[task][seed % len(SUBJECTS[task])]
+    return Case(subject, count, folder, seed, right=[None, 0.9, 0.1][seed % 3])
+
+
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    monkeypatch.setattr(answers, "RESAMPLES", 40)
+    monkeypatch.setattr(answers, "SLOW_RESAMPLES", 40)
+
+
+def test_every_task_has_a_subject():
+    assert SUBJECTS.keys() == tasks.MODULES.keys()
+    assert CASES * len(SUBJECTS) >= 1000
+
+
+@pytest.mark.parametrize("task", SUBJECTS)
+def test_no_fault_in_an_answer_passes(task, tmp_path):
+    passed = []
+    for seed in range(CASES):
+        found = case(task, seed, tmp_path)
+        count = len(found.actual)
+        spoiled = found.random.permutation(count)[: found.random.choice([1, 2, count // 2, count])]
+        precision = found.random.choice(["fp32", "fp16", "bf16", "int8"])
+        if not found.spoil(spoiled).verdict(precision).problems:
+            passed.append((seed, str(precision), count, len(spoiled)))
+    assert passed == []
+
+
+def test_under_one_in_a_hundred_clean_roundings_fails(tmp_path):
+    failed = []
+    for task in SUBJECTS:
+        for seed in range(CASES):
+            precision = list(TYPES)[seed // 3 % 2]
+            if (
+                problems := case(task, seed, tmp_path)
+                .round(TYPES[precision])
+                .verdict(precision)
+                .problems
+            ):
+                failed.append((task, seed, precision, problems[0]))
+    print(f"{len(failed)} of {CASES * len(SUBJECTS)} failed: {failed}")
+    assert len(failed) < CASES * len(SUBJECTS) / 100, failed
