@@ -4,17 +4,20 @@ import ast
 import functools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 
-def imported_files(module: str, root: Path, installed: bool = False) -> list[Path]:
+def imported_files(
+    module: str, root: Path, installed: bool = False, unused: Collection[str] = ()
+) -> list[Path]:
     """A module's file under `root`, and the files there that it imports, however indirectly.
 
     Beside an installed package lies every other, so then only its own files count.
+    An import of an `unused` module is not followed.
     """
     found: set[Path] = set()
-    seen, pending = set(), [module]
+    seen, pending = set(unused), [module]
     while pending:
         name = pending.pop()
         foreign = installed and name.split(".")[0] != module.split(".")[0]
@@ -35,8 +38,15 @@ def imported_files(module: str, root: Path, installed: bool = False) -> list[Pat
     return sorted(found)
 
 
-@functools.cache
 def _imports(source: bytes, file: Path) -> list[str]:
+    return [
+        ".".join([*(file.parts[:-level] if level else ()), name]) for level, name in _parse(source)
+    ]
+
+
+@functools.cache
+def _parse(source: bytes) -> list[tuple[int, str]]:
+    """Each imported name, after the number of dots that make it relative."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
@@ -45,11 +55,10 @@ def _imports(source: bytes, file: Path) -> list[str]:
     names = []
     for node in _statements(tree):
         if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
+            names += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            package = file.parts[: -node.level] if node.level else ()
-            base = [*package, *filter(None, [node.module])]
-            names += [".".join([*base, alias.name]) for alias in node.names]
+            base = f"{node.module}." if node.module else ""
+            names += [(node.level, base + alias.name) for alias in node.names]
     return names
 
 
@@ -61,7 +70,8 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def imported_names(file: Path) -> list[str]:
-    """The modules that a file imports, and those that it names to `importlib`."""
+    """The modules that a file imports by their full names, or names to `importlib`."""
     source = file.read_bytes()
-    by_name = re.findall(rb"""(?:import_module|__import__)\(\s*["']([\w.]+)""", source)
-    return [*_imports(source, Path(file.name)), *(name.decode() for name in by_name)]
+    by_name = re.findall(rb"""(?:import_module|__import__)\(\s*["'](\w[\w.]*)""", source)
+    absolute = [name for level, name in _parse(source) if not level]
+    return [*absolute, *(name.decode() for name in by_name)]

@@ -18,9 +18,9 @@ from trtforge.project.checksums import Checksums
 from trtforge.project.context import Context
 from trtforge.project.declared import Pipeline
 from trtforge.project.imports import imported_files
+from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
 from trtforge.project.user_code import imports_stamp
-from trtforge.project.versions import versions
 from trtforge.stored import digest, sha256
 
 LIBRARY = Path(trtforge.__file__).parent
@@ -59,24 +59,25 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine) -> Keys:
     return keys
 
 
-def code_files(stage: Stage, others: Sequence[str] = ()) -> list[Path]:
+def code_files(stage: Stage, others: Sequence[str] = (), unused: Sequence[str] = ()) -> list[Path]:
     """The files of trtforge's that a stage runs."""
     found = set()
     for name in (stage.module, *others):
-        is_pattern = "/" in name
-        found |= set(
-            LIBRARY.glob(name) if is_pattern else imported_files(name, LIBRARY.parent, True)
-        )
+        if "/" in name:
+            found.update(LIBRARY.glob(name))
+        else:
+            found.update(imported_files(name, LIBRARY.parent, installed=True, unused=unused))
     return sorted(found)
 
 
 def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
     if key is None:
         return {"idle": True}
+    code, imported = _code(stage, tuple(key.code), tuple(key.unused))
     return {
         "settings": to_jsonable_python(key.settings, by_alias=True),
-        "code": _code(stage, tuple(key.code)),
-        "versions": versions(key.libraries),
+        "code": code,
+        "versions": versions_with_delegates({*imported, *key.libraries}),
         "files": dict(key.files),
         "uses_gpu": key.uses_gpu,
         "shares_work": key.shares_work,
@@ -84,5 +85,8 @@ def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
 
 
 @functools.cache
-def _code(stage: Stage, others: tuple[str, ...]) -> str:
-    return digest([sha256(file) for file in code_files(stage, others)])
+def _code(stage: Stage, others: tuple[str, ...], unused: tuple[str, ...]) -> tuple[str, set[str]]:
+    """The checksum of a stage's code, and the libraries that it imports."""
+    checksum = digest([sha256(file) for file in code_files(stage, others)])
+    used = [file for file in code_files(stage, others, unused) if file.suffix == ".py"]
+    return checksum, imported_libraries(used, ignored=[*BYSTANDERS, *unused])

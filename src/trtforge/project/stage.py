@@ -50,6 +50,7 @@ class Key:
     settings: Any
     """Anything JSON-like. The stage gets it as the type of its first parameter."""
     libraries: Sequence[str] = ()
+    """Those that decide the result though the stage's code does not import them."""
     files: Mapping[str, str] = field(default_factory=dict)
     """Checksums of the user's files."""
     code: Sequence[str] = ()
@@ -57,6 +58,8 @@ class Key:
     uses_gpu: bool = False
     shares_work: bool = False
     """The cells of one model and precision reuse each other's work, if on one machine."""
+    unused: Sequence[str] = ()
+    """Modules that this cell never imports, whose libraries are left out of its key."""
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,21 @@ from trtforge.errors import TrtforgeError
 from trtforge.inputs import existing
 from trtforge.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.project.layout import MODELS
-from trtforge.project.stage import GRAPH_LIBRARIES, MODEL, Key, Needs, Place, Stage
+from trtforge.project.stage import MODEL, Key, Needs, Place, Stage
 from trtforge.sources import kinds as sources
 
 if TYPE_CHECKING:
     from trtforge.config.params import Params
     from trtforge.project.context import Context
 
-FRAMEWORKS = {"timm": ("timm",), "hf": ("transformers",), "keras": ("keras",)}
-DECODERS = {"photos": ("scikit-image", "pillow"), "images": ("pillow",), "random": ("numpy",)}
+# For each kind of source, the modules that only it imports.
+EXPORTERS = {
+    "hf": ["trtforge.sources.from_hf"],
+    "keras": ["trtforge.sources.from_keras"],
+    "module": ["trtforge.sources.from_module"],
+    "pt2": ["trtforge.sources.from_pt2"],
+    "timm": ["trtforge.sources.from_timm", "timm"],
+}
 # Keys that only some kinds of source have a use for.
 ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
 DATA_KEYS = {
@@ -37,8 +43,9 @@ def _export_key(context: "Context") -> Key:
             "`input_type` applies only to the precision auto.", "Add auto to `precisions`."
         )
     files = context.checksums.of(sources.source_files(model.source))
+    unused = [name for other, names in EXPORTERS.items() if other != kind for name in names]
     if kind == "onnx":
-        return Key({"source": model.source}, GRAPH_LIBRARIES, files)
+        return Key({"source": model.source}, files=files, unused=unused)
     files |= context.files([model.checkpoint], "the checkpoint")
     on_hub = kind in ("timm", "hf") and not files
     settings = {
@@ -49,9 +56,10 @@ def _export_key(context: "Context") -> Key:
         "shapes": {k: span for k, span in model.shapes.items() if (kind, k) != ("hf", "sequence")},
         "opset": context.params.export.opset,
     }
-    libraries = (*GRAPH_LIBRARIES, "torch", "onnxscript", *FRAMEWORKS.get(kind, ()))
     files |= context.code(model.source if kind == "module" else None)
-    return Key(settings, libraries, files, list(tasks.MODULES.values()) if kind == "hf" else ())
+    code = list(tasks.MODULES.values()) if kind == "hf" else []
+    # PyTorch's exporter is built on onnxscript, and Keras runs on PyTorch.
+    return Key(settings, ["torch", "onnxscript"], files, code, unused=unused)
 
 
 def _exporter(params: "Params", at: Place) -> tuple[str, ...]:
@@ -84,7 +92,7 @@ def _check_key(context: "Context") -> Key:
         named["keep_16bit"] = []
     named["has_operator_libraries"] = bool(model.onnxruntime_ops)
     settings = {"target": target, "named": named}
-    return Key(settings, GRAPH_LIBRARIES, context.plugins, uses_gpu=bool(target.gpu))
+    return Key(settings, files=context.plugins, uses_gpu=bool(target.gpu))
 
 
 CHECK = Stage(
@@ -102,7 +110,8 @@ def _dataset_key(context: "Context") -> Key:
     model, files, libraries = context.model, context.operators, list[str]()
     for data in filter(None, [model.data, model.calibration_data]):
         kind = data_kinds.kind_of(data, any_file=bool(context.scorers))
-        libraries += DECODERS.get(kind, ())
+        if kind == "photos":
+            libraries.append("scikit-image")  # The photos are files of its package.
         if kind == "loader":
             files |= context.code(data)
         elif data not in data_kinds.GENERATED:
@@ -115,9 +124,8 @@ def _dataset_key(context: "Context") -> Key:
         source = f"hf:{model.tokenizer.removeprefix('hf:')}"
         local = context.checksums.of(sources.source_files(source))
         files |= local or {source: sources.hub_file(source, None).parent.name}
-    if model.tokenizer or model.source.startswith("hf:"):
-        libraries += ["transformers", "tokenizers"]
-    libraries += ["soundfile", "soxr", "seqeval"] if context.scorers else []
+    if model.source.startswith("hf:"):
+        libraries += ["torch", "torchvision"]  # The image processors of transformers use them.
     settings = model.model_dump(include=DATA_KEYS) | context.graph
     settings |= {"has_metric": bool(model.metric), "sampling": context.params.dataset}
     return Key(settings, libraries, files, context.task_code)
@@ -139,7 +147,7 @@ ITEMS = DATASET / "items"
 def _prepare_key(context: "Context") -> Key:
     target, files = context.target, context.operators | context.plugins
     settings = context.graph | {"target": target, "max_host_share": context.model.max_host_share}
-    return Key(settings, GRAPH_LIBRARIES, files, uses_gpu=bool(target.gpu))
+    return Key(settings, files=files, uses_gpu=bool(target.gpu))
 
 
 PREPARE = Stage(
@@ -159,7 +167,7 @@ REFERENCE = Stage(
     over=(MODEL,),
     reads={"export": EXPORT, "dataset": DATASET, "prepared": PREPARE},
     folder=MODELS / "reference",
-    key=lambda context: Key(context.graph, GRAPH_LIBRARIES, context.operators),
+    key=lambda context: Key(context.graph, files=context.operators),
 )
 
 
