@@ -10,7 +10,6 @@ import tqdm
 from graphs import mlp, normal
 from projects import BUILT, Project, new_dvc_project
 
-from trtforge import usercode
 from trtforge.engine.lock import Use, gpu_lock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, before any fork.
@@ -41,10 +40,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Keep trtforge's cache apart from the user's, but share downloaded models."""
+    """Keep trtforge's cache and fleet key apart from the user's, but share downloaded models."""
     home = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111
     os.environ.setdefault("HF_HOME", f"{home}/huggingface")
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TRTFORGE_FLEET_KEY"] = str(tmp_path_factory.mktemp("config") / "fleet.pem")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -61,7 +61,6 @@ def warm_tensorrt():
 def own_modules(tmp_path_factory):
     """Stages run in this process, which must forget a project's modules before the next test."""
     yield
-    usercode.take_files_run()
     base = str(tmp_path_factory.getbasetemp())
     for folder in [folder for folder in sys.path if folder.startswith(base)]:
         sys.path.remove(folder)

@@ -63,7 +63,7 @@ def test_modules_that_only_running_the_loader_finds_are_tracked(project):
     (project.folder / "loading.py").write_text(LOADER + ROWS)
     project.model(data="loading:rows").fast()
     assert project.fast() == set()
-    assert project.read("dataset/net/imports.json")["files"] == ["lib/other.py", "lib/sizes.py"]
+    assert {"lib/other.py", "lib/sizes.py"} <= set(project.read("dataset/net/reads.json")["paths"])
     (project.folder / "lib/sizes.py").write_text("COUNT = 120\n")
     assert "dataset@net" in project.fast()
     assert project.rows()["fp32", 4]["accuracy"]["samples"] == 120
@@ -121,3 +121,31 @@ def test_a_precision_has_one_folder_however_it_is_spelled(project):
     project.configure(precisions=["FP32"]).fast()
     names = [path.name for path in (project.folder / "models").rglob("*") if path.is_dir()]
     assert ("FP32" in names, "fp32" in names) == (True, False)
+
+
+def test_a_model_that_is_swapped_after_the_probe_is_never_packaged(project):
+    probe, shipped = project.folder / "stages/probe.py", project.rows()["fp32", 4]["engine_sha256"]
+    plain = probe.read_text()
+    project.give(mlp(seed=2))
+    (project.folder / "data/net.onnx").rename(project.folder / "other.onnx")
+    swap = "; __import__('os').replace('other.onnx', 'data/net.onnx')"
+    probe.write_text(plain.replace("probe.run(cell)", f"probe.run(cell){swap}"))
+    done = project.give(mlp()).command("dvc", "repro", "--force")
+    assert 'error: model "net": data/net.onnx changed during the run' in done.stdout
+    assert done.returncode != 0
+    probe.write_text(plain)
+    project.give(mlp()).fast()
+    assert project.rows()["fp32", 4]["engine_sha256"] == shipped
+
+
+def test_the_run_cache_restores_a_loaders_samples_only_for_the_file_that_it_read(project):
+    def made(count):
+        project.give(x=normal(count, 16))
+        shutil.rmtree(project.folder / "models/dataset")
+        ran = project.repro("dataset")
+        return "dataset@net" in ran, project.read("dataset/net/dataset.json")["evaluation_samples"]
+
+    loader = "import numpy\ndef rows():\n    yield numpy.load('data/samples.npz')['x']\n"
+    (project.folder / "loading.py").write_text(loader)
+    project.model(data="loading:rows")
+    assert [made(count) for count in (20, 30, 20)] == [(True, 20), (True, 30), (False, 20)]

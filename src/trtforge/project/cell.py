@@ -4,10 +4,9 @@ import importlib
 import inspect
 import json
 import shutil
-import sys
 import typing
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +62,12 @@ class Cell(Place):
     def settings(self, stage: str) -> Any:
         """Read from the stage's cache key, so that it cannot use what the key does not cover.
 
-        A field named `fingerprint` gets the key's checksum, under which the stage may keep work.
+        A field named `fingerprint` gets a checksum under which the stage may keep work.
         """
-        from trtforge.stored import digest
+        from trtforge.project.shared_work import fingerprint
 
-        key, work = self._read_key(stage), importlib.import_module(PIPELINE[stage].module).run
-        kind = next(iter(typing.get_type_hints(work).values()))
-        own = {"fingerprint": digest(key)} if "fingerprint" in kind.model_fields else {}
+        key, kind = self._read_key(stage), _settings_class(stage)
+        own = {"fingerprint": fingerprint(key)} if "fingerprint" in kind.model_fields else {}
         with explained(
             f"{self.key(stage)} is from another version of trtforge.", "Run `dvc repro`."
         ):
@@ -77,28 +75,39 @@ class Cell(Place):
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Path]:
-        """An empty folder that takes the place of `folder` only once it is whole."""
+        """An empty folder that takes the place of `folder` only once it is whole.
+
+        A stage's output is refused if one of the stage's inputs changes meanwhile.
+        """
         partial = scratch() / "out"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        yield partial
-        if any(self._stages_writing(folder)) and "trtforge.usercode" in sys.modules:
-            from trtforge.project.user_code import note_files_run
-
-            note_files_run(self._read_key(next(self._stages_writing(folder))), partial)
+        with self._guard(folder, partial):
+            yield partial
         put_in_place(partial, folder)
 
     def blamed(self, error: TrtforgeError) -> TrtforgeError:
         """The error, saying which model it is about."""
         return type(error)(f'model "{self.model}": {error}') if self.model else error
 
-    def _stages_writing(self, folder: Path) -> Iterator[str]:
-        return (name for name, each in PIPELINE.items() if each.over and each.path(self) == folder)
+    def _guard(self, folder: Path, out: Path) -> AbstractContextManager[None]:
+        stage = next((name for name, each in PIPELINE.items() if each.path(self) == folder), None)
+        if stage is None or self.is_idle(stage):
+            return nullcontext()
+        from trtforge.project.guard import guarded
+
+        keeps_work = "fingerprint" in _settings_class(stage).model_fields
+        return guarded(self._read_key(stage), self.key(stage), out, keeps_work)
 
     def _read_key(self, stage: str) -> dict[str, Any]:
         way_out = "Run `dvc repro` in the project's folder."
         with explained(f"cannot read {self.key(stage)}.", way_out):
             return json.loads(self.key(stage).read_bytes())
+
+
+def _settings_class(stage: str) -> Any:
+    work = importlib.import_module(PIPELINE[stage].module).run
+    return next(iter(typing.get_type_hints(work).values()))
 
 
 def put_in_place(whole: Path, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,11 +54,17 @@ class Checksums:
         if not file.is_file():  # A broken link, which the stage that reads it reports.
             return ""
         status = file.stat()
-        times = (status.st_mtime_ns, status.st_ctime_ns)
-        stamp = str((status.st_dev, status.st_ino, status.st_size, *times))
+        stamp = _stamp(status)
         if not (checksum := self._known.get(stamp) or self._used.get(stamp)):
             with file.open("rb") as stream:
+                status = os.fstat(stream.fileno())  # Another file may have taken the name since.
+                stamp = _stamp(status)
                 checksum = hashlib.file_digest(stream, self._algorithm).hexdigest()
         if time.time_ns() - status.st_ctime_ns > SETTLED_NS:
             self._used[stamp] = checksum
         return checksum
+
+
+def _stamp(status: os.stat_result) -> str:
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    return str((status.st_dev, status.st_ino, status.st_size, *times))

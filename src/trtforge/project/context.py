@@ -1,7 +1,7 @@
 """What a stage's declaration may look at to make its key."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trtforge import tasks
@@ -9,10 +9,10 @@ from trtforge.config.budgets import Budget, limits_for
 from trtforge.config.limits import ScoreLimits, Tolerance
 from trtforge.config.params import Model, Params
 from trtforge.engine.settings import Machine, Target
-from trtforge.inputs import existing_file
+from trtforge.inputs import existing, existing_file
 from trtforge.project.checksums import Checksums
 from trtforge.project.stage import Place
-from trtforge.project.user_code import code_checksums
+from trtforge.project.user_code import outside_code, project_modules
 
 PLAIN_TASKS = ("classification", "embedding", "other")
 SCORERS = ("faster-coco-eval", "jiwer", "scikit-learn", "seqeval")
@@ -20,12 +20,16 @@ SCORERS = ("faster-coco-eval", "jiwer", "scikit-learn", "seqeval")
 
 @dataclass
 class Context:
+    """The parameters, the machine and the files, for the key of one cell."""
+
     params: Params
     machine: Machine
     checksums: Checksums
     at: Place
     earlier_keys: dict[str, Any]
     """Those of the stages declared before this one, by file."""
+    functions: dict[str, Any] = field(default_factory=dict)
+    """What the key holds of each function that `code` has been asked about."""
 
     @property
     def model(self) -> Model:
@@ -120,8 +124,16 @@ class Context:
         return self.checksums.of(existing_file(name, what) for name in names if name)
 
     def code(self, reference: str | None) -> dict[str, str]:
-        """The checksums of all that a `module:function` of the user's rests on."""
-        return code_checksums(reference, self.model.depends_on, self.checksums) if reference else {}
+        """Enter a `module:function` that the stage calls, and give the checksums of its files."""
+        if not reference:
+            return {}
+        self.functions[reference] = {
+            "outside_code": outside_code(reference, self.checksums),
+            "is_metric": reference == self.model.metric,
+            "depends_on": bool(self.model.depends_on),
+        }
+        listed = [existing(path, "a dependency") for path in self.model.depends_on]
+        return self.checksums.of([*project_modules(reference), *listed])
 
     def _budgets(self) -> tuple[Budget, ...]:
         return self.params.validation.tolerances.get(self.precision, Budget()), self.model.accuracy

@@ -27,7 +27,7 @@ def current_results() -> Results:
 
 def check_inputs(machine: Machine, inputs_digest: str, subject: str) -> None:
     """Refuse to go on from keys that are no longer what the probe would write."""
-    keys = all_keys(project_pipeline(), load_params(PARAMS), machine)
+    keys = all_keys(project_pipeline(), load_params(PARAMS), machine, starts_run=False)
     if keys[str(Cell().key("report"))]["settings"]["inputs_digest"] != inputs_digest:
         raise TrtforgeError(
             f"{subject} than the parameters, a model, its data, its code or a library.",
@@ -48,7 +48,8 @@ def check_export_is_current(model: str) -> None:
     if model not in params.models:
         raise TrtforgeError(f'params.yaml has no model "{model}".', nearest(model, params.models))
     file, locked = cell.key("export"), (read_entries(LOCK) or {}).get(f"export@{model}")
-    now = all_keys({"export": PIPELINE["export"]}, params, Cell().settings("report").machine)
+    machine = Cell().settings("report").machine
+    now = all_keys({"export": PIPELINE["export"]}, params, machine, starts_run=False)
     ran_on_it = not locked or locked.deps.get(str(file)) == Checksums("key", "md5").file(file)
     if now[str(file)] != json.loads(file.read_bytes()) or not ran_on_it:
         raise TrtforgeError(

@@ -32,6 +32,16 @@ class DvcCache:
         """The checksums of the files in a folder."""
         return [entry["md5"] for entry in json.loads(self.file(listing).read_bytes())]
 
+    def artifacts(self) -> list[tuple[str, str]]:
+        """The path and listing of each folder that dvc.lock names, and then the run cache."""
+        records = [
+            file for file in (LOCK, *sorted(self.folder.glob("runs/*/*/*"))) if file.is_file()
+        ]
+        found = dict.fromkeys(
+            each for file in records for each in ARTIFACT.findall(file.read_bytes())
+        )
+        return [(path.decode(), listing.decode()) for path, listing in found]
+
 
 def drop_damaged_artifacts() -> None:
     """Only stages' folders under models/ are touched, which the run then makes again."""
@@ -39,15 +49,13 @@ def drop_damaged_artifacts() -> None:
         return
     cache, checksums = DvcCache(), Checksums("cache", "md5")
     _drop_unfinished_entries(cache.folder / "runs")
-    records = [file for file in (LOCK, *cache.folder.glob("runs/*/*/*")) if file.is_file()]
-    artifacts = {found for file in records for found in ARTIFACT.findall(file.read_bytes())}
 
     @functools.cache
     def damaged(md5: str) -> bool:
         return checksums.file(cache.file(md5)) not in ("", md5.removesuffix(".dir"))
 
     spoilt: dict[str, set[str]] = {}
-    for path, listing in ((path.decode(), name.decode()) for path, name in artifacts):
+    for path, listing in cache.artifacts():
         is_whole = cache.file(listing).is_file() and not damaged(listing)
         names = cache.contents(listing) if is_whole else [listing]
         spoilt.setdefault(path, set()).update(filter(damaged, names))

@@ -17,10 +17,10 @@ from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.context import Context
 from trtforge.project.declared import Pipeline
+from trtforge.project.generations import Generations
 from trtforge.project.imports import imported_files
 from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
-from trtforge.project.user_code import imports_stamp
 from trtforge.stored import digest, sha256
 
 LIBRARY = Path(trtforge.__file__).parent
@@ -39,29 +39,37 @@ def cells(params: Params, axes: Sequence[str]) -> Iterator[Cell]:
         yield Cell(**dict(zip(axes, combination, strict=True)))
 
 
-def all_keys(pipeline: Pipeline, params: Params, machine: Machine) -> Keys:
-    """The key of every stage, for this machine and the files as they are now."""
+def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: bool = True) -> Keys:
+    """The key of every stage, for this machine and the files as they are now.
+
+    A stage whose function cannot be traced gets a new key whenever this `starts_run`.
+    """
     checksums, keys = Checksums("inputs"), Keys()
+    generations = Generations(checksums, trusts_untraced=not starts_run)
     for stage in pipeline.values():
         for cell in cells(params, stage.over if stage.key_over is None else stage.key_over):
+            context = Context(params, machine, checksums, cell, keys)
             try:
-                key = stage.key(Context(params, machine, checksums, cell, keys))
+                key = stage.key(context)
             except TrtforgeError as error:
                 raise cell.blamed(error) from error
             keys[str(stage.key_file(cell))] = written = _written(stage, key)
-            if key and key.files:
+            if key:
+                written["script"] = checksums.file(stage.script)
+            if key and context.functions:
                 axes = [axis for axis in stage.over if not getattr(cell, axis)]
                 sharing = (
                     replace(cell, **{a: getattr(c, a) for a in axes}) for c in cells(params, axes)
                 )
-                written["imports"] = imports_stamp(map(stage.path, sharing))
+                written["functions"] = context.functions
+                written["generation"] = generations.choose(list(map(stage.path, sharing)))
     checksums.save()
     return keys
 
 
 def code_files(stage: Stage, others: Sequence[str] = (), unused: Sequence[str] = ()) -> list[Path]:
     """The files of trtforge's that a stage runs."""
-    found = set()
+    found: set[Path] = set()
     for name in (stage.module, *others):
         if "/" in name:
             found.update(LIBRARY.glob(name))
@@ -79,6 +87,7 @@ def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
         "code": code,
         "versions": versions_with_delegates({*imported, *key.libraries}),
         "files": dict(key.files),
+        "commits": dict(key.commits),
         "uses_gpu": key.uses_gpu,
         "shares_work": key.shares_work,
     }

@@ -11,6 +11,7 @@ MODELS = Path("models")
 KEYS = MODELS / "keys"
 RESULTS = MODELS / "results"
 PACKAGE = MODELS / "package"
+KEPT = MODELS / "kept"
 SCRATCH = MODELS / ".scratch"
 REPORTS = Path("reports")
 STALE = REPORTS / "stale"

@@ -1,5 +1,6 @@
 """Running one of a project's stage scripts."""
 
+import json
 import os
 import runpy
 import shutil
@@ -9,7 +10,10 @@ from pathlib import Path
 from trtforge.errors import TrtforgeError
 from trtforge.inputs import existing_file
 from trtforge.project.cell import Cell
+from trtforge.project.declared import PIPELINE
 from trtforge.project.layout import scratch
+from trtforge.project.unchanged import changed
+from trtforge.stored import sha256
 
 
 def run_script(script: Path, cell: Cell) -> None:
@@ -19,9 +23,19 @@ def run_script(script: Path, cell: Cell) -> None:
     tempfile.tempdir = str(folder)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        runpy.run_path(str(existing_file(script, "the stage script")))["main"](cell)
+        _check_script(existing_file(script, "the stage script"), cell)
+        runpy.run_path(str(script))["main"](cell)
     except TrtforgeError as error:
         raise cell.blamed(error) from error
     finally:
         tempfile.tempdir = usual
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_script(script: Path, cell: Cell) -> None:
+    """A script is read once, just after this, so a later edit does not bear on the result."""
+    stage = PIPELINE.get(script.stem)
+    if stage and script == stage.script and (key := stage.key_file(cell)).is_file():
+        expected = json.loads(key.read_bytes()).get("script")
+        if expected and expected != sha256(script):
+            raise changed(script)

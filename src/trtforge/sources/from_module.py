@@ -11,6 +11,7 @@ from trtforge.errors import TrtforgeError, explained, listed
 from trtforge.sources.exported import Exported, ExportInfo
 from trtforge.sources.settings import ExportSettings
 from trtforge.sources.torch_onnx import Axes, Tensors, export_checked, load_checkpoint, load_weights
+from trtforge.tracing.watch import watching
 from trtforge.usercode import load_function
 
 
@@ -82,6 +83,7 @@ def export_torch(module: Any, settings: ExportSettings) -> Exported:
     with (
         torch.no_grad(),
         explained("the model does not run on `inputs`.", "Check their shapes and types."),
+        watching(),  # A model may load its weights only when it is first called.
     ):
         outputs = _output_names(wrapped(*make_feed(2, "opt").values()))
     model, error = export_checked(

@@ -108,6 +108,7 @@ CHECK = Stage(
 
 def _dataset_key(context: "Context") -> Key:
     model, files, libraries = context.model, context.operators, list[str]()
+    commits = {}
     for data in filter(None, [model.data, model.calibration_data]):
         kind = data_kinds.kind_of(data, any_file=bool(context.scorers))
         if kind == "photos":
@@ -122,13 +123,15 @@ def _dataset_key(context: "Context") -> Key:
         files |= context.files([model.classes], "the list of classes")
     if model.tokenizer:
         source = f"hf:{model.tokenizer.removeprefix('hf:')}"
-        local = context.checksums.of(sources.source_files(source))
-        files |= local or {source: sources.hub_file(source, None).parent.name}
+        if local := sources.source_files(source):
+            files |= context.checksums.of(local)
+        else:
+            commits[source] = sources.hub_file(source, None).parent.name
     if model.source.startswith("hf:"):
         libraries += ["torch", "torchvision"]  # The image processors of transformers use them.
     settings = model.model_dump(include=DATA_KEYS) | context.graph
     settings |= {"has_metric": bool(model.metric), "sampling": context.params.dataset}
-    return Key(settings, libraries, files, context.task_code)
+    return Key(settings, libraries, files, context.task_code, commits=commits)
 
 
 DATASET = Stage(

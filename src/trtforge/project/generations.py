@@ -1,0 +1,64 @@
+"""How the files that only running a function shows get into its stage's key.
+
+A key is written before its stage runs, so it cannot hold their checksums. It holds a generation
+instead: a name that is used only while every result that was stored under it is still right.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+from trtforge.project.checksums import Checksums
+from trtforge.project.damaged import DvcCache
+from trtforge.project.reads import RECORD, Reads
+from trtforge.stored import digest
+
+
+class Generations:
+    """Chooses from the records in the stages' folders, and in all that DVC could restore."""
+
+    def __init__(self, checksums: Checksums, trusts_untraced: bool) -> None:
+        """With `trusts_untraced`, a record may hold though it is not complete."""
+        self._checksums, self._trusts_untraced = checksums, trusts_untraced
+
+    def choose(self, outputs: Sequence[Path]) -> str:
+        """For the key that these folders share. The present one stays while it can."""
+        records: dict[str, list[Reads]] = defaultdict(list)
+        for content in dict.fromkeys(self._stored(outputs)):
+            if record := Reads.parse(content):
+                records[record.generation].append(record)
+        for generation, group in records.items():
+            if all(map(self._holds, group)):
+                return generation
+        outdated = (record for group in records.values() for record in group)
+        today = [asdict(record.now(self._checksums)) for record in outdated]
+        return digest(today) if records else ""
+
+    def _holds(self, record: Reads) -> bool:
+        is_trusted = record.is_complete or self._trusts_untraced
+        return is_trusted and record.now(self._checksums) == record
+
+    def _stored(self, outputs: Sequence[Path]) -> Iterator[bytes]:
+        for folder in outputs:
+            if (folder / RECORD).is_file():
+                yield (folder / RECORD).read_bytes()
+        if not Path(".dvc").is_dir():
+            return
+        for path, listing in self._artifacts:
+            if Path(path) in outputs:
+                with suppress(OSError, ValueError):  # What is missing or damaged is not restored.
+                    for entry in json.loads(self._cache.file(listing).read_bytes()):
+                        if entry["relpath"] == RECORD:
+                            yield self._cache.file(entry["md5"]).read_bytes()
+
+    @cached_property
+    def _cache(self) -> DvcCache:
+        return DvcCache()
+
+    @cached_property
+    def _artifacts(self) -> list[tuple[str, str]]:
+        return self._cache.artifacts()
