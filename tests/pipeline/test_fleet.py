@@ -1,15 +1,19 @@
 """A scheduler and workers on loopback, which share no folder with the project or each other."""
 
+import asyncio
 import csv
 import re
 import signal
 import socket
+import ssl
 import sys
 
 import psutil
 import pytest
 from graphs import mlp, normal
 from projects import new_dvc_project, start
+
+from trtforge.run import fleet_key
 
 # Each stage notes the folder that it ran in, and the first build waits to be killed.
 WATCHED = """
@@ -55,12 +59,31 @@ def lend(tmp_path):
 
 
 def listening(*processes):
-    return {
-        each.laddr.ip
+    return sorted(
+        (process.pid, each.laddr.ip)
         for process in processes
         for each in psutil.Process(process.pid).net_connections()
         if each.status == psutil.CONN_LISTEN
-    }
+    )
+
+
+def check_that_only_the_key_is_answered(process):
+    from distributed import rpc
+
+    async def identity(address, security):
+        options = security.get_connection_args("client")
+        async with rpc(address, connection_args=options, timeout=30) as server:
+            return (await server.identity())["type"]
+
+    sockets = psutil.Process(process.pid).net_connections()
+    (port,) = (each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN)
+    trusted = fleet_key.security("client")
+    assert asyncio.run(identity(f"tls://127.0.0.1:{port}", trusted)) in ("Scheduler", "Worker")
+    # A client that has no certificate of its own, and does not care whose the server's is.
+    keyless = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    keyless.check_hostname, keyless.verify_mode = False, ssl.CERT_NONE
+    with socket.create_connection(("127.0.0.1", port)) as plain, pytest.raises(ssl.SSLError):
+        keyless.wrap_socket(plain).recv(1)
 
 
 def test_two_workers_finish_a_project_though_one_is_killed_midway(project, lend, address, tmp_path):
@@ -72,7 +95,10 @@ def test_two_workers_finish_a_project_though_one_is_killed_midway(project, lend,
         for line in run.stdout:
             printed += line
             if f": in {tmp_path / 'doomed'}" in line:
-                assert listening(run, doomed, other) == {"127.0.0.1"}
+                ports = sorted((each.pid, "127.0.0.1") for each in (run, doomed, other))
+                assert listening(run, doomed, other) == ports  # One each, so none for the web.
+                for each in (run, doomed, other):
+                    check_that_only_the_key_is_answered(each)
                 doomed.kill()
     assert run.returncode == 0, printed
     (lost,) = re.findall(r"warning: (build\S+) will be done again", printed)
@@ -87,6 +113,11 @@ def test_two_workers_finish_a_project_though_one_is_killed_midway(project, lend,
 
     # The worker that is left waits for the next run, and ends cleanly when it is told to.
     assert "validate@net-fp16-2" in project.configure(batch_sizes=[2]).fast("--scheduler", address)
+    # It is not sent a model that has changed since the probe.
+    probe, edit = project.folder / "stages/probe.py", "open('data/net.onnx', 'ab').write(b' ')"
+    probe.write_text(probe.read_text().replace("probe.run(cell)", f"probe.run(cell); {edit}"))
+    done = project.command("trtforge", "run", "--scheduler", address, "--redo", "export")
+    assert "error: data/net.onnx changed during the run" in done.stdout
     other.send_signal(signal.SIGINT)
     assert "Traceback" not in other.communicate()[0]
     assert other.returncode == 0
@@ -135,7 +166,8 @@ def test_a_scheduler_that_runs_already_with_tls(project, lend, address, tmp_path
         tls[f"DASK_DISTRIBUTED__COMM__TLS__{role}__CERT"] = str(certificate)
         tls[f"DASK_DISTRIBUTED__COMM__TLS__{role}__KEY"] = str(key)
     (project.folder / "samples.py").write_text(
-        "import numpy as np\ndef load():\n    yield np.load('data/samples.npz')['x']\n"
+        "import glob, numpy as np\ndef load():\n    files = glob.glob('data/*.npz')\n"
+        "    yield np.load(files[0])['x'] if files else np.eye(9, 16, dtype='f')\n"
     )
     project.configure(precisions=["fp32"], batch_sizes=[4]).model(data="samples:load")
     words = ("--host", f"tls://{address}", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -148,6 +180,7 @@ def test_a_scheduler_that_runs_already_with_tls(project, lend, address, tmp_path
             scheduler.kill()
     assert done.returncode == 0, done.stdout
     assert "Listening at" not in done.stdout
-    # The loader reads a file that `depends_on` does not list, so no worker has it.
+    # On the worker the loader finds no file, and quietly gives other samples.
     assert "dataset@net failed on a worker" in done.stdout
-    assert project.rows()["fp32", 4]["status"] == "passed"
+    row = project.rows()["fp32", 4]
+    assert (row["status"], row["accuracy"]["samples"]) == ("passed", 20)

@@ -72,7 +72,7 @@ def test_only_the_hardware_in_the_key_measures():
 
 @pytest.mark.parametrize("given", ["9000", ":9000", "127.0.0.1:9000", "tcp://127.0.0.1:9000"])
 def test_an_address_with_no_host_is_loopback(given):
-    assert full_address(given) == "tcp://127.0.0.1:9000"
+    assert full_address(given) == "tls://127.0.0.1:9000"
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,6 @@ def test_an_address_with_no_host_is_loopback(given):
     [
         ("box:port", "not an address"),
         ("http://box", "not an address"),
-        ("tls://:1", "certificates"),
     ],
 )
 def test_a_bad_address_is_named(given, message):

@@ -13,11 +13,12 @@ from typing import Any
 from trtforge.engine.machine import find_machine
 from trtforge.engine.settings import Machine
 from trtforge.errors import TrtforgeError
+from trtforge.project.layout import scratch
 from trtforge.run import host
 from trtforge.run.forks import POLL_S, Order
 from trtforge.run.host import HOST, Delivery
 from trtforge.run.jobs import Job
-from trtforge.run.network import NO_WEB, configure_dask
+from trtforge.run.network import configure_dask
 from trtforge.run.placement import Member, Seat
 
 Say = Callable[[str], None]
@@ -78,23 +79,21 @@ class Cluster:
 
     @cached_property
     def _client(self) -> Any:
-        configure_dask()
+        configure_dask(scratch())
         client = self._connect()
         client.subscribe_topic(host.TOPIC, self._hear)
         return client
 
     def _connect(self) -> Any:
-        from distributed import Client, LocalCluster
+        from distributed import Client, SpecCluster
 
-        cluster = LocalCluster(
-            n_workers=1,
-            threads_per_worker=self.home.offer.cores + 1,
-            processes=False,
-            memory_limit=0,
-            dashboard_address=None,
-            scheduler_kwargs=NO_WEB,
-            worker_dashboard_address=NO_WEB["dashboard_address"],
-            dashboard=False,
+        from trtforge.run.servers import Scheduler, Worker
+
+        options = {"protocol": "inproc://", "dashboard": False}
+        resources = {"nthreads": self.home.offer.cores + 1, "memory_limit": 0}
+        cluster = SpecCluster(
+            scheduler={"cls": Scheduler, "options": options},
+            workers={"home": {"cls": Worker, "options": options | resources}},
             silence_logs=logging.CRITICAL + 1,
         )
         self._open.enter_context(cluster)

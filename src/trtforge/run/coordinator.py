@@ -15,6 +15,7 @@ from trtforge.errors import ExhaustedError, TrtforgeError, for_users
 from trtforge.logs import LEVEL, log
 from trtforge.project.cell import put_in_place
 from trtforge.project.stage import Needs
+from trtforge.project.unchanged import HAS_COPIES, ChangedError
 from trtforge.resources import CORES
 from trtforge.run.cluster import Cluster, LostError
 from trtforge.run.forks import POLL_S, Order
@@ -46,6 +47,7 @@ class Coordinator:
         self._losses: Counter[Job] = Counter()
         self._sharers: dict[tuple[str, str, str], Member] = {}
         self._warmed: set[Job] = set()
+        self._need_more_files: set[str] = set()
         self._busy_at = time.monotonic()
 
     def run(self) -> None:
@@ -99,7 +101,15 @@ class Coordinator:
                     "Put it, or a link to it, in the project's folder.",
                 )
             demand.at_home = True
+        elif not self._need_more_files.isdisjoint(job.functions):
+            self._bring_to_files(demand)
         return demand
+
+    def _bring_to_files(self, demand: Demand) -> None:
+        """For a job whose function needs more of the user's files than its key names."""
+        self._need_more_files.update(demand.job.functions)
+        demand.at_home = suits(self.cluster.home, demand.job, self.cluster.machine)
+        demand.needs_whole_project = not demand.at_home
 
     def _warm_for(self, job: Job) -> None:
         pending = [job]
@@ -142,6 +152,7 @@ class Coordinator:
         environment = {k: os.environ[k] for k in (LEVEL, "TRTFORGE_TRACEBACK") if k in os.environ}
         environment |= {CORES: str(seat.cores)} if job.stage.cores > 1 else {}
         environment |= {"CUDA_VISIBLE_DEVICES": seat.gpu} if seat.gpu else {}
+        environment |= {HAS_COPIES: "1"} if member.address else {}
         order = Order(
             job.stage.script,
             (job.cell.model, job.cell.precision, job.cell.batch),
@@ -194,16 +205,20 @@ class Coordinator:
     def _retry_or_fail(self, seat: Seat, error: TrtforgeError) -> None:
         demand, job = seat.demand, seat.demand.job
         self._losses[job] += isinstance(error, LostError)
-        has_own_code = any(file.suffix == ".py" for file in job.user_files)
+        may_lack_files = seat.member.address and job.functions and not demand.needs_whole_project
         if isinstance(error, LostError) and self._losses[job] < MOST_LOSSES:
             log.warning(f"{job.name} will be done again: {error}")
         elif isinstance(error, ExhaustedError) and seat.had_company and not demand.alone:
             log.warning(f"{job.name} ran out of room beside other stages, and will run alone.")
             demand.alone = True
-        elif seat.member.address and has_own_code and job.needs is Needs.CPU:
-            log.warning(f"{job.name} failed on a worker, which lacks any file that `depends_on` "
-                        "leaves out, and will run here.")  # fmt: skip
-            demand.at_home = True
+        elif may_lack_files and not isinstance(error, ChangedError):
+            self._bring_to_files(demand)
+            plan = "will run here" if demand.at_home else "will be sent the whole project"
+            log.warning(
+                f"{job.name} failed on a worker, which may lack a file that your function reads, "
+                f"and {plan}."
+            )
+            log.debug(str(error))
         else:
             lost = TrtforgeError(f"{job.name} has lost {MOST_LOSSES} workers.", "See their logs.")
             self._failures.append(lost if isinstance(error, LostError) else error)

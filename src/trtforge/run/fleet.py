@@ -15,18 +15,19 @@ from trtforge.benchmark.history import add_lines
 from trtforge.engine.machine import find_machine
 from trtforge.engine.settings import Machine
 from trtforge.errors import TrtforgeError, brief, explained
-from trtforge.inputs import files_under
 from trtforge.logs import log
 from trtforge.project.checksums import Checksums
 from trtforge.project.layout import HISTORY, scratch
-from trtforge.run import host
+from trtforge.project.unchanged import KeyFiles
+from trtforge.run import fleet_key, host
 from trtforge.run.blobs import CHUNK_BYTES, md5_of
 from trtforge.run.cluster import Cluster, LostError, Say, Wanted
 from trtforge.run.forks import Order
 from trtforge.run.host import HOST
 from trtforge.run.jobs import Job
-from trtforge.run.network import NO_WEB, full_address, route_to
+from trtforge.run.network import check_handshake, full_address, route_to
 from trtforge.run.placement import Member, Seat
+from trtforge.run.sent_files import check_reads, files_to_send
 
 LOOK_S = 0.5
 # Workers that were waiting for a scheduler all find it within this time.
@@ -34,6 +35,8 @@ GATHER_S = 2
 
 
 class Fleet(Cluster):
+    """The workers of a scheduler, which is started here unless one runs at the address."""
+
     def __init__(self, address: str, workers: int) -> None:
         super().__init__(None)
         self.address, self._least = full_address(address), workers
@@ -81,9 +84,11 @@ class Fleet(Cluster):
         if not (address := seat.member.address):
             HOST.do(order, say, wanted)
             return None
-        job = seat.demand.job
-        read = [file for path in (*job.deps, *job.user_files) for file in files_under(path)]
-        files = {str(file): self._checksums.file(file) for file in read if file.is_file()}
+        # The worker checks what it receives against these checksums, so they must be the key's.
+        key_files = KeyFiles(seat.demand.job.key)
+        read = [file for file in files_to_send(seat.demand) if file.is_file()]
+        files = {str(file): self._checksums.file(file) for file in read}
+        key_files.check()
         with self._sending[address]:
             paths = {md5: name for name, md5 in files.items()}
             for md5 in self._call(address, host.blobs, "lacking", list(paths)):
@@ -93,23 +98,39 @@ class Fleet(Cluster):
         folder = Path(tempfile.mkdtemp(dir=scratch())) / "out"
         for name, md5 in delivery.files.items():
             self._fetch(address, md5, folder / name)
+        check_reads(seat.demand, folder)
         if delivery.history:
             add_lines(HISTORY, delivery.history)
         return folder
 
     def _connect(self) -> Any:
-        from distributed import Client, Scheduler, SpecCluster
+        from distributed import Client
 
+        fleet_key.make_key_if_missing()
+        security = fleet_key.security("client")
+        if not route_to(self.address):
+            self._start_scheduler()
+        with explained(f"cannot use the scheduler at {self.address}.", fleet_key.how_to_match()):
+            check_handshake(self.address, security.get_connection_args("client")["ssl_context"])
+            client = Client(self.address, security=security, set_as_default=False)
+            return self._open.enter_context(client)
+
+    def _start_scheduler(self) -> None:
+        from distributed import SpecCluster
+
+        from trtforge.run.servers import Scheduler
+
+        parts, security = urlsplit(self.address), fleet_key.security("scheduler")
+        options = {"protocol": "tls", "host": parts.hostname, "port": parts.port}
+        scheduler = {
+            "cls": Scheduler,
+            "options": options | {"security": security, "dashboard": False},
+        }
         way_out = "Name an address of this machine, or one at which a Dask scheduler runs."
-        with explained(f"cannot use a scheduler at {self.address}.", way_out):
-            if not route_to(self.address):
-                parts = urlsplit(self.address)
-                options = {"protocol": parts.scheme, "host": parts.hostname, "port": parts.port}
-                scheduler = {"cls": Scheduler, "options": options | NO_WEB}
-                cluster = SpecCluster(scheduler=scheduler, workers={}, silence_logs=False)
-                self._open.enter_context(cluster)
-                log.info(f"Listening at {self.address}.")
-            return self._open.enter_context(Client(self.address, set_as_default=False))
+        with explained(f"cannot start a scheduler at {self.address}.", way_out):
+            cluster = SpecCluster(scheduler=scheduler, security=security, silence_logs=False)
+            self._open.enter_context(cluster)
+        log.info(f"Listening at {self.address}.")
 
     def _wait_for_workers(self) -> None:
         if len(self.members()) >= self._least:

@@ -59,6 +59,11 @@ class Job:
         return Needs.CPU if could_use_gpu and not self.key.get("uses_gpu") else self.stage.needs
 
     @property
+    def functions(self) -> list[str]:
+        """The `module:function` of each of the user's that it calls."""
+        return list(self.key.get("functions", ()))
+
+    @property
     def user_files(self) -> list[Path]:
         """The files and folders of the user's that it reads."""
         return [Path(name) for name in self.key.get("files", ()) if Path(name).exists()]

@@ -1,10 +1,10 @@
 """Dask's addresses and settings, as both ends of a fleet use them."""
 
-import ipaddress
 import logging
 import socket
+import ssl
 import warnings
-from typing import Any
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from trtforge.errors import TrtforgeError
@@ -12,17 +12,19 @@ from trtforge.logs import log
 
 DEFAULT_PORT = 8786
 LOOPBACK = "127.0.0.1"
-# Dask opens a web port beside every scheduler and worker, on every interface unless told.
-NO_WEB: dict[str, Any] = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 
 
-def configure_dask() -> None:
-    """Call before Dask is used. Its messages show only with --verbose."""
+def configure_dask(folder: Path) -> None:
+    """Call before Dask is used. Its messages show only with --verbose.
+
+    Dask puts its working folder on `sys.path`, so that must not be in one that all users share.
+    """
     import dask.config
     import distributed  # noqa: F401 - importing it sets up the loggers that are quietened here
 
     dask.config.set(
         {
+            "temporary-directory": str(folder),
             "distributed.scheduler.http.routes": [],
             "distributed.worker.http.routes": [],
             "distributed.scheduler.worker-ttl": "2 minutes",
@@ -37,7 +39,7 @@ def configure_dask() -> None:
 
 
 def full_address(given: str) -> str:
-    """`8786`, `:8786`, `HOST`, `HOST:PORT` or `tls://HOST:PORT`, with every part filled in."""
+    """`8786`, `:8786`, `HOST` or `HOST:PORT` in full. It is for TLS, even if it says `tcp://`."""
     text = f":{given}" if given.isdecimal() else given
     try:
         parts = urlsplit(text if "://" in text else f"tcp://{text}")
@@ -45,18 +47,8 @@ def full_address(given: str) -> str:
         if parts.scheme not in ("tcp", "tls"):
             raise ValueError(parts.scheme)
     except ValueError:
-        raise TrtforgeError(
-            f'"{given}" is not an address.', "Write HOST:PORT, or tls://HOST:PORT."
-        ) from None
-    address = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-    if parts.scheme == "tls":
-        _check_certificates()
-    elif not _is_loopback(host):
-        log.warning(
-            f"{address} has no TLS, so whoever can reach it can run code on every machine of the "
-            "fleet. Use tls:// on a network that you do not trust."
-        )
-    return address
+        raise TrtforgeError(f'"{given}" is not an address.', "Write HOST:PORT.") from None
+    return f"tls://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def route_to(address: str) -> str | None:
@@ -69,18 +61,8 @@ def route_to(address: str) -> str | None:
         return None
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _check_certificates() -> None:
-    import dask.config
-
-    if not dask.config.get("distributed.comm.tls.ca-file", None):
-        raise TrtforgeError(
-            "a tls:// address needs certificates, and Dask's configuration names none.",
-            "Set ca-file, and each role's cert and key, under distributed.comm.tls.",
-        )
+def check_handshake(address: str, context: ssl.SSLContext) -> None:
+    """Raise OSError at once unless we trust the server's certificate. Dask would keep trying."""
+    parts = urlsplit(address)
+    with socket.create_connection((parts.hostname, parts.port or 0), timeout=30) as connection:
+        context.wrap_socket(connection).close()

@@ -24,6 +24,8 @@ class Demand:
     alone: bool = False
     """It ran out of memory in company."""
     at_home: bool = False
+    needs_whole_project: bool = False
+    """Its function reads files that its key does not name, and only a worker can run it."""
 
     @property
     def memory(self) -> float:

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from trtforge.project.layout import KEYS
 from trtforge.project.owner import identity
 from trtforge.run import fork_server, forks
@@ -35,7 +37,7 @@ def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
                 # Whoever reads DVC's output to its end then knows that no process is left.
                 forks.start_server(__name__, own, str(dvc), run, holding=[os.dup(1)])
             return False
-        if not _is_this_user(own):
+        if not _is_welcome(own):
             return False
         named = {STAGE: os.environ.get(STAGE, "")}
         order = forks.Order(script, cell, (), named, yields=False, folder=Path.cwd())
@@ -53,9 +55,9 @@ def serve() -> None:
 
     def connections() -> Iterator[socket.socket]:
         while True:
-            if _is_this_user(connection := listener.accept()[0]):
-                yield connection
-            connection.close()
+            with listener.accept()[0] as connection:
+                if _admit(connection, dvc):
+                    yield connection
 
     fork_server.end_when(is_over)
     fork_server.fork_for_each(connections(), listener)
@@ -68,6 +70,33 @@ def _run_of(dvc: int) -> str:
     return ""
 
 
-def _is_this_user(connection: socket.socket) -> bool:
+def _is_welcome(connection: socket.socket) -> bool:
+    """Whether the server is this user's, and greets us."""
+    with suppress(ConnectionError):
+        return _peer(connection)[1] == os.geteuid() and bool(connection.recv(1))
+    return False
+
+
+def _admit(connection: socket.socket, dvc: int) -> bool:
+    """Greet a stage of this run, and nothing else.
+
+    An abstract socket has no permissions, and is open even to containers that share the network.
+    """
+    pid, user = _peer(connection)
+    with suppress(psutil.Error, OSError):
+        # gVisor names no peer, and gives the caller's own number instead.
+        if user == os.geteuid() and (pid == os.getpid() or _descends(pid, dvc)):
+            connection.sendall(b".")
+            return True
+    return False
+
+
+def _descends(pid: int, ancestor: int) -> bool:
+    return ancestor in (parent.pid for parent in psutil.Process(pid).parents())
+
+
+def _peer(connection: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return struct.unpack("3I", credentials)[1] == os.geteuid()
+    pid, user, _ = struct.unpack("3I", credentials)
+    return pid, user

@@ -13,9 +13,10 @@ import psutil
 from trtforge import cache, resources
 from trtforge.errors import explained
 from trtforge.logs import log
+from trtforge.run import fleet_key
 from trtforge.run.blobs import Blobs
 from trtforge.run.host import HOST, installed_state
-from trtforge.run.network import NO_WEB, configure_dask, full_address, route_to
+from trtforge.run.network import check_handshake, configure_dask, full_address, route_to
 
 RETRY_S = 0.5
 
@@ -28,11 +29,11 @@ def lend_machine(address: str, jobs: int | None, listen: str | None) -> None:
         if folder.name.isdecimal() and not psutil.pid_exists(int(folder.name)):
             shutil.rmtree(folder, ignore_errors=True)
     folder = home / str(os.getpid())
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)  # It will hold the projects' models and data.
     HOST.name, HOST.cores = f"{HOST.name}-{os.getpid()}", jobs or resources.cores()
     HOST.blobs, HOST.started_with = Blobs(folder), installed_state()
     HOST.warm()
-    configure_dask()
+    configure_dask(folder)
     try:
         with suppress(asyncio.CancelledError):
             asyncio.run(_serve(address, listen and full_address(listen), folder))
@@ -42,7 +43,7 @@ def lend_machine(address: str, jobs: int | None, listen: str | None) -> None:
 
 
 async def _serve(address: str, listen: str | None, folder: Path) -> None:
-    from distributed import Worker
+    from trtforge.run.servers import Worker
 
     if task := asyncio.current_task():
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -51,20 +52,28 @@ async def _serve(address: str, listen: str | None, folder: Path) -> None:
         log.info(f"{HOST.name} is waiting for a scheduler at {address}.")
         while not (interface := await asyncio.to_thread(route_to, address)):
             await asyncio.sleep(RETRY_S)
-        own = urlsplit(listen or "")
-        way_out = "Check the address and, for tls://, that both ends have the same certificates."
-        with explained(f"cannot join the scheduler at {address}.", way_out):
+        # Not sooner: on the project's own machine, the first run makes the key.
+        own, security = urlsplit(listen or ""), fleet_key.security("worker")
+        with explained(f"cannot join the scheduler at {address}.", fleet_key.how_to_match()):
+            context = security.get_connection_args("worker")["ssl_context"]
+            try:
+                await asyncio.to_thread(check_handshake, address, context)
+            except OSError:
+                if await asyncio.to_thread(route_to, address):
+                    raise
+                continue  # That run has just ended.
             worker = await Worker(
                 address,
                 name=HOST.name,
                 nthreads=2 * HOST.cores,
                 memory_limit=0,
                 host=own.hostname or interface,  # Dask's own default is every interface.
-                protocol=urlsplit(address).scheme,
+                protocol="tls",
+                security=security,
                 port=own.port,
                 local_directory=str(folder / "dask"),
                 death_timeout=30,
-                **NO_WEB,
+                dashboard=False,
             )
         log.info(f"Joined {address}, with {HOST.cores} cores.")
         try:
