@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import shutil
 import sys
 
 import numpy as np
@@ -13,6 +14,7 @@ from projects import QUICK, command, stages_run
 
 import trtforge
 from trtforge import TrtforgeError
+from trtforge.stored import sha256
 
 SCRIPT = f"""import torch, trtforge
 print("started")
@@ -70,6 +72,32 @@ def test_a_second_call_reuses_the_first_ones_work(here, ran):
     trtforge.optimize("net.onnx", {"x": normal(24, 16)}, batch_sizes=[1, 8], **options)
     assert {"dataset", "validate"} <= (again := ran())
     assert again.isdisjoint({"export", "check"})
+
+
+def test_a_result_stays_its_own_after_a_call_for_another_model(here):
+    def files(result):
+        engine = result.folder / result.rows[0]["engine"]
+        bundled = (result.bundle(1) / "model.engine").read_bytes()
+        assert sha256(bundled) == sha256(engine) == result.rows[0]["engine_sha256"]
+        return bundled, result.report.read_bytes()
+
+    def samples():
+        with pytest.raises(TrtforgeError, match="another run is at work"):
+            trtforge.optimize("other.onnx", "inputs.npz", **options)
+        yield from normal(20, 16)
+
+    options = {"precisions": ["fp32"], "benchmark": QUICK, "package": {"allow_emulated": True}}
+    onnx.save(mlp(seed=1), "other.onnx")
+    first = trtforge.optimize("net.onnx", samples(), **options)
+    before = files(first)
+    second = trtforge.optimize("other.onnx", "inputs.npz", **options)
+    assert files(first) == before
+    assert set(files(second)).isdisjoint(before)
+    shutil.rmtree(first.folder)
+    for ask in (lambda: first.bundle(1), lambda: first.report):
+        with pytest.raises(TrtforgeError, match="have been deleted"):
+            ask()
+    assert files(second)
 
 
 def test_a_module_and_a_loader_from_a_script_with_no_main_guard(tmp_path):

@@ -1,10 +1,12 @@
 """The arguments of `optimize` as the files of a project."""
 
+import fcntl
 import io
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,16 +23,37 @@ from trtforge.config.load import checked_params
 from trtforge.config.params import Model, Params
 from trtforge.errors import TrtforgeError, explained, nearest
 from trtforge.project.generated import generated_files
-from trtforge.project.layout import DVC_YAML, PARAMS
+from trtforge.project.layout import DVC_YAML, MODELS, PARAMS
 from trtforge.project.owner import refuse_if_owned
 from trtforge.stored import write_atomically
 from trtforge.tensors import portable
 
 NAME = "model"
 CALL = "the call of optimize"
+CALL_LOCK = MODELS / ".call"
 HEADER = "# Written by trtforge.optimize, which replaces it on every call.\n"
 PATH_KEYS = ("source", "data", "calibration_data", "checkpoint", "labels", "classes", "tokenizer")
 PATH_LISTS = ("plugins", "onnxruntime_ops", "depends_on")
+
+
+@contextmanager
+def sole_use(folder: Path) -> Iterator[None]:
+    """Keep other calls out of the folder, from writing its project until keeping the result."""
+    _claim(folder)
+    with explained(f"cannot write to {folder}.", "Name another `out`."):
+        (folder / MODELS).mkdir(exist_ok=True)
+        lock = (folder / CALL_LOCK).open("a")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TrtforgeError(
+                f"another run is at work in {folder}.", "Wait for it to end, or name another `out`."
+            ) from None
+        try:
+            yield
+        finally:  # A DataLoader's lasting workers share the open file, so closing is not enough.
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def write_project(folder: Path, model: Any, data: Any, given: dict[str, Any]) -> None:
@@ -39,7 +62,6 @@ def write_project(folder: Path, model: Any, data: Any, given: dict[str, Any]) ->
     for key in given.keys() - sections - (Model.model_fields.keys() - {"source", "data"}):
         known = sorted([*sections, *Model.model_fields])
         raise TrtforgeError(f'optimize has no argument "{key}".', nearest(key, known))
-    _claim(folder)
     own = {key: value for key, value in given.items() if key not in sections}
     own |= {"source": model, "data": data}
     own |= {key: _from_here(own[key]) for key in (*PATH_KEYS, *PATH_LISTS) if key in own}

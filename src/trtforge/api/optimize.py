@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtforge.api.folder import write_project
+from trtforge.api.folder import sole_use, write_project
+from trtforge.api.kept import keep_result
 from trtforge.config.load import load_params
 from trtforge.errors import TrtforgeError
 from trtforge.isolation import CALLER
@@ -23,9 +24,10 @@ from trtforge.report.results import Results
 
 @dataclass(frozen=True)
 class Result:
-    """What `optimize` found. Paths inside `rows` start from `folder`."""
+    """What one call of `optimize` found. Later calls do not change it."""
 
     folder: Path
+    """Its own, inside `out`. Paths inside `rows` start from here."""
     rows: list[dict[str, Any]]
     """As in `results.json`."""
     problems: list[str]
@@ -34,7 +36,7 @@ class Result:
     @property
     def report(self) -> Path:
         """The page to open in a browser."""
-        return self.folder / REPORTS / "report.html"
+        return self._existing(REPORTS / "report.html")
 
     def bundle(self, batch: int) -> Path:
         """The engine to ship at a batch size, as a folder that `trtforge.Engine.load` takes."""
@@ -46,8 +48,15 @@ class Result:
             )
         folder = self.folder / PACKAGE / "bundles" / f"{self.rows[0]['model']}_batch_{batch}"
         if not folder.is_dir():
-            raise TrtforgeError((self.folder / PACKAGE / "contents.txt").read_text("utf-8").strip())
+            raise TrtforgeError(self._existing(PACKAGE / "contents.txt").read_text("utf-8").strip())
         return folder
+
+    def _existing(self, path: Path) -> Path:
+        if not (self.folder / path).exists():
+            raise TrtforgeError(
+                f"this result's files have been deleted from {self.folder}.", "Call optimize again."
+            )
+        return self.folder / path
 
 
 def optimize(
@@ -69,8 +78,12 @@ def optimize(
     """
     folder = Path(out).expanduser().resolve()
     lists = {"precisions": precisions, "batch_sizes": batch_sizes}
-    write_project(folder, model, data, params | lists)
-    code, error = _run(folder, jobs, quiet)
+    with sole_use(folder):
+        write_project(folder, model, data, params | lists)
+        return _result(folder, *_run(folder, jobs, quiet))
+
+
+def _result(folder: Path, code: int, error: str) -> Result:
     # A run that stopped early has moved the last report away, and only a closed gate leaves one.
     file = folder / REPORTS / Results.FILE
     gate = load_params(folder / PARAMS).gate
@@ -79,7 +92,7 @@ def optimize(
         raise TrtforgeError(error or f"the pipeline was ended from outside (status {code}).")
     if problems:
         log.warning("\n".join(["the gate is closed.", *problems]))
-    return Result(folder, json.loads(file.read_bytes())["results"], problems)
+    return Result(keep_result(folder), json.loads(file.read_bytes())["results"], problems)
 
 
 def _run(folder: Path, jobs: int | None, quiet: bool) -> tuple[int, str]:
