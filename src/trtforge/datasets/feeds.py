@@ -15,6 +15,7 @@ from trtforge.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.errors import TrtforgeError, explained
 from trtforge.samples import Sample
 from trtforge.tensors import Arrays
+from trtforge.tracing.watch import watching
 from trtforge.usercode import load_function
 
 
@@ -39,9 +40,8 @@ def read_loader(reference: str, context: Context, labelled: bool, most: int | No
     loader = load_function(reference)
 
     def feeds() -> Iterator[Any]:
-        with explained(
-            f"{reference} failed.", "It takes no arguments, and yields samples or batches."
-        ):
+        way_out = "It takes no arguments, and yields samples or batches."
+        with explained(f"{reference} failed.", way_out), watching():
             yield from loader()
 
     return _read_feeds(feeds(), reference, context, labelled, most)

@@ -79,13 +79,21 @@ def _package_arguments(settings: Any) -> dict[str, Any]:
     return {"folders": Cell}
 
 
+def _package_key(context: "Context") -> Key:
+    models = context.params.models.values()
+    # A bundle gets copies of these, for its graph on the CPU.
+    operators = [name for model in models for name in model.onnxruntime_ops]
+    files = context.files(operators, "an operator library")
+    return Key({"package": context.params.package}, files=files, code=["package/triton_*.py"])
+
+
 BUNDLE = Stage(
     "package",
     "Bundle the recommended engines.",
     over=(),
     reads={"results": REPORT, "gate": GATE},
     folder=PACKAGE,
-    key=lambda context: Key({"package": context.params.package}, code=["package/triton_*.py"]),
+    key=_package_key,
     arguments=_package_arguments,
     needs=Needs.PROJECT,
     seconds=1,
