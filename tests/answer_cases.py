@@ -26,7 +26,7 @@ FRAME = [[SIDE, SIDE], [SIDE, SIDE], [SIDE, SIDE], [0, 0]]
 
 
 def logits_for(random, chosen, count, lead=6.0):
-    """Rows in which the chosen class mostly leads clearly, and now and then barely or not at all."""
+    """Rows in which the chosen class mostly leads clearly, and now and then barely does."""
     rows = random.normal(0, 1, (len(chosen), count))
     is_sure = random.random(len(chosen)) < 0.8
     is_sure[0] = True

@@ -13,7 +13,7 @@ TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def case(task, seed, folder):
-    """From 6 to 200 items, small counts most often. Of three, one has no labels, and one poor ones."""
+    """From 6 to 200 items, few most often. A third has no labels, and a third has poor ones."""
     count = {0: 6, 1: 200}.get(seed) or round(
         6 * (200 / 6) ** np.random.default_rng(seed).random() ** 3
     )

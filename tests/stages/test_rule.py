@@ -1,4 +1,4 @@
-"""The rule for a pass, case by case. `test_answer_properties.py` has it for every task at random."""
+"""The rule for a pass, case by case. `test_answer_properties.py` tries it at random."""
 
 import ml_dtypes
 import numpy as np
