@@ -43,6 +43,18 @@ def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project)
     assert "Remove the recipe" in (project.folder / "reports/report.md").read_text()
 
 
+def test_an_engine_gets_the_limits_of_its_precision_whatever_its_cell_is_called(project):
+    # Rounding the sum to 16 bits leaves an error of about 0.035.
+    text = """(float[batch, 16] x) => (float[batch, 16] y) {
+        far = Add(x, k) bent = Relu(far) near = Sub(bent, k) y = MatMul(near, w) }"""
+    project.configure(precisions=["fp16", "auto"]).model(recipes={4: {"precision": "fp16"}})
+    rows = project.give(graph(text, k=np.float32(150), w=normal(16, 16)), x=normal(40, 16)).run()
+    assert 0.01 < rows["auto", 4]["accuracy"]["relative_error"] < 0.05
+    assert [row["status"] for row in rows.values()] == ["failed", "failed"]
+    project.configure(validate={"tolerances": {"fp16": {"relative_error": 0.06}}})
+    assert [row["status"] for row in project.run().values()] == ["passed", "passed"]
+
+
 def test_the_zeros_that_a_rewrite_adds_do_not_count_towards_the_cards_limit(project):
     text = "(float[batch, 3, 8, 8] x) => (float[batch, 5, 6, 6] y) { y = Conv(x, w) }"
     project.configure(precisions=["auto"]).model(recipes={4: {"rewrites": ["channels"]}})

@@ -22,6 +22,7 @@ from safetensors.numpy import save_file
 from trtforge import TrtforgeError
 from trtforge.project import Cell
 from trtforge.project.declared import PIPELINE
+from trtforge.project.provenance import files_read_by_export
 from trtforge.run.jobs import Job
 from trtforge.run.placement import Demand
 from trtforge.run.sent_files import check_reads, files_to_send
@@ -252,6 +253,8 @@ def test_a_model_that_loads_its_own_weights_is_exported_again(project):
     torch.save(torch.nn.Linear(16, 4).state_dict(), project.folder / "weights.pt")
     (project.folder / "shift.txt").write_text("1")
     before = settled(project.model(source="own:make", inputs={"x": ["batch", 16]}), "export")
+    with contextlib.chdir(project.folder):
+        assert {"weights.pt", "shift.txt"} <= files_read_by_export("net").keys()
     (project.folder / "shift.txt").write_text("2")
     shifted = key(project, "export-net")
     torch.save(torch.nn.Linear(16, 4).state_dict(), project.folder / "weights.pt")

@@ -6,6 +6,7 @@ from trtforge import TrtforgeError
 from trtforge.engine.build import build_safely
 from trtforge.engine.machine import find_machine
 from trtforge.engine.settings import BuildSettings, Target
+from trtforge.engine.support import probe_support
 from trtforge.graph import files
 from trtforge.graph.edit import element_types, inferred
 from trtforge.graph.normalize import normalized
@@ -155,11 +156,16 @@ def test_budgets_per_output_and_a_metric_of_the_users(project):
         project.model(outputs={"yy": {"relative_error": 1}}).run()
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_fp8_needs_no_weights_alone():
+    """TensorRT-RTX would widen those to 16 bits, so it must take fp8 in full."""
+    support = probe_support("fp8", Target(runtime=find_machine().runtime))
+    assert set(support.operators.values()) == {"full"}
+
+
 @pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, w)"])
-def test_8_bit_weights_alone_are_8_bit_in_the_engine(precision, product, tmp_path):
+def test_int8_weights_alone_are_8_bit_in_the_engine(product, tmp_path):
     text = f"(float[2, 1024] x) => (float[2, 1024] y) {{ y = {product} }}"
-    model = with_eight_bits(graph(text, 21, w=normal(1024, 1024)), precision, {"x": 1})
+    model = with_eight_bits(graph(text, 21, w=normal(1024, 1024)), "int8", {"x": 1})
     unquantize(model, lambda node, is_weight: not is_weight)
     feed, model = {"x": normal(2, 1024)}, to_half(model, "fp16", ())
     expected = emulator(model)(feed)["y"]

@@ -111,6 +111,10 @@ def _claim(folder: Path) -> None:
     with explained(f"cannot write to {folder}.", "Name another `out`."):
         if not ours:
             write_atomically(folder / PARAMS, HEADER.encode())
+        # These hold copies of the samples, which `git add -A` must not find.
+        for name in ("data", "models", "reports"):
+            ignored = "report.html\nstale/\n" if name == "reports" else "*\n"
+            write_atomically(folder / name / ".gitignore", ignored.encode())
     refuse_if_owned(folder)
 
 

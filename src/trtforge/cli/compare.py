@@ -15,6 +15,8 @@ def compare(revision: str, latency_noise: float) -> int:
             f"{revision} has no model and batch size in common with today's results.",
             "Name a revision that has.",
         )
+    for line in found.changed_models:
+        print(f"The model changed: {line}")
     for line in found.not_compared:
         print(f"Not compared: {line}")
     for line in found.regressions:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx import helper
+from onnx import ModelProto, TensorProto, helper
 
 from trtforge.engine import runtime
 from trtforge.engine.settings import Runtime, Target
@@ -38,6 +38,7 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
     for value in model.graph.input:
         if value.name in dims:
             edit.set_dims(value, dims[value.name])
+    _name_squeezed_axes(model)
     try:
         builder = api.Builder(tensorrt.logger)
     except TypeError:  # How pybind11 says that classic TensorRT found no GPU that it can use.
@@ -109,3 +110,21 @@ def _cause(operator: str, said: str, using: Runtime) -> str:
     if said == "false" or NO_SUCH_PLUGIN in said:
         return "it has no such operator."
     return f"{said[:400].rstrip('.')}."
+
+
+def _name_squeezed_axes(model: ModelProto) -> None:
+    """The parser wants a Squeeze's axes where a size can vary. The batch's size then stays."""
+    bare = [n for n in model.graph.node if n.op_type == "Squeeze" and not any(n.input[1:])]
+    known = edit.inferred(model) if bare else {}
+    for node in (node for node in bare if node.input[0] in known):
+        sizes = [dim.dim_value for dim in known[node.input[0]].type.tensor_type.shape.dim]
+        if sizes.count(0) != 1:
+            continue
+        del node.input[1:]
+        if axes := [axis for axis, size in enumerate(sizes) if size == 1]:
+            node.input.append(f"{node.output[0]}/axes")
+            model.graph.initializer.append(
+                helper.make_tensor(node.input[1], TensorProto.INT64, [len(axes)], axes)
+            )
+        else:
+            node.op_type = "Identity"

@@ -142,7 +142,7 @@ class Splitter:
         if all(part.runs_on == "host" for part in parts):
             raise TrtforgeError(
                 f"{cause}, and that leaves nothing for an engine to do.",
-                "Run this model in ONNX Runtime, or name a library for those under `plugins`.",
+                "Run this model in ONNX Runtime, or export it with other operators.",
             )
         if share > allowed + 1e-9:
             enough = math.ceil(100 * share - 1e-7) / 100

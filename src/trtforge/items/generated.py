@@ -16,6 +16,8 @@ from trtforge.items.texts import Texts
 from trtforge.tensors import Array, Arrays
 
 BANDS = 4
+# No rounding makes an engine pass over a token that its own logits prefer by this much.
+CLEAR_LEAD = 0.5
 
 
 @dataclass
@@ -83,14 +85,20 @@ class Generated(Task):
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:
         """The token that each step chooses, after the reference's tokens."""
-        steps = [self._steps(each) for each in windows]
-        theirs, ours, logs = (np.concatenate(each) for each in zip(*steps, strict=True))
-        own, best = logs[:, 0], logs[:, 1:]
-        gaps = own - best[np.arange(len(ours)), ours % best.shape[1]]
-        # Only the best of each bucket is kept, and a penalty chooses by other scores than these.
-        is_known = (ours % best.shape[1] != theirs % best.shape[1]) & (gaps >= 0)
-        is_known &= not self.how.found.get("penalises")
-        return Decisions(theirs, ours, np.where(is_known, gaps, np.nan), best)
+        steps = zip(*map(self._steps, windows), strict=True)
+        theirs, ours, expected, actual = map(np.concatenate, steps)
+        buckets = 1 + ours % (expected.shape[1] - 1)
+        gaps, own_gaps = (
+            logs[:, 0] - logs[np.arange(len(ours)), buckets] for logs in (expected, actual)
+        )
+        # Only the best logit of each bucket is kept, so a gap within one bucket is not known.
+        gaps = np.where(
+            (gaps >= 0) & (buckets != 1 + theirs % (expected.shape[1] - 1)), gaps, np.nan
+        )
+        gaps = np.where(own_gaps > CLEAR_LEAD, np.inf, gaps)
+        if self.how.found.get("penalises"):  # A penalty chooses by other scores than the logits.
+            gaps = np.full(len(ours), np.nan)
+        return Decisions(theirs, ours, gaps, expected[:, 1:])
 
     def class_name(self, number: int) -> str:
         """A token's number, and never its text, which may be a sample's."""
@@ -98,11 +106,11 @@ class Generated(Task):
             f"{number} (the end token)" if number in self.how.found["end_tokens"] else str(number)
         )
 
-    def _steps(self, window: Compared) -> tuple[Array, Array, Array]:
-        """Up to the end of the reference's answer: its choices, the engine's, and its logits."""
-        theirs = window.expected[CHOICES][0]
-        own = slice(answer_length(theirs, self.how.found["end_tokens"]))
-        return theirs[own], window.actual[CHOICES][0, own], window.expected[LOGITS][0, own]
+    def _steps(self, window: Compared) -> list[Array]:
+        """Up to the end of the reference's answer: its choices, the engine's, and their logits."""
+        count = answer_length(window.expected[CHOICES][0], self.how.found["end_tokens"])
+        sides = window.expected, window.actual
+        return [side[name][0, :count] for name in (CHOICES, LOGITS) for side in sides]
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
         """Whole, with their tokens."""

@@ -16,7 +16,6 @@ from trtforge.project.stage import Place
 from trtforge.project.user_code import outside_code, project_modules
 
 PLAIN_TASKS = ("classification", "embedding", "other")
-SCORERS = ("faster-coco-eval", "jiwer", "scikit-learn", "seqeval")
 
 
 @dataclass
@@ -107,14 +106,11 @@ class Context:
         return [module for name, module in tasks.MODULES.items() if is_open or name in PLAIN_TASKS]
 
     @property
-    def scorers(self) -> list[str]:
-        """The libraries that the scores of those tasks may come from."""
-        is_plain = (
-            self.model.task in PLAIN_TASKS
-            if self.model.task
-            else not self.model.source.startswith("hf:")
-        )
-        return [] if is_plain else list(SCORERS)
+    def may_read_its_own_data(self) -> bool:
+        """Whether any of those tasks reads files of a form that only it knows."""
+        if self.model.task:
+            return self.model.task not in PLAIN_TASKS
+        return self.model.source.startswith("hf:")
 
     def files(self, names: Iterable[str | None], what: str) -> dict[str, str]:
         """The checksums of files that the user names as `what`."""

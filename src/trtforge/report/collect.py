@@ -65,6 +65,8 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         if precision == settings.precisions[0]:
             timing = Timing.load(places.baseline)
             results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
+    for model, source in settings.sources.items():
+        results.models[model].source = source
     for rows in dynamic.values():
         _share_engine([row for row in rows if row.engine])
     for row in results.results:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trtforge.report.figures import ms
-from trtforge.report.results import Results, Row
+from trtforge.report.results import ModelSummary, Results, Row
 from trtforge.report.text import task_scores
 from trtforge.validate.findings import Accuracy, Score
 from trtforge.validate.verdict import COMPARABLE
@@ -23,6 +23,7 @@ class Comparison:
     cells: int = 0
     regressions: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    changed_models: list[str] = field(default_factory=list)
 
 
 def compare(before: Results, now: Results, latency_noise: float) -> Comparison:
@@ -35,6 +36,9 @@ def compare(before: Results, now: Results, latency_noise: float) -> Comparison:
         hardware = f"then on {old_gpu or 'no GPU'}, now on {gpu or 'no GPU'}"
         hardware = hardware if gpu or old_gpu else "neither run had a GPU"
         found.not_compared.append(f"timings: {hardware if same_method else 'cold_l2 differs'}.")
+    for name in (name for name in now.models if name in before.models):
+        if change := _model_change(before.models[name], now.models[name]):
+            found.changed_models.append(f"{name}: {change}.")
     same_data = {
         name: summary.samples_sha256 == before.models[name].samples_sha256
         for name, summary in now.models.items()
@@ -74,6 +78,14 @@ def compare(before: Results, now: Results, latency_noise: float) -> Comparison:
         if (row.model, row.precision, row.batch) not in present
     ]
     return found
+
+
+def _model_change(then: ModelSummary, now: ModelSummary) -> str | None:
+    if then.source and now.source:
+        return now.source.change_from(then.source)
+    # Stored results may name no source, and know only the export.
+    is_other = then.source_sha256 and then.source_sha256 != now.source_sha256
+    return "its exported graph or weights differ" if is_other else None
 
 
 def _latency(old: Row, row: Row, noise: float) -> Iterator[str]:

@@ -11,6 +11,7 @@ from trtforge.config.timing import Benchmark
 from trtforge.engine.load_record import LoadTest
 from trtforge.engine.settings import Machine
 from trtforge.generation.times import LoopTimes
+from trtforge.report.source import ModelSource
 from trtforge.search.record import Trial
 from trtforge.stored import Document
 from trtforge.validate.findings import Accuracy, GpuDecoding, Score
@@ -138,7 +139,9 @@ class ModelSummary(BaseModel):
     """So many of the evaluation samples do not judge a precision that calibrates on them."""
     class_names: dict[int, str] = {}
     """Of the classes that the rows mention."""
+    source: ModelSource | None = None
     source_sha256: str = ""
+    """That of the exported graph and its weights."""
     samples_sha256: str = ""
     serving: Serving | None = None
     notes: list[str] = []

@@ -4,10 +4,12 @@ from trtforge.config.fields import Settings
 from trtforge.config.release import Gate, Report
 from trtforge.config.timing import Benchmark
 from trtforge.engine.settings import Machine
+from trtforge.report.source import ModelSource
 
 
 class ReportSettings(Settings):
     models: list[str]
+    sources: dict[str, ModelSource] = {}
     precisions: list[str]
     batch_sizes: list[int]
     machine: Machine

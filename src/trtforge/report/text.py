@@ -29,7 +29,7 @@ def machine(results: Results) -> str:
 
 
 def data(results: Results, model: str) -> str:
-    """Which samples a model was judged on."""
+    """Which samples a model was judged on, and which model that was."""
     summary = results.models[model]
     kind = "labelled" if summary.labelled else "unlabelled"
     said = f"{summary.evaluation_samples:,} {kind} samples from {summary.data}"
@@ -41,7 +41,7 @@ def data(results: Results, model: str) -> str:
         said += f", and {summary.calibration_samples:,} others for calibration"
     if not summary.labelled and any(row.scores.keys() - {"metric"} for row in rows):
         said += ". With no labels, the reference's answers stand in for them"
-    return f"{said}."
+    return f"{said}. The model is {summary.source}." if summary.source else f"{said}."
 
 
 def serving(results: Results, model: str) -> str:

@@ -10,7 +10,7 @@ Other modules measure. This one says what the measurements allow.
 import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -75,10 +75,11 @@ def margins(scores: Iterable[Array], axis: int | None, limits: Limits) -> Margin
 
 def margins_of(typical: Sequence[Decisions], limits: Limits) -> Margins:
     """From the decisions of some typical items."""
-    scores = [each.scores for each in typical if each.scores is not None]
-    return (
-        margins(scores, typical[0].axis, limits) if scores else margins([np.ones(1)], None, limits)
-    )
+    if scores := [each.scores for each in typical if each.scores is not None]:
+        return margins(scores, typical[0].axis, limits)
+    # A logit's small error is a large one in a probability near a half, and evidence may allow it.
+    clear = max(limits.worst_element_error, widened(limits).worst_element_error / 2)
+    return replace(margins([np.ones(1)], None, limits), clear=clear)
 
 
 class Changes:

@@ -182,7 +182,7 @@ def _validate_key(context: "Context") -> Key:
     if gpu:
         settings |= context.params.validation.model_dump(exclude={"tolerances"})
     files = context.operators | context.code(metric)
-    libraries = ["polygraphy", *GRAPH_LIBRARIES, *context.scorers, *GPU_DECODER * bool(gpu)]
+    libraries = ["polygraphy", *GRAPH_LIBRARIES, *GPU_DECODER * bool(gpu)]
     return Key(
         settings,
         libraries,

@@ -110,7 +110,7 @@ def _dataset_key(context: "Context") -> Key:
     model, files, libraries = context.model, context.operators, list[str]()
     commits = {}
     for data in filter(None, [model.data, model.calibration_data]):
-        kind = data_kinds.kind_of(data, any_file=bool(context.scorers))
+        kind = data_kinds.kind_of(data, any_file=context.may_read_its_own_data)
         if kind == "photos":
             libraries.append("scikit-image")  # The photos are files of its package.
         if kind == "loader":

@@ -15,6 +15,7 @@ def _report_key(context: "Context") -> Key:
     from pydantic_core import to_jsonable_python
 
     from trtforge.config.idle import idle_settings
+    from trtforge.project.provenance import declared_source
     from trtforge.project.revisions import stored_results
     from trtforge.project.versions import versions
     from trtforge.stored import digest
@@ -26,6 +27,7 @@ def _report_key(context: "Context") -> Key:
     own = [params.batch_sizes, params.report, params.gate, params.package, others, notes]
     settings = {
         "models": list(params.models),
+        "sources": {model: declared_source(context, model) for model in params.models},
         "precisions": params.precisions,
         "batch_sizes": params.batch_sizes,
         "machine": context.machine,
@@ -40,9 +42,11 @@ def _report_key(context: "Context") -> Key:
 
 
 def _report_arguments(settings: Any) -> dict[str, Any]:
-    from trtforge.project import Cell, lineage, revisions
+    from trtforge.project import Cell, lineage, provenance, revisions
 
     lineage.check(settings)
+    for model, source in settings.sources.items():
+        source.files |= provenance.files_read_by_export(model)
     others = [(name, revisions.stored_results(name)) for name in settings.report.beside]
     return {"folders": Cell, "beside": others}
 
@@ -84,7 +88,11 @@ def _package_key(context: "Context") -> Key:
     # A bundle gets copies of these, for its graph on the CPU.
     operators = [name for model in models for name in model.onnxruntime_ops]
     files = context.files(operators, "an operator library")
-    return Key({"package": context.params.package}, files=files, code=["package/triton_*.py", "package/*.h"])
+    return Key(
+        {"package": context.params.package},
+        files=files,
+        code=["package/triton_*.py", "package/*.h"],
+    )
 
 
 BUNDLE = Stage(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trtforge.config.limits import HALF_WRONG
 from trtforge.items.decisions import MOVED, NOTHING, Decisions
 from trtforge.items.task import Task, Used
 from trtforge.tasks.detection import layouts
@@ -64,10 +65,12 @@ class Pairs:
             [score - self.bar, self.bar - rival],
             np.maximum(score - rival, self.bar - rival),
         )
-        shifts = self._shifts(size)
-        # Half of a shift is the error in each of the two edges that it may come from.
-        moved = (actual == expected) & (expected != NOTHING) & (shifts > LEAST_MOVE)
-        actual, gaps = np.where(moved, MOVED, actual), np.where(moved, shifts / 2, gaps)
+        gaps = np.where(abs(_scores(self.ours) - score) > HALF_WRONG, np.inf, gaps)
+        of_box, of_input = self._shifts(size)
+        moved = (actual == expected) & (expected != NOTHING) & (of_box > LEAST_MOVE)
+        # A move is never a tie. Its error is a share of the input, unless it leaves the box behind.
+        moves = np.where(of_box > 1, of_box, np.maximum(of_input, LEAST_MOVE))
+        actual, gaps = np.where(moved, MOVED, actual), np.where(moved, moves, gaps)
         if self.cutoff:
             past_cutoff = np.maximum(score, _scores(self.ours)) - self.cutoff
             gaps = np.minimum(gaps, past_cutoff)
@@ -87,11 +90,12 @@ class Pairs:
         scores = _scores(side)
         return np.where(scores >= self.bar, self._labels(side), NOTHING), scores
 
-    def _shifts(self, size: tuple[int, int]) -> Array:
-        """How far each box's worst edge has moved, as a share of its side."""
+    def _shifts(self, size: tuple[int, int]) -> tuple[Array, Array]:
+        """How far each box's worst edge has moved, as a share of its side and of the input's."""
         ours, theirs = (layouts.corners(self.task, s.boxes, size) for s in (self.ours, self.theirs))
         sides = np.tile(abs(theirs[:, 2:] - theirs[:, :2]), 2).clip(1)
-        return ((abs(ours - theirs) - GRID * max(size)) / sides).max(1, initial=0)
+        shifts = abs(ours - theirs) - GRID * max(size)
+        return (shifts / sides).max(1, initial=0), shifts.max(1, initial=0) / max(size)
 
 
 def _scores(side: Candidates) -> Array:
