@@ -10,7 +10,6 @@ engines alone, with and without the safeguard.
 """
 
 import multiprocessing
-import pickle
 import shutil
 import statistics
 import sys
@@ -86,6 +85,13 @@ def feeds_of(bundle: Path) -> list[dict]:
     return [draw_feed(inputs, seed) for seed in range(2)]
 
 
+def comparable(found: object) -> object:
+    """The same with each array as its bytes."""
+    if isinstance(found, dict | list):
+        return list(map(comparable, found.values() if isinstance(found, dict) else found))
+    return found.tobytes() if isinstance(found, np.ndarray) else found
+
+
 def count(bundle: Path, way: str, runs: int, start) -> None:
     if way == "unsafe":
         cuda.use_full_dependencies = lambda graph: 0
@@ -97,8 +103,7 @@ def count(bundle: Path, way: str, runs: int, start) -> None:
         run, given = trtforge.Engine.load(bundle).run, feeds_of(bundle)
 
     def result(number: int) -> object:
-        found = run(given[number % 2])
-        return found if way == "Predictor" else pickle.dumps(found)
+        return comparable(run(given[number % 2]))
 
     expected = [result(0), result(1)]
     start.wait()
