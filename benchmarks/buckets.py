@@ -19,8 +19,8 @@ from serving_speed import rate
 from tokenizers import Tokenizer
 
 from trtforge import Engine, Predictor
-from trtforge.batching import chunks
-from trtforge.isolation import Isolated, isolated
+from trtforge.core.batching import chunks
+from trtforge.core.isolation import Isolated, isolated
 
 MINILM, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32
 BUNDLE = f"models/package/bundles/net_batch_{BATCH}"

@@ -20,13 +20,13 @@ from pathlib import Path
 import numpy as np
 
 import trtforge
-from trtforge.benchmark.gpu import time_in_turns
-from trtforge.engine import cuda
-from trtforge.engine.loaded import open_model
-from trtforge.engine.manifest import Manifest
-from trtforge.engine.runner import Runner
-from trtforge.engine.seeded import candidate_inputs, draw_feed
-from trtforge.engine.self_check import whole_ports
+from trtforge.evaluate.benchmark.gpu import time_in_turns
+from trtforge.runtime.checks.seeded import candidate_inputs, draw_feed
+from trtforge.runtime.checks.self_check import whole_ports
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.loaded import open_model
+from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.tensorrt.runner import Runner
 
 RUNS = {"resnet18": 100_000, "resnet18-one-stream": 100_000}
 RUNS |= dict.fromkeys(("bert", "ssdlite", "llama"), 10_000)

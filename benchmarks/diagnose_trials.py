@@ -18,7 +18,7 @@ from onnx import ModelProto, helper, numpy_helper
 from ruamel.yaml import YAML
 
 from trtforge.cli.diagnose import diagnose
-from trtforge.graph import edit, files
+from trtforge.compiler.graph import edit, files
 
 TRIALS = 10
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common import Project, graph, normal
 
-from trtforge.benchmark.statistics import Timing
+from trtforge.evaluate.benchmark.statistics import Timing
 from trtforge.project import Cell
 from trtforge.report.figures import shares
 

@@ -22,15 +22,15 @@ import transformers
 from common import Project  # noqa: F401 - puts the tests' helpers on the path
 from ruamel.yaml import YAML
 
-from trtforge.datasets.raw import read_raw
-from trtforge.engine import cuda
-from trtforge.engine.loaded import open_model
-from trtforge.engine.lock import Use, gpu_lock
-from trtforge.engine.manifest import Manifest
-from trtforge.generation.loop import FORCED, IDS, MASK
-from trtforge.generation.timing import first_batch
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.samples import SampleSet, batches
+from trtforge.core.records.loop import FORCED, IDS, MASK
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet, batches
+from trtforge.evaluate.benchmark.generation_timing import first_batch
+from trtforge.ingest.datasets.raw import read_raw
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.gpu.lock import Use, gpu_lock
+from trtforge.runtime.loaded import open_model
+from trtforge.runtime.manifest import Manifest
 from trtforge.tasks import task_class
 
 from looping import greedy_texts  # isort: skip

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import torch
 
-from trtforge.batching import join
-from trtforge.engine.loaded import open_model
-from trtforge.engine.manifest import Manifest
-from trtforge.isolation import isolated
+from trtforge.core.batching import join
+from trtforge.core.isolation import isolated
+from trtforge.core.samples import SampleSet
 from trtforge.project import Cell
 from trtforge.project.current import current_results
 from trtforge.report.results import Row
-from trtforge.samples import SampleSet
+from trtforge.runtime.loaded import open_model
+from trtforge.runtime.manifest import Manifest
 
 REPLAYS, ROUNDS = 100, 7
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from common import Project, graph, normal
 
-from trtforge.config.load import load_params
 from trtforge.project.declared import PIPELINE
-from trtforge.run.jobs import plan
+from trtforge.project.params.load import load_params
+from trtforge.project.run.jobs import plan
 
 MOST = 12
 TOO_SHORT_S = 1

@@ -15,14 +15,14 @@ import torch
 import transformers
 from common import Project
 
-from trtforge.graph import files
-from trtforge.precision import modelopt
-from trtforge.precision.emulate import emulator
-from trtforge.precision.lower import open_lowering
+from trtforge.compiler.graph import files
+from trtforge.compiler.precision import modelopt
+from trtforge.compiler.precision.emulate import emulator
+from trtforge.compiler.precision.lower import open_lowering
+from trtforge.evaluate.search import on_gpu
+from trtforge.evaluate.validate.verdict import whose_fault
 from trtforge.project import Cell
-from trtforge.search import on_gpu
-from trtforge.steps.validate import open_validator
-from trtforge.validate.verdict import whose_fault
+from trtforge.project.steps.validate import open_validator
 
 INPUTS = {
     "bert": {"input_ids": {"shape": ["batch", 128], "dtype": "int64"}},

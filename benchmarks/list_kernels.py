@@ -20,14 +20,14 @@ from common import Project
 from onnx import ModelProto
 from speed_models import MODELS, WIDE, model_keys
 
-from trtforge.config.recipe import Recipe
-from trtforge.engine import runtime
-from trtforge.engine.network import parse
-from trtforge.engine.settings import Target
-from trtforge.graph import files
-from trtforge.precision.lower import open_lowering
+from trtforge.compiler.build.network import parse
+from trtforge.compiler.graph import files
+from trtforge.compiler.precision.lower import open_lowering
+from trtforge.core.config.recipe import Recipe
+from trtforge.core.records.hardware import Target
+from trtforge.evaluate.search.recipes import GraphFromRecipe
 from trtforge.project import Cell
-from trtforge.search.recipes import GraphFromRecipe
+from trtforge.runtime.tensorrt import library
 
 KERNEL = re.compile(
     r"^Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:Constants: .*?)?Outputs: (.*)", re.MULTILINE
@@ -58,8 +58,8 @@ class Transcript(trt.ILogger):
 
 
 def kernels(model: ModelProto, dims: dict[str, Any]) -> list[Kernel]:
-    target = Target(runtime=runtime.installed("tensorrt-rtx"))
-    runtime.load(target.runtime.name).logger = transcript = Transcript()
+    target = Target(runtime=library.installed("tensorrt-rtx"))
+    library.load(target.runtime.name).logger = transcript = Transcript()
     transcript.lines.clear()
     with tempfile.TemporaryDirectory() as scratch:
         builder, network, _parser = parse(files.save(model, Path(scratch)), target, dims)

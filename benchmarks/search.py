@@ -19,17 +19,17 @@ from pathlib import Path
 from common import Project
 from speed_models import MODELS, model_keys
 
-from trtforge import resources
-from trtforge.batching import join
-from trtforge.benchmark.gpu import LOADS, ROUNDS, time_in_turns
-from trtforge.engine import cuda
-from trtforge.engine.loaded import open_model
-from trtforge.engine.lock import Use, gpu_lock
-from trtforge.engine.manifest import Manifest
-from trtforge.isolation import Isolated, isolated
+from trtforge.core import resources
+from trtforge.core.batching import join
+from trtforge.core.isolation import Isolated, isolated
+from trtforge.core.samples import SampleSet
+from trtforge.evaluate.benchmark.gpu import LOADS, ROUNDS, time_in_turns
+from trtforge.evaluate.validate.verdict import Validation
 from trtforge.project import Cell
-from trtforge.samples import SampleSet
-from trtforge.validate.verdict import Validation
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.gpu.lock import Use, gpu_lock
+from trtforge.runtime.loaded import open_model
+from trtforge.runtime.manifest import Manifest
 
 
 def export(folder: Path, name: str, batch: int) -> None:

@@ -13,18 +13,18 @@ from pathlib import Path
 import polygraphy.config
 
 from trtforge import Engine
-from trtforge.batching import join
-from trtforge.benchmark.gpu import time_on_gpu
-from trtforge.benchmark.host import time_calls
-from trtforge.benchmark.streams import sweep_streams
-from trtforge.config.timing import Benchmark
-from trtforge.engine.loaded import open_model
-from trtforge.engine.manifest import Manifest
-from trtforge.isolation import isolated
+from trtforge.core.batching import join
+from trtforge.core.config.timing import Benchmark
+from trtforge.core.isolation import isolated
+from trtforge.core.samples import SampleSet
+from trtforge.evaluate.benchmark.gpu import time_on_gpu
+from trtforge.evaluate.benchmark.host import time_calls
+from trtforge.evaluate.benchmark.streams import sweep_streams
 from trtforge.project import Cell
 from trtforge.project.current import current_results
 from trtforge.report.results import Row
-from trtforge.samples import SampleSet
+from trtforge.runtime.loaded import open_model
+from trtforge.runtime.manifest import Manifest
 
 METHOD = Benchmark(duration_s=1, streams=[2, 3, 4, 6, 8])
 

@@ -24,12 +24,12 @@ import psutil
 from common import new_dvc_project
 
 from trtforge import Engine, Predictor, TrtforgeError
-from trtforge.batching import chunks
-from trtforge.benchmark.items import rate_alone
-from trtforge.engine import cuda
-from trtforge.engine.nvjpeg import JpegDecoder
-from trtforge.package.bundle import write_bundle
+from trtforge.core.batching import chunks
+from trtforge.evaluate.benchmark.items import rate_alone
+from trtforge.report.package.bundle import write_bundle
 from trtforge.report.results import Results
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.gpu.nvjpeg import JpegDecoder
 from trtforge.serve.jpeg_files import plain_jpeg
 
 MODEL, BATCH, SAMPLES = "resnet18.a1_in1k", 32, 2048

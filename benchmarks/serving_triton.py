@@ -15,7 +15,7 @@ import numpy as np
 from common import Project  # noqa: F401 - puts the tests' helpers on the path
 
 import trtforge
-from trtforge.engine.manifest import Manifest
+from trtforge.runtime.manifest import Manifest
 
 # isort: split
 from served import like

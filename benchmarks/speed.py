@@ -29,20 +29,21 @@ from common import Project
 from speed_models import MODELS, UNSEEN, WIDE, model_keys
 from speed_rivals import BY_HAND, FIRST, FIRST_MODELS, TORCH
 
-from trtforge import TrtforgeError, resources
-from trtforge.batching import join
-from trtforge.benchmark.engine import find_card
-from trtforge.benchmark.gpu import ROUNDS, time_in_turns
-from trtforge.benchmark.limits import least_ms, time_shares
-from trtforge.benchmark.profile import profile_layers
-from trtforge.benchmark.statistics import NOISE
-from trtforge.engine import cuda
-from trtforge.engine.loaded import open_model
-from trtforge.engine.lock import Use, gpu_lock
-from trtforge.isolation import Isolated, isolated
+from trtforge import TrtforgeError
+from trtforge.core import resources
+from trtforge.core.batching import join
+from trtforge.core.isolation import Isolated, isolated
+from trtforge.core.samples import SampleSet
+from trtforge.evaluate.benchmark.engine import find_card
+from trtforge.evaluate.benchmark.gpu import ROUNDS, time_in_turns
+from trtforge.evaluate.benchmark.limits import least_ms, time_shares
+from trtforge.evaluate.benchmark.profile import profile_layers
+from trtforge.evaluate.benchmark.statistics import NOISE
+from trtforge.evaluate.validate.verdict import Validation
 from trtforge.project import Cell
-from trtforge.samples import SampleSet
-from trtforge.validate.verdict import Validation
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.gpu.lock import Use, gpu_lock
+from trtforge.runtime.loaded import open_model
 
 CELLS = [Cell("net", "auto", batch) for batch in (32, 1)]
 STEPS = ["export", "rivals", "search", "engines", "torch"]

@@ -10,21 +10,21 @@ from typing import Any
 import speed_models
 import torch
 
-from trtforge.config.recipe import Recipe
-from trtforge.engine import cuda
-from trtforge.engine.build import build_safely
-from trtforge.engine.lock import Use, gpu_lock
-from trtforge.engine.plan import Plan
-from trtforge.engine.profiles import shapes_for
-from trtforge.engine.runner import Runner
-from trtforge.graph import files
-from trtforge.graph.records import PreparedInfo
-from trtforge.isolation import isolated
-from trtforge.precision import modelopt
-from trtforge.precision.lower import open_lowering
+from trtforge.compiler.build.engine import build_safely
+from trtforge.compiler.graph import files
+from trtforge.compiler.precision import modelopt
+from trtforge.compiler.precision.lower import open_lowering
+from trtforge.core.config.recipe import Recipe
+from trtforge.core.isolation import isolated
+from trtforge.core.records.graph import PreparedInfo
+from trtforge.core.tensors import Arrays
 from trtforge.project import Cell
-from trtforge.steps.search import open_recipes
-from trtforge.tensors import Arrays
+from trtforge.project.steps.search import open_recipes
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.gpu.lock import Use, gpu_lock
+from trtforge.runtime.tensorrt.plan import Plan
+from trtforge.runtime.tensorrt.profiles import shapes_for
+from trtforge.runtime.tensorrt.runner import Runner
 
 BY_HAND, FIRST, TORCH = "by hand", "first release", "torch.compile"
 # The models that the first release was tuned on. Each of its winners had all of these that applied.

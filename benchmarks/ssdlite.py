@@ -15,8 +15,8 @@ import torch
 from common import Project, new_dvc_project
 
 from trtforge import Engine
-from trtforge.benchmark.host import time_calls
-from trtforge.config.timing import Benchmark
+from trtforge.core.config.timing import Benchmark
+from trtforge.evaluate.benchmark.host import time_calls
 
 BATCH = 8
 METHOD = Benchmark(duration_s=1.5, iterations=5)

@@ -15,7 +15,9 @@ import transformers
 from common import new_dvc_project
 
 TARGET_S = 120
-TURN_OFF = "from trtforge.precision import known_faults\nknown_faults.KNOWN_FAULTS.clear()\n"
+TURN_OFF = (
+    "from trtforge.compiler.precision import known_faults\nknown_faults.KNOWN_FAULTS.clear()\n"
+)
 
 
 def run(project, title: str) -> float:

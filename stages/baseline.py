@@ -1,6 +1,6 @@
 """Time the model in ONNX Runtime on the CPU.
 
-The work is in trtforge.steps.baseline.
+The work is in trtforge.project.steps.baseline.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("baseline")
 
 
-# Written by trtforge (f878ff7db765). `trtforge upgrade` renews it.
+# Written by trtforge (d622f9e2ad23). `trtforge upgrade` renews it.

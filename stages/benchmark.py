@@ -1,6 +1,6 @@
 """Time one engine.
 
-The work is in trtforge.steps.benchmark.
+The work is in trtforge.project.steps.benchmark.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("benchmark")
 
 
-# Written by trtforge (ff21395a8467). `trtforge upgrade` renews it.
+# Written by trtforge (d98aa56a02f4). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """Build one engine.
 
-The work is in trtforge.steps.build.
+The work is in trtforge.project.steps.build.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("build")
 
 
-# Written by trtforge (05783a9a6729). `trtforge upgrade` renews it.
+# Written by trtforge (02f7e8cae5bd). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """List all that stops the model, and see whether TensorRT imports it whole.
 
-The work is in trtforge.steps.check.
+The work is in trtforge.project.steps.check.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("check")
 
 
-# Written by trtforge (2707f522b1c0). `trtforge upgrade` renews it.
+# Written by trtforge (a304e5329b9c). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """Turn the data into calibration and evaluation samples.
 
-The work is in trtforge.steps.dataset.
+The work is in trtforge.project.steps.dataset.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("dataset")
 
 
-# Written by trtforge (02c7352f45e2). `trtforge upgrade` renews it.
+# Written by trtforge (6fb1cd35be80). `trtforge upgrade` renews it.

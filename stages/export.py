@@ -1,6 +1,6 @@
 """Export a model to ONNX.
 
-The work is in trtforge.steps.export.
+The work is in trtforge.project.steps.export.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("export")
 
 
-# Written by trtforge (92e7ffb2fd0a). `trtforge upgrade` renews it.
+# Written by trtforge (a41b2b51683b). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """Fail unless there is an engine to ship.
 
-The work is in trtforge.steps.gate.
+The work is in trtforge.project.steps.gate.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("gate")
 
 
-# Written by trtforge (c445f7db5c79). `trtforge upgrade` renews it.
+# Written by trtforge (744a0f618815). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """Lower the graph to one precision.
 
-The work is in trtforge.steps.lower.
+The work is in trtforge.project.steps.lower.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("lower")
 
 
-# Written by trtforge (dc788e884252). `trtforge upgrade` renews it.
+# Written by trtforge (7a9b11c0e81a). `trtforge upgrade` renews it.

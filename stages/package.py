@@ -1,6 +1,6 @@
 """Bundle the recommended engines.
 
-The work is in trtforge.steps.package.
+The work is in trtforge.project.steps.package.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("package")
 
 
-# Written by trtforge (c3d5f621fca8). `trtforge upgrade` renews it.
+# Written by trtforge (8dd3147bb363). `trtforge upgrade` renews it.

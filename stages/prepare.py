@@ -1,6 +1,6 @@
 """Convert the graph for TensorRT, find its batch axes, and split it if need be.
 
-The work is in trtforge.steps.prepare.
+The work is in trtforge.project.steps.prepare.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("prepare")
 
 
-# Written by trtforge (8cb83979bda2). `trtforge upgrade` renews it.
+# Written by trtforge (c725095c8ac1). `trtforge upgrade` renews it.

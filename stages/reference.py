@@ -1,6 +1,6 @@
 """Compute the outputs that engines are compared with.
 
-The work is in trtforge.steps.reference.
+The work is in trtforge.project.steps.reference.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("reference")
 
 
-# Written by trtforge (2df50e609e46). `trtforge upgrade` renews it.
+# Written by trtforge (46b27bb05d75). `trtforge upgrade` renews it.

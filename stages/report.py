@@ -1,6 +1,6 @@
 """Write the report.
 
-The work is in trtforge.steps.report.
+The work is in trtforge.project.steps.report.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("report")
 
 
-# Written by trtforge (d3e711a6174a). `trtforge upgrade` renews it.
+# Written by trtforge (9cdb79f44881). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """Try your metric on the reference, and check `scores`. With neither it is idle.
 
-The work is in trtforge.steps.score.
+The work is in trtforge.project.steps.score.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("score")
 
 
-# Written by trtforge (36cedb90881b). `trtforge upgrade` renews it.
+# Written by trtforge (17f1a559a0af). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """For auto, find the fastest recipe that is accurate. For other precisions it is idle.
 
-The work is in trtforge.steps.search.
+The work is in trtforge.project.steps.search.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("search")
 
 
-# Written by trtforge (89acb6f2131b). `trtforge upgrade` renews it.
+# Written by trtforge (9205a5e8f700). `trtforge upgrade` renews it.

@@ -1,6 +1,6 @@
 """Find what this TensorRT builds at one precision.
 
-The work is in trtforge.steps.support.
+The work is in trtforge.project.steps.support.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("support")
 
 
-# Written by trtforge (e37e58271fdc). `trtforge upgrade` renews it.
+# Written by trtforge (a112d3a70040). `trtforge upgrade` renews it.

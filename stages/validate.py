@@ -1,6 +1,6 @@
 """Compare one engine with the reference.
 
-The work is in trtforge.steps.validate.
+The work is in trtforge.project.steps.validate.
 """
 
 from trtforge.project import Cell
@@ -10,4 +10,4 @@ def main(cell: Cell) -> None:
     cell.run("validate")
 
 
-# Written by trtforge (1a2ba1434eae). `trtforge upgrade` renews it.
+# Written by trtforge (b4ac77746594). `trtforge upgrade` renews it.

@@ -9,17 +9,17 @@ import dataclasses
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from trtforge.batching import Interface, Output
-from trtforge.config.budgets import limits_for
-from trtforge.config.data import Postprocess
-from trtforge.config.limits import Tolerance
-from trtforge.datasets.description import DatasetInfo
-from trtforge.generation.loop import CHOICES, LOGITS, NO_TOKEN, TOKENS
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.samples import Sample, SampleSet
+from trtforge.core.batching import Interface, Output
+from trtforge.core.config.budgets import limits_for
+from trtforge.core.config.data import Postprocess
+from trtforge.core.config.limits import Tolerance
+from trtforge.core.records.dataset import DatasetInfo
+from trtforge.core.records.loop import CHOICES, LOGITS, NO_TOKEN, TOKENS
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import Sample, SampleSet
+from trtforge.evaluate.validate.records import ReferenceInfo
+from trtforge.evaluate.validate.validator import Recording, Validator
 from trtforge.tasks import task_class
-from trtforge.validate.records import ReferenceInfo
-from trtforge.validate.validator import Recording, Validator
 
 SIDE = 640
 FRAME = [[SIDE, SIDE], [SIDE, SIDE], [SIDE, SIDE], [0, 0]]

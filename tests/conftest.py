@@ -10,7 +10,7 @@ import tqdm
 from graphs import mlp, normal
 from projects import BUILT, Project, new_dvc_project
 
-from trtforge.engine.lock import Use, gpu_lock
+from trtforge.runtime.gpu.lock import Use, gpu_lock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, before any fork.
 # With a second thread in this process, TensorRT would start in a fresh Python for each build.
@@ -19,7 +19,7 @@ tqdm.tqdm.monitor_interval = 0
 
 @functools.cache
 def no_gpu_reason():
-    from trtforge.engine.machine import find_machine
+    from trtforge.compiler.build.machine import find_machine
 
     return find_machine().no_gpu_reason
 
@@ -51,9 +51,9 @@ def private_cache(tmp_path_factory):
 def warm_tensorrt():
     """Each build is forked from here. CUDA cannot cross a fork, so this needs there be no GPU."""
     if not Path("/dev/nvidiactl").exists():
-        from trtforge.engine import runtime
+        from trtforge.runtime.tensorrt import library
 
-        tensorrt = runtime.load("tensorrt-rtx")
+        tensorrt = library.load("tensorrt-rtx")
         tensorrt.api.Builder(tensorrt.logger)
 
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from task_projects import TaskProject
 
-from trtforge.generation.graph import host_generator
-from trtforge.graph import files
-from trtforge.graph.records import PreparedInfo
+from trtforge.compiler.generation.graph import host_generator
+from trtforge.compiler.graph import files
+from trtforge.core.records.graph import PreparedInfo
 
 BUNDLE = "models/package/bundles/net_batch_2"
 

@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from ruamel.yaml import YAML
 
-from trtforge.config.load import load_params
 from trtforge.project import Cell
 from trtforge.project.declared import PIPELINE
-from trtforge.run.jobs import plan
+from trtforge.project.params.load import load_params
+from trtforge.project.run.jobs import plan
 
 ROOT = Path(__file__).parents[1]
 BUILT = {"precisions": ["fp32"], "package": {"allow_emulated": True}}

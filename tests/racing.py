@@ -9,9 +9,10 @@ import torchvision
 from graphs import normal
 from projects import Project
 
-from trtforge.engine import build, runtime
-from trtforge.engine.manifest import ENGINE, Manifest
+from trtforge.compiler.build import engine as build
 from trtforge.project import Cell
+from trtforge.runtime.manifest import ENGINE, Manifest
+from trtforge.runtime.tensorrt import library
 
 
 def resnet18(folder, **params):
@@ -31,7 +32,7 @@ def rebuild_on_one_stream(project):
         manifest = Manifest.load(cell.engine)
         import polygraphy.config
 
-        polygraphy.config.USE_TENSORRT_RTX = runtime.load(
+        polygraphy.config.USE_TENSORRT_RTX = library.load(
             manifest.settings.target.runtime.name
         ).is_rtx
         from polygraphy.backend import trt

@@ -1,7 +1,7 @@
 """Applying one rewrite to a bare graph."""
 
-from trtforge.graph.observe import Observed
-from trtforge.rewrites import apply
+from trtforge.compiler.graph.observe import Observed
+from trtforge.compiler.rewrites import apply
 
 
 def rewritten(model, name, feed, **options):

@@ -10,12 +10,12 @@ from graphs import convnet, graph, ints, normal
 from PIL import Image
 from projects import Project
 
-from trtforge.datasets.raw import read_raw
-from trtforge.engine.manifest import Manifest
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.samples import SampleSet, infer_each
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet, infer_each
+from trtforge.evaluate.validate.answers import answers
+from trtforge.ingest.datasets.raw import read_raw
+from trtforge.runtime.manifest import Manifest
 from trtforge.tasks import task_class
-from trtforge.validate.answers import answers
 
 BUNDLE = "models/package/bundles/net_batch_4"
 WORDS = ["ada", "bo", "lima", "oslo", "met", "left", "saw", "in", "at", "river", "boat", "old"]

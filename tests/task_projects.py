@@ -12,11 +12,11 @@ from projects import ROOT, Project
 from ruamel.yaml import YAML
 
 from trtforge import TrtforgeError
-from trtforge.graph import files
-from trtforge.graph.session import Session
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import Session
+from trtforge.evaluate.validate.answers import answers, score_answers
 from trtforge.project import Cell
-from trtforge.steps.validate import open_validator
-from trtforge.validate.answers import answers, score_answers
+from trtforge.project.steps.validate import open_validator
 
 BLOCKS = re.findall(r"```yaml\n(models:.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)
 EXAMPLES = {

@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trtforge.errors import TrtforgeError
+from trtforge.core.errors import TrtforgeError
 
 if TYPE_CHECKING:
-    from trtforge.api.optimize import optimize
-    from trtforge.engine.engine import Engine
+    from trtforge.project.api.optimize import optimize
+    from trtforge.runtime.engine import Engine
     from trtforge.serve.predictor import Predictor
 
 __all__ = ["Engine", "Predictor", "TrtforgeError", "optimize"]
 
 # Every stage imports this package, and a serving machine has only what serving needs.
 _HOMES = {
-    "Engine": "trtforge.engine.engine",
+    "Engine": "trtforge.runtime.engine",
     "Predictor": "trtforge.serve.predictor",
-    "optimize": "trtforge.api.optimize",
+    "optimize": "trtforge.project.api.optimize",
 }
 
 

@@ -10,16 +10,16 @@ import torch
 from looping import LoopProject, greedy_texts
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.engine.manifest import Manifest
-from trtforge.generation import loop as names
-from trtforge.generation.engines import engine_graphs
-from trtforge.generation.sampling import Sampling
-from trtforge.graph import files
-from trtforge.graph.session import Session
-from trtforge.items.generated import Written
+from trtforge.compiler.generation.engines import engine_graphs
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import Session
+from trtforge.core.records import loop as names
+from trtforge.core.records.graph import Goal
+from trtforge.evaluate.validate.held_out import hold_out
 from trtforge.project import Cell
-from trtforge.validate.held_out import hold_out
-from trtforge.validate.settings import Goal
+from trtforge.runtime.generation.sampling import Sampling
+from trtforge.runtime.manifest import Manifest
+from trtforge.tasks.generated import Written
 
 OUTPUT = 105
 PROMPTS = tiny.prompts()

@@ -8,9 +8,9 @@ import transformers
 from looping import LoopProject, greedy_texts
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.generation.loop import Loop
-from trtforge.items.spectra import Spectrum, stretches
-from trtforge.sources.hf_rules import Rules
+from trtforge.core.records.loop import Loop
+from trtforge.ingest.sources.hf_rules import Rules
+from trtforge.tasks.modalities.spectra import Spectrum, stretches
 from trtforge.tasks.speech_recognition import LoopedSpeech
 
 RULES = {

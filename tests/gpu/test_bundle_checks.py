@@ -8,9 +8,10 @@ from graphs import mlp, normal, two_stage
 from projects import Project, command
 
 from trtforge import Engine, Predictor, TrtforgeError
-from trtforge.engine import cuda, integrity
-from trtforge.engine.runner import Runner
-from trtforge.stored import sha256
+from trtforge.core.stored import sha256
+from trtforge.runtime.checks import integrity
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.tensorrt.runner import Runner
 
 pytestmark = pytest.mark.gpu
 BUNDLE = "models/package/bundles/net_batch_4"

@@ -12,15 +12,15 @@ from onnx import helper
 from projects import Project
 
 from trtforge import Engine, TrtforgeError
-from trtforge.config.budgets import limits_for
-from trtforge.engine.build import build
-from trtforge.engine.machine import find_machine
-from trtforge.engine.plan import Plan
-from trtforge.engine.runner import Buffer, Runner
-from trtforge.engine.settings import BuildSettings
-from trtforge.graph import files
-from trtforge.graph.session import Session
-from trtforge.tensors import relative_error
+from trtforge.compiler.build.engine import build
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import Session
+from trtforge.core.config.budgets import limits_for
+from trtforge.core.records.hardware import BuildSettings
+from trtforge.core.tensors import relative_error
+from trtforge.runtime.tensorrt.plan import Plan
+from trtforge.runtime.tensorrt.runner import Buffer, Runner
 
 pytestmark = pytest.mark.gpu
 

@@ -11,12 +11,12 @@ import pytest
 from graphs import convnet, graph, normal
 
 from trtforge.cli.diagnose import diagnose
-from trtforge.engine.machine import find_machine
-from trtforge.graph import edit
-from trtforge.graph.session import Session
-from trtforge.precision import lower, quantizers
-from trtforge.tensors import relative_error
-from trtforge.validate.conformance import node_cases, run_cases
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.precision import lower, quantizers
+from trtforge.core.tensors import relative_error
+from trtforge.evaluate.validate.conformance import node_cases, run_cases
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import pytest
 from graphs import detector, graph, normal, two_stage
 
 from trtforge import Engine, TrtforgeError
-from trtforge.graph.session import Session
+from trtforge.compiler.graph.session import Session
 
 pytestmark = pytest.mark.gpu
 CELLS = normal(40, 12, 8)

@@ -8,11 +8,11 @@ from importlib import metadata
 import pytest
 import racing
 
-from trtforge.engine import cuda
-from trtforge.package.bundle import SAFE_LAUNCH
+from trtforge.evaluate.validate import engine as on_gpu
 from trtforge.project import Cell
-from trtforge.steps.validate import open_validator
-from trtforge.validate import engine as on_gpu
+from trtforge.project.steps.validate import open_validator
+from trtforge.report.package.bundle import SAFE_LAUNCH
+from trtforge.runtime.gpu import cuda
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 

@@ -13,15 +13,16 @@ from PIL import Image
 from served import BUNDLE, TASKS, bucketed, like, packaged, photo, scored
 
 from trtforge import Engine, Predictor, TrtforgeError
-from trtforge.engine import cuda, integrity, nvjpeg
-from trtforge.engine.manifest import Manifest
-from trtforge.engine.resize import Picture, Resizer, load_kernels
-from trtforge.engine.runner import Buffer
-from trtforge.items.pictures import Pictures
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.samples import SampleSet
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet
+from trtforge.runtime.checks import integrity
+from trtforge.runtime.gpu import cuda, nvjpeg
+from trtforge.runtime.gpu.resize import Picture, Resizer, load_kernels
+from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.tensorrt.runner import Buffer
 from trtforge.serve.gpu_pictures import style_of
 from trtforge.serve.jpeg_files import plain_jpeg
+from trtforge.tasks.modalities.images import Pictures
 
 pytestmark = pytest.mark.gpu
 
@@ -124,9 +125,9 @@ def test_files_that_the_gpu_decodes_give_pillows_answers(classifier, monkeypatch
 
 
 def test_decoding_that_lost_accuracy_is_not_shipped(classifier, tmp_path, monkeypatch):
+    from trtforge.evaluate.validate.gpu_decoding import judge
     from trtforge.project import Cell
-    from trtforge.steps.validate import open_validator
-    from trtforge.validate.gpu_decoding import judge
+    from trtforge.project.steps.validate import open_validator
 
     monkeypatch.chdir(classifier)
     cell = Cell("net", "fp16", 4)

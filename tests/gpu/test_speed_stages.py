@@ -9,7 +9,7 @@ from projects import QUICK
 from slow_layers import LAYERS
 
 from trtforge import TrtforgeError
-from trtforge.engine import cuda
+from trtforge.runtime.gpu import cuda
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ from graphs import mlp, normal
 from projects import BUILT, QUICK, Project, stages_run
 
 import trtforge
-from trtforge.engine import runtime
 from trtforge.project.declared import PIPELINE
+from trtforge.runtime.tensorrt import library
 
 FAN_IN = {"probe", "report", "gate", "package"}
 
@@ -92,14 +92,14 @@ def test_changed_code_reruns_the_stages_that_use_it(project, tmp_path):
         script.write("# changed\n")
     assert stale(project) == {"lower"}
     library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
-    with (library / "validate/floats.py").open("a") as module:
+    with (library / "evaluate/validate/floats.py").open("a") as module:
         module.write("# changed\n")
     assert stale(project, PYTHONPATH=str(library.parent)) == {"lower", "validate"}
 
 
 def test_another_tensorrt_version_rebuilds_the_engines(project, tmp_path):
     """Only the version that the installer recorded is another."""
-    name = runtime.choose("auto", has_gpu=True).name
+    name = library.choose("auto", has_gpu=True).name
     record = tmp_path / f"site/{name.replace('-', '_')}_cu13-99.0.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-cu13\nVersion: 99.0\n")

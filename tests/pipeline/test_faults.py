@@ -15,8 +15,8 @@ import psutil
 import pytest
 from projects import BUILT, Project
 
-from trtforge.engine.manifest import Manifest
 from trtforge.project.owner import OWNER
+from trtforge.runtime.manifest import Manifest
 
 KILLS = int(os.environ.get("TRTFORGE_TEST_KILLS", "2"))
 ENGINE = "models/engines/net/fp32/4/model.engine"

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from projects import ROOT, new_dvc_project
 
-from trtforge.engine import integrity
-from trtforge.engine.manifest import Manifest
-from trtforge.package.bundle import Record
+from trtforge.report.package.bundle import Record
 from trtforge.report.results import Results
+from trtforge.runtime.checks import integrity
+from trtforge.runtime.manifest import Manifest
 
 FIRST = ROOT / "tests/data/schema1"
 

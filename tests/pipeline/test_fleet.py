@@ -13,7 +13,7 @@ import pytest
 from graphs import mlp, normal
 from projects import new_dvc_project, start
 
-from trtforge.run import fleet_key
+from trtforge.project.run import fleet_key
 
 # Each stage notes the folder that it ran in, and the first build waits to be killed.
 WATCHED = """

@@ -14,7 +14,7 @@ from projects import QUICK, command, stages_run
 
 import trtforge
 from trtforge import TrtforgeError
-from trtforge.stored import sha256
+from trtforge.core.stored import sha256
 
 SCRIPT = f"""import torch, trtforge
 print("started")

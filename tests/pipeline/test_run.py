@@ -106,7 +106,7 @@ def test_the_cells_of_a_dynamic_engine_share_one_search_until_it_is_forced(proje
 
 def test_a_change_to_the_schema_of_the_parameters_reruns_nothing(project, tmp_path):
     library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
-    for name, expected in (("config/params.py", set()), ("steps/baseline.py", {"baseline"})):
+    for name, expected in (("project/params/schema.py", set()), ("project/steps/baseline.py", {"baseline"})):
         with (library / name).open("a") as module:
             module.write("# changed\n")
         ran = project.fast(PYTHONPATH=str(library.parent))
@@ -117,7 +117,7 @@ def test_a_new_stage_is_one_module_and_one_declaration(project, tmp_path):
     library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
     guide = (Path(__file__).parents[2] / "docs/extending.md").read_text()
     module, declaration = (block.split("```")[0] for block in guide.split("```python\n")[1:3])
-    (library / "steps/count.py").write_text(module)
+    (library / "project/steps/count.py").write_text(module)
     with (library / "project/declared/models.py").open("a") as file:
         file.write(declaration)
     changed = {"PYTHONPATH": str(library.parent)}

@@ -11,13 +11,13 @@ from served import BUNDLE, TASKS, TEXT, bucketed, like, scored
 from tiny_tasks import save_text_model, sentences, write_table
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.benchmark.items import time_items
-from trtforge.config.timing import Benchmark
-from trtforge.datasets.buckets import choose
-from trtforge.datasets.raw import read_raw
-from trtforge.engine.engine import find_model, open_lanes
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.samples import SampleSet
+from trtforge.core.config.timing import Benchmark
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet
+from trtforge.evaluate.benchmark.items import time_items
+from trtforge.ingest.datasets.buckets import choose
+from trtforge.ingest.datasets.raw import read_raw
+from trtforge.runtime.engine import find_model, open_lanes
 
 
 def lengths_in(project, name="own_sizes"):

@@ -15,12 +15,12 @@ from projects import command
 from served import BUNDLE, packaged, scored, sentence
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.items import expansion
-from trtforge.items.image_files import open_image
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.sounds import open_sound
+from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.serve.bundle import open_task
 from trtforge.serve.jpeg_files import plain_jpeg
+from trtforge.tasks.modalities import decoded_size as expansion
+from trtforge.tasks.modalities.audio import open_sound
+from trtforge.tasks.modalities.image_files import open_image
 
 STATE = """import csv, gc, json, logging, os, random, signal, sys, warnings
 import numpy as np

@@ -9,15 +9,15 @@ from PIL import Image
 from projects import command
 from served import photo
 
-from trtforge.batching import Input
-from trtforge.config.data import IMAGENET, Range
-from trtforge.engine import resize
-from trtforge.engine.kernels import compile_for
-from trtforge.items.image_files import open_image
-from trtforge.items.pictures import Pictures
-from trtforge.items.preprocessing import Preprocessing
+from trtforge.core.batching import Input
+from trtforge.core.config.data import IMAGENET, Range
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.runtime.gpu import resize
+from trtforge.runtime.gpu.kernels import compile_for
 from trtforge.serve.gpu_pictures import style_of
 from trtforge.serve.jpeg_files import plain_jpeg
+from trtforge.tasks.modalities.image_files import open_image
+from trtforge.tasks.modalities.images import Pictures
 
 # The kernels' own source, compiled for the host, where a loop takes the place of the threads.
 ON_THE_HOST = """#include <math.h>

@@ -10,10 +10,10 @@ from PIL import Image
 from served import BUNDLE, LOOSE, packaged
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.engine.manifest import Manifest
-from trtforge.items.image_files import image_size, open_image
-from trtforge.items.sounds import open_sound
+from trtforge.runtime.manifest import Manifest
 from trtforge.serve.bundle import read_preprocessing
+from trtforge.tasks.modalities.audio import open_sound
+from trtforge.tasks.modalities.image_files import image_size, open_image
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 # For each EXIF orientation, what turns an upright image into the one that is stored.

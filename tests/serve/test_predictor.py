@@ -21,9 +21,9 @@ from served import BUNDLE, TASKS, like, packaged, scored
 
 from trtforge import Engine, Predictor, TrtforgeError
 from trtforge.cli.predict import predict
-from trtforge.engine import integrity
-from trtforge.graph.session import Session
-from trtforge.logs import log
+from trtforge.compiler.graph.session import Session
+from trtforge.core.logs import log
+from trtforge.runtime.checks import integrity
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ from served import BUNDLE, TASKS, like, once, packaged, scored
 from triton_server import ask, column, counts
 
 from trtforge import Engine
-from trtforge.datasets.raw import read_raw
+from trtforge.ingest.datasets.raw import read_raw
 
-ANSWER = """import importlib.util, json, pathlib, sys, numpy, trtforge, trtforge.engine.dlpack
+ANSWER = """import importlib.util, json, pathlib, sys, numpy, trtforge, trtforge.runtime.gpu.dlpack
 import trtforge.serve.gpu_pictures
 assert numpy.__version__.startswith("1.26") and trtforge.__file__.startswith(sys.prefix)
 assert not any(map(importlib.util.find_spec, ["torch", "transformers", "onnx", "dvc"]))

@@ -11,7 +11,7 @@ from projects import command
 TOGETHER = """import gc, itertools, os, pathlib, sys, threading
 import soundfile, soxr
 from trtforge import TrtforgeError
-from trtforge.items.sounds import open_sound
+from trtforge.tasks.modalities.audio import open_sound
 
 file = pathlib.Path(sys.argv[1])
 item, found, held = file.read_bytes() if sys.argv[2] == "bytes" else file, [], []

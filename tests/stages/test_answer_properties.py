@@ -6,7 +6,7 @@ import pytest
 from answer_cases import SUBJECTS, Case
 
 from trtforge import tasks
-from trtforge.validate import answers
+from trtforge.evaluate.validate import answers
 
 CASES = 100  # For each task, so 1,000 in all.
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -28,7 +28,7 @@ def few_resamples(monkeypatch):
 
 
 def test_every_task_has_a_subject():
-    assert SUBJECTS.keys() == tasks.MODULES.keys()
+    assert SUBJECTS.keys() == tasks.TASKS.keys()
     assert CASES * len(SUBJECTS) >= 1000
 
 

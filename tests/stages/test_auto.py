@@ -9,17 +9,17 @@ from graphs import convnet, graph, ints, mlp, normal
 from PIL import Image
 
 from trtforge import TrtforgeError
-from trtforge.config.recipe import Recipe
-from trtforge.engine.settings import Gpu, Runtime
-from trtforge.errors import UnsupportedError
-from trtforge.graph import files
-from trtforge.precision.lower import open_lowering
-from trtforge.precision.records import Support
+from trtforge.compiler.graph import files
+from trtforge.compiler.precision.lower import open_lowering
+from trtforge.core.config.recipe import Recipe
+from trtforge.core.errors import UnsupportedError
+from trtforge.core.records.hardware import Gpu, Runtime
+from trtforge.core.records.lowered import Support
+from trtforge.evaluate.search.recipes import GraphFromRecipe
+from trtforge.evaluate.search.trials import ParallelTrials, Workshop
+from trtforge.evaluate.validate.held_out import hold_out
 from trtforge.project import Cell
-from trtforge.search.recipes import GraphFromRecipe
-from trtforge.search.trials import ParallelTrials, Workshop
-from trtforge.steps.search import open_recipes
-from trtforge.validate.held_out import hold_out
+from trtforge.project.steps.search import open_recipes
 
 ENGINE = "engines/net/auto/4"
 

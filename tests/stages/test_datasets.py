@@ -8,15 +8,15 @@ from PIL import Image
 from polygraphy.json import save_json
 
 from trtforge import TrtforgeError
-from trtforge.config.data import ImagePreprocess
-from trtforge.datasets.generated import PHOTOS
-from trtforge.datasets.labels import number_labels
-from trtforge.datasets.text import text_rows
-from trtforge.items import image_files
-from trtforge.items.image_files import open_image
-from trtforge.items.pictures import Pictures
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.samples import SampleSet
+from trtforge.core.config.data import ImagePreprocess
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet
+from trtforge.ingest.datasets.generated import PHOTOS
+from trtforge.ingest.datasets.labels import number_labels
+from trtforge.ingest.datasets.text import text_rows
+from trtforge.tasks.modalities import image_files
+from trtforge.tasks.modalities.image_files import open_image
+from trtforge.tasks.modalities.images import Pictures
 
 X = normal(20, 16)
 NAMES = [f"café {n}.PNG" for n in range(12)]

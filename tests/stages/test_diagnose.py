@@ -10,13 +10,13 @@ from ruamel.yaml import YAML
 
 from trtforge import TrtforgeError
 from trtforge.cli.diagnose import diagnose
-from trtforge.logs import show_progress
-from trtforge.precision.emulate import emulator
-from trtforge.precision.lower import open_lowering
-from trtforge.precision.quantizers import quantized_nodes
+from trtforge.compiler.precision.emulate import emulator
+from trtforge.compiler.precision.lower import open_lowering
+from trtforge.compiler.precision.quantizers import quantized_nodes
+from trtforge.core.logs import show_progress
+from trtforge.evaluate.search.diagnose import diagnose_engine
 from trtforge.project import Cell
-from trtforge.search.diagnose import diagnose_engine
-from trtforge.steps.validate import open_validator
+from trtforge.project.steps.validate import open_validator
 
 
 def chain(planted, **weights):

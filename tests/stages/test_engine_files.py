@@ -8,21 +8,22 @@ import pytest
 from graphs import mlp, normal
 from projects import command
 
-from trtforge import Engine, TrtforgeError, cache
-from trtforge.engine import runtime
-from trtforge.engine.build import build_safely
-from trtforge.engine.gpu_work import on_gpu
-from trtforge.engine.machine import find_machine
-from trtforge.engine.manifest import Manifest
-from trtforge.engine.settings import BuildSettings, Gpu, Target
-from trtforge.errors import UnsupportedError, explained
-from trtforge.graph import files
-from trtforge.graph.normalize import normalized
-from trtforge.graph.session import Session
-from trtforge.graph.widen import widened
-from trtforge.isolation import CrashError, isolated
+from trtforge import Engine, TrtforgeError
+from trtforge.compiler.build.engine import build_safely
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.normalize import normalized
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.widen import widened
+from trtforge.core import cache
+from trtforge.core.errors import UnsupportedError, explained
+from trtforge.core.isolation import CrashError, isolated
+from trtforge.core.records.hardware import BuildSettings, Gpu, Target
+from trtforge.evaluate.gpu_work import on_gpu
+from trtforge.evaluate.validate.conformance import disputed_by, node_cases, run_cases
 from trtforge.project.imports import imported_files
-from trtforge.validate.conformance import disputed_by, node_cases, run_cases
+from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.tensorrt import library
 
 H100 = Gpu(name="H100", compute_capability="9.0", memory_mib=1, driver="CUDA 13.0")
 
@@ -65,7 +66,7 @@ def test_the_manifest_says_what_went_in(folder):
 
 
 def test_an_engine_for_turing_builds_and_is_another_engine(tmp_path):
-    file, using = files.save(mlp(dtype="float16"), tmp_path), runtime.installed("tensorrt-rtx")
+    file, using = files.save(mlp(dtype="float16"), tmp_path), library.installed("tensorrt-rtx")
     for turing in (False, True):
         settings = BuildSettings(target=Target(runtime=using, turing=turing))
         build_safely(file, {"x": ((4, 16),) * 3}, settings, True, tmp_path / f"{turing}")

@@ -19,13 +19,13 @@ from pydantic import BaseModel
 from tiny_tasks import yolo
 
 from trtforge import TrtforgeError
-from trtforge.benchmark.host import time_calls
-from trtforge.config.params import Params
-from trtforge.graph.session import Session
-from trtforge.items.preprocessing import Preprocessing
+from trtforge.compiler.graph.session import Session
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet
+from trtforge.core.stored import sha256
+from trtforge.evaluate.benchmark.host import time_calls
 from trtforge.project import Cell
-from trtforge.samples import SampleSet
-from trtforge.stored import sha256
+from trtforge.project.params.schema import Params
 from trtforge.tasks import task_class
 
 MODULE = """import torch

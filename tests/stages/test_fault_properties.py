@@ -11,14 +11,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trtforge.config.budgets import limits_for
-from trtforge.config.limits import Tolerance
-from trtforge.datasets.description import DatasetInfo
-from trtforge.graph.origin import Origin
-from trtforge.samples import Sample
-from trtforge.validate.compare import compare
-from trtforge.validate.floats import FloatCheck
-from trtforge.validate.records import ReferenceInfo
+from trtforge.core.config.budgets import limits_for
+from trtforge.core.config.limits import Tolerance
+from trtforge.core.records.dataset import DatasetInfo
+from trtforge.core.records.origin import Origin
+from trtforge.core.samples import Sample
+from trtforge.evaluate.validate.compare import compare
+from trtforge.evaluate.validate.floats import FloatCheck
+from trtforge.evaluate.validate.records import ReferenceInfo
 
 SAMPLES = 24
 TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}

@@ -20,14 +20,14 @@ from projects import Project
 from safetensors.numpy import save_file
 
 from trtforge import TrtforgeError
+from trtforge.core.samples import SampleSet
+from trtforge.core.tracing import watch
 from trtforge.project import Cell
 from trtforge.project.declared import PIPELINE
 from trtforge.project.provenance import files_read_by_export
-from trtforge.run.jobs import Job
-from trtforge.run.placement import Demand
-from trtforge.run.sent_files import check_reads, files_to_send
-from trtforge.samples import SampleSet
-from trtforge.tracing import watch
+from trtforge.project.run.jobs import Job
+from trtforge.project.run.placement import Demand
+from trtforge.project.run.sent_files import check_reads, files_to_send
 
 
 def rows(seed):
@@ -281,7 +281,7 @@ def test_a_function_that_cannot_be_traced_runs_every_time_unless_its_files_are_l
 ):
     refusal = os.strerror(errno.EPERM)
     monkeypatch.setattr(watch, "START", f"print({refusal!r})")
-    monkeypatch.setattr("trtforge.logs.log.propagate", True)
+    monkeypatch.setattr("trtforge.core.logs.log.propagate", True)
     np.save(project.folder / "rows.npy", rows(1))
     before = key(loading(project, "np.load('rows.npy')"))
     project.stage("dataset", "net")

@@ -7,7 +7,7 @@ from graphs import convnet, graph, ints, mlp, normal
 from onnx import helper
 
 from trtforge import TrtforgeError
-from trtforge.graph import edit
+from trtforge.compiler.graph import edit
 
 N, W, X = 20, normal(16, 16, scale=0.25), normal(20, 16)
 HEAD = "(float[batch, 16] x) => (float[batch, 16] y)"

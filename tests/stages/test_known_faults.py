@@ -4,9 +4,9 @@ import pytest
 from graphs import convnet, mlp
 from known_faults import FAULTS, mix_ffn
 
-from trtforge.graph.normalize import tidied
-from trtforge.precision import known_faults
-from trtforge.precision.sixteen_bit import to_half
+from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.precision import known_faults
+from trtforge.compiler.precision.sixteen_bit import to_half
 
 
 @pytest.mark.parametrize("name", FAULTS)

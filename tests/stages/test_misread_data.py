@@ -11,8 +11,8 @@ from graphs import convnet, graph, mlp, normal
 from PIL import Image
 
 from trtforge import TrtforgeError
-from trtforge.datasets.text import text_rows
-from trtforge.samples import SampleSet
+from trtforge.core.samples import SampleSet
+from trtforge.ingest.datasets.text import text_rows
 
 X = normal(24, 16)
 PAIR = graph("(float[b, 16] p, float[b, 16] q) => (float[b, 16] y) { y = Add(p, q) }")

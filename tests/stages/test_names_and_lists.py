@@ -9,8 +9,8 @@ import served
 from PIL import Image
 
 from trtforge import TrtforgeError
-from trtforge.datasets.tagged_texts import read_sentences
-from trtforge.samples import SampleSet
+from trtforge.core.samples import SampleSet
+from trtforge.tasks.readers.tagged_texts import read_sentences
 
 
 def classes(project, task, content):

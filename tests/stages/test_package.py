@@ -17,11 +17,11 @@ from PIL import Image
 from projects import ROOT, Project, command
 
 from trtforge import Engine, TrtforgeError
-from trtforge.engine.integrity import check_bundle
-from trtforge.engine.manifest import Manifest
-from trtforge.items.pictures import Pictures
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.package import triton
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.report.package import triton
+from trtforge.runtime.checks.integrity import check_bundle
+from trtforge.runtime.manifest import Manifest
+from trtforge.tasks.modalities.images import Pictures
 
 BUNDLE = "models/package/bundles/net_batch_4"
 SERVING_ONLY = """import sys
@@ -33,7 +33,7 @@ class Blocker:
         if not (name.startswith(ours) or name.split(".")[0] in sys.stdlib_module_names):
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Blocker())
-import numpy, trtforge, trtforge.engine.dlpack
+import numpy, trtforge, trtforge.runtime.gpu.dlpack
 try:
     print(trtforge.Engine.load(sys.argv[1]).run(numpy.ones((5, 3, 8, 8), "f"))["logits"].shape)
 except trtforge.TrtforgeError as error:

@@ -12,14 +12,14 @@ from graphs import graph, ints, normal
 from onnx import numpy_helper
 from projects import Project
 
-from trtforge.config.budgets import limits_for
-from trtforge.config.limits import Tolerance
-from trtforge.graph import edit, files
-from trtforge.graph.records import PreparedInfo
-from trtforge.graph.session import Session
-from trtforge.precision.emulate import emulator
-from trtforge.validate.validator import Validator
-from trtforge.validate.verdict import whose_fault
+from trtforge.compiler.graph import edit, files
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.precision.emulate import emulator
+from trtforge.core.config.budgets import limits_for
+from trtforge.core.config.limits import Tolerance
+from trtforge.core.records.graph import PreparedInfo
+from trtforge.evaluate.validate.validator import Validator
+from trtforge.evaluate.validate.verdict import whose_fault
 
 BATCH, SAMPLES = 8, 83  # 63 are evaluated, so the last batch is partial.
 DETECTOR = """(float[batch, 16] x) => (float[batch, 50] logits, float[batch, 50] twin,

@@ -3,20 +3,20 @@ import pytest
 from graphs import convnet, graph, ints, mlp, normal
 
 from trtforge import TrtforgeError
-from trtforge.engine.build import build_safely
-from trtforge.engine.machine import find_machine
-from trtforge.engine.settings import BuildSettings, Target
-from trtforge.engine.support import probe_support
-from trtforge.graph import files
-from trtforge.graph.edit import element_types, inferred
-from trtforge.graph.normalize import normalized
-from trtforge.precision.by_peaks import with_eight_bits
-from trtforge.precision.emulate import emulator
-from trtforge.precision.hazards import untyped
-from trtforge.precision.quantizers import integer_products, store_lone_weights, unquantize
-from trtforge.precision.records import Support
-from trtforge.precision.sixteen_bit import to_half
-from trtforge.tensors import relative_error
+from trtforge.compiler.build.engine import build_safely
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.build.support import probe_support
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.edit import element_types, inferred
+from trtforge.compiler.graph.normalize import normalized
+from trtforge.compiler.precision.by_peaks import with_eight_bits
+from trtforge.compiler.precision.emulate import emulator
+from trtforge.compiler.precision.hazards import untyped
+from trtforge.compiler.precision.quantizers import integer_products, store_lone_weights, unquantize
+from trtforge.compiler.precision.sixteen_bit import to_half
+from trtforge.core.records.hardware import BuildSettings, Target
+from trtforge.core.records.lowered import Support
+from trtforge.core.tensors import relative_error
 
 
 def lower(project, precision, **support):

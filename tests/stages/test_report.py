@@ -5,8 +5,10 @@ from graphs import convnet, graph, mlp, normal
 from PIL import Image
 from projects import Project
 
-from trtforge.benchmark.statistics import Card, Timing, summarize, undisturbed
-from trtforge.config.release import Gate
+from trtforge.core.config.release import Gate
+from trtforge.evaluate.benchmark.statistics import Card, Timing, summarize, undisturbed
+from trtforge.evaluate.validate.findings import Accuracy, Change, ChangedSample
+from trtforge.evaluate.validate.wording import percent
 from trtforge.report import page
 from trtforge.report.charts import pareto_front
 from trtforge.report.collect import recommend
@@ -15,8 +17,6 @@ from trtforge.report.figures import shares, significant
 from trtforge.report.gate import failures, over_budget
 from trtforge.report.results import Results, Row
 from trtforge.report.text import changed_predictions, cost, gain, next_step
-from trtforge.validate.findings import Accuracy, Change, ChangedSample
-from trtforge.validate.wording import percent
 
 HOSTILE = '<img src=x onerror="alert(1)"> | *x*'
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from answer_cases import Case, Classifier, Decoder, Detector, Ranker, Regressor, Segmenter, Tagger
 
-from trtforge.config.budgets import Budget, limits_for
-from trtforge.config.limits import ScoreLimits, Tolerance
-from trtforge.generation.loop import CHOICES, LOGITS
+from trtforge.core.config.budgets import Budget, limits_for
+from trtforge.core.config.limits import ScoreLimits, Tolerance
+from trtforge.core.records.loop import CHOICES, LOGITS
 
 LAYOUTS = ["yolov8", "yolov5", "rows", "dense", "queries", "lists"]
 

@@ -12,14 +12,14 @@ from graphs import convnet, detector, graph, ints, mlp, normal, two_stage
 from looping import LoopProject
 from projects import Project, command
 
-from trtforge.engine.cpu import open_on_cpu
-from trtforge.engine.first_load import CannotCheckError, WrongOutputsError, check_outputs
-from trtforge.engine.manifest import Manifest
-from trtforge.engine.seeded import SeededInput
-from trtforge.engine.self_check import SelfCheck
+from trtforge.evaluate.validate.emulation import Emulation
 from trtforge.project import Cell
-from trtforge.steps.validate import open_validator
-from trtforge.validate.emulation import Emulation
+from trtforge.project.steps.validate import open_validator
+from trtforge.runtime.checks.first_load import CannotCheckError, WrongOutputsError, check_outputs
+from trtforge.runtime.checks.seeded import SeededInput
+from trtforge.runtime.checks.self_check import SelfCheck
+from trtforge.runtime.cpu import open_on_cpu
+from trtforge.runtime.manifest import Manifest
 
 MIXED_SCALES = graph(
     """(float[batch, 16] x) => (float[batch, 8, 16] y) {

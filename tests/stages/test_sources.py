@@ -15,7 +15,7 @@ from tiny_tasks import LAYERS
 
 from trtforge import TrtforgeError
 from trtforge.cli.predict import predict
-from trtforge.samples import SampleSet
+from trtforge.core.samples import SampleSet
 
 MODULE = """
 import torch

@@ -9,12 +9,12 @@ from graphs import detector, graph, ints, mlp, normal, two_stage
 from projects import Project
 
 from trtforge import TrtforgeError
-from trtforge.engine.manifest import Manifest
-from trtforge.graph import files
-from trtforge.graph.session import Session
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import Session
+from trtforge.evaluate.validate.emulation import emulated_program
 from trtforge.project import Cell
-from trtforge.steps.validate import open_validator
-from trtforge.validate.emulation import emulated_program
+from trtforge.project.steps.validate import open_validator
+from trtforge.runtime.manifest import Manifest
 
 F, W, X, CELLS = np.float32, normal(16, 16, scale=0.25), normal(24, 16), normal(40, 12, 8)
 HEAD = "(float[batch, 16] x) => (float[batch, 16] y)"

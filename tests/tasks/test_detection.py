@@ -11,8 +11,8 @@ from PIL import Image
 from task_projects import TaskProject, assert_ruined, fixtures
 
 from trtforge import TrtforgeError
-from trtforge.graph.session import Session
-from trtforge.sources.torch_onnx import check_export
+from trtforge.compiler.graph.session import Session
+from trtforge.ingest.sources.torch_onnx import check_export
 
 example, project = fixtures("detection")
 

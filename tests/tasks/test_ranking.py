@@ -6,7 +6,7 @@ from task_projects import assert_ruined, fixtures
 from tiny_tasks import write_table
 
 from trtforge import TrtforgeError
-from trtforge.samples import SampleSet
+from trtforge.core.samples import SampleSet
 
 example, project = fixtures("ranking")
 

@@ -12,7 +12,7 @@ from tiny_tasks import WORDS, sentences, write_table
 from transformers import BertTokenizer
 
 from trtforge.cli.diagnose import diagnose
-from trtforge.graph.session import Session
+from trtforge.compiler.graph.session import Session
 from trtforge.report.regressions import compare
 from trtforge.report.results import Results
 

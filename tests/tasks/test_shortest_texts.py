@@ -6,13 +6,13 @@ from served import LOOSE, TASKS
 from tiny_generators import tokenizer
 
 from trtforge import TrtforgeError
-from trtforge.graph import files
-from trtforge.graph.session import Session
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.texts import Texts
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import Session
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import SampleSet
 from trtforge.project import Cell
-from trtforge.samples import SampleSet
-from trtforge.steps.validate import open_validator
+from trtforge.project.steps.validate import open_validator
+from trtforge.tasks.modalities.texts import Texts
 
 
 def texts(folder, task, lengths):

@@ -5,10 +5,10 @@ import soundfile
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import tones
 
-from trtforge.config.data import AudioPreprocess, Range
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.sounds import open_sound
+from trtforge.core.config.data import AudioPreprocess, Range
+from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks import task_class
+from trtforge.tasks.modalities.audio import open_sound
 
 example, project = fixtures("speech")
 

@@ -7,8 +7,8 @@ import tokenizers
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import TAGS, sentences
 
-from trtforge.config.data import Range
-from trtforge.items.preprocessing import Preprocessing
+from trtforge.core.config.data import Range
+from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks import task_class
 
 example, project = fixtures("entities")

@@ -11,11 +11,11 @@ from task_projects import assert_ruined, fixtures
 from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
 from torchvision.ops import batched_nms, box_convert
 
-from trtforge.config.data import ImagePreprocess, Range
-from trtforge.graph.session import Session
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.source import Source
+from trtforge.compiler.graph.session import Session
+from trtforge.core.config.data import ImagePreprocess, Range
+from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks.detection import Detection, layouts
+from trtforge.tasks.source import Source
 
 example, project = fixtures("yolo")
 

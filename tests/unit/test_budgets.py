@@ -3,13 +3,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from trtforge.config.budgets import Budget, limits_for
-from trtforge.graph.origin import Origin
-from trtforge.samples import Sample
-from trtforge.validate.classes import ClassCheck
-from trtforge.validate.discrete import DiscreteCheck
-from trtforge.validate.findings import Accuracy
-from trtforge.validate.intervals import paired_change, wilson_interval
+from trtforge.core.config.budgets import Budget, limits_for
+from trtforge.core.records.origin import Origin
+from trtforge.core.samples import Sample
+from trtforge.evaluate.validate.classes import ClassCheck
+from trtforge.evaluate.validate.discrete import DiscreteCheck
+from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.intervals import paired_change, wilson_interval
 
 
 def judged(count, lost, **budget):

@@ -6,11 +6,11 @@ import inspect
 import pytest
 from projects import ROOT
 
-from trtforge.config.params import Params
 from trtforge.project.declared import PIPELINE
 from trtforge.project.generated import generated_files, is_unedited
 from trtforge.project.keys import LIBRARY, code_files
-from trtforge.run.jobs import plan
+from trtforge.project.params.schema import Params
+from trtforge.project.run.jobs import plan
 
 FIRST = ROOT / "tests/data/schema1"
 
@@ -40,7 +40,7 @@ def test_a_stage_takes_what_it_is_declared_to_read(name):
 def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
     files = {str(file.relative_to(LIBRARY)) for file in code_files(PIPELINE[name])}
     assert {file for file in files if file.startswith("steps/")} == {
-        "steps/__init__.py",
+        "project/steps/__init__.py",
         f"steps/{name}.py",
     }
     assert not [f for f in files if f.startswith(("config/params", "project/", "run/", "cli/"))]
@@ -49,13 +49,13 @@ def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
 @pytest.mark.parametrize(
     ("module", "stages"),
     [
-        ("search/auto.py", {"search"}),
-        ("rewrites/attention.py", {"search"}),
-        ("precision/sixteen_bit.py", {"lower", "search"}),
-        ("validate/floats.py", {"validate", "search"}),
-        ("benchmark/gpu.py", {"benchmark", "search"}),
-        ("datasets/tables.py", {"dataset"}),
-        ("sources/from_timm.py", {"export"}),
+        ("evaluate/search/auto.py", {"search"}),
+        ("compiler/rewrites/attention.py", {"search"}),
+        ("compiler/precision/sixteen_bit.py", {"lower", "search"}),
+        ("evaluate/validate/floats.py", {"validate", "search"}),
+        ("evaluate/benchmark/gpu.py", {"benchmark", "search"}),
+        ("tasks/readers/tables.py", {"dataset"}),
+        ("ingest/sources/from_timm.py", {"export"}),
         ("report/charts.py", {"report"}),
     ],
 )

@@ -11,15 +11,15 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
-from trtforge.engine.build import build_safely
-from trtforge.engine.machine import find_machine
-from trtforge.engine.settings import BuildSettings
-from trtforge.graph import files
-from trtforge.graph.normalize import normalized
-from trtforge.graph.session import Session
-from trtforge.graph.split import known_refusals
-from trtforge.graph.walk import declared_inputs, nodes
-from trtforge.tensors import relative_error
+from trtforge.compiler.build.engine import build_safely
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.normalize import normalized
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.split import known_refusals
+from trtforge.compiler.graph.walk import declared_inputs, nodes
+from trtforge.core.records.hardware import BuildSettings
+from trtforge.core.tensors import relative_error
 
 F = np.float32
 TOKENS = "(float[b, 6, 16] x) => (float[b, 6, 16] y)"

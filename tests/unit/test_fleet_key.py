@@ -12,12 +12,12 @@ from cryptography import x509
 from projects import command
 
 from trtforge import TrtforgeError
-from trtforge.run import fleet_key
-from trtforge.run.under_dvc import _admit
+from trtforge.project.run import fleet_key
+from trtforge.project.run.under_dvc import _admit
 
 SCHEDULER = """
 import sys
-from trtforge.run.fleet import Fleet
+from trtforge.project.run.fleet import Fleet
 Fleet(sys.argv[1], 1).client
 print("ready", flush=True)
 sys.stdin.read()
@@ -86,7 +86,7 @@ def test_a_worker_with_another_key_is_turned_away(key, tmp_path):
 
 def test_a_run_on_one_machine_opens_no_port(tmp_path):
     script = (
-        "import psutil; from trtforge.run.cluster import Cluster; cluster = Cluster(1); "
+        "import psutil; from trtforge.project.run.cluster import Cluster; cluster = Cluster(1); "
         "cluster.find_machine('auto'); workers = len(cluster.client.nthreads()); "
         "print(workers, psutil.Process().net_connections()); cluster.close()"
     )

@@ -1,7 +1,7 @@
 import pytest
 
 from trtforge import TrtforgeError
-from trtforge.inputs import existing
+from trtforge.core.inputs import existing
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from trtforge.errors import ExhaustedError
-from trtforge.isolation import CrashError, HangError, isolated
+from trtforge.core.errors import ExhaustedError
+from trtforge.core.isolation import CrashError, HangError, isolated
 
 
 def is_marked():
@@ -61,7 +61,7 @@ EARLIER_HOOK = """
 import gc, os
 parent, kept = os.getpid(), []
 os.register_at_fork(after_in_child=lambda: kept.extend([] for _ in range(50_000)))
-from trtforge.isolation import isolated
+from trtforge.core.isolation import isolated
 
 class Garbage:
     def __del__(self):

@@ -12,12 +12,12 @@ from graphs import mlp, normal
 from projects import Project
 
 from trtforge import tasks
-from trtforge.config.load import load_params
-from trtforge.engine.machine import find_machine
+from trtforge.compiler.build.machine import find_machine
 from trtforge.project.declared import PIPELINE
 from trtforge.project.declared.models import EXPORTERS
 from trtforge.project.keys import LIBRARY, all_keys, code_files
 from trtforge.project.libraries import BYSTANDERS, DELEGATES, DISTRIBUTIONS
+from trtforge.project.params.load import load_params
 
 SOURCES = {
     "onnx": "data/net.onnx",
@@ -67,7 +67,7 @@ def keys(tmp_path_factory):
         (project.folder / name).touch()
     plain = project.params["models"]["net"]
     models = {kind: plain | {"source": source} for kind, source in SOURCES.items()}
-    models |= {task: plain | {"task": task} for task in tasks.MODULES}
+    models |= {task: plain | {"task": task} for task in tasks.TASKS}
     project.configure(models=models)
     with contextlib.chdir(project.folder):
         found = all_keys(PIPELINE, load_params(project.folder / "params.yaml"), find_machine())
@@ -82,10 +82,10 @@ def test_a_key_has_the_version_of_each_library_that_its_stage_imports(keys, name
         assert left_out(key, code_files(PIPELINE[name])) == set()
 
 
-@pytest.mark.parametrize("task", tasks.MODULES)
+@pytest.mark.parametrize("task", tasks.TASKS)
 def test_the_libraries_of_a_task_are_in_the_keys_of_the_stages_that_run_it(keys, task):
     for stage, at in (("dataset", ""), ("validate", "-int8"), ("search", "-auto-4")):
-        files = code_files(PIPELINE[stage], [tasks.MODULES[task]])
+        files = code_files(PIPELINE[stage], [tasks.TASKS.module(task)])
         assert left_out(keys[f"{stage}-{task}{at}"], files) == set()
         assert left_out(keys[f"{stage}-hf{at}"], files) == set()
 
@@ -99,7 +99,7 @@ def test_sacrebleu_is_in_the_key_only_where_a_model_may_generate(keys):
 def test_an_export_has_the_libraries_of_its_own_framework(keys, kind):
     own = [LIBRARY / f"sources/from_{kind}.py"] if kind in EXPORTERS else []
     key = keys[f"export-{kind}"]
-    assert left_out(key, [*own, LIBRARY / "steps/export.py", LIBRARY / "graph/files.py"]) == set()
+    assert left_out(key, [*own, LIBRARY / "project/steps/export.py", LIBRARY / "compiler/graph/files.py"]) == set()
     assert ("keras" in key["versions"], "torch" in key["versions"]) == (kind == "keras", bool(own))
 
 
@@ -107,4 +107,4 @@ def test_the_tables_name_real_libraries_and_modules():
     for module, names in DISTRIBUTIONS.items():
         assert set(map(normalized, names)) <= providers()[module]
     assert all(metadata.version(name) for names in DELEGATES.values() for name in names)
-    assert {file.stem[5:] for file in LIBRARY.glob("sources/from_*.py")} == EXPORTERS.keys()
+    assert {file.stem[5:] for file in LIBRARY.glob("ingest/sources/from_*.py")} == EXPORTERS.keys()

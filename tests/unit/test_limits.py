@@ -1,7 +1,7 @@
 import pytest
 
-from trtforge.benchmark.limits import kind_of, least_ms, time_shares
-from trtforge.benchmark.statistics import Card, Layer, summarize
+from trtforge.evaluate.benchmark.limits import kind_of, least_ms, time_shares
+from trtforge.evaluate.benchmark.statistics import Card, Layer, summarize
 from trtforge.report.results import Row
 from trtforge.report.text import headroom
 

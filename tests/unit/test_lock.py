@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from trtforge.engine import lock
-from trtforge.engine.lock import Use
+from trtforge.runtime.gpu import lock
+from trtforge.runtime.gpu.lock import Use
 
 TOGETHER = [{Use.LOAD}, {Use.RUN}, {Use.LOAD, Use.RUN}, {Use.LOAD, Use.COMPARE}]
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from graphs import graph, normal
 
-from trtforge.graph.normalize import tidied
-from trtforge.graph.session import Session
-from trtforge.precision.long_sums import with_short_sums
+from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.precision.long_sums import with_short_sums
 
 # The node, a sample's shape, and the weight's.
 LAYERS = {

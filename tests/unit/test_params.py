@@ -2,9 +2,9 @@ import pytest
 from projects import ROOT
 
 from trtforge import TrtforgeError
-from trtforge.config.budgets import Budget, limits_for
-from trtforge.config.load import load_params
-from trtforge.config.params import Params
+from trtforge.core.config.budgets import Budget, limits_for
+from trtforge.project.params.load import load_params
+from trtforge.project.params.schema import Params
 
 CLEAN = """\
 models:

@@ -3,13 +3,13 @@
 import pytest
 
 from trtforge import TrtforgeError
-from trtforge.engine.settings import Gpu, Machine, Runtime
+from trtforge.core.records.hardware import Gpu, Machine, Runtime
 from trtforge.project import Cell
 from trtforge.project.declared import PIPELINE
-from trtforge.run.host import Offer
-from trtforge.run.jobs import Job
-from trtforge.run.network import full_address
-from trtforge.run.placement import Demand, Member, suits, take_seat
+from trtforge.project.run.host import Offer
+from trtforge.project.run.jobs import Job
+from trtforge.project.run.network import full_address
+from trtforge.project.run.placement import Demand, Member, suits, take_seat
 
 GIB = 2**30
 

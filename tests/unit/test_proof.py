@@ -5,8 +5,8 @@ import pytest
 from graphs import graph, normal
 
 from trtforge import TrtforgeError
-from trtforge.batching import Input
-from trtforge.graph.proof import prove
+from trtforge.compiler.graph.proof import prove
+from trtforge.core.batching import Input
 
 HEAD, SHAPE = "(float[b, 16] x, float[b, 16] mask) => (float[b, 16] y)", (1, 16)
 PORT = Input(dtype="float32", batch_axis=0, min_shape=SHAPE, shape=SHAPE, max_shape=SHAPE)

@@ -6,18 +6,18 @@ from xml.etree import ElementTree
 
 import pytest
 
-from trtforge.benchmark import history
-from trtforge.benchmark.statistics import Conditions, Throughput, Timing, summarize
-from trtforge.benchmark.trace import Trace
-from trtforge.config.release import Gate
-from trtforge.engine.settings import Gpu, Machine, Runtime
+from trtforge.core.config.release import Gate
+from trtforge.core.records.hardware import Gpu, Machine, Runtime
+from trtforge.evaluate.benchmark import history
+from trtforge.evaluate.benchmark.statistics import Conditions, Throughput, Timing, summarize
+from trtforge.evaluate.benchmark.trace import Trace
+from trtforge.evaluate.validate.findings import Accuracy, Change
 from trtforge.report import junit
 from trtforge.report.collect import most_throughput
 from trtforge.report.gate import over_budget
 from trtforge.report.other_machines import side_by_side
 from trtforge.report.regressions import compare
 from trtforge.report.results import ModelSummary, Results, Row
-from trtforge.validate.findings import Accuracy, Change
 
 
 def times(ms):

@@ -6,9 +6,9 @@ from graphs import graph, ints, normal
 from rewriting import rewritten
 from slow_layers import LAYERS
 
-from trtforge.graph.session import Session
-from trtforge.precision.hazards import never_lowered
-from trtforge.rewrites.apply import REWRITES
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.precision.hazards import never_lowered
+from trtforge.compiler.rewrites.apply import REWRITES
 
 SEEDS = range(12)
 FILLS = (-np.inf, np.finfo("f").min, -1e4)

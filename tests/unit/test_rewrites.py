@@ -7,9 +7,9 @@ import pytest
 from graphs import graph, ints, normal
 from rewriting import rewritten
 
-from trtforge.errors import UnsupportedError
-from trtforge.graph.session import Session
-from trtforge.rewrites import apply
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.rewrites import apply
+from trtforge.core.errors import UnsupportedError
 
 
 def f32(value):

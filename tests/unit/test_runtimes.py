@@ -3,13 +3,14 @@
 import pytest
 
 from trtforge import TrtforgeError
-from trtforge.batching import Interface
-from trtforge.engine import network, runtime
-from trtforge.engine.machine import advice
-from trtforge.engine.manifest import Manifest
-from trtforge.engine.settings import BuildSettings, Gpu, Machine, Runtime
-from trtforge.errors import UnsupportedError
-from trtforge.steps.search import SearchSettings, search_width
+from trtforge.compiler.build import network
+from trtforge.compiler.build.machine import advice
+from trtforge.core.batching import Interface
+from trtforge.core.errors import UnsupportedError
+from trtforge.core.records.hardware import BuildSettings, Gpu, Machine, Runtime
+from trtforge.project.steps.search import SearchSettings, search_width
+from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.tensorrt import library
 
 RTX = Runtime(name="tensorrt-rtx", version="1.6.1.120")
 CLASSIC = Runtime(name="tensorrt", version="10.14.1")
@@ -94,10 +95,10 @@ def test_classic_tensorrt_builds_one_trial_at_a_time(tmp_path, monkeypatch):
 
 
 def test_an_old_driver_is_refused_before_the_runtime_starts():
-    present = runtime.installed("tensorrt-rtx")
-    runtime.check_driver(present, card())
+    present = library.installed("tensorrt-rtx")
+    library.check_driver(present, card())
     with pytest.raises(TrtforgeError, match=r"supports only CUDA 12\.4.*\n.*driver 580"):
-        runtime.check_driver(present, card(driver="CUDA 12.4"))
+        library.check_driver(present, card(driver="CUDA 12.4"))
 
 
 @pytest.mark.parametrize(
@@ -114,21 +115,21 @@ def test_a_refused_gpu_gets_advice_that_would_work(gpu, said):
 
 
 def test_operators_that_classic_tensorrt_gained_late():
-    assert [runtime.lacks(CLASSIC, op) for op in ("Attention", "RMSNormalization", "Relu")] == [
+    assert [library.lacks(CLASSIC, op) for op in ("Attention", "RMSNormalization", "Relu")] == [
         False,
         True,
         False,
     ]
-    assert not runtime.lacks(RTX, "RMSNormalization")
+    assert not library.lacks(RTX, "RMSNormalization")
 
 
 def test_a_classic_engine_is_not_loaded_under_a_tf32_override(monkeypatch):
-    monkeypatch.setenv(runtime.TF32_OVERRIDE, "0")
+    monkeypatch.setenv(library.TF32_OVERRIDE, "0")
     with pytest.raises(TrtforgeError, match="NVIDIA_TF32_OVERRIDE is set"):
-        runtime.commit_process(CLASSIC, tf32=True)
+        library.commit_process(CLASSIC, tf32=True)
 
 
 def test_a_runtime_that_is_not_installed_is_named(monkeypatch):
     monkeypatch.setattr("sys.path", [])
     with pytest.raises(TrtforgeError, match=r"pip install 'tensorrt>=10\.12'"):
-        runtime.choose("tensorrt", has_gpu=True)
+        library.choose("tensorrt", has_gpu=True)

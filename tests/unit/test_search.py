@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from trtforge.config.recipe import Recipe
-from trtforge.search.auto import search
-from trtforge.search.record import Trial
+from trtforge.core.config.recipe import Recipe
+from trtforge.core.records.search import Trial
+from trtforge.evaluate.search.auto import search
 
 GROUPS = [["a1", "a2"], ["b"], ["c"]]
 ALL = ["fp16", "bf16", "fp8", "int8"]

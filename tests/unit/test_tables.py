@@ -9,12 +9,12 @@ import pytest
 
 from trtforge import TrtforgeError
 from trtforge.cli.predict_items import read_items
-from trtforge.datasets.list_cells import parse_cell
-from trtforge.datasets.tables import read_rows
-from trtforge.datasets.text import text_rows
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.logs import log
+from trtforge.core.logs import log
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.ingest.datasets.text import text_rows
 from trtforge.tasks import generation
+from trtforge.tasks.readers.list_cells import parse_cell
+from trtforge.tasks.readers.tables import read_rows
 
 PROMPTS = [
     "Q: Who?\nA:\n", " indented", "Answer: ", "\nfirst", "one\n\ntwo", 'say "hi"', "a, b; c",

@@ -2,10 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trtforge import TrtforgeError, tensors
-from trtforge.batching import Input, Interface, Output
-from trtforge.engine import runtime
-from trtforge.engine.rows import check_feed, run_in_batches
+from trtforge import TrtforgeError
+from trtforge.core import tensors
+from trtforge.core.batching import Input, Interface, Output
+from trtforge.runtime.rows import check_feed, run_in_batches
+from trtforge.runtime.tensorrt import library
 
 BYTES_OF_SIX = {
     "FLOAT": 24, "HALF": 12, "BF16": 12, "FP8": 6, "E8M0": 6, "FP4": 3, "INT64": 48, "INT32": 24,
@@ -14,7 +15,7 @@ BYTES_OF_SIX = {
 
 
 def test_every_type_of_the_installed_tensorrt_has_its_size():
-    names = runtime.load("tensorrt-rtx").api.DataType.__members__
+    names = library.load("tensorrt-rtx").api.DataType.__members__
     sizes = {name: tensors.byte_size(tensors.from_tensorrt(name), (2, 3)) for name in names}
     assert sizes == BYTES_OF_SIX
     assert tensors.byte_size(tensors.from_tensorrt("INT4"), (3,)) == 2

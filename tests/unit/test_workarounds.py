@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from graphs import graph, ints, normal
 
-from trtforge.engine.build import build_safely
-from trtforge.engine.machine import find_machine
-from trtforge.engine.settings import BuildSettings
-from trtforge.graph import edit, files
-from trtforge.graph.normalize import tidied
-from trtforge.graph.spellings import SPELLINGS
-from trtforge.graph.unfused import unfused_tensors
-from trtforge.graph.walk import producers
-from trtforge.precision.emulate import emulator
-from trtforge.precision.sixteen_bit import to_half
-from trtforge.search.bisect import Cutter
-from trtforge.search.forms import forms_of
-from trtforge.search.workaround import WorkaroundSearch
-from trtforge.tensors import relative_error
+from trtforge.compiler.build.engine import build_safely
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import edit, files
+from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.spellings import SPELLINGS
+from trtforge.compiler.graph.unfused import unfused_tensors
+from trtforge.compiler.graph.walk import producers
+from trtforge.compiler.precision.emulate import emulator
+from trtforge.compiler.precision.sixteen_bit import to_half
+from trtforge.core.records.hardware import BuildSettings
+from trtforge.core.tensors import relative_error
+from trtforge.evaluate.search.bisect import Cutter
+from trtforge.evaluate.search.forms import forms_of
+from trtforge.evaluate.search.workaround import WorkaroundSearch
 
 FEED = {"x": normal(4, 3, 16)}
 

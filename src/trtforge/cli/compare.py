@@ -1,6 +1,6 @@
 """`trtforge compare`."""
 
-from trtforge.errors import TrtforgeError
+from trtforge.core.errors import TrtforgeError
 from trtforge.project.current import current_results
 from trtforge.project.revisions import stored_results
 from trtforge.report import regressions

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from trtforge.engine.machine import find_machine
-from trtforge.errors import TrtforgeError, listed
-from trtforge.graph import files
-from trtforge.graph.walk import nodes
-from trtforge.inputs import existing_file
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.walk import nodes
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.inputs import existing_file
+from trtforge.evaluate.validate.conformance import node_cases, run_cases
 from trtforge.project.cell import Cell
 from trtforge.project.current import check_export_is_current
-from trtforge.validate.conformance import node_cases, run_cases
 
 
 def conformance(

@@ -9,21 +9,21 @@ import numpy as np
 import onnx
 from tabulate import tabulate
 
-from trtforge import resources
-from trtforge.engine.machine import find_machine
-from trtforge.errors import TrtforgeError, nearest
-from trtforge.graph import edit, files
-from trtforge.logs import log
-from trtforge.precision.lower import open_lowering
-from trtforge.precisions import SIXTEEN_BIT
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.graph import edit, files
+from trtforge.compiler.precision.lower import open_lowering
+from trtforge.core import resources
+from trtforge.core.errors import TrtforgeError, nearest
+from trtforge.core.logs import log
+from trtforge.core.precisions import SIXTEEN_BIT
+from trtforge.core.tensors import portable
+from trtforge.evaluate.search import on_gpu
+from trtforge.evaluate.search.bisect import Piece
+from trtforge.evaluate.search.diagnose import Diagnosis, diagnose_engine, diagnose_precision
+from trtforge.evaluate.search.width import builds_at_once
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
-from trtforge.search import on_gpu
-from trtforge.search.bisect import Piece
-from trtforge.search.diagnose import Diagnosis, diagnose_engine, diagnose_precision
-from trtforge.search.width import builds_at_once
-from trtforge.steps.validate import open_validator
-from trtforge.tensors import portable
+from trtforge.project.steps.validate import open_validator
 
 SHOWN = 10
 

@@ -5,10 +5,10 @@ from importlib import metadata
 
 from tabulate import tabulate
 
-from trtforge.engine.machine import find_machine
-from trtforge.engine.support import SHAPES, probe_support
-from trtforge.logs import log
-from trtforge.precisions import PRECISIONS
+from trtforge.compiler.build.machine import find_machine
+from trtforge.compiler.build.support import SHAPES, probe_support
+from trtforge.core.logs import log
+from trtforge.core.precisions import PRECISIONS
 
 BUILT = [precision for precision in PRECISIONS if precision != "auto"]
 LEVELS = {"full": "builds", "weights": "weights only", "none": "does not build"}

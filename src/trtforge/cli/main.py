@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from trtforge.errors import TrtforgeError, for_users
-from trtforge.logs import log, show_progress
+from trtforge.core.errors import TrtforgeError, for_users
+from trtforge.core.logs import log, show_progress
 
 Model = Annotated[str, Argument(help="A model's name in params.yaml.")]
 Runtime = Annotated[Literal["auto", "tensorrt", "tensorrt-rtx"], Option(help="Which TensorRT.")]
@@ -82,9 +82,9 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Do what `dvc repro` does, on every core and GPU."""
-    from trtforge.run.cluster import Cluster
-    from trtforge.run.command import run_project
-    from trtforge.run.fleet import Fleet
+    from trtforge.project.run.cluster import Cluster
+    from trtforge.project.run.command import run_project
+    from trtforge.project.run.fleet import Fleet
 
     _set_level(quiet, verbose)
     if scheduler and jobs:
@@ -113,7 +113,7 @@ def worker(
     verbose: Verbose = False,
 ) -> None:
     """Lend this machine to `trtforge run --scheduler`, until stopped."""
-    from trtforge.run.worker import lend_machine
+    from trtforge.project.run.worker import lend_machine
 
     _set_level(quiet, verbose)
     lend_machine(address, jobs, listen)
@@ -158,7 +158,7 @@ def verify(
     runs: Annotated[int, Option(min=1, help="How many runs to make under load.")] = 3000,
 ) -> None:
     """Check that a bundle gives the right outputs on this machine, also on a busy GPU."""
-    from trtforge.engine.verify import verify
+    from trtforge.runtime.checks.verify import verify
 
     for line in verify(bundle, device, runs):
         print(line, flush=True)
@@ -211,12 +211,12 @@ def compare(
 def stage(script: Path, model: str = "", precision: str = "", batch: int = 0) -> None:
     """Run a stage script. dvc.yaml calls this."""
     from trtforge.project.owner import serve_dvc
-    from trtforge.run.under_dvc import run_warm
+    from trtforge.project.run.under_dvc import run_warm
 
     cell, dvc = (model, precision, batch), serve_dvc()
     if dvc and run_warm(script, cell, dvc):
         return
-    from trtforge.isolation import isolated
+    from trtforge.core.isolation import isolated
     from trtforge.project.cell import Cell
     from trtforge.project.script import run_script
 

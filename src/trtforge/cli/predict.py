@@ -12,25 +12,25 @@ from typing import Any
 import numpy as np
 
 from trtforge.cli.predict_items import read_items
-from trtforge.engine import cuda
-from trtforge.engine.engine import find_model, gpu_number, open_lanes
-from trtforge.engine.lanes import Lanes
-from trtforge.engine.machine import find_machine
-from trtforge.engine.manifest import ENGINE, Manifest
-from trtforge.errors import TrtforgeError
-from trtforge.items.item import Item
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.package.cpu_graph import write_cpu_graph
+from trtforge.compiler.build.machine import find_machine
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.tensors import class_scores
+from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
+from trtforge.report.package.cpu_graph import write_cpu_graph
 from trtforge.report.results import Row
+from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.engine import find_model, gpu_number, open_lanes
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.serve import bundle
 from trtforge.serve.flow import Flow
 from trtforge.serve.model import Model
 from trtforge.serve.predictor import Predictor
+from trtforge.tasks.item import Item
 from trtforge.tasks.other import Other
-from trtforge.tensors import class_scores
-from trtforge.validate.records import ReferenceInfo
 
 ON_CPU = "the CPU with ONNX Runtime in fp32, not the engine"
 UNPROVED = ", so far validated only by emulation"

@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtforge.datasets import kinds
-from trtforge.datasets.list_cells import parse_cell
-from trtforge.datasets.tables import Columns, read_rows
-from trtforge.datasets.text import text_rows
-from trtforge.errors import TrtforgeError, listed
-from trtforge.inputs import existing, existing_file, files_under
-from trtforge.items import image_files, sounds
-from trtforge.items.item import Item
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.logs import log
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.inputs import existing, existing_file, files_under
+from trtforge.core.logs import log
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.ingest.datasets import kinds
+from trtforge.ingest.datasets.text import text_rows
 from trtforge.tasks import generation, question_answering, ranking
+from trtforge.tasks.item import Item
+from trtforge.tasks.modalities import audio, image_files
+from trtforge.tasks.readers.list_cells import parse_cell
+from trtforge.tasks.readers.tables import Columns, read_rows
 
 PAIRS = ("question-answering", "ranking")
 COLUMNS: dict[str, Columns] = {
@@ -34,7 +34,7 @@ def read_items(arguments: Sequence[str], how: Preprocessing) -> list[Item]:
     if how.kind == "text":
         items = [item for argument in arguments for item in _texts(argument, how.task or "")]
     else:
-        suffixes = image_files.SUFFIXES if how.kind == "image" else sounds.SUFFIXES
+        suffixes = image_files.SUFFIXES if how.kind == "image" else audio.SUFFIXES
         items = list(_files(arguments, f"the {how.kind}", suffixes))
     if not items:
         raise TrtforgeError(f"there is no {how.kind} in {', '.join(arguments)}.")

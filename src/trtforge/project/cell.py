@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any
 
-from trtforge.errors import TrtforgeError, explained
+from trtforge.core.errors import TrtforgeError, explained
 from trtforge.project.declared import PIPELINE, engines, models, release
 from trtforge.project.layout import HISTORY, PACKAGE, REPORT_FILES, REPORTS, STALE, scratch
 from trtforge.project.stage import Part, Place, Stage

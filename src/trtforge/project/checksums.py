@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtforge import cache
-from trtforge.inputs import files_under
+from trtforge.core import cache
+from trtforge.core.inputs import files_under
 
 # A file changed this recently could change again with no new time stamp.
 SETTLED_NS = 2 * 10**9

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtforge import tasks
-from trtforge.config.budgets import Budget, limits_for
-from trtforge.config.limits import ScoreLimits, Tolerance
-from trtforge.config.params import Model, Params
-from trtforge.config.recipe import RECIPE_PRECISIONS
-from trtforge.engine.settings import Machine, Target
-from trtforge.inputs import existing, existing_file
+from trtforge.core.config.budgets import Budget, limits_for
+from trtforge.core.config.limits import ScoreLimits, Tolerance
+from trtforge.core.config.recipe import RECIPE_PRECISIONS
+from trtforge.core.inputs import existing, existing_file
+from trtforge.core.records.hardware import Machine, Target
 from trtforge.project.checksums import Checksums
+from trtforge.project.params.schema import Model, Params
 from trtforge.project.stage import Place
 from trtforge.project.user_code import outside_code, project_modules
 
@@ -101,9 +101,9 @@ class Context:
     def task_code(self) -> list[str]:
         """The modules of the model's possible tasks. An `hf:` source says which only later."""
         if self.model.task:
-            return [tasks.MODULES[self.model.task]]
+            return [tasks.TASKS.module(self.model.task)]
         is_open = self.model.source.startswith("hf:")
-        return [module for name, module in tasks.MODULES.items() if is_open or name in PLAIN_TASKS]
+        return [tasks.TASKS.module(name) for name in tasks.TASKS if is_open or name in PLAIN_TASKS]
 
     @property
     def may_read_its_own_data(self) -> bool:

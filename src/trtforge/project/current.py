@@ -2,15 +2,15 @@
 
 import json
 
-from trtforge.config.load import load_params
-from trtforge.engine.settings import Machine
-from trtforge.errors import TrtforgeError, nearest
+from trtforge.core.errors import TrtforgeError, nearest
+from trtforge.core.records.hardware import Machine
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.declared import PIPELINE
 from trtforge.project.keys import all_keys
 from trtforge.project.layout import LOCK, PARAMS, REPORTS
 from trtforge.project.lockfile import read_entries
+from trtforge.project.params.load import load_params
 from trtforge.report.results import Results, Row
 
 

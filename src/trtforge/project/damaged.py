@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from trtforge.logs import log
+from trtforge.core.logs import log
 from trtforge.project.checksums import Checksums
 from trtforge.project.layout import LOCK
 

@@ -8,16 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trtforge import usercode
-from trtforge.inputs import JUNK
-from trtforge.logs import log
-from trtforge.project.checksums import Checksums
-from trtforge.project.layout import MODELS, REPORTS
-from trtforge.project.reads import Reads, is_generated, names_in, names_that_count, state_of
-from trtforge.project.unchanged import HAS_COPIES, changed, may_only_be_linked
-from trtforge.project.user_code import library_versions
-from trtforge.stored import digest
-from trtforge.tracing.accesses import (
+from trtforge.core import usercode
+from trtforge.core.inputs import JUNK
+from trtforge.core.logs import log
+from trtforge.core.stored import digest
+from trtforge.core.tracing.accesses import (
     APPEND,
     LIST,
     LOOK,
@@ -28,6 +23,11 @@ from trtforge.tracing.accesses import (
     Access,
     stamp_of,
 )
+from trtforge.project.checksums import Checksums
+from trtforge.project.layout import MODELS, REPORTS
+from trtforge.project.reads import Reads, is_generated, names_in, names_that_count, state_of
+from trtforge.project.unchanged import HAS_COPIES, changed, may_only_be_linked
+from trtforge.project.user_code import library_versions
 
 SYSTEM = (
     "/bin/", "/etc/", "/lib/", "/lib32/", "/lib64/", "/proc/", "/sbin/", "/sys/", "/usr/bin/",

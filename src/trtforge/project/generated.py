@@ -11,7 +11,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from ruamel.yaml import YAML
 
-from trtforge.errors import TrtforgeError, explained
+from trtforge.core.errors import TrtforgeError, explained
 from trtforge.project.declared import PIPELINE, Pipeline
 from trtforge.project.layout import DVC_YAML, SCRIPTS
 from trtforge.project.stage import BATCH, COMMAND, MODEL, PRECISION, Place

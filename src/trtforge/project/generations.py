@@ -12,10 +12,10 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
+from trtforge.core.stored import digest
 from trtforge.project.checksums import Checksums
 from trtforge.project.damaged import DvcCache
 from trtforge.project.reads import RECORD, Reads
-from trtforge.stored import digest
 
 
 class Generations:

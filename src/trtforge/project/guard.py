@@ -5,13 +5,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from trtforge.core.tracing.accesses import Access
+from trtforge.core.tracing.watch import collecting
 from trtforge.project import shared_work
 from trtforge.project.found_inputs import FoundInputs, written_paths
 from trtforge.project.layout import scratch
 from trtforge.project.reads import RECORD
 from trtforge.project.unchanged import ChangedError, KeyFiles, check_libraries
-from trtforge.tracing.accesses import Access
-from trtforge.tracing.watch import collecting
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 import trtforge
-from trtforge.config.params import Params
-from trtforge.engine.settings import Machine
-from trtforge.errors import TrtforgeError
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.records.hardware import Machine
+from trtforge.core.stored import digest, sha256
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.context import Context
@@ -20,8 +20,8 @@ from trtforge.project.declared import Pipeline
 from trtforge.project.generations import Generations
 from trtforge.project.imports import imported_files
 from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
+from trtforge.project.params.schema import Params
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
-from trtforge.stored import digest, sha256
 
 LIBRARY = Path(trtforge.__file__).parent
 Keys = dict[str, dict[str, Any]]

@@ -7,7 +7,7 @@ import functools
 from itertools import product
 from pathlib import Path
 
-from trtforge.errors import TrtforgeError
+from trtforge.core.errors import TrtforgeError
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.current import check_inputs

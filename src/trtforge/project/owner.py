@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from trtforge.errors import TrtforgeError
-from trtforge.orphans import die_with_parent
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.orphans import die_with_parent
 from trtforge.project.layout import MODELS
 
 OWNER = MODELS / ".owner"

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import psutil
 
-from trtforge.config.load import load_params
-from trtforge.config.params import Params
-from trtforge.engine.machine import find_machine
-from trtforge.engine.settings import Machine
-from trtforge.logs import log
+from trtforge.compiler.build.machine import find_machine
+from trtforge.core.logs import log
+from trtforge.core.records.hardware import Machine
 from trtforge.project.cell import Cell
 from trtforge.project.damaged import drop_damaged_artifacts
 from trtforge.project.declared import PIPELINE
 from trtforge.project.generated import check_up_to_date
 from trtforge.project.keys import all_keys, cells
 from trtforge.project.layout import KEYS, PARAMS, REPORTS, SCRATCH
+from trtforge.project.params.load import load_params
+from trtforge.project.params.schema import Params
 from trtforge.project.stage import PRECISION
 from trtforge.project.withdrawal import withdraw_report
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtforge.inputs import files_under
+from trtforge.core.inputs import files_under
 
 if TYPE_CHECKING:
     from trtforge.project.context import Context

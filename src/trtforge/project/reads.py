@@ -12,13 +12,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from trtforge.inputs import JUNK
+from trtforge.core.inputs import JUNK
+from trtforge.core.stored import digest
 from trtforge.project import layout
 from trtforge.project.checksums import Checksums
 from trtforge.project.declared import PIPELINE
 from trtforge.project.stage import Place
 from trtforge.project.versions import versions
-from trtforge.stored import digest
 
 RECORD = "reads.json"
 MISSING, FOLDER = "missing", "folder"

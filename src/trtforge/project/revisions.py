@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trtforge.errors import explained
-from trtforge.inputs import existing_file
+from trtforge.core.errors import explained
+from trtforge.core.inputs import existing_file
 from trtforge.project.layout import REPORTS
 from trtforge.report.results import Results
 

@@ -8,11 +8,11 @@ from itertools import count
 from pathlib import Path
 
 import trtforge
-from trtforge.errors import TrtforgeError, listed
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.stored import write_atomically
 from trtforge.project.generated import generated_files, is_unedited, with_own_additions
 from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS
 from trtforge.project.owner import claim_project
-from trtforge.stored import write_atomically
 
 TEMPLATES = ("dvc.yaml", "params.yaml", "stages")
 IGNORED = ("/models/", "/reports/report.html", "/reports/stale/", "/.venv/", "__pycache__/")

@@ -7,13 +7,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from trtforge.errors import TrtforgeError
-from trtforge.inputs import existing_file
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.inputs import existing_file
+from trtforge.core.stored import sha256
 from trtforge.project.cell import Cell
 from trtforge.project.declared import PIPELINE
 from trtforge.project.layout import scratch
 from trtforge.project.unchanged import changed
-from trtforge.stored import sha256
 
 
 def run_script(script: Path, cell: Cell) -> None:

@@ -7,10 +7,10 @@ does not cover does, and when the work may have been done on a file that was bei
 from dataclasses import asdict
 from typing import Any
 
-from trtforge import cache
+from trtforge.core import cache
+from trtforge.core.stored import digest
 from trtforge.project.checksums import Checksums
 from trtforge.project.reads import Reads
-from trtforge.stored import digest
 
 KIND = "shared work"
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from trtforge.project.layout import KEYS, SCRIPTS
 
 if TYPE_CHECKING:
-    from trtforge.config.params import Params
     from trtforge.project.context import Context
+    from trtforge.project.params.schema import Params
 
 MODEL, PRECISION, BATCH = "model", "precision", "batch"
 COMMAND = 'env PATH="$PATH:.venv/bin" trtforge stage'
@@ -78,7 +78,7 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One step of the pipeline, done by `run` in the module `trtforge.steps.NAME`.
+    """One step of the pipeline, done by `run` in the module `trtforge.project.steps.NAME`.
 
     That function gets the settings, a folder for each name in `reads`, an empty folder as `out`,
     and `model` and `batch` if it asks for them.
@@ -118,7 +118,7 @@ class Stage:
     @property
     def module(self) -> str:
         """The name of the module that does the work."""
-        return f"trtforge.steps.{self.name}"
+        return f"trtforge.project.steps.{self.name}"
 
     @property
     def script(self) -> Path:

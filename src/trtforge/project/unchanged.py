@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trtforge.errors import TrtforgeError
-from trtforge.inputs import files_under
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.inputs import files_under
+from trtforge.core.tracing.accesses import stamp_of
 from trtforge.project.checksums import Checksums
 from trtforge.project.versions import versions
-from trtforge.tracing.accesses import stamp_of
 
 # Set on a fleet's worker. Its files are copies that never change, checked when they were sent.
 HAS_COPIES = "TRTFORGE_HAS_COPIES"

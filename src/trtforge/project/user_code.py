@@ -7,12 +7,12 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtforge import usercode
-from trtforge.errors import TrtforgeError
+from trtforge.core import usercode
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.stored import digest
 from trtforge.project.checksums import Checksums
 from trtforge.project.imports import imported_files
 from trtforge.project.libraries import imported_libraries, versions_with_delegates
-from trtforge.stored import digest
 
 
 def project_modules(reference: str) -> list[Path]:

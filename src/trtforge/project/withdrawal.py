@@ -6,9 +6,9 @@ import re
 import shutil
 from pathlib import Path
 
+from trtforge.core.stored import write_atomically
 from trtforge.project.damaged import DvcCache
 from trtforge.project.layout import LOCK, PACKAGE, REPORT_FILES, REPORTS, STALE
-from trtforge.stored import write_atomically
 
 NOTICE = b"Nothing is current: the project has changed, and no run has got this far since.\n"
 

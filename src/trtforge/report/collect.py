@@ -5,19 +5,19 @@ from itertools import product, zip_longest
 from pathlib import Path
 from typing import Protocol
 
-from trtforge.benchmark.limits import least_ms, time_shares
-from trtforge.benchmark.statistics import NOISE, Layer, Timing
-from trtforge.config.release import Gate
-from trtforge.engine.manifest import ENGINE
-from trtforge.errors import TrtforgeError
-from trtforge.generation.times import LoopTimes
-from trtforge.precisions import PRECISIONS, calibrates
+from trtforge.core.config.release import Gate
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.precisions import PRECISIONS, calibrates
+from trtforge.core.records.loop_times import LoopTimes
+from trtforge.evaluate.benchmark.limits import least_ms, time_shares
+from trtforge.evaluate.benchmark.statistics import NOISE, Layer, Timing
+from trtforge.evaluate.validate.rebuilt import REBUILT, shipped_engine
+from trtforge.evaluate.validate.verdict import Validation
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
 from trtforge.report.text import REFUSED
-from trtforge.validate.rebuilt import REBUILT, shipped_engine
-from trtforge.validate.verdict import Validation
+from trtforge.runtime.manifest import ENGINE
 
 
 class CellFolders(Protocol):

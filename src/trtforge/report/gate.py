@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from trtforge.config.release import Gate
+from trtforge.core.config.release import Gate
+from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.wording import beside
 from trtforge.report.results import Results, Row
 from trtforge.report.text import next_step
-from trtforge.validate.findings import Accuracy
-from trtforge.validate.wording import beside
 
 
 def over_budget(row: Row, budgets: Gate) -> list[str]:

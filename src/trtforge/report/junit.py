@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from trtforge.config.release import Gate
+from trtforge.core.config.release import Gate
 from trtforge.report.gate import closed_by, fault
 from trtforge.report.results import Results
 from trtforge.report.text import recommendation

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from trtforge.evaluate.validate.findings import Accuracy, Score
+from trtforge.evaluate.validate.verdict import COMPARABLE
+from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import ms
 from trtforge.report.results import ModelSummary, Results, Row
 from trtforge.report.text import task_scores
-from trtforge.validate.findings import Accuracy, Score
-from trtforge.validate.verdict import COMPARABLE
-from trtforge.validate.wording import percent
 
 ERROR_GROWTH = 2.0  # Two builds of one graph choose other kernels, and round in other places.
 LEAST_ERROR = 1e-5

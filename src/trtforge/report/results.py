@@ -5,16 +5,16 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, Field, computed_field
 
-from trtforge.benchmark.statistics import Conditions, ItemRate, Latency, Layer, Throughput
-from trtforge.config.recipe import Recipe
-from trtforge.config.timing import Benchmark
-from trtforge.engine.load_record import LoadTest
-from trtforge.engine.settings import Machine
-from trtforge.generation.times import LoopTimes
+from trtforge.core.config.recipe import Recipe
+from trtforge.core.config.timing import Benchmark
+from trtforge.core.records.hardware import Machine
+from trtforge.core.records.load_test import LoadTest
+from trtforge.core.records.loop_times import LoopTimes
+from trtforge.core.records.search import Trial
+from trtforge.core.stored import Document
+from trtforge.evaluate.benchmark.statistics import Conditions, ItemRate, Latency, Layer, Throughput
+from trtforge.evaluate.validate.findings import Accuracy, GpuDecoding, Score
 from trtforge.report.source import ModelSource
-from trtforge.search.record import Trial
-from trtforge.stored import Document
-from trtforge.validate.findings import Accuracy, GpuDecoding, Score
 
 
 class PartSummary(BaseModel):

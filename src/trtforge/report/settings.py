@@ -1,9 +1,9 @@
 """What the report may know of the parameters."""
 
-from trtforge.config.fields import Settings
-from trtforge.config.release import Gate, Report
-from trtforge.config.timing import Benchmark
-from trtforge.engine.settings import Machine
+from trtforge.core.config.fields import Settings
+from trtforge.core.config.release import Gate, Report
+from trtforge.core.config.timing import Benchmark
+from trtforge.core.records.hardware import Machine
 from trtforge.report.source import ModelSource
 
 

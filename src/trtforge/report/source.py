@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from trtforge.errors import listed
+from trtforge.core.errors import listed
 
 SHOWN_FILES = 4
 

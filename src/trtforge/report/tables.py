@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from trtforge.benchmark.statistics import Latency
+from trtforge.evaluate.benchmark.statistics import Latency
+from trtforge.evaluate.validate.findings import Accuracy, Score
+from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import error, ms, shares, significant
 from trtforge.report.results import Baseline, Results, Row
 from trtforge.report.text import task_scores
-from trtforge.validate.findings import Accuracy, Score
-from trtforge.validate.wording import percent
 
 HEADINGS = (
     "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from trtforge.precisions import FULL_WIDTH, calibrates
+from trtforge.core.precisions import FULL_WIDTH, calibrates
+from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import ms, significant
 from trtforge.report.results import Results, Row
-from trtforge.validate.findings import Accuracy
-from trtforge.validate.wording import percent
 
 REFUSED = "The gate refuses this engine."
 LAUNCHING = (

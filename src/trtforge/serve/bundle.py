@@ -4,16 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trtforge.batching import Input, Interface, Pixels
-from trtforge.config.data import Range
-from trtforge.engine.engine import Device, open_lanes
-from trtforge.engine.integrity import RECORD
-from trtforge.engine.manifest import Manifest
-from trtforge.errors import TrtforgeError, explained
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.task import Task
+from trtforge.core.batching import Input, Interface, Pixels
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.runtime.checks.integrity import RECORD
+from trtforge.runtime.engine import Device, open_lanes
+from trtforge.runtime.manifest import Manifest
 from trtforge.serve.model import Model
-from trtforge.tasks import MODULES, task_class
+from trtforge.tasks import TASKS, task_class
+from trtforge.tasks.task import Task
 
 LABELS = "labels.txt"
 PREPROCESSING = "preprocessing"
@@ -70,7 +70,7 @@ def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
 
 def open_task(how: Preprocessing, folder: Path) -> Task:
     """`folder` holds the tokenizer or the processor, if there is one."""
-    if (how.task or "other") not in MODULES:
+    if (how.task or "other") not in TASKS:
         raise TrtforgeError(f'this trtforge has no task "{how.task}".', "Upgrade trtforge.")
     way_out = "Install trtforge-serving with the extra for its items: images, text or audio."
     with explained(f"cannot load the task {how.task}.", way_out):

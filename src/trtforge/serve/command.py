@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from trtforge.engine.load_test import RUNS
-from trtforge.engine.verify import verify
-from trtforge.errors import for_users
+from trtforge.core.errors import for_users
+from trtforge.runtime.checks.load_test import RUNS
+from trtforge.runtime.checks.verify import verify
 
 
 def main() -> None:

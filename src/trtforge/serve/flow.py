@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from trtforge.engine.lanes import cores
-from trtforge.errors import TrtforgeError, brief
-from trtforge.items.item import Window
-from trtforge.logs import log
+from trtforge.core.errors import TrtforgeError, brief
+from trtforge.core.logs import log
+from trtforge.runtime.contexts import cores
 from trtforge.serve.batcher import Batcher
 from trtforge.serve.model import Model
 from trtforge.serve.shares import Shares
+from trtforge.tasks.item import Window
 
 WAIT_MS = 2.0
 MOST_WORKERS = 32

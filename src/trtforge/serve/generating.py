@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from trtforge.batching import join
-from trtforge.errors import TrtforgeError
-from trtforge.generation.generator import Generator
-from trtforge.generation.sampling import Sampling
-from trtforge.items.item import Window
-from trtforge.logs import log
+from trtforge.core.batching import join
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.logs import log
+from trtforge.runtime.generation.generator import Generator
+from trtforge.runtime.generation.sampling import Sampling
 from trtforge.serve.model import Model
+from trtforge.tasks.item import Window
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # A token may end in the middle of a character.
 

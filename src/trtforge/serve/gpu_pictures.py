@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trtforge.batching import Input
-from trtforge.engine.lanes import Lanes
-from trtforge.engine.nvjpeg import Jpeg, JpegDecoder
-from trtforge.engine.resize import REACH, Picture, Resizer, Style, load_kernels
-from trtforge.engine.runner import Runner
-from trtforge.errors import UnsupportedError
-from trtforge.items.item import Note, Window
-from trtforge.items.pictures import LETTERBOX_GREY, LONGEST_SHAPE, Frame, Pictures
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.task import Task
+from trtforge.core.batching import Input
+from trtforge.core.errors import UnsupportedError
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.tensors import Arrays
+from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.gpu.nvjpeg import Jpeg, JpegDecoder
+from trtforge.runtime.gpu.resize import REACH, Picture, Resizer, Style, load_kernels
+from trtforge.runtime.tensorrt.runner import Runner
 from trtforge.serve.jpeg_files import plain_jpeg
-from trtforge.tensors import Arrays
+from trtforge.tasks.item import Note, Window
+from trtforge.tasks.modalities.images import LETTERBOX_GREY, LONGEST_SHAPE, Frame, Pictures
+from trtforge.tasks.task import Task
 
 AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each lane.
 HARDWARE_LANES = 3  # Two keep the decoder busy while one computes. A fourth adds nothing.

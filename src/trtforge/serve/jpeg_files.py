@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from trtforge.engine.nvjpeg import Jpeg
-from trtforge.items.expansion import expands_too_far
-from trtforge.items.image_files import SEGMENTED_PIXEL_BYTES, memory_for
+from trtforge.runtime.gpu.nvjpeg import Jpeg
+from trtforge.tasks.modalities.decoded_size import expands_too_far
+from trtforge.tasks.modalities.image_files import SEGMENTED_PIXEL_BYTES, memory_for
 
 MOST_BYTES = 2**26
 MOST_PIXELS = 2**26

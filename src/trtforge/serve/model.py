@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtforge.batching import Input, join, split
-from trtforge.engine.lanes import Lanes
-from trtforge.engine.rows import check_feed
-from trtforge.errors import TrtforgeError, explained, listed
-from trtforge.items.item import Note, Window
-from trtforge.items.task import Task
-from trtforge.logs import log
+from trtforge.core.batching import Input, join, split
+from trtforge.core.errors import TrtforgeError, explained, listed
+from trtforge.core.logs import log
+from trtforge.core.tensors import Arrays, cast_exactly, is_float
+from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.rows import check_feed
 from trtforge.tasks.classification import Classification
+from trtforge.tasks.item import Note, Window
 from trtforge.tasks.other import Other
-from trtforge.tensors import Arrays, cast_exactly, is_float
+from trtforge.tasks.task import Task
 
 if TYPE_CHECKING:
     from trtforge.serve.gpu_pictures import GpuPictures

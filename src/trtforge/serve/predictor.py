@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, Self
 
-from trtforge.engine.engine import Device, find_model
-from trtforge.errors import TrtforgeError
+from trtforge.core.errors import TrtforgeError
+from trtforge.runtime.engine import Device, find_model
 from trtforge.serve.bundle import open_bundle
 from trtforge.serve.flow import WAIT_MS, Flow, Ticket
 from trtforge.serve.generating import sample, text_pieces
@@ -157,7 +157,7 @@ def _snapshot(item: Any) -> Any:
     if not isinstance(item, UNCHANGING):
         with suppress(Exception):  # Encoding says what is wrong with it.
             if hasattr(item, "tile"):  # A Pillow image, which copying would decode with no check.
-                from trtforge.items.image_files import load_pixels
+                from trtforge.tasks.modalities.image_files import load_pixels
 
                 load_pixels(item, "in a stream")
             return bytes(item) if isinstance(item, memoryview) else copy.deepcopy(item)

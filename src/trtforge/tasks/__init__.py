@@ -1,15 +1,28 @@
-"""The tasks, a module each. The task `a-b` is the class `TASK` of the module `a_b`."""
+"""What a model is for: how its items become inputs, and how its outputs become answers."""
 
-import importlib
-import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING
 
-MODULES = {
-    module.name.replace("_", "-"): f"{__name__}.{module.name}"
-    for module in pkgutil.iter_modules(__path__)
-}
+from trtforge.core.registry import Registry
+
+if TYPE_CHECKING:
+    from trtforge.tasks.task import Task
+
+TASKS = Registry["type[Task]"](
+    {
+        "classification": "trtforge.tasks.classification:Classification",
+        "detection": "trtforge.tasks.detection:Detection",
+        "embedding": "trtforge.tasks.embedding:Embedding",
+        "generation": "trtforge.tasks.generation:Generation",
+        "other": "trtforge.tasks.other:Other",
+        "question-answering": "trtforge.tasks.question_answering:QuestionAnswering",
+        "ranking": "trtforge.tasks.ranking:Ranking",
+        "segmentation": "trtforge.tasks.segmentation:Segmentation",
+        "speech-recognition": "trtforge.tasks.speech_recognition:SpeechRecognition",
+        "token-classification": "trtforge.tasks.token_classification:TokenClassification",
+    }
+)
 
 
-def task_class(name: str | None) -> Any:
-    """A subclass of `trtforge.items.task.Task`."""
-    return importlib.import_module(MODULES[name or "other"]).TASK
+def task_class(name: str | None) -> "type[Task]":
+    """The class of a task. A model with no task is `other`."""
+    return TASKS.load(name or "other")

@@ -1,13 +1,13 @@
-"""One class for each image or text. `validate/classes.py` judges it, for arrays too."""
+"""One class for each image or text. `evaluate/validate/classes.py` judges it, for arrays too."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from trtforge.items.task import Answer, Scale, softmax
+from trtforge.core.tensors import Arrays, class_scores
 from trtforge.tasks.other import Other
-from trtforge.tensors import Arrays, class_scores
+from trtforge.tasks.task import Answer, Scale, softmax
 
 SHOWN = 5
 
@@ -39,6 +39,3 @@ class Classification(Other):
 
     def _find(self, outputs: Arrays) -> str:
         return class_scores(outputs, len(self.how.classes)) or next(iter(outputs))
-
-
-TASK = Classification

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.items.task import Answer
+from trtforge.core.tensors import Arrays, is_float
 from trtforge.tasks.other import Other
-from trtforge.tensors import Arrays, is_float
+from trtforge.tasks.task import Answer
 
 
 class Embedding(Other):
@@ -17,6 +17,3 @@ class Embedding(Other):
         """The float output with the fewest axes, which is the pooled one where there are two."""
         pooled = min(outputs[0].values(), key=lambda array: (not is_float(array.dtype), array.ndim))
         return pooled.astype(np.float32, copy=False).ravel().tolist()
-
-
-TASK = Embedding

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.errors import TrtforgeError
-from trtforge.generation.loop import IDS, MASK
-from trtforge.items.generated import Generated
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.source import Source
-from trtforge.items.task import Answer, Scale
-from trtforge.items.texts import text_pair
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.records.loop import IDS, MASK
+from trtforge.tasks.generated import Generated
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.texts import text_pair
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Answer, Scale
 
 COLUMNS = {
     "text": ("text", "prompt", "source", "input"),
@@ -47,8 +47,7 @@ class Generation(Generated):
 
     def read(self, source: Source) -> Iterator[Item]:
         """A table with a row for each prompt, or a text file with a line for each."""
-        from trtforge.datasets.tables import SUFFIXES, read_rows
-        from trtforge.datasets.text import text_rows
+        from trtforge.tasks.readers.tables import SUFFIXES, read_lines, read_rows
 
         if "end_tokens" not in self.how.found:
             raise TrtforgeError(
@@ -58,7 +57,7 @@ class Generation(Generated):
         self.name_outputs()
         file = source.file(".txt", *SUFFIXES)
         is_plain = file.suffix.lower() == ".txt"
-        for line, row in text_rows(file) if is_plain else read_rows(file, COLUMNS, source.unused):
+        for line, row in read_lines(file) if is_plain else read_rows(file, COLUMNS, source.unused):
             has_target = source.labelled and row.get("target", "").strip()
             label = row["target"] if has_target else None
             place = f"line {line} of {file}"
@@ -84,6 +83,3 @@ class Generation(Generated):
         from sacrebleu.metrics import CHRF
 
         return CHRF()
-
-
-TASK = Generation

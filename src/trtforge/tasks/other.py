@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from trtforge.items.item import Note, Window
-from trtforge.items.task import Answer, Task
-from trtforge.items.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts, text_pair
-from trtforge.tensors import Arrays, portable
+from trtforge.core.tensors import Arrays, portable
+from trtforge.tasks.item import Note, Window
+from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts, text_pair
+from trtforge.tasks.task import Answer, Task
 
 
 class Other(Task):
@@ -16,7 +16,7 @@ class Other(Task):
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A text is cut to the longest length that the model takes."""
         if self.how.kind == "image":
-            from trtforge.items.image_files import open_image
+            from trtforge.tasks.modalities.image_files import open_image
 
             return [self._encoder.window(open_image(item, note), note)]
         text, pair = text_pair(item, TEXT_HEADINGS, PAIR_HEADINGS)
@@ -44,10 +44,7 @@ class Other(Task):
     @cached_property
     def _encoder(self) -> Any:
         if self.how.kind == "image":
-            from trtforge.items.pictures import Pictures
+            from trtforge.tasks.modalities.images import Pictures
 
             return Pictures(self.how, self.folder)
         return Texts(self.how, self.folder)
-
-
-TASK = Other

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtforge.config.data import Range
-from trtforge.errors import TrtforgeError, explained
-from trtforge.items.decisions import MOVED, NOTHING, Compared, Decisions
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.source import Source
-from trtforge.items.task import Answer, Scale, Task, Used, softmax
-from trtforge.items.texts import Texts, text_pair
-from trtforge.tensors import Array, Arrays, is_float
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.decisions import MOVED, NOTHING, Compared, Decisions
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.texts import Texts, text_pair
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Answer, Scale, Task, Used, softmax
 
 # As in the scripts that these models are trained and scored with.
 OVERLAP, LONGEST_ANSWER = 128, 30
@@ -87,7 +87,7 @@ class QuestionAnswering(Task):
 
     def read(self, source: Source) -> Iterator[Item]:
         """A SQuAD file, or a table with a row for each question."""
-        from trtforge.datasets.tables import SUFFIXES
+        from trtforge.tasks.readers.tables import SUFFIXES
 
         outputs = source.run(("a question", "a context"))
         for role in ROLES:
@@ -180,7 +180,7 @@ def _f1(ours: list[str], truth: list[str]) -> float:
 
 
 def _squad(file: Path) -> Iterator[Item]:
-    from trtforge.datasets.tables import read_json
+    from trtforge.tasks.readers.tables import read_json
 
     document, way_out = read_json(file), "Give it SQuAD's form: data, paragraphs, qas, answers."
     with explained(f"{file} is not a SQuAD file.", way_out):
@@ -200,7 +200,7 @@ def _squad(file: Path) -> Iterator[Item]:
 
 
 def _table(file: Path, source: Source) -> Iterator[Item]:
-    from trtforge.datasets.tables import read_rows
+    from trtforge.tasks.readers.tables import read_rows
 
     for line, row in read_rows(file, COLUMNS, source.unused):
         value, place = (row["question"], row.get("context")), f"line {line} of {file}"
@@ -210,7 +210,7 @@ def _table(file: Path, source: Source) -> Iterator[Item]:
 
 def _answers(cell: str, context: str, place: str) -> str | list[str]:
     """One answer, or several: as a list, or as the data sets of Hugging Face have them."""
-    from trtforge.datasets.list_cells import parse_cell
+    from trtforge.tasks.readers.list_cells import parse_cell
 
     several: Any = parse_cell(cell, place)
     # An answer is a span of its context, so one such as "[1]" that is found there is no list.
@@ -224,6 +224,3 @@ def _answers(cell: str, context: str, place: str) -> str | list[str]:
     if not all(isinstance(text, str | int | float) for text in texts):
         raise TrtforgeError(f"cannot read the answers on {place}.", way_out)
     return list(map(str, texts))
-
-
-TASK = QuestionAnswering

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.config.data import Range
-from trtforge.errors import TrtforgeError
-from trtforge.items.decisions import MOVED, Compared, Decisions
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.source import Source
-from trtforge.items.task import Answer, Scale, Task
-from trtforge.items.texts import Texts, text_pair
-from trtforge.stored import digest
-from trtforge.tensors import Arrays, is_float
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.stored import digest
+from trtforge.core.tensors import Arrays, is_float
+from trtforge.tasks.decisions import MOVED, Compared, Decisions
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.texts import Texts, text_pair
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Answer, Scale, Task
 
 COLUMNS = {
     "text": ("text", "query", "question", "sentence1"),
@@ -56,7 +56,7 @@ class Ranking(Task):
 
     def read(self, source: Source) -> Iterator[Item]:
         """A table with a row for each passage."""
-        from trtforge.datasets.tables import SUFFIXES, read_rows
+        from trtforge.tasks.readers.tables import SUFFIXES, read_rows
 
         outputs = source.run(("query", "passage"))
         self.find("score", outputs, lambda a: is_float(a.dtype) and a.size <= 2, ["logit"])
@@ -148,6 +148,3 @@ def _gain(written: str, place: str) -> float:
             "Give its relevance as a number, with 0 for none. Or set `labels: none`.",
         )
     return int(gain) if gain.is_integer() else gain
-
-
-TASK = Ranking

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from trtforge.errors import TrtforgeError, listed
-from trtforge.items.decisions import Compared, Decisions
-from trtforge.items.drawing import SIDE, tinted
-from trtforge.items.image_files import (
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.decisions import Compared, Decisions
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.drawing import SIDE, tinted
+from trtforge.tasks.modalities.image_files import (
     SEGMENTED_PIXEL_BYTES,
     image_size,
     note_further_frames,
     open_image,
     opened,
 )
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.pictures import Frame, Pictures
-from trtforge.items.source import Source
-from trtforge.items.task import Answer, Scale, Task, Used
-from trtforge.tensors import Array, Arrays, is_float
+from trtforge.tasks.modalities.images import Frame, Pictures
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Answer, Scale, Task, Used
 
 IGNORED = 255
 NO_CLASS = 2**16 - 1  # In a stored mask.
@@ -256,7 +256,7 @@ def _open_mask(file: Path, image: Item, source: Source) -> Array:
 
 
 def _match(items: Sequence[Item], source: Source) -> dict[str, Path]:
-    from trtforge.datasets.folders import companions, files_in
+    from trtforge.tasks.readers.folders import companions, files_in
 
     folder = source.labels or Path()
     if not folder.is_dir():
@@ -266,6 +266,3 @@ def _match(items: Sequence[Item], source: Source) -> dict[str, Path]:
     if lacking := [item.name for item in items if item.name not in found]:
         source.note(f"Skipped {len(lacking)} images that have no mask: {listed(lacking, 4)}.")
     return found
-
-
-TASK = Segmentation

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.config.data import Range
-from trtforge.errors import TrtforgeError, listed
-from trtforge.items.decisions import NOTHING, Compared, Decisions
-from trtforge.items.generated import Generated
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.sounds import SUFFIXES, Sounds, open_sound
-from trtforge.items.source import Source
-from trtforge.items.spectra import MEL_FILTERS, Spectrum, stretches
-from trtforge.items.task import Answer, Scale, Task, Used
-from trtforge.tensors import Array, Arrays, is_float
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.decisions import NOTHING, Compared, Decisions
+from trtforge.tasks.generated import Generated
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.audio import SUFFIXES, Sounds, open_sound
+from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum, stretches
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Answer, Scale, Task, Used
 
 COLUMNS = {
     "file": ("file_name", "file", "filename", "audio", "path", "audio_filepath", "id"),
@@ -63,7 +63,7 @@ class SpeechRecognition(Task):
 
     def read(self, source: Source) -> Iterator[Item]:
         """A folder of sounds, with their transcripts in a table."""
-        from trtforge.datasets.folders import files_in, labels_by_file
+        from trtforge.tasks.readers.folders import files_in, labels_by_file
 
         names = files_in(source.data, SUFFIXES, "sounds", source.note, TABLES)
         inside = (file for file in sorted(source.data.iterdir()) if file.name.lower() in TABLES)
@@ -208,6 +208,3 @@ def _bare(text: str) -> str:
     plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
     kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in plain)
     return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
-
-
-TASK = SpeechRecognition

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.config.data import Range
-from trtforge.errors import TrtforgeError, listed
-from trtforge.items.decisions import Compared, Decisions
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.source import Source
-from trtforge.items.tags import tag_parts
-from trtforge.items.task import Answer, Scale, Task, Used, softmax
-from trtforge.items.texts import Texts
-from trtforge.tensors import Arrays, is_float
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.tensors import Arrays, is_float
+from trtforge.tasks.decisions import Compared, Decisions
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.texts import Texts
+from trtforge.tasks.source import Source
+from trtforge.tasks.tags import tag_parts
+from trtforge.tasks.task import Answer, Scale, Task, Used, softmax
 
 OVERLAP = 64
 
@@ -83,7 +83,7 @@ class TokenClassification(Task):
 
     def read(self, source: Source) -> Iterator[Item]:
         """CoNLL columns, or a table with lists of `tokens` and `tags`."""
-        from trtforge.datasets.tagged_texts import read_sentences
+        from trtforge.tasks.readers.tagged_texts import read_sentences
 
         outputs = source.run("a text")
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3)
@@ -195,6 +195,3 @@ def _compare_kinds(known: set[str], seen: set[str], source: Source) -> None:
         source.note(f"The model has no tag for {listed(unknown)}, so it misses all of those.")
     if theirs and (absent := sorted(ours[kind] for kind in ours.keys() - theirs.keys())):
         source.note(f"The data has no {listed(absent)}, so any that the model finds are wrong.")
-
-
-TASK = TokenClassification

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from trtforge import tasks
-from trtforge.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, calibrates
+from trtforge.core.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, calibrates
 from trtforge.project.declared.models import (
     CALIBRATION,
     DATASET,
@@ -26,13 +26,13 @@ from trtforge.project.stage import (
 )
 
 if TYPE_CHECKING:
-    from trtforge.config.params import Params
     from trtforge.project.context import Context
+    from trtforge.project.params.schema import Params
 
 CELL = (MODEL, PRECISION, BATCH)
 SEARCH_LIBRARIES = (*GRAPH_LIBRARIES, "nvidia-modelopt", "polygraphy")
 GPU_DECODER = ("nvidia-cuda-nvrtc", "nvidia-nvjpeg")
-KERNELS = "engine/*.cu"
+KERNELS = "runtime/*/*.cu"
 MODELOPT = ("modelopt.onnx.quantization",)
 
 
@@ -82,7 +82,10 @@ def _lower_key(context: "Context") -> Key | None:
     if repair and context.precision not in FULL_WIDTH:
         settings["repair"], files = _goal(context)
         return Key(
-            settings, SEARCH_LIBRARIES, files, ["trtforge.search.repair", *context.task_code]
+            settings,
+            SEARCH_LIBRARIES,
+            files,
+            ["trtforge.evaluate.search.repair", *context.task_code],
         )
     calibrator = ["nvidia-modelopt"] if context.precision in CALIBRATED else []
     return Key(settings, [*GRAPH_LIBRARIES, *calibrator], context.operators)
@@ -218,7 +221,7 @@ def _benchmark_key(context: "Context") -> Key:
     if not context.machine.gpu:
         return Key(settings)
     libraries = ("pillow", "soundfile", "tokenizers", *GPU_DECODER)
-    return Key(settings, libraries, code=list(tasks.MODULES.values()), uses_gpu=True)
+    return Key(settings, libraries, code=tasks.TASKS.modules(), uses_gpu=True)
 
 
 BENCHMARK = Stage(

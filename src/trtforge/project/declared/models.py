@@ -3,25 +3,25 @@
 from typing import TYPE_CHECKING
 
 from trtforge import tasks
-from trtforge.datasets import kinds as data_kinds
-from trtforge.errors import TrtforgeError
-from trtforge.inputs import existing
-from trtforge.precisions import FULL_WIDTH, QUANTIZED
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.inputs import existing
+from trtforge.core.precisions import FULL_WIDTH, QUANTIZED
+from trtforge.ingest.datasets import kinds as data_kinds
+from trtforge.ingest.sources import kinds as sources
 from trtforge.project.layout import MODELS
 from trtforge.project.stage import MODEL, Key, Needs, Place, Stage
-from trtforge.sources import kinds as sources
 
 if TYPE_CHECKING:
-    from trtforge.config.params import Params
     from trtforge.project.context import Context
+    from trtforge.project.params.schema import Params
 
 # For each kind of source, the modules that only it imports.
 EXPORTERS = {
-    "hf": ["trtforge.sources.from_hf"],
-    "keras": ["trtforge.sources.from_keras"],
-    "module": ["trtforge.sources.from_module"],
-    "pt2": ["trtforge.sources.from_pt2"],
-    "timm": ["trtforge.sources.from_timm", "timm"],
+    "hf": ["trtforge.ingest.sources.from_hf"],
+    "keras": ["trtforge.ingest.sources.from_keras"],
+    "module": ["trtforge.ingest.sources.from_module"],
+    "pt2": ["trtforge.ingest.sources.from_pt2"],
+    "timm": ["trtforge.ingest.sources.from_timm", "timm"],
 }
 # Keys that only some kinds of source have a use for.
 ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
@@ -57,7 +57,7 @@ def _export_key(context: "Context") -> Key:
         "opset": context.params.export.opset,
     }
     files |= context.code(model.source if kind == "module" else None)
-    code = list(tasks.MODULES.values()) if kind == "hf" else []
+    code = tasks.TASKS.modules() if kind == "hf" else []
     # PyTorch's exporter is built on onnxscript, and Keras runs on PyTorch.
     return Key(settings, ["torch", "onnxscript"], files, code, unused=unused)
 
@@ -67,7 +67,7 @@ def _exporter(params: "Params", at: Place) -> tuple[str, ...]:
     # Keras chooses its backend as it is imported, and that is for the stage to set.
     if kind in ("onnx", "keras"):
         return ()
-    return (f"trtforge.sources.from_{kind}", "torch.onnx._internal.exporter._compat")
+    return (f"trtforge.ingest.sources.from_{kind}", "torch.onnx._internal.exporter._compat")
 
 
 EXPORT = Stage(

@@ -14,11 +14,11 @@ REPORTED = ("trtforge", "polygraphy", "nvidia-modelopt", "onnx", "onnxruntime", 
 def _report_key(context: "Context") -> Key:
     from pydantic_core import to_jsonable_python
 
-    from trtforge.config.idle import idle_settings
+    from trtforge.core.stored import digest
+    from trtforge.project.params.idle_settings import idle_settings
     from trtforge.project.provenance import declared_source
     from trtforge.project.revisions import stored_results
     from trtforge.project.versions import versions
-    from trtforge.stored import digest
 
     params = context.params
     others = {name: digest(stored_results(name).model_dump_json()) for name in params.report.beside}
@@ -91,7 +91,7 @@ def _package_key(context: "Context") -> Key:
     return Key(
         {"package": context.params.package},
         files=files,
-        code=["package/triton_*.py", "package/*.h"],
+        code=["report/package/triton_*.py", "report/package/*.h"],
     )
 
 

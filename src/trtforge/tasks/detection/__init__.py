@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trtforge.items.decisions import Compared, Decisions
-from trtforge.items.drawing import SIDE, boxed
-from trtforge.items.image_files import open_image
-from trtforge.items.item import Item, Note, Window
-from trtforge.items.pictures import Frame, Pictures
-from trtforge.items.source import Source
-from trtforge.items.task import Answer, Scale, Task, Used
+from trtforge.core.tensors import Arrays
+from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.detection import layouts
 from trtforge.tasks.detection.pairs import SURE, Pairs
-from trtforge.tensors import Arrays
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.drawing import SIDE, boxed
+from trtforge.tasks.modalities.image_files import open_image
+from trtforge.tasks.modalities.images import Frame, Pictures
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Answer, Scale, Task, Used
 
 MOST_DRAWN = 15
 
@@ -113,6 +113,3 @@ class Detection(Task):
             picture,
             ((r[:4] * scale, int(r[5]), f"{self.class_name(int(r[5]))} {r[4]:.2f}") for r in rows),
         )
-
-
-TASK = Detection

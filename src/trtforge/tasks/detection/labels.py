@@ -9,16 +9,15 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from trtforge.datasets.folders import Finder, companions
-from trtforge.datasets.labels import plain_name
-from trtforge.datasets.name_lists import names_of, read_lines
-from trtforge.datasets.tables import open_text, read_json
-from trtforge.errors import TrtforgeError, explained, listed
-from trtforge.inputs import files_under
-from trtforge.items.image_files import image_size
-from trtforge.items.item import Item
-from trtforge.items.preprocessing import Preprocessing
-from trtforge.items.source import Source
+from trtforge.core.errors import TrtforgeError, explained, listed
+from trtforge.core.inputs import files_under
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.tasks.item import Item
+from trtforge.tasks.modalities.image_files import image_size
+from trtforge.tasks.readers.folders import Finder, companions
+from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines
+from trtforge.tasks.readers.tables import open_text, read_json
+from trtforge.tasks.source import Source
 
 NAME_FILES = ("classes.txt", "labels.txt", "obj.names", "data.yaml", "dataset.yaml")
 COCO_FORM = "Give a COCO file with `images`, `categories`, and `annotations` that have a `bbox`."

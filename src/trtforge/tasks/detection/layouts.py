@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtforge.config.data import IMAGENET, Layout
-from trtforge.errors import TrtforgeError
-from trtforge.items.source import Source
-from trtforge.items.task import Task, sigmoid, softmax
-from trtforge.tensors import Array, Arrays, is_float
+from trtforge.core.config.data import IMAGENET, Layout
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.source import Source
+from trtforge.tasks.task import Task, sigmoid, softmax
 
 # Mean precision counts even unlikely boxes, so these are what detectors are scored with.
 MIN_SCORE, MAX_IOU, MOST_BOXES = 0.001, 0.7, 300

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from trtforge.config.limits import HALF_WRONG
-from trtforge.items.decisions import MOVED, NOTHING, Decisions
-from trtforge.items.task import Task, Used
+from trtforge.core.config.limits import HALF_WRONG
+from trtforge.core.tensors import Array, Arrays
+from trtforge.tasks.decisions import MOVED, NOTHING, Decisions
 from trtforge.tasks.detection import layouts
 from trtforge.tasks.detection.layouts import Candidates
-from trtforge.tensors import Array, Arrays
+from trtforge.tasks.task import Task, Used
 
 SURE = 0.25
 """A box that scores less is a guess, which no caller acts on."""

@@ -13,7 +13,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 from faster_coco_eval import faster_eval_api_cpp as native
 from faster_coco_eval.core.cocoeval import Params
 
-from trtforge.tensors import Array
+from trtforge.core.tensors import Array
 
 Matches = dict[int, Any]
 

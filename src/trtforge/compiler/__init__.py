@@ -1,0 +1,1 @@
+"""From an ONNX graph to engines: conversions, partitioning, lowering, rewrites and building."""

@@ -1,0 +1,87 @@
+"""What the installed TensorRT can build, found with tiny builds and not from a version table."""
+
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from trtforge.compiler.build.engine import build_safely
+from trtforge.compiler.graph import files
+from trtforge.compiler.precision.quantizers import store_lone_weights
+from trtforge.core.errors import UnsupportedError
+from trtforge.core.records.hardware import BuildSettings, Target
+from trtforge.core.records.lowered import Support
+
+EIGHT_BIT = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
+COMPUTE = {"fp32": TensorProto.FLOAT, "tf32": TensorProto.FLOAT, "bf16": TensorProto.BFLOAT16}
+SHAPES = {"Conv": ((2, 32, 8, 8), (32, 32, 3, 3)), "MatMul": ((32, 64), (64, 64))}
+
+
+def probe_support(precision: str, target: Target) -> Support:
+    """Build one tiny Conv and one MatMul, to see how far each takes the precision."""
+
+    def level(operator: str) -> str:
+        if precision == "int4":
+            builds = operator == "MatMul" and _builds(
+                tiny_graph(operator, precision), operator, target
+            )
+            return "weights" if builds else "none"
+        if _builds(tiny_graph(operator, precision), operator, target):
+            return "full"
+        if precision in EIGHT_BIT and target.runtime.has_8_bit_weights:
+            builds = _builds(tiny_graph(operator, precision, False), operator, target)
+            return "weights" if builds else "none"
+        return "none"
+
+    return Support(operators={operator: level(operator) for operator in SHAPES})
+
+
+def tiny_graph(operator: str, precision: str, activations: bool = True) -> ModelProto:
+    """One Conv or MatMul at a precision, from `x` to `y`."""
+    kind = COMPUTE.get(precision, TensorProto.FLOAT16)
+    dtype = helper.tensor_dtype_to_np_dtype(kind)
+    data_shape, weight_shape = SHAPES[operator]
+    weights = np.random.default_rng(0).normal(size=weight_shape).astype(dtype)
+    constants, nodes, operands = [numpy_helper.from_array(weights, "w")], [], ["x", "w"]
+    if precision in EIGHT_BIT:
+        constants.append(numpy_helper.from_array(np.array(0.05, dtype), "scale"))
+        constants.append(helper.make_tensor("zero", EIGHT_BIT[precision], [], [0]))
+        for index in (0, 1) if activations else (1,):
+            name = operands[index]
+            operands[index] = f"{name}_dq"
+            nodes.append(helper.make_node("QuantizeLinear", [name, "scale", "zero"], [f"{name}_q"]))
+            nodes.append(
+                helper.make_node("DequantizeLinear", [f"{name}_q", "scale", "zero"], [f"{name}_dq"])
+            )
+    if precision == "int4":
+        constants = [
+            numpy_helper.from_array(weights.astype(ml_dtypes.int4), "packed"),
+            numpy_helper.from_array(np.ones_like(weights[:1]), "scale"),
+        ]
+        nodes.append(
+            helper.make_node(
+                "DequantizeLinear", ["packed", "scale"], ["w"], axis=0, block_size=len(weights)
+            )
+        )
+    nodes.append(helper.make_node(operator, operands, ["y"]))
+    x = helper.make_tensor_value_info("x", kind, data_shape)
+    y = helper.make_tensor_value_info("y", kind, None)
+    graph = helper.make_graph(nodes, "probe", [x], [y], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+    store_lone_weights(model)
+    return model
+
+
+def _builds(model: ModelProto, operator: str, target: Target) -> bool:
+    shape = SHAPES[operator][0]
+    with tempfile.TemporaryDirectory() as scratch:
+        file, out = files.save(model, Path(scratch)), Path(scratch) / "engine"
+        try:
+            build_safely(
+                file, {"x": (shape, shape, shape)}, BuildSettings(target=target), True, out
+            )
+        except UnsupportedError:
+            return False
+    return True

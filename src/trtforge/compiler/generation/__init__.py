@@ -1,0 +1,1 @@
+"""The graphs of a model that generates."""

@@ -1,0 +1,96 @@
+"""The shapes of the tensors that pass between parts, found by running the model."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from onnx import ModelProto
+
+from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.widen import widened
+from trtforge.core.batching import Crossing, Input, Interface, chunks, join
+from trtforge.core.tensors import Arrays, Shape
+
+# An engine takes this many times the largest size that the data chose in the samples.
+HEADROOM = 2
+
+
+def fitted(sample: Arrays, inputs: Mapping[str, Input], end: str) -> Arrays:
+    """A sample cut or repeated to `min_shape` or `max_shape`."""
+    arrays = dict(sample)
+    for name, port in inputs.items():
+        for axis, size in enumerate(getattr(port, end)):
+            arrays[name] = arrays[name].take(np.arange(size), axis, mode="wrap")
+    return arrays
+
+
+class Observer:
+    """Runs the samples, and one of them at each end of the shape ranges and at two batch sizes."""
+
+    def __init__(
+        self,
+        model: ModelProto,
+        interface: Interface,
+        names: Sequence[str],
+        samples: Sequence[Arrays],
+        libraries: Sequence[str],
+    ) -> None:
+        probe, inputs = widened(model), interface.inputs
+        edit.add_outputs(probe, names)
+        session, self.batch = Session(probe, libraries), interface.only_batch or 1
+        self._inferred = edit.inferred(model)
+
+        def shapes(rows: Sequence[Arrays], batch: int) -> dict[str, Shape]:
+            found = session(join(inputs, rows, batch))
+            self.not_tensors = [name for name in names if isinstance(found[name], list)]
+            self.dtypes = {
+                name: np.asarray(found[name]).dtype for name in {*names} - {*self.not_tensors}
+            }
+            return {name: np.shape(found[name]) for name in self.dtypes}
+
+        self.usual = [shapes(rows, self.batch) for rows in chunks(samples, self.batch)]
+        self._growth = max(math.prod(p.max_shape) / math.prod(p.shape) for p in inputs.values())
+        has_range = any(port.min_shape != port.max_shape for port in inputs.values())
+        self._ends = []
+        for end in ("min_shape", "shape", "max_shape") if has_range else ("shape",):
+            row = fitted(samples[0], inputs, end)
+            one = shapes([row], self.batch)
+            self._ends.append((one, one if interface.only_batch else shapes([row], 2)))
+        self._ends *= 3 // len(self._ends)
+
+    def ragged_axes(self, name: str) -> list[int]:
+        """Those seen to vary. If none was, the first whose size the graph does not fix."""
+        seen = [each[name] for each in self.usual]
+        if varying := [
+            axis for axis, sizes in enumerate(zip(*seen, strict=False)) if len({*sizes}) > 1
+        ]:
+            return varying
+        dims = self._inferred[name].type.tensor_type.shape.dim if name in self._inferred else ()
+        unknown = [
+            axis for axis, dim in enumerate(dims) if not (dim.dim_value or dim.dim_param == "batch")
+        ]
+        return (unknown or [0])[: min(1, len(seen[0]))]
+
+    def crossings(self, names: Sequence[str], ragged: set[str]) -> dict[str, Crossing]:
+        """For one engine's inputs. Sizes that the data decides keep their proportions."""
+        chosen = {
+            (name, axis): max(1, *(each[name][axis] for each in self.usual))
+            for name in names
+            if name in ragged
+            for axis in self.ragged_axes(name)
+        }
+        unit, found = min(chosen.values(), default=1), {}
+        for name in names:
+            one, two = (np.array([end[n][name] for end in self._ends], int) for n in (0, 1))
+            fixed, each = 2 * one - two, two - one
+            for axis in (axis for own, axis in chosen if own == name):
+                size = chosen[name, axis]
+                span = np.array([size // unit, size, size * math.ceil(HEADROOM * self._growth)])
+                # Rows are found in every sample, and a length is that of the longest.
+                grows = np.array([0, 1, 1]) * (
+                    axis == 0 and self._ends[0][0] is not self._ends[0][1]
+                )
+                fixed[:, axis], each[:, axis] = span * (1 - grows), span * grows
+            found[name] = Crossing(fixed=fixed.tolist(), per_sample=each.tolist())
+        return found

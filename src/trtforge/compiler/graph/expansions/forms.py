@@ -1,0 +1,187 @@
+"""Forms of standard operators that TensorRT refuses, or computes wrongly."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from trtforge.compiler.graph.expansions.builder import (
+    BOOL,
+    END,
+    FLOAT,
+    INT32,
+    Builder,
+    Value,
+    expands,
+    fixed_shape,
+    made_by,
+    sizes,
+)
+from trtforge.core.tensors import Array
+
+MOST_OF_TOP = 3840
+MOST_SLICES = 49  # TensorRT-RTX takes minutes to compile a few hundred as one kernel.
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+
+
+@expands("TopK")
+def top_in_rounds(op: Builder, x: Value, k: Value) -> Value:
+    """Each round takes as many as TensorRT allows, and hides them from the next."""
+    count, axis = op.constant(k), op.attribute("axis", -1)
+    if count is None or count.item() <= MOST_OF_TOP or x.dtype != FLOAT:
+        return None
+    # What is hidden must rank below everything that is left, infinities included.
+    most, sign = np.finfo(np.float32).max, -1 if op.attribute("largest", 1) else 1
+    left, rounds = op.Clip(x, -most, most), list[Value]()
+    for start in range(0, count.item(), MOST_OF_TOP):
+        if rounds:
+            hidden = op.Expand(sign * np.inf, op.Shape(rounds[-1]))
+            left = op.ScatterElements(left, rounds[-1], hidden, axis=axis)
+        size = min(MOST_OF_TOP, count.item() - start)
+        rounds.append(op.TopK(left, [size], outputs=2, **op.attributes())[1])
+    indices = op.Concat(*rounds, axis=axis)
+    return op.GatherElements(x, indices, axis=axis), indices
+
+
+def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
+    """A pool's reach, strides, and pads before and after. In ceil mode more is added after."""
+    if op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.wants(1):
+        return None
+    kernel = np.array(op.attribute("kernel_shape"))
+    reach = (kernel - 1) * np.array(op.attribute("dilations", 1)) + 1
+    before, after = np.reshape(op.attribute("pads", [0, 0] * len(kernel)), (2, -1))
+    return reach, np.array(op.attribute("strides", [1] * len(kernel))), before, after
+
+
+def _ceil_pads(op: Builder, reach: Array, strides: Array, after: Array) -> Array:
+    """A last window may overhang, but must start inside the input."""
+    return np.minimum(after + strides - 1, reach - 1) if op.attribute("ceil_mode") else after
+
+
+def _pad(op: Builder, x: Value, before: Array, after: Array, value: float = 0.0) -> Value:
+    return op.Pad(x, [0, 0, *before, 0, 0, *after], value) if (before + after).any() else x
+
+
+@expands("AveragePool", "MaxPool")
+def pool_in_floor_mode(op: Builder, x: Value) -> Value:
+    """In ceil mode TensorRT keeps a last window that starts in the padding."""
+    if not op.attribute("ceil_mode") or not (window := _window(op)):
+        return None
+    reach, strides, before, after = window
+    if (after + strides <= reach).all():
+        return None
+    total = _ceil_pads(op, reach, strides, after)
+    if op.attribute("count_include_pad"):
+        x, before, total = _pad(op, x, before, after), 0 * before, total - after
+    own = op.attributes("ceil_mode", "pads", "count_include_pad")
+    return op.make(op.node.op_type, x, pads=[*map(int, [*before, *total])], **own)
+
+
+@expands("AveragePool", "MaxPool")
+def dilated_pool(op: Builder, x: Value) -> Value:
+    """One strided slice for each place in the window."""
+    dilations = op.attribute("dilations", [1])
+    is_large = math.prod(op.attribute("kernel_shape")) > MOST_SLICES
+    if set(dilations) == {1} or is_large or x.dtype != FLOAT or not (window := _window(op)):
+        return None
+    reach, strides, before, after = window
+    total, axes = _ceil_pads(op, reach, strides, after), list(range(2, 2 + len(reach)))
+
+    def over_window(join: Any, wide: Value) -> Value:
+        places = itertools.product(*map(range, 0 * reach, reach, dilations))
+        ends = (
+            ([*at], [a + 1 - r or END for a, r in zip(at, reach, strict=True)]) for at in places
+        )
+        return functools.reduce(join, (op.Slice(wide, *each, axes, strides) for each in ends))
+
+    if op.node.op_type == "MaxPool":
+        return over_window(op.Max, _pad(op, x, before, total, -np.inf))
+    ones = op.Expand(1.0, op.Concat([1, 1], op.Shape(x, start=2), axis=0))
+    counted = _pad(op, ones, before, after, float(op.attribute("count_include_pad", 0)))
+    count = over_window(op.Add, _pad(op, counted, 0 * before, total - after))
+    return op.Div(over_window(op.Add, _pad(op, x, before, total)), count)
+
+
+@expands("SpaceToDepth")
+def channels_before_blocks(op: Builder, x: Value) -> Value:
+    """TensorRT ignores the mode, so its order of channels is changed afterwards."""
+    if op.attribute("mode") != "CRD":
+        return None
+    plain, block = op.SpaceToDepth(x, **op.attributes("mode")), op.attribute("blocksize")
+    apart = op.Reshape(plain, op.Concat([0, block**2, -1], op.Shape(plain, start=2), axis=0))
+    return op.Reshape(op.Transpose(apart, perm=[0, 2, 1, 3, 4]), op.Shape(plain))
+
+
+@expands("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "MaxPool", *COMPARISONS)
+def on_bytes(op: Builder, *inputs: Value) -> Value:
+    """TensorRT can only cast uint8, to and from floats, and clips int8 wrongly."""
+    kind, operator = inputs[0].dtype, op.node.op_type
+    is_narrow = kind == TensorProto.UINT8 or (kind == TensorProto.INT8 and operator == "Clip")
+    if not is_narrow or op.wants(1):
+        return None
+    weights = [op.constant(each) for each in inputs]
+    floats = [
+        each and (op.Cast(each, to=FLOAT) if weight is None else weight.astype(np.float32))
+        for each, weight in zip(inputs, weights, strict=True)
+    ]
+    if operator in ("Add", "Sub", "Mul", "Div", "Mod"):
+        whole = op.make(operator, *(op.Cast(each, to=INT32) for each in floats), **op.attributes())
+        return op.Cast(op.Cast(op.Mod(whole, np.int32(256)), to=FLOAT), to=kind)
+    result = op.make(operator, *floats, **op.attributes())
+    return result if operator in COMPARISONS else op.Cast(result, to=kind)
+
+
+@expands("Add")
+def filled_term(op: Builder, *terms: Value) -> Value:
+    """TensorRT-RTX takes a filled tensor that is added to a convolution for its bias, and fails."""
+    for product, term in (terms, terms[::-1]):
+        if made_by(product, "Conv", "ConvTranspose") and (fill := made_by(term, "ConstantOfShape")):
+            value = fill.attributes.get_tensor("value")
+            number = value.numpy().reshape(()) if value else 0
+            return op.Expand(op.Add(product, number) if number else product, fill.inputs[0])
+    return None
+
+
+@expands("AffineGrid")
+def affine_grid(op: Builder, theta: Value, size: Value) -> Value:
+    """ONNX's own definition branches on the number of axes, which TensorRT cannot follow."""
+    if not (length := fixed_shape(size)):
+        return None
+    rank, aligned, terms = length[0] - 2, op.attribute("align_corners", 0), list[Value]()
+    matrix = op.Unsqueeze(theta, list(range(1, rank + 1)))
+    for column, axis in enumerate(reversed(range(rank))):
+        count = op.Gather(size, 2 + axis)
+        steps, width = (op.Cast(each, to=FLOAT) for each in (op.Range(0, count, 1), count))
+        span = op.Max(op.Sub(width, 1.0), 1.0) if aligned else width
+        places = op.Sub(op.Div(op.Add(op.Mul(steps, 2.0), 1.0 - aligned), span), 1.0)
+        places = op.Reshape(places, [-1] + [1] * (rank - axis))
+        terms.append(op.Mul(places, op.Gather(matrix, column, axis=-1)))
+    return op.plus(*terms, op.Gather(matrix, rank, axis=-1))
+
+
+@expands("ReduceMax", "ReduceMin")
+def any_or_all(op: Builder, x: Value, *rest: Value) -> Value:
+    """Of booleans, by way of integers."""
+    if x.dtype != BOOL:
+        return None
+    reduced = op.make(op.node.op_type, op.Cast(x, to=INT32), *rest, **op.attributes())
+    return op.Greater(reduced, np.int32(0))
+
+
+@expands("TensorScatter")
+def cache_update(op: Builder, cache: Value, update: Value, starts: Value = None) -> Value:
+    """TensorRT would write in place, which needs an input and an output to share their memory."""
+    if (shape := sizes(cache)) is None:
+        return None
+    rank, axis = len(shape), op.attribute("axis", -2) % len(shape)
+    places = op.Reshape(op.count(cache, axis), [-1] + [1] * (rank - axis - 1))
+    if starts:
+        places = op.Sub(places, op.Reshape(starts, [-1] + [1] * (rank - 1)))
+    if op.attribute("mode") == "circular":
+        places = op.Mod(places, op.size(cache, axis))
+    inside = op.Min(op.Max(places, 0), op.Sub(op.size(update, axis), 1))
+    new = op.GatherElements(update, op.Expand(inside, op.Shape(cache)), axis=axis)
+    return op.Where(op.Equal(inside, places), new, cache)

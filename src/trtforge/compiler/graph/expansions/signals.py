@@ -1,0 +1,132 @@
+"""Resizing and Fourier transforms, in the forms that TensorRT builds."""
+
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from trtforge.compiler.graph.expansions.builder import (
+    FLOAT,
+    Builder,
+    Value,
+    expands,
+    fixed_shape,
+    padded,
+    sizes,
+)
+from trtforge.compiler.graph.multiply_adds import RECURRENT
+from trtforge.compiler.graph.session import Session
+from trtforge.core.tensors import Array
+
+MOST_IN_A_MATRIX = 4096
+IMAGE_RANK = 4
+CONTROL_FLOW = {*RECURRENT, "If", "Loop", "Scan"}
+
+
+def _along(op: Builder, x: Value, matrix: Array, axis: int, rank: int) -> Value:
+    """The product with a matrix, over one axis."""
+    order = list(range(rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    return op.Transpose(op.MatMul(op.Transpose(x, perm=order), matrix), perm=order)
+
+
+@expands("Resize")
+def resize_by_matrices(op: Builder, x: Value, *rest: Value) -> Value:
+    """Resizing is linear in each axis, so resizing an identity matrix gives its weights."""
+    mode = op.attribute("coordinate_transformation_mode")
+    is_lacked = op.attribute("antialias") or mode == "half_pixel_symmetric"
+    old, new = sizes(x), sizes(op.node.outputs[0])
+    is_stretch = op.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (is_lacked and is_stretch and old and new) or mode == "tf_crop_and_resize":
+        return None
+    _, scales, target = padded(rest, 3)
+    factors, axes = op.constant(scales), op.attribute("axes", range(len(old)))
+    if target is None and factors is None:
+        return None
+    result, made = x, padded(op.node.outputs, 1)[0]
+    for number, axis in enumerate(axes):
+        factor = None if target else factors[number]  # type: ignore[index]
+        if factor == 1 or (target and x.shape[axis] == made.shape[axis]):
+            continue
+        before, after = old[axis], new[axis]
+        if not (before and after) or before > MOST_IN_A_MATRIX:
+            return None
+        result = _along(op, result, _resized_identity(op, before, after, factor), axis, len(old))
+    return result
+
+
+def _resized_identity(op: Builder, before: int, after: int, factor: Any) -> Array:
+    inputs = ["eye", "", "", "to"] if factor is None else ["eye", "", "to"]
+    to = np.array([before, after]) if factor is None else np.array([1, factor], np.float32)
+    own = {name: each.value for name, each in op.attributes("axes").items()}
+    arrays = {"eye": np.eye(before, dtype=np.float32), "to": to}
+    graph = helper.make_graph(
+        [helper.make_node("Resize", inputs, ["y"], **own)],
+        "resize",
+        [],
+        [helper.make_tensor_value_info("y", FLOAT, None)],
+        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+    )
+    opset = [helper.make_opsetid("", 19)]
+    return Session(helper.make_model(graph, opset_imports=opset, ir_version=9))({})["y"]
+
+
+@expands("Resize")
+def resize_as_an_image(op: Builder, x: Value, *rest: Value) -> Value:
+    """After a loop or a branch, TensorRT-RTX resizes a tensor of open size only as an image."""
+    axes, lists = op.attribute("axes"), (fixed_shape(each) for each in rest[1:])
+    rank = len(sizes(x) or ()) or (not axes and sum(each[0] for each in lists if each))
+    if not 0 < rank < IMAGE_RANK or fixed_shape(x) or not _follows(x, CONTROL_FLOW):
+        return None
+    added = list(range(IMAGE_RANK - rank))
+    moved = [axis % rank + len(added) for axis in axes or range(rank)]
+    image = op.Resize(op.Unsqueeze(x, added), *rest, axes=moved, **op.attributes("axes"))
+    return op.Squeeze(image, added)
+
+
+def _follows(x: Value, operators: set[str]) -> bool:
+    seen, pending = set(), [x]
+    while pending:
+        if (value := pending.pop()) and (node := value.producer()) is not None and node not in seen:
+            if node.op_type in operators:
+                return True
+            seen.add(node)
+            pending += node.inputs
+    return False
+
+
+@expands("STFT")
+def signal_of_three_axes(op: Builder, x: Value, *rest: Value) -> Value:
+    """PyTorch leaves out the last, and ONNX can then tell the type of nothing that follows."""
+    if len(sizes(x) or ()) != 2:
+        return None
+    return op.STFT(op.Unsqueeze(x, [2]), *rest, **op.attributes())
+
+
+@expands("DFT")
+def fourier_by_matrices(op: Builder, x: Value, length: Value = None, axis: Value = None) -> Value:
+    """Products with the cosines and the sines, whose weights come from NumPy's own transform."""
+    shape, is_old = sizes(x), op.model.opset_imports[""] < 20
+    at = op.constant(axis or (op.attribute("axis", 1) if is_old else -2))
+    count = op.constant(length)
+    if shape is None or at is None or (length and count is None) or shape[-1] is None:
+        return None
+    size, n = shape[at.item()], None if count is None else count.item()
+    if not size or size > MOST_IN_A_MATRIX:
+        return None
+    inverse, half = op.attribute("inverse", 0), op.attribute("onesided", 0)
+    transform: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][inverse][half]
+    if half and not inverse and shape[-1] == 2:
+        return None
+    images = [transform(unit * np.eye(size), n) for unit in (1, 1j)[: shape[-1]]]
+    sides = [op.Slice(x, [part], [part + 1], [-1]) for part in range(shape[-1])]
+    parts = [
+        op.plus(
+            *(
+                _along(op, side, part(image), at.item(), len(shape))
+                for side, image in zip(sides, images, strict=True)
+            )
+        )
+        for part in ((np.real,) if inverse and half else (np.real, np.imag))
+    ]
+    return op.Concat(*parts, axis=-1)

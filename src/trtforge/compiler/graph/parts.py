@@ -1,0 +1,55 @@
+"""The graph of one part of a split model."""
+
+from onnx import ModelProto
+
+from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.ragged import trace_flow
+from trtforge.compiler.graph.walk import producers, reads
+from trtforge.core.batching import Interface, Part
+
+
+def part_nodes(model: ModelProto, part: Part) -> set[str]:
+    """The names of the nodes that lead from a part's inputs to its outputs."""
+    made_by, found = producers(model.graph), set[str]()
+    seen, pending = {*part.inputs}, [*part.outputs]
+    while pending:
+        if (name := pending.pop()) not in seen and name in made_by:
+            seen.add(name)
+            found.add(made_by[name].name)
+            pending += reads(made_by[name])
+    return found
+
+
+def host_nodes(model: ModelProto, interface: Interface) -> set[str]:
+    """The nodes that ONNX Runtime runs, which stay in fp32."""
+    parts = (part for part in interface.parts if part.runs_on == "host")
+    return {name for part in parts for name in part_nodes(model, part)}
+
+
+def part_graph(model: ModelProto, part: Part) -> ModelProto:
+    """What passes between parts is an output of the whole graph, so lowering keeps it as it is."""
+    own, whole = part_nodes(model, part), model.graph
+    piece = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    graph, ports = piece.graph, {value.name: value for value in (*whole.input, *whole.output)}
+    graph.name = "part"
+    edit.set_nodes(graph, (node for node in whole.node if node.name in own))
+    read, made = {name for node in graph.node for name in reads(node)}, producers(graph)
+    graph.initializer.extend(tensor for tensor in whole.initializer if tensor.name in read)
+    graph.input.extend(port for name, port in ports.items() if name in read - made.keys())
+    graph.output.extend(ports[name] for name in part.outputs)
+    return piece
+
+
+def branches(model: ModelProto, part: Part) -> list[Part]:
+    """A host part in pieces that share no selection, such as one for each image of a batch."""
+    selectors, groups = trace_flow(model).selectors, list[tuple[set[str], list[str]]]()
+    for name in part.outputs:
+        own = part_nodes(model, part.model_copy(update={"outputs": [name]})) & selectors
+        joined = [group for group in groups if group[0] & own or not (group[0] or own)]
+        groups = [group for group in groups if group not in joined]
+        groups.append(
+            (own.union(*(g[0] for g in joined)), [*(n for g in joined for n in g[1]), name])
+        )
+    if sum(bool(own) for own, _ in groups) < 2:
+        return [part]
+    return [part.model_copy(update={"outputs": outputs}) for _, outputs in groups]

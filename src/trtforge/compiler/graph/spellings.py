@@ -1,0 +1,136 @@
+"""Other ways to write one layer of a lowered graph, which lead TensorRT to other kernels."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from onnx import ModelProto
+
+from trtforge.compiler.graph.expansions.apply import expanded_once
+from trtforge.compiler.graph.expansions.builder import END, FLOAT, Builder, Expansion, Value, sizes
+from trtforge.compiler.graph.normalize import tidied
+
+MOST_COPIES = 64
+
+
+def convolution_as_matmul(op: Builder, x: Value, weight: Value, bias: Value = None) -> Value:
+    """A convolution whose kernel is its stride, as a matmul over patches."""
+    kernel, shape = (sizes(weight) or [None])[2:], sizes(x)
+    is_plain = op.attribute("group", 1) == 1 and not any(op.attribute("pads", []))
+    is_plain &= op.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    if len(kernel) != 2 or not is_plain or list(op.attribute("strides", [1, 1])) != kernel:
+        return None
+    if shape is None or max(op.attribute("dilations", [1])) > 1:
+        return None
+    if any(
+        size is None or size % (step or 1) for size, step in zip(shape[2:], kernel, strict=True)
+    ):
+        return None
+    high, wide = (step or 1 for step in kernel)
+    rows, columns = (shape[2] or 0) // high, (shape[3] or 0) // wide
+    apart = op.Reshape(x, [0, 0, rows, high, columns, wide])
+    patches = op.Reshape(op.Transpose(apart, perm=[0, 2, 4, 1, 3, 5]), [0, 0, 0, -1])
+    product = op.MatMul(patches, op.Transpose(op.Flatten(weight, axis=1), perm=[1, 0]))
+    return op.Transpose(op.plus(product, bias), perm=[0, 3, 1, 2])
+
+
+def convolution_in_halves(op: Builder, x: Value, weight: Value, bias: Value = None) -> Value:
+    """Two convolutions, each with about half of the filters."""
+    filters = (sizes(weight) or [None])[0]
+    if op.attribute("group", 1) != 1 or not filters or filters < 2:
+        return None
+    # Unequal, or TensorRT would merge them again.
+    middle, halves = filters // 2 - 8 * (filters >= 32), []
+    for start, end in ((0, middle), (middle, END)):
+        own = (op.Slice(each, [start], [end], [0]) for each in (weight, bias) if each)
+        halves.append(op.Conv(x, *own, **op.attributes()))
+    return op.Concat(*halves, axis=1)
+
+
+def matmul_of_matrices(op: Builder, x: Value, weight: Value) -> Value:
+    """A matmul over several leading axes, as one over a single long axis."""
+    if len(sizes(weight) or ()) != 2 or len(sizes(x) or ()) < 3:
+        return None
+    product = op.MatMul(op.Flatten(x, axis=-1), weight)
+    return op.Reshape(product, op.Concat(op.Shape(x, end=-1), op.size(weight, 1), axis=0))
+
+
+def matmul_transposed(op: Builder, left: Value, right: Value) -> Value:
+    """The transpose of the product of the transposes."""
+    ranks = [len(sizes(each) or ()) for each in (left, right)]
+    if min(ranks) < 2:
+        return None
+
+    def transposed(x: Value, rank: int) -> Value:
+        return op.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+    product = op.MatMul(transposed(right, ranks[1]), transposed(left, ranks[0]))
+    return transposed(product, max(ranks))
+
+
+def softmax_spelled_out(op: Builder, x: Value) -> Value:
+    """Softmax in elementary operators, in fp32."""
+    wide, axes = op.Cast(x, to=FLOAT), [op.attribute("axis", -1)]
+    powers = op.Exp(op.Sub(wide, op.ReduceMax(wide, axes)))
+    return op.CastLike(op.Div(powers, op.ReduceSum(powers, axes)), x)
+
+
+def layer_norm_spelled_out(op: Builder, x: Value, scale: Value, bias: Value = None) -> Value:
+    """LayerNormalization in elementary operators, in fp32."""
+    if op.wants(1, 2) or (shape := sizes(x)) is None:
+        return None
+    wide, axes = (
+        op.Cast(x, to=FLOAT),
+        list(range(op.attribute("axis", -1) % len(shape), len(shape))),
+    )
+    centred = op.Sub(wide, op.ReduceMean(wide, axes))
+    variance = op.ReduceMean(op.Mul(centred, centred), axes)
+    normed = op.Div(centred, op.Sqrt(op.Add(variance, op.attribute("epsilon", 1e-5))))
+    return op.plus(op.Mul(op.CastLike(normed, x), scale), bias)
+
+
+def operands_expanded(op: Builder, left: Value, right: Value) -> Value:
+    """An operator that broadcasts, with both operands expanded first."""
+    if (shape := sizes(left)) is not None and None not in shape and shape == sizes(right):
+        return None
+    wide = op.Expand(left, op.Shape(right))
+    return op.make(op.node.op_type, wide, op.Expand(right, op.Shape(wide)))
+
+
+def tile_as_gathers(op: Builder, x: Value, repeats: Value) -> Value:
+    """A Tile as one Gather for each axis that it may repeat."""
+    if (shape := sizes(x)) is None:
+        return None
+    counts, tiled = op.constant(repeats), x
+    for axis in (axis for axis in range(len(shape)) if counts is None or counts[axis] != 1):
+        size = op.Squeeze(op.size(x, axis))
+        places = op.Range(0, op.Mul(size, op.Gather(repeats, axis)), 1)
+        tiled = op.Gather(tiled, op.Mod(places, size), axis=axis)
+    return None if tiled is x else tiled
+
+
+def tile_as_concat(op: Builder, x: Value, repeats: Value) -> Value:
+    """A Tile of fixed counts as one Concat for each axis that it repeats."""
+    counts = op.constant(repeats)
+    if counts is None or counts.min() < 1 or not 1 < math.prod(counts) <= MOST_COPIES:
+        return None
+    for axis, count in enumerate(counts.tolist()):
+        x = op.Concat(*[x] * count, axis=axis) if count > 1 else x
+    return x
+
+
+def respelled(model: ModelProto, spellings: Mapping[str, Sequence[Expansion]]) -> ModelProto | None:
+    """A copy in which each named node has the first of its spellings that applies, if any does."""
+    new, found = expanded_once(model, lambda node: spellings.get(node.name or "", ()))
+    return tidied(new) if found else None
+
+
+ARITHMETIC = {"with its operands expanded": operands_expanded}
+SPELLINGS: dict[str, dict[str, Expansion]] = {
+    "Conv": {"as a matmul": convolution_as_matmul, "as two convolutions": convolution_in_halves},
+    "MatMul": {"over two axes": matmul_of_matrices, "transposed": matmul_transposed},
+    "Softmax": {"in elementary operators": softmax_spelled_out},
+    "LayerNormalization": {"in elementary operators": layer_norm_spelled_out},
+    "Tile": {"as a Concat": tile_as_concat, "as a Gather": tile_as_gathers},
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), ARITHMETIC),
+}
+"""By operator, and then by the words that a note uses."""

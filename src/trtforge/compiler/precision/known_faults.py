@@ -1,0 +1,120 @@
+"""Patterns that TensorRT-RTX 1.6 computes wrongly at 16 bits, and spellings that it gets right.
+
+Each finder gives the nodes to respell in a lowered graph. No spelling changes what is computed.
+"""
+
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+
+from onnx import ModelProto, NodeProto, ValueInfoProto
+
+from trtforge.compiler.graph import edit, spellings
+from trtforge.compiler.graph.expansions.builder import Expansion
+from trtforge.compiler.graph.walk import activations, attribute, downstream, producers
+from trtforge.compiler.graph.widen import HALVES
+
+ELEMENTWISE = {
+    "Add", "Cast", "Clip", "Div", "Erf", "Gelu", "Identity", "Mul", "Relu", "Sigmoid", "Sub",
+    "Tanh",
+}  # fmt: skip
+# TensorRT-RTX may keep the rows of a tensor in another order through all of these.
+ROW_WISE = {
+    *ELEMENTWISE, "Gemm", "LayerNormalization", "MatMul", "Pow", "RMSNormalization", "ReduceMean",
+    "Reshape", "Sqrt", "Transpose",
+}  # fmt: skip
+ON_A_MASK = {*ELEMENTWISE, "And", "Equal", "Expand", "Not", "Reshape", "Unsqueeze", "Where"}
+
+
+def transposed_matmuls_after_attention(model: ModelProto) -> Iterator[NodeProto]:
+    """Each matmul whose result is turned channels first, somewhere after heads are merged.
+
+    TensorRT-RTX keeps the merged rows in (token, sample) order. It fuses such a matmul with its
+    Transpose, and that kernel reads them in (sample, token) order. SegFormer has several.
+    """
+    graph, made_by = model.graph, producers(model.graph)
+    weights = {tensor.name for tensor in graph.initializer if tensor.data_type in HALVES}
+    merges = (
+        node.output[0]
+        for node in graph.node
+        if node.op_type == "Transpose" and attribute(node, "perm") == [0, 2, 1, 3]
+    )
+    reordered = downstream(graph, merges, {node.op_type for node in graph.node} - ROW_WISE)
+    for turn in graph.node:
+        if turn.op_type == "Transpose" and attribute(turn, "perm") in ([0, 2, 1], [0, 3, 1, 2]):
+            for node in _makers(turn.input[0], made_by, {*ELEMENTWISE, "Reshape"}, weights):
+                is_linear = node.op_type == "MatMul" and node.input[1] in weights
+                if is_linear and node.input[0] in reordered:
+                    yield node
+
+
+def tiled_attention_masks(model: ModelProto) -> Iterator[NodeProto]:
+    """Each Tile that makes a mask. TensorRT-RTX drops it, and reads past the mask's end."""
+    made_by = producers(model.graph)
+    for reader in model.graph.node:
+        masks = {"Softmax": reader.input[:1], "Attention": reader.input[3:4]}
+        for name in masks.get(reader.op_type, ()):
+            yield from (n for n in _makers(name, made_by, ON_A_MASK) if n.op_type == "Tile")
+
+
+def broadcast_convolutions(model: ModelProto) -> Iterator[NodeProto]:
+    """Each operator that spreads a convolution of one filter over a constant's channels."""
+    graph, made_by = model.graph, producers(model.graph)
+    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    narrow = {
+        node.output[0]
+        for node in graph.node
+        if node.op_type == "Conv" and shapes.get(node.input[1], [0])[0] == 1
+    }
+    if not narrow:
+        return
+    moving, known = activations(graph), edit.inferred(model)
+    for node in (node for node in graph.node if node.op_type in ("Add", "Div", "Mul", "Sub")):
+        for result, constant in (node.input, node.input[::-1]):
+            makers = _makers(result, made_by, ELEMENTWISE, shapes)
+            if constant in moving or narrow.isdisjoint(maker.output[0] for maker in makers):
+                continue
+            before, after = (_channels(known.get(name)) for name in (result, node.output[0]))
+            if before == 1 != after:
+                yield node
+
+
+Finder = Callable[[ModelProto], Iterator[NodeProto]]
+KNOWN_FAULTS: dict[Finder, Sequence[Expansion]] = {
+    transposed_matmuls_after_attention: [spellings.matmul_transposed],
+    tiled_attention_masks: [spellings.tile_as_concat, spellings.tile_as_gathers],
+    broadcast_convolutions: [spellings.operands_expanded],
+}
+
+
+def without_known_faults(model: ModelProto) -> tuple[ModelProto, list[str]]:
+    """A lowered graph with those patterns respelled, and the names of the nodes that were."""
+    found = {node.name: ways for finder, ways in KNOWN_FAULTS.items() for node in finder(model)}
+    new = spellings.respelled(model, found) if found else None
+    return (new, list(found)) if new else (model, [])
+
+
+def _makers(
+    name: str,
+    made_by: Mapping[str, NodeProto],
+    through: Collection[str],
+    weights: Container[str] | None = None,
+) -> Iterator[NodeProto]:
+    """The nodes that a tensor comes from, looking through some operators.
+
+    With `weights`, it looks only through nodes that read one tensor and otherwise weights.
+    """
+    seen, pending = set[str](), [name]
+    while pending:
+        if (name := pending.pop()) in seen or not (node := made_by.get(name)):
+            continue
+        seen.add(name)
+        yield node
+        data = node.input[:1] if node.op_type == "Reshape" else node.input
+        inputs = [each for each in data if weights is None or each not in weights]
+        if node.op_type in through and (weights is None or len(inputs) == 1):
+            pending += inputs
+
+
+def _channels(value: ValueInfoProto | None) -> int:
+    """The size of a tensor's second axis, or 0 if it is not known."""
+    dims = value.type.tensor_type.shape.dim if value else []
+    return dims[1].dim_value if len(dims) > 1 else 0

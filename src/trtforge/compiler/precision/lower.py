@@ -1,0 +1,310 @@
+"""An fp32 graph to one at a lower precision."""
+
+import fnmatch
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto
+
+from trtforge.compiler.graph import edit, files
+from trtforge.compiler.graph.multiply_adds import count_multiply_adds
+from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.parts import host_nodes, part_nodes
+from trtforge.compiler.graph.widen import EXACT
+from trtforge.compiler.precision import hazards, modelopt
+from trtforge.compiler.precision.by_peaks import with_eight_bits
+from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
+from trtforge.compiler.precision.known_faults import without_known_faults
+from trtforge.compiler.precision.long_sums import with_short_sums
+from trtforge.compiler.precision.masks import FILL, with_small_fills
+from trtforge.compiler.precision.quantizers import (
+    integer_products,
+    products_of_activations,
+    quantized_nodes,
+    quantized_types,
+    store_lone_weights,
+    unquantize,
+    widen_thin_ranges,
+)
+from trtforge.compiler.precision.ranges import peaks
+from trtforge.compiler.precision.settings import LowerSettings
+from trtforge.compiler.precision.shares import measure_shares
+from trtforge.compiler.precision.sixteen_bit import to_half
+from trtforge.core.batching import Interface, chunks, join
+from trtforge.core.config.recipe import Calibration
+from trtforge.core.errors import TrtforgeError, UnsupportedError, listed, nearest
+from trtforge.core.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, allows_tf32
+from trtforge.core.records.dataset import CalibrationInfo
+from trtforge.core.records.graph import PreparedInfo
+from trtforge.core.records.lowered import Shares, Support
+from trtforge.core.samples import SampleSet
+from trtforge.core.tensors import Arrays
+
+# ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
+CALIBRATION_BATCH = 2
+FEW_FEEDS = 4
+MOST_FOR_MODELOPT = 600  # Nodes.
+WEIGHTS_FOR_MODELOPT = 2**27  # It holds several copies of them.
+FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
+
+
+@dataclass
+class Lowered:
+    model: ModelProto
+    shares: Shares
+    notes: list[str] = field(default_factory=list)
+    tf32: bool = True
+    repaired: bool = False
+
+
+class Lowering:
+    """Calibrates once, so that many choices of layers to keep can be tried cheaply."""
+
+    def __init__(
+        self,
+        source: ModelProto,
+        interface: Interface,
+        calibration: SampleSet,
+        settings: LowerSettings,
+        support: Mapping[str, str],
+        like: "Lowering | None" = None,
+    ) -> None:
+        """`like` is the lowering of a graph that computes the same, whose ranges are reused."""
+        self.like = like
+        self.source, self.interface = source, interface
+        self.calibration = SampleSet(calibration.folder.resolve())  # ModelOpt runs elsewhere.
+        self.settings, self.support = settings, support
+        self.precision = settings.precision
+        self.half = "bf16" if self.precision == "bf16" else "fp16"
+        self.tf32 = allows_tf32(self.precision)
+        self.batch = interface.only_batch or CALIBRATION_BATCH
+        self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
+        self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
+        self.on_host = host_nodes(source, interface)
+        if interface.loop:  # The loop itself does what lies outside its engines.
+            built = {name for part in interface.parts for name in part_nodes(source, part)}
+            self.on_host = {node.name for node in source.graph.node} - built
+
+    def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
+        """Lower all but the nodes that the settings and the arguments keep."""
+        keep_fp32 = {*keep_fp32, *self.kept_fp32}
+        keep_16bit = {*keep_16bit, *self.kept_16bit}
+        if own := quantized_types(self.source):
+            if self.precision not in own:
+                raise UnsupportedError(
+                    f"The source is already quantised to {' and '.join(sorted(own))}, so an engine "
+                    f"from it would not be {self.precision}.",
+                    "Give trtforge the float model to compare precisions.",
+                )
+            model, notes = self.source, ["The source is already quantised, and keeps its scales."]
+        elif self.precision in FULL_WIDTH:
+            model, notes = self._at_32_bits()
+        else:
+            model, notes = self._below_32_bits(keep_fp32, keep_16bit)
+        shares = measure_shares(model, self.costs, self.batch, self.tf32, self.on_host)
+        if self.precision != "fp32" and not shares.has(self.precision):
+            raise UnsupportedError(
+                f"Nothing in the model would be {self.precision}, so no engine gets that name.",
+                *notes,
+            )
+        return Lowered(model, shares, notes, self.tf32)
+
+    def calibrated_by(self, method: Calibration, samples: SampleSet | None = None) -> "Lowering":
+        """The same graph and precision, with scales from another method or other samples."""
+        settings = self.settings.model_copy(update={"calibration": method})
+        return Lowering(
+            self.source, self.interface, samples or self.calibration, settings, self.support, self
+        )
+
+    def feeds(self) -> Iterator[Arrays]:
+        """The calibration samples, in batches."""
+        for chunk in chunks(self.calibration, self.batch):
+            yield self.interface.typed(
+                join(self.interface.inputs, [s.arrays for s in chunk], self.batch)
+            )
+
+    @cached_property
+    def costs(self) -> dict[str, int]:
+        """Each product's multiply-adds."""
+        return count_multiply_adds(self.source, next(self.feeds()), self.settings.onnxruntime_ops)
+
+    @cached_property
+    def unmasked(self) -> tuple[ModelProto, list[str]]:
+        """The fp32 graph that lowering starts from, and the mask constants clamped in it."""
+        feeds = list(islice(self.feeds(), FEW_FEEDS))
+        return with_small_fills(self.source, feeds, self.settings.onnxruntime_ops)
+
+    @cached_property
+    def peaks(self) -> dict[str, float]:
+        """The largest magnitude in each float tensor."""
+        model, libraries = self.unmasked[0], self.settings.onnxruntime_ops
+        if self.like is None:
+            return peaks(model, self.feeds(), libraries)
+        if self.like.source is self.source:
+            return self.like.peaks
+        # A rewrite leaves most tensors as they were, and a few samples show the size of the rest.
+        own = peaks(model, islice(self.feeds(), FEW_FEEDS), libraries)
+        return {name: max(peak, self.like.peaks.get(name, 0)) for name, peak in own.items()}
+
+    @cached_property
+    def out_of_range(self) -> list[str]:
+        """The nodes that must stay in fp32."""
+        found = hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
+        squares = hazards.mean_squares(self.source) if self.interface.loop else []
+        return list(dict.fromkeys([*found, *squares]))
+
+    @cached_property
+    def quantized(self) -> tuple[ModelProto, list[str]]:
+        """The fp32 graph with every Q/DQ pair that this runtime builds, and notes on the rest."""
+        source = self.unmasked[0]
+        if self.precision == "int4":
+            if self.support.get("MatMul") == "none":
+                return source, ["This TensorRT has no int4 MatMul."]
+            what = f"the weights of matrix products that sum over a multiple of {BLOCKS[-1]} values"
+            return tidied(with_int4_weights(source)), [f"int4 holds {what}. They multiply in fp16."]
+        samples = CalibrationInfo.load(self.calibration.folder)
+        if samples.borrowed:
+            raise UnsupportedError(
+                f"{self.precision} needs calibration, and dataset.calibration_samples is 0.",
+                "Raise it.",
+            )
+        if samples.unasked_random:
+            raise UnsupportedError(
+                f"{self.precision} needs calibration, and random data gives wrong scales.",
+                "Give real `data`, or set `calibration_data: sample:random` to measure speed only.",
+            )
+        model = tidied(self._with_pairs(source))
+        # ModelOpt spares attention only where it is written in one of the ways that it knows.
+        spared = products_of_activations(model)
+        unquantize(model, lambda node, _: node.name in spared)
+        used = {FAMILY.get(node.op_type) for node in quantized_nodes(model)}
+        lacking = {
+            op: level for op, level in self.support.items() if level != "full" and op in used
+        }
+        # A step is bound by reading its weights, and its states have outliers that int8 would clip.
+        only_weights = self.interface.loop and self.precision == "int8" and not self._is_classic
+        if only_weights and "MatMul" not in lacking:
+            unquantize(model, lambda node, is_weight: not is_weight or node.op_type == "Conv")
+            return model, ["In a loop int8 holds the weights of products. They multiply in fp16."]
+        # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
+        # transformer's residual stream, whose outliers they clip, they only cost accuracy.
+        bare = "Conv" in lacking or not self._is_convolutional
+
+        def unbuildable(node: NodeProto, is_weight: bool) -> bool:
+            if node.op_type not in FAMILY:
+                return bare
+            level = lacking.get(FAMILY[node.op_type], "full")
+            return level == "none" or (level == "weights" and not is_weight)
+
+        if not used:
+            return model, [f"ModelOpt found no layer large enough to gain from {self.precision}."]
+        unquantize(model, unbuildable)
+        if self.precision == "int8":
+            widen_thin_ranges(model, len(self.calibration))
+        notes = [
+            f"This TensorRT has no {self.precision} {op}, so those nodes compute in fp16"
+            + (f" from {self.precision} weights." if level == "weights" else ".")
+            for op, level in lacking.items()
+        ]
+        return model, notes
+
+    @property
+    def _is_convolutional(self) -> bool:
+        convolutions = (node for node in self.source.graph.node if node.op_type == "Conv")
+        return 2 * sum(self.costs.get(n.name, 0) for n in convolutions) > sum(self.costs.values())
+
+    def _with_pairs(self, source: ModelProto) -> ModelProto:
+        method = self.settings.calibration
+        # Where convolutions keep only their weights in 8 bits, calibrating them would be wasted.
+        is_idle = self._is_convolutional and self.support.get("Conv", "full") != "full"
+        weights = sum(math.prod(tensor.dims) for tensor in source.graph.initializer)
+        is_large = len(source.graph.node) > MOST_FOR_MODELOPT or weights > WEIGHTS_FOR_MODELOPT
+        is_plain = method == "max" and (is_idle or is_large or self.interface.loop)
+        if is_plain and quantized_nodes(
+            model := with_eight_bits(source, self.precision, self.peaks)
+        ):
+            return model
+        model = modelopt.to_eight_bits(source, self.precision, method, self.feeds)
+        if self.interface.was_quantized and not quantized_nodes(model):
+            return with_eight_bits(source, self.precision, self.peaks, narrowest=1)
+        return model
+
+    @property
+    def _is_classic(self) -> bool:
+        return bool(self.settings.runtime and self.settings.runtime.name == "tensorrt")
+
+    def _at_32_bits(self) -> tuple[ModelProto, list[str]]:
+        if self.tf32 or self._is_classic or self.interface.loop:
+            return self.source, []
+        plain = [name for name, port in self.interface.outputs.items() if not port.selected]
+        outputs, libraries = [*plain, *self.interface.handoffs], self.settings.onnxruntime_ops
+        short = with_short_sums(self.source, next(self.feeds()), outputs, self.on_host, libraries)
+        note = "The model magnifies small errors, so long sums are taken in parts, at some cost."
+        return (short, [note]) if short else (self.source, [])
+
+    def _below_32_bits(
+        self, keep_fp32: set[str], keep_16bit: set[str]
+    ) -> tuple[ModelProto, list[str]]:
+        model, fills = self.unmasked
+        notes = []
+        if fills:
+            notes.append(
+                f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
+            )
+        never = hazards.never_lowered(model)
+        always = {*self.on_host, *never}
+        if too_wide := [name for name in self.out_of_range if name not in always]:
+            notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
+        known = edit.inferred(model)
+        places = hazards.coordinates(model, known, self.interface.handoffs)
+        moves = {node.name for node in model.graph.node if node.op_type in EXACT} | self.on_host
+        if shown := [name for name in places if name not in moves]:
+            notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")
+        if unknown := [name for name in hazards.untyped(model, known) if name not in self.on_host]:
+            notes.append(f"Kept in fp32, as ONNX cannot tell their types: {listed(unknown)}.")
+        full = {*keep_fp32, *self.out_of_range, *places, *self.on_host}
+        if self.precision in QUANTIZED:
+            model, said = edit.copy(self.quantized[0]), self.quantized[1]
+            unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
+            notes += said
+            never = hazards.never_lowered(model)
+            if self.precision == "int8" and not self._is_classic:
+                full.update(integer_products(model))
+        full.update(never)
+        model = to_half(model, self.half, full)
+        if self.precision in CALIBRATED:
+            store_lone_weights(model)
+        model, respelled = without_known_faults(tidied(model))
+        if respelled:
+            notes.append(f"Respelled, to avoid known faults of TensorRT's: {listed(respelled, 4)}.")
+        return model, notes
+
+    def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
+        """The nodes that the names or patterns under a key select."""
+        names = [node.name for node in self.source.graph.node]
+        matched = []
+        for pattern in patterns:
+            found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+            if not found:
+                raise TrtforgeError(
+                    f'{key}: no node is named "{pattern}".', nearest(pattern, names)
+                )
+            matched += found
+        return matched
+
+
+def open_lowering(
+    settings: LowerSettings, prepared: Path, calibration: Path, support: Path, lean: bool = False
+) -> Lowering:
+    """The lowering of a prepared graph, from the folders of the stages before it.
+
+    A `lean` one leaves the weights on disk. Its graphs can be saved, but not searched or emulated.
+    """
+    source = (files.load_lean if lean else files.load)(prepared / files.MODEL)
+    interface = PreparedInfo.load(prepared).interface
+    operators = Support.load(support).operators
+    return Lowering(source, interface, SampleSet(calibration), settings, operators)

@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, tensors, parameters and stored records."""

@@ -1,0 +1,1 @@
+"""The JSON records that stages leave for each other, and that bundles and reports hold."""

@@ -1,0 +1,89 @@
+"""The record of how a model's items become inputs, and how its outputs become answers."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel
+
+from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Postprocess, Range
+from trtforge.core.stored import Document
+
+Kind = Literal["image", "text", "audio"]
+MASK = "attention_mask"
+
+
+class Edges(BaseModel):
+    """An image keeps its proportions, and is as large as these allow."""
+
+    shortest: int | None = None
+    height: int | None = None
+    width: int | None = None
+    multiple: int = 1
+
+
+class Preprocessing(Document):
+    """Saved in one folder with the files of its Hugging Face processor, if it has one."""
+
+    SCHEMA: ClassVar[int] = 2
+    FILE: ClassVar[str] = "preprocessing.json"
+
+    kind: Kind
+    inputs: list[str]
+    sizes: list[Range] = []
+    """The input's height and width, or its length."""
+    buckets: list[int] = []
+    """The lengths to pad to, where they were chosen from the data."""
+
+    image: ImagePreprocess | None = None
+    """None where a Hugging Face processor does the work."""
+    channels: int = 3
+    channels_last: bool = False
+    crop_rounds_down: bool = False
+    edges: Edges | None = None
+    audio: AudioPreprocess | None = None
+
+    task: str | None = None
+    classes: list[str] = []
+    postprocess: Postprocess = Postprocess()
+    outputs: dict[str, str] = {}
+    """The name of each output that the answers come from, by what it holds."""
+    found: dict[str, Any] = {}
+    """Whatever else the task found out about the model."""
+
+    @property
+    def least_schema(self) -> int:
+        """Schema 1 has no task that reads outputs, no buckets and no letterbox."""
+        is_letterbox = self.image and self.image.resize == "letterbox"
+        return 2 if self.outputs or self.buckets or is_letterbox else 1
+
+    @property
+    def varies(self) -> bool:
+        """Whether items may have sizes of their own."""
+        return any(span.min < span.max for span in self.sizes)
+
+    def pinned(self, at: str) -> Self:
+        """The same, with every item at the `min`, `opt` or `max` size."""
+        sizes = [Range.only(getattr(span, at)) for span in self.sizes]
+        return self.model_copy(update={"sizes": sizes, "buckets": []})
+
+    @property
+    def mask(self) -> str:
+        """The input that marks the padding of a text or a sound, if there is one."""
+        if self.kind == "audio":
+            return "".join(self.inputs[1:2])
+        return MASK if MASK in self.inputs else ""
+
+    def padded_length(self, length: int) -> int:
+        """The next bucket. With none given, those are `opt`, its halves and its doubles.
+
+        With no mask, padding changes the answer, so there is as little as the model allows.
+        """
+        span, step = self.sizes[0], self.sizes[0].opt
+        if not self.mask:
+            return max(length, span.min)
+        if self.buckets:
+            return next((each for each in self.buckets if each >= length), span.max)
+        while step // 2 >= max(length, span.min, 1):
+            step //= 2
+        while step < length:
+            step *= 2
+        return min(step, span.max)

@@ -1,1 +1,0 @@
-"""Building, loading and running engines. The only package that imports TensorRT or CUDA."""

@@ -1,0 +1,1 @@
+"""Validation, timing, and the searches that use both."""

@@ -1,0 +1,177 @@
+"""Timing what a caller gets, from raw items to answers, and each of its three steps alone."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, cycle
+from pathlib import Path
+from typing import Any
+
+from trtforge.core.batching import chunks
+from trtforge.core.config.timing import Benchmark
+from trtforge.core.errors import ExhaustedError, TrtforgeError
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.evaluate.benchmark.statistics import ItemRate
+from trtforge.ingest.datasets.raw import read_raw
+from trtforge.runtime.contexts import Lanes, cores
+from trtforge.serve.bundle import PREPROCESSING, open_task
+from trtforge.serve.flow import Flow
+from trtforge.serve.model import Model
+from trtforge.serve.predictor import Predictor
+from trtforge.tasks.item import Window
+
+ALONE_SHARE = 1 / 4
+KEPT_BATCHES, LEAST_KEPT = 4, 32  # Of items whose windows and outputs are held in memory.
+
+
+def time_items(
+    lanes: Lanes, batch: int, folder: Path | None, method: Benchmark, warnings: list[str]
+) -> list[ItemRate]:
+    """Nothing where the data is arrays. What goes wrong here is a warning, and fails no engine."""
+    items, rates = list(read_raw(folder).values()) if folder else [], []
+    if not (folder and items and (batch == 1 or lanes.interface.separable)):
+        return []
+    try:
+        how = Preprocessing.load(folder / PREPROCESSING)
+        model = Model(lanes, open_task(how, folder / PREPROCESSING))
+        model.batch = min(model.batch, batch)
+        rates.append(_rate(model, items, method))
+        if how.buckets:
+            padded = Model(lanes, open_task(how.pinned("max"), folder / PREPROCESSING))
+            padded.batch = model.batch
+            rates[0].without_buckets = _whole_way(padded, items, method)
+        if how.kind == "image" and _decodes_on_gpu(model, items):
+            rates.append(_rate(model, items, method))
+    except ExhaustedError:
+        raise
+    except TrtforgeError as error:
+        warnings.append(f"The way from items to answers could not be timed: {error}")
+    return rates
+
+
+def items_per_second(
+    predictor: Predictor, items: Sequence[Any], seconds: float, least: int = 1
+) -> float:
+    """One stream that goes round the items, from its start to its last answer."""
+    started = time.perf_counter()
+
+    def source() -> Iterator[Any]:
+        for number, item in enumerate(cycle(items)):
+            if number >= least and time.perf_counter() - started >= seconds:
+                return
+            yield item
+
+    answered = sum(1 for _ in predictor.stream(source()))
+    return answered / (time.perf_counter() - started)
+
+
+def rate_alone(
+    work: Callable[[Any], object], things: Sequence[Any], threads: int, seconds: float
+) -> float:
+    """Calls a second, with some threads going round the things."""
+    turns, started = count(), time.perf_counter()
+
+    def repeat(_: int) -> int:
+        done = 0
+        while (turn := next(turns)) < 1 or time.perf_counter() - started < seconds:
+            work(things[turn % len(things)])
+            done += 1
+        return done
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(repeat, range(threads))) / (time.perf_counter() - started)
+
+
+def _decodes_on_gpu(model: Model, items: Sequence[Any]) -> bool:
+    from trtforge.serve.jpeg_files import plain_jpeg
+
+    try:
+        if any(map(plain_jpeg, items)):
+            model.decode_on_gpu()
+    except TrtforgeError:  # Validation gives the reason.
+        return False
+    return model.pictures is not None
+
+
+def _rate(model: Model, items: Sequence[Any], method: Benchmark) -> ItemRate:
+    alone = _each_alone(model, items[: _kept(model)], method.duration_s * ALONE_SHARE)
+    return ItemRate(
+        items_per_second=_whole_way(model, items, method),
+        decoded_on="gpu" if model.pictures else "cpu",
+        alone=alone,
+        bottleneck=min(alone, key=alone.__getitem__),
+    )
+
+
+def _kept(model: Model) -> int:
+    return max(LEAST_KEPT, KEPT_BATCHES * model.batch)
+
+
+def _whole_way(model: Model, items: Sequence[Any], method: Benchmark) -> float:
+    with Predictor(Flow(model, warns=False)) as predictor:
+        # Time to open every lane, and for each to meet every shape.
+        least = len(items) if model.task.how.buckets else min(len(items), _kept(model))
+        items_per_second(predictor, items, method.duration_s * ALONE_SHARE, least)
+        return items_per_second(predictor, items, method.duration_s, method.iterations)
+
+
+def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str, float]:
+    def encode(item: Any) -> list[Window]:
+        return model.encode(item, lambda _: None)
+
+    def on_cpu(item: Any) -> list[Window]:
+        return model.encode(item, lambda _: None, on_cpu=True)
+
+    def best(work: Callable[[Any], object], things: Sequence[Any], threads: int) -> float:
+        """Threads slow down work that holds the GIL."""
+        return max(rate_alone(work, things, n, seconds / 2) for n in (1, threads))
+
+    def prepare(batch: Sequence[Any]) -> None:
+        files = [window for item in batch for window in encode(item) if not window.arrays]
+        for alike in _batches(model, files) if model.pictures else ():
+            model.pictures.run(alike, model.size_for(len(alike)), engine=False)  # type: ignore[union-attr]
+
+    with ThreadPoolExecutor(cores()) as pool:
+        encoded = list(pool.map(on_cpu, items))
+    batches, width = _batches(model, [each for own in encoded for each in own]), model.width
+    found = map(model.run, batches)
+    outputs = {
+        id(window): row
+        for batch, rows in zip(batches, found, strict=True)
+        for window, row in zip(batch, rows, strict=True)
+    }
+    answers = [([outputs[id(w)] for w in own], [w.about for w in own]) for own in encoded]
+    shares = list(chunks(items, model.batch if model.pictures else 1))
+    rate_alone(prepare, shares, width, seconds / 2)
+    preparing = best(prepare, shares, width if model.pictures else cores())
+    groups = list(chunks(answers, model.batch))
+    answering = best(model.answers, groups, cores())
+    return {
+        "preprocessing": preparing * len(items) / len(shares),
+        "engine": _engine_alone(model, batches, seconds) * len(items) / len(batches),
+        "postprocessing": answering * len(items) / len(groups),
+    }
+
+
+def _engine_alone(model: Model, batches: Sequence[Sequence[Window]], seconds: float) -> float:
+    """Batches a second. What the GPU decodes needs no copy from the host."""
+
+    def in_place(windows: Sequence[Window]) -> None:
+        size = model.size_for(len(windows))
+        shapes = {n: model.ports[n].batched(a.shape, size) for n, a in windows[0].arrays.items()}
+        with model.lanes.runner(shapes) as runner:
+            runner.bind(shapes)
+            runner.launch(transfers=False)
+            runner.fetch()
+
+    work = in_place if model.pictures else model.run
+    rate_alone(work, batches, model.width, seconds / 2)
+    return rate_alone(work, batches, model.width, seconds)
+
+
+def _batches(model: Model, windows: Sequence[Window]) -> list[list[Window]]:
+    kinds = defaultdict(list)
+    for window in windows:
+        kinds[model.kind(window)].append(window)
+    return [batch for alike in kinds.values() for batch in chunks(alike, model.batch)]

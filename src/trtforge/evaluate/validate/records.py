@@ -1,0 +1,24 @@
+"""What the reference stage leaves for validation."""
+
+from typing import ClassVar
+
+from pydantic import AliasChoices, Field
+
+from trtforge.core.records.dataset import DatasetInfo
+from trtforge.core.records.origin import Origin
+from trtforge.core.stored import Document
+
+
+class ReferenceInfo(Document):
+    FILE: ClassVar[str] = "reference.json"
+
+    dataset: DatasetInfo
+    outputs: list[str]
+    origins: dict[str, Origin] = Field({}, validation_alias=AliasChoices("origins", "witnesses"))
+    rounding: dict[str, float] = {}
+    """For each 16-bit output, the error that its type alone adds."""
+    scores: str | None = None
+    """The output that holds class scores, where the task is classification."""
+    framework_error: float | None = None
+    source_sha256: str = ""
+    notes: list[str] = []

@@ -1,0 +1,26 @@
+"""What validation may know of the parameters."""
+
+from trtforge.core.config.fields import Settings
+from trtforge.core.records.graph import Goal
+from trtforge.core.records.hardware import Gpu
+
+
+class AskedBudget(Settings):
+    """A limit that the user set."""
+
+    path: str
+    """In `params.yaml`."""
+    key: str
+    output: str | None = None
+    shared: bool = False
+    """It is for several models, of which another may have the figure."""
+
+
+class ValidateSettings(Goal):
+    asked: list[AskedBudget] = []
+    calibrated: bool = False
+    always_emulate: bool = False
+    runs_under_load: int = 1
+    workaround_seconds: float = 0
+    gpu: Gpu | None = None
+    fingerprint: str = ""

@@ -1,0 +1,230 @@
+"""Put one way of running a model, an engine or an emulation, through every check."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice
+from pathlib import Path
+
+from trtforge.core.batching import Interface, join
+from trtforge.core.config.limits import Tolerance
+from trtforge.core.records.dataset import EVALUATION, OWN_SIZES, PREPROCESSING
+from trtforge.core.records.loop import FORCED
+from trtforge.core.samples import Infer, Sample, SampleSet, batches, infer_each
+from trtforge.core.tensors import Arrays
+from trtforge.evaluate.validate.compare import compare
+from trtforge.evaluate.validate.consistency import check_consistency, check_free_runs
+from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.judge import Judge, MainSet
+from trtforge.evaluate.validate.prepared import PreparedReference
+from trtforge.evaluate.validate.records import ReferenceInfo
+from trtforge.evaluate.validate.replay import Replay
+from trtforge.tasks import task_class
+from trtforge.tasks.task import Task
+
+# NaN in every float type, then huge values. An integer left unwritten differs between runs.
+POISONS = (0xFF, 0x7F, 0x7E)
+# On a quiet GPU, before the load test. Emulation has no races, and is run once more.
+ENGINE_REPEATS = 100
+EMULATED_STEPS = 12  # Of a loop, in the checks that need no reference.
+RunEngine = Callable[[Arrays, int], Arrays]
+"""Takes a feed, and a byte to fill the outputs with first."""
+
+
+@dataclass
+class Recording:
+    """A model's outputs for every sample, on disk so that the GPU is free while they are judged."""
+
+    folder: Path
+    inconsistencies: list[str]
+
+
+@dataclass
+class Validator:
+    dataset: Path
+    reference: Path
+    interface: Interface
+    batch: int
+    tolerance: Tolerance
+    metric: str | None = None
+    prepared: PreparedReference | None = None
+    calibrated: bool = False
+    """The graph rests on the calibration samples, so those are left out."""
+    pads: bool = True
+    """Whether every batch must be full, as an engine's must."""
+    preprocessing: Path | None = None
+    """The folder of the task's files, if it is not the data set's own."""
+
+    def __post_init__(self) -> None:
+        self.info = ReferenceInfo.load(self.reference)
+        main = self.info.dataset.sets[0]
+        self.samples = self.inputs(EVALUATION if main == OWN_SIZES else main)
+        """Samples that all have the `opt` shape."""
+
+    def inputs(self, name: str, folder: Path | None = None) -> SampleSet:
+        """The samples of a set that may judge this graph, from the data set or another folder."""
+        data = self.info.dataset
+        most = data.unseen_windows if self.calibrated and name == data.sets[0] else None
+        return SampleSet((folder or self.dataset) / name, most)
+
+    @property
+    def task(self) -> Task | None:
+        """Where its own scores judge the model."""
+        how, folder = self.info.dataset.scoring, self.preprocessing or self.dataset / PREPROCESSING
+        return task_class(how.task)(how, folder) if how else None
+
+    def for_recipe(self, precision: str) -> "Validator":
+        """The same checks, with the limits for an engine that a search made at this precision."""
+        return replace(self, tolerance=self.tolerance.for_recipe(precision))
+
+    def first_feed(self, skipped: int = 0) -> Arrays:
+        """A batch of real samples, which leaves out the first few if there are enough."""
+        samples = self.samples.first(self.batch + skipped)
+        samples = samples[skipped:] or samples
+        return self.interface.typed(join(self.interface.inputs, samples, self.batch))
+
+    def worst_samples(self, accuracy: Accuracy, count: int) -> list[Arrays]:
+        """The samples that came out worst, then the first ones."""
+        wanted = {output.worst_sample for output in accuracy.outputs.values()}
+        worst = [sample.arrays for sample in self.samples if sample.number in wanted]
+        others = (sample.arrays for sample in self.samples if sample.number not in wanted)
+        return list(islice(chain(worst, others), count))
+
+    def worst_feed(self, accuracy: Accuracy) -> Arrays:
+        """A batch of those."""
+        samples = self.worst_samples(accuracy, self.batch)
+        return self.interface.typed(join(self.interface.inputs, samples, self.batch))
+
+    def measure(self, infer: Infer) -> Accuracy:
+        """The comparison with the reference alone, on the main set."""
+        main = self.info.dataset.sets[0]
+        with tempfile.TemporaryDirectory() as scratch:
+            self._write(main, infer, Path(scratch))
+            accuracy = self._compare(main, Path(scratch))
+            self._score(accuracy, Path(scratch))
+            return accuracy
+
+    def judge(self, infer: Infer, repeats: int = 1) -> Accuracy:
+        """Every check, in one go."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return self.judge_recording(self.record(infer, Path(scratch), repeats))
+
+    def judge_engine(self, run: RunEngine) -> Accuracy:
+        """Every check of an engine, in one go."""
+        return self.judge(self._poisoning(run), ENGINE_REPEATS)
+
+    def record_engine(self, run: RunEngine, folder: Path) -> Recording:
+        """The part of an engine's validation that needs the GPU."""
+        return self.record(self._poisoning(run), folder, ENGINE_REPEATS)
+
+    def record(self, infer: Infer, folder: Path, repeats: int = 1) -> Recording:
+        """Run every sample, and the checks that need no reference."""
+        for name in self.info.dataset.sets:
+            self._write(name, infer, folder / name)
+        first, loop = self.samples.first(self.batch + 1), self.interface.loop
+        if loop and repeats == 1:
+            first = [each | {FORCED: each[FORCED][:, :EMULATED_STEPS]} for each in first]
+        repeats = math.ceil(repeats / loop.output) if loop else repeats
+        infer = self._only_outputs(infer)
+        found = check_consistency(infer, first, self.interface, self.batch, self.tolerance, repeats)
+        for name in self.info.dataset.sets if loop else ():
+            found = check_free_runs(self.inputs(name), SampleSet(folder / name)) + found
+        return Recording(folder, found)
+
+    def judge_recording(self, recording: Recording) -> Accuracy:
+        """The figures are those of the evaluation set. The problems come from every set."""
+        main, *ends = self.info.dataset.sets
+        accuracy = self._compare(main, recording.folder / main)
+        scored = self._score(accuracy, recording.folder / main)
+        if not accuracy.outputs:  # An output is missing or misshapen.
+            return accuracy
+        for end in ends:
+            found = self._compare(end, recording.folder / end)
+            at = f"At the {'opt' if end == EVALUATION else end} shape: "
+            if not self.by_batch:
+                self._judge(end, recording.folder / end).add_changes(found, scored)
+            accuracy.problems += [at + problem for problem in found.problems]
+            accuracy.overruled += [at + problem for problem in found.overruled]
+            accuracy.fails_at_an_end |= bool(found.problems)
+        accuracy.problems += recording.inconsistencies
+        accuracy.inconsistent = bool(recording.inconsistencies)
+        return accuracy
+
+    @property
+    def by_batch(self) -> bool:
+        """Whether outputs are compared a batch at a time, because one cannot be split."""
+        return self.batch > 1 and not self.interface.separable and bool(self.prepared)
+
+    def _poisoning(self, run: RunEngine) -> Infer:
+        poisons = cycle(POISONS)
+        return lambda feed: run(self.interface.typed(feed), next(poisons))
+
+    def _only_outputs(self, infer: Infer) -> Infer:
+        between = {n for p in self.interface.parts for n in (*p.outputs, *p.crossings)}
+        between -= {*self.interface.outputs}
+        return lambda feed: {name: a for name, a in infer(feed).items() if name not in between}
+
+    def _batches(self, name: str) -> Iterator[Sample]:
+        for chunk in batches(self.inputs(name), self.batch):
+            feed = join(self.interface.inputs, [sample.arrays for sample in chunk], self.batch)
+            title = f"the batch from {chunk[0]}" if self.batch > 1 else str(chunk[0])
+            yield Sample(feed, title, number=chunk[0].number)
+
+    def _outputs(self, name: str, infer: Infer) -> Iterator[Sample]:
+        if self.by_batch:
+            return (batch.holding(infer(batch.arrays)) for batch in self._batches(name))
+        ports, pads = self.interface, self.pads or bool(self.interface.only_batch)
+        return infer_each(infer, self.inputs(name), ports.inputs, ports.outputs, self.batch, pads)
+
+    def _write(self, name: str, infer: Infer, folder: Path) -> None:
+        SampleSet(folder).write(self._outputs(name, self._only_outputs(infer)))
+        if self._selected:
+            kept = [*self.interface.handoffs, *self._selected]
+            runs = ((batch, infer(batch.arrays)) for batch in self._batches(name))
+            traces = (batch.holding({n: found[n] for n in kept}) for batch, found in runs)
+            SampleSet(folder / "traces").write(traces)
+
+    @property
+    def _selected(self) -> list[str]:
+        return [name for name, port in self.interface.outputs.items() if port.selected]
+
+    def _compare(self, name: str, folder: Path) -> Accuracy:
+        actual, is_main = SampleSet(folder), name == self.info.dataset.sets[0]
+        plain = [output for output in self.info.outputs if output not in self._selected]
+        info = self.info.model_copy(update={"outputs": plain})
+        expected = self.inputs(name, self.reference)
+        if not plain:
+            accuracy = Accuracy(samples=len(expected))
+        elif self.by_batch and self.prepared:
+            whole = SampleSet(folder / "reference").write(
+                self._outputs(name, self.prepared.whole())
+            )
+            accuracy = compare(actual, whole, info, self.tolerance, task_metrics=False)
+        else:
+            accuracy = compare(actual, expected, info, self.tolerance, is_main, self.task)
+        if self._selected and self.prepared and (accuracy.outputs or not plain):
+            parts = self.prepared.parts(self.interface)
+            replay = Replay(self.interface, parts, self.info, self.tolerance)
+            feeds = (batch.arrays for batch in self._batches(name))
+            accuracy.absorb(replay.judge(feeds, SampleSet(folder / "traces"), folder / "replay"))
+        return accuracy
+
+    def _judge(self, name: str, folder: Path) -> Judge:
+        plain = [output for output in self.info.outputs if output not in self._selected]
+        info, expected = (
+            self.info.model_copy(update={"outputs": plain}),
+            self.inputs(name, self.reference),
+        )
+        return Judge(
+            info, self.tolerance, self.task, self.inputs(name), SampleSet(folder), expected
+        )
+
+    def _score(self, accuracy: Accuracy, folder: Path) -> MainSet:
+        """Add the answers and scores of the main set."""
+        data = self.info.dataset
+        if self.by_batch:
+            return MainSet(accuracy, set())
+        if self.task and accuracy.outputs:
+            accuracy.samples = data.evaluation_samples - self.calibrated * data.held_out
+        return self._judge(data.sets[0], folder).add_scores(accuracy, self.metric)

@@ -1,0 +1,1 @@
+"""From a model to an ONNX graph, and from files to samples."""

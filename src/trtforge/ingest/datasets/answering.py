@@ -1,0 +1,56 @@
+"""Giving each sample the reference's answer, which validation feeds to every engine."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trtforge.core.batching import Input, join
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.records.dataset import CALIBRATION, CalibrationInfo, DatasetInfo
+from trtforge.core.records.loop import FORCED, TOKENS, answer_length
+from trtforge.core.samples import Sample, SampleSet, batches
+from trtforge.core.stored import sha256
+from trtforge.core.tensors import Array
+from trtforge.runtime.generation.generator import Generator
+
+BATCH = 8
+
+
+def add_answers(generator: Generator, data: DatasetInfo, folder: Path) -> None:
+    """An answer is repeated until it fills the cache, so that every place there is tried."""
+    loop, answers = generator.loop, dict[str, Array]()
+    if data.scoring is None:
+        raise TrtforgeError(
+            f"{data.data} holds no texts or sounds, and a model that generates needs those.",
+            "Give a table with a `text` column, or a folder of audio. Leave `task` out.",
+        )
+
+    def key(sample: Sample) -> str:
+        return sha256(b"".join(sample.arrays[name].tobytes() for name in data.inputs))
+
+    def answered(samples: SampleSet) -> Iterator[Sample]:
+        for chunk in batches((each for each in samples if key(each) not in answers), BATCH):
+            tokens = generator.run(join(data.inputs, [each.arrays for each in chunk]))[TOKENS]
+            for sample, row in zip(chunk, tokens, strict=True):
+                answers[key(sample)] = row[: answer_length(row, loop.end_tokens)].astype(np.int32)
+        for sample in samples:
+            forced = np.resize(answers[key(sample)], (1, loop.output)).astype(np.int64)
+            yield sample.holding(sample.arrays | {FORCED: forced})
+
+    for name in (*data.sets, CALIBRATION):
+        written = SampleSet(folder / "answered").write(answered(SampleSet(folder / name)))
+        shutil.copytree(written.folder, folder / name, dirs_exist_ok=True)
+        shutil.rmtree(written.folder)
+    main = SampleSet(folder / data.sets[0])
+    if cut := sum(not np.isin(each.arrays[FORCED], loop.end_tokens).any() for each in main):
+        data.notes.append(
+            f"{cut:,} of the reference's {len(main):,} answers had not ended after {loop.output} "
+            "tokens, and stop there. `shapes.output` sets that limit."
+        )
+    sizes = dict.fromkeys(("min_shape", "shape", "max_shape"), (1, loop.output))
+    calibration = CalibrationInfo.load(folder / CALIBRATION)
+    for record in (data, calibration):
+        record.inputs = record.inputs | {FORCED: Input(dtype="int64", batch_axis=0, **sizes)}
+    calibration.save(folder / CALIBRATION)

@@ -1,0 +1,70 @@
+"""Samples checked against a model's inputs, and put in their types."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from trtforge.compiler.graph.walk import Declared
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.samples import Sample
+from trtforge.core.tensors import Array, Shape, cast_exactly, is_float, portable
+from trtforge.ingest.datasets.reader import Axis, Reader
+
+
+class Fitter:
+    """Checks that samples suit the inputs and each other, at one point of the shape ranges."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Declared],
+        batch_axes: Mapping[str, int | None],
+        ranges: Mapping[Axis, Range],
+        at: str | None,
+    ) -> None:
+        """With no `at`, each sample has a size of its own."""
+        self.inputs, self.batch_axes, self.at = inputs, batch_axes, at
+        self.sizes = {axis: getattr(span, at or "opt") for axis, span in ranges.items()}
+        self.shapes: dict[str, Shape] = {}
+        self.notes: dict[str, None] = {}
+
+    def read(self, reader: Reader, picks: Iterable[int]) -> Iterator[Sample]:
+        """The samples at these places of the data, in the inputs' own types."""
+        for sample in (s for index in picks for s in reader.samples(index, self.sizes, self.at)):
+            fitted = {
+                name: self._fit(name, sample.arrays[name], str(sample)) for name in self.inputs
+            }
+            yield replace(sample, arrays=fitted)
+
+    def _fit(self, name: str, array: Array, sample: str) -> Array:
+        port = self.inputs[name]
+        if port.dims is not None and (
+            array.ndim != len(port.dims)
+            or any(
+                isinstance(dim, int) and dim != size and axis != self.batch_axes[name]
+                for axis, (dim, size) in enumerate(zip(port.dims, array.shape, strict=True))
+            )
+        ):
+            raise TrtforgeError(
+                f'input "{name}" is {port}, and {sample} has shape {list(array.shape)}.',
+                "Give data of the input's shape.",
+            )
+        if array.shape != self.shapes.setdefault(name, array.shape) and self.at:
+            raise TrtforgeError(
+                f'"{name}" has shape {list(self.shapes[name])} in one sample and '
+                f"{list(array.shape)} in {sample}.",
+                "Pad the samples to one shape, or give the axis that varies under `shapes`.",
+            )
+        if not (is_float(port.dtype) and is_float(array.dtype)):
+            return portable(cast_exactly(array, port.dtype, name, sample))
+        with np.errstate(all="ignore"):
+            rounded = portable(array.astype(port.dtype))
+        if np.isnan(array).any() or (np.isinf(rounded) != np.isinf(array)).any():
+            raise TrtforgeError(
+                f'"{name}" in {sample} holds NaN, or values too large for {port.dtype}.',
+                "Correct or remove that sample.",
+            )
+        if array.dtype.itemsize > port.dtype.itemsize and not np.array_equal(rounded, array):
+            self.notes[f'The {array.dtype} data for "{name}" was rounded to {port.dtype}.'] = None
+        return rounded

@@ -1,0 +1,156 @@
+"""A folder of images, labelled by its subfolders or by a CSV file."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from trtforge.core.config.data import IMAGENET, ImagePreprocess
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import Sample
+from trtforge.core.tensors import is_float
+from trtforge.ingest.datasets.axes import range_of, size_of
+from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_labels
+from trtforge.ingest.datasets.reader import Context, Reader, Sizes
+from trtforge.ingest.sources.exported import PROCESSOR
+from trtforge.tasks.modalities.image_files import SUFFIXES, open_image
+from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.readers.folders import files_in, labels_by_file, printable
+
+COLUMNS = {
+    "file": (
+        "file",
+        "filename",
+        "file_name",
+        "image",
+        "path",
+        "image_path",
+        "image_id",
+        "name",
+        "id",
+    ),
+    "label": LABEL_HEADINGS,
+}
+SPLIT = re.compile(
+    r"(train(ing)?|test(ing)?|val|valid|validation|dev|eval|evaluation|calibration|holdout)"
+    r"([_-]?(set|data|\d+))?",
+    re.IGNORECASE,
+)
+
+Picture = tuple[Image.Image, str, Any, Any]
+"""With its name, its class, and its label as written."""
+
+
+def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
+    """Every image under a folder, but for those that lack a label which the others have."""
+    names = files_in(folder, SUFFIXES, "images", context.note, ["labels.csv"])
+    labels = _labels(folder, names, context) if labelled else {}
+    if labels and len(labels) < len(names):
+        context.note(f"Skipped {len(names) - len(labels)} images that have no label.")
+        names = [name for name in names if name in labels]
+    labelling = read_labels(labels.values(), context)
+
+    def picture(index: int) -> Picture:
+        file, label = folder / names[index], labels.get(names[index], "")
+        image = open_image(file, lambda text: context.tally(text, file))
+        return image, printable(names[index]), labelling.values.get(label), as_written(label)
+
+    reader = image_reader(len(names), picture, context)
+    reader.classes, reader.raw = labelling.classes, lambda index: folder / names[index]
+    reader.notes += labelling.notes
+    return reader
+
+
+def image_reader(count: int, picture: Callable[[int], Picture], context: Context) -> Reader:
+    """Pictures through the model's own preprocessing."""
+    how = image_preprocessing(context)
+    guess_preprocess(how, context, resize="crop")
+    encoder, name = Pictures(how, context.export / PROCESSOR), how.inputs[0]
+
+    def read(index: int, sizes: Sizes) -> Sample:
+        height, width = (size_of(name, a, context.inputs[name], sizes) for a in _side_axes(how))
+        image, title, label, written = picture(index)
+        return Sample(encoder.arrays(image, height, width), title, label, id=title, written=written)
+
+    return Reader(count, read, {name: 0}, how, raw=lambda index: picture(index)[0])
+
+
+def image_preprocessing(context: Context) -> Preprocessing:
+    """What the model's input, its source and the user say of its images."""
+    name, port = next(iter(context.inputs.items()))
+    dims, info = port.dims or (), context.info
+    first, last = (len(dims) == 4 and dims[axis] in (1, 3) for axis in (1, 3))
+    if len(context.inputs) > 1 or not (first or last):
+        takes = ", ".join(f'"{name}" {port}' for name, port in context.inputs.items())
+        raise TrtforgeError(
+            f"the data is images, but the model takes {takes}.",
+            "Images need one NCHW or NHWC input with 1 or 3 channels. Give arrays in an .npz "
+            "file, or a `module:function` loader.",
+        )
+    how = Preprocessing(kind="image", inputs=[name], channels_last=not first)
+    how.channels = size_of(name, 1 if first else 3, port, {})
+    how.sizes = [range_of(name, axis, context) for axis in _side_axes(how)]
+    how.image = context.settings.preprocess or info.preprocess
+    if not context.settings.preprocess:
+        how.crop_rounds_down, how.edges = info.crop_rounds_down, info.edges
+    if how.image is None and info.processor != "image":
+        is_raw = not is_float(context.inputs[name].dtype)
+        how.image = ImagePreprocess(scale=1) if is_raw else ImagePreprocess()
+    return how
+
+
+def guess_preprocess(how: Preprocessing, context: Context, **guess: Any) -> None:
+    """Fill in what is left open. Unless `guess` has a mean, colours are scaled as for ImageNet."""
+    info, is_raw = context.info, not is_float(context.inputs[how.inputs[0]].dtype)
+    if how.image is None:
+        return
+    if context.settings.preprocess or info.preprocess or is_raw:
+        how.image = how.image.model_copy(update={"resize": how.image.resize or guess["resize"]})
+        return
+    usual = IMAGENET if how.channels == 3 else ImagePreprocess()
+    how.image = usual.model_copy(update=guess if how.channels == 3 else {"resize": guess["resize"]})
+    fitted = "" if how.image.resize == "crop" else f" Images were fitted by `{how.image.resize}`."
+    context.note(
+        "No `preprocess` is given, so pixels were scaled to 0..1"
+        + (" and normalised as for ImageNet." if how.image.mean == IMAGENET.mean else ".")
+        + fitted
+    )
+
+
+def _side_axes(how: Preprocessing) -> tuple[int, int]:
+    return (1, 2) if how.channels_last else (2, 3)
+
+
+def _labels(folder: Path, names: list[str], context: Context) -> dict[str, str]:
+    inside = [file for file in folder.iterdir() if file.name.lower() == "labels.csv"]
+    if table := context.settings.labels or next(iter(inside), None):
+        file = Path(table).expanduser()
+        return labels_by_file(
+            file, COLUMNS, folder, names, lambda what, parts: context.unused(what, parts, file)
+        )
+    paths = {name: printable(name).split("/")[:-1] for name in names}
+    known = {name.casefold() for each in context.classes for name in each}
+    levels = []
+    for depth in range(max(map(len, paths.values()))):
+        level = {name: path[depth] for name, path in paths.items() if len(path) > depth}
+        found = sorted({*level.values()})
+        if all(name.casefold() in known for name in found) and len(found) > 1:
+            return level
+        if len(found) > 1 and all(map(SPLIT.fullmatch, found)):
+            context.note(f"The folders {listed(found)} are splits, not classes. All were used.")
+        elif len(found) > 1:  # One subfolder is a wrapper, not a class.
+            levels.append(level)
+    outer, inner = [*levels, {}, {}][:2]
+    below: dict[str, set[str]] = {label: set() for label in outer.values()}
+    for name in inner.keys() & outer.keys():
+        below[outer[name]].add(inner[name])
+    if inner and len(shared := set.intersection(*below.values())) > 1:
+        raise TrtforgeError(
+            f"in {folder}, the classes could be the folders {listed(sorted(below))} or the "
+            f"{listed(sorted(shared))} inside each of them.",
+            "List the right ones under `classes`, give a `labels` file, or set `labels: none`.",
+        )
+    return outer

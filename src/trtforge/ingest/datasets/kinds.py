@@ -1,0 +1,34 @@
+"""Which kind of data a `data` value names."""
+
+from pathlib import Path
+from typing import Literal
+
+from trtforge.core import usercode
+from trtforge.core.errors import TrtforgeError, nearest
+from trtforge.core.inputs import existing, existing_file
+
+Kind = Literal["photos", "random", "loader", "images", "arrays", "polygraphy", "text"]
+GENERATED: dict[str, Kind] = {"sample:photos": "photos", "sample:random": "random"}
+SUFFIXES: dict[str, Kind] = {".npy": "arrays", ".npz": "arrays", ".json": "polygraphy"}
+SUFFIXES |= dict.fromkeys((".csv", ".jsonl", ".ndjson", ".tsv", ".txt"), "text")
+
+
+def kind_of(data: str, any_file: bool = False) -> Kind:
+    """Which reader a `data` value needs. With `any_file`, one of no known kind is text."""
+    if data in GENERATED:
+        return GENERATED[data]
+    if data.startswith("sample:") or (data == "random" and not Path(data).exists()):
+        raise TrtforgeError(f'there is no data called "{data}".', nearest(data, GENERATED))
+    if usercode.is_reference(data):
+        return "loader"
+    if existing(data, "the data").is_dir():
+        return "images"
+    if (suffix := existing_file(data, "the data").suffix.lower()) not in SUFFIXES:
+        if any_file:
+            return "text"
+        raise TrtforgeError(
+            f"the data {data} is of no known kind.",
+            f"Give a folder of images, a file that ends in {' '.join(SUFFIXES)}, or "
+            "module:function.",
+        )
+    return SUFFIXES[suffix]

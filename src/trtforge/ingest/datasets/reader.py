@@ -1,0 +1,105 @@
+"""What every kind of data has in common."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtforge.compiler.graph.walk import Declared
+from trtforge.core.batching import Input
+from trtforge.core.config.data import Range
+from trtforge.core.errors import listed
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import Infer, Sample, Spool
+from trtforge.core.tensors import Arrays
+from trtforge.ingest.datasets.settings import DatasetSettings
+from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.tasks.readers.folders import check_count
+
+Axis = tuple[str, int]
+Sizes = Mapping[Axis, int]
+
+
+@dataclass
+class Context:
+    """The model that the data is for."""
+
+    inputs: Mapping[str, Declared]
+    info: ExportInfo
+    export: Path
+    settings: DatasetSettings
+    classes: list[list[str]]
+    open_session: Callable[[], Infer]
+    scratch: Path
+    noise: Mapping[str, Input] = field(default_factory=dict)
+    """The further inputs, which no data holds."""
+    ranges: dict[Axis, Range] = field(default_factory=dict)
+    """The sizes of the open axes, where `shapes`, the source or the task gives any."""
+    notes: dict[str, None] = field(default_factory=dict)
+    """What was cut, dropped or guessed at, in order and once each."""
+    tallies: dict[str, set[object]] = field(default_factory=dict)
+
+    @property
+    def task(self) -> str | None:
+        """The user's, or else the source's."""
+        return self.settings.task or self.info.task
+
+    def run(self, sample: Arrays) -> Arrays:
+        """The source's outputs for one sample, whose first axis is the batch."""
+        noise = {n: port.drawn(np.random.default_rng(0), 1) for n, port in self.noise.items()}
+        rows = next(iter(self.inputs.values())).dims or (1,)
+        batch = rows[0] if isinstance(rows[0], int) else 1
+        outputs = self.open_session()({n: a.repeat(batch, 0) for n, a in (sample | noise).items()})
+        return {
+            n: a[:1] if batch > 1 and a.shape[:1] == (batch,) else a for n, a in outputs.items()
+        }
+
+    def note(self, text: str) -> None:
+        """Put a sentence in the report."""
+        self.notes[text] = None
+
+    def tally(self, text: str, sample: object) -> None:
+        """Count a sample towards a sentence, whose `{}` becomes the number of samples."""
+        self.tallies.setdefault(text, set()).add(sample)
+
+    def unused(self, what: str, names: Iterable[str], source: object) -> None:
+        """Say which parts of a file nothing reads."""
+        if names := list(names):
+            self.note(f"These {what} of {source} were not used: {listed(names)}.")
+
+
+@dataclass
+class Reader:
+    count: int
+    read: Callable[[int, Sizes], Sample]
+    """One sample, with the given axes at the given sizes."""
+    batch_axes: dict[str, int | None]
+    preprocessing: Preprocessing | None = None
+    classes: list[list[str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    raw: Callable[[int], Any] | None = None
+    """The item that has a sample's number, as a caller would give it."""
+    read_own: Callable[[int], Sample] | None = None
+    """One sample at a size of its own, if samples can have one."""
+
+    def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
+        """The samples that no split may part. `at` is where `sizes` lie in their ranges."""
+        sample = self.read_own(index) if self.read_own and not at else self.read(index, sizes)
+        return [replace(sample, number=index)]
+
+    def items(self, index: int) -> int:
+        """How many of the user's items those are."""
+        return 1
+
+
+def spooled(things: Iterable[Any], source: object) -> Spool:
+    """A stream of samples on disk, unless it is too long."""
+
+    def counted() -> Iterator[Any]:
+        for count, thing in enumerate(things, 1):
+            check_count(count, source)
+            yield thing
+
+    return Spool(counted())

@@ -1,0 +1,23 @@
+"""What the reading of data may know of the parameters."""
+
+from typing import Literal
+
+from trtforge.core.config.data import AudioPreprocess, Dataset, ImagePreprocess, Postprocess, Range
+from trtforge.core.records.graph import GraphSettings
+
+
+class DatasetSettings(GraphSettings):
+    data: str
+    calibration_data: str | None = None
+    labels: str | None = None
+    classes: str | list[str] | None = None
+    preprocess: ImagePreprocess | None = None
+    audio: AudioPreprocess | None = None
+    postprocess: Postprocess = Postprocess()
+    tokenizer: str | None = None
+    shapes: dict[str, Range] = {}
+    buckets: int | None = None
+    batch_axis: dict[str, int | Literal["none"]] = {}
+    task: str | None = None
+    has_metric: bool = False
+    sampling: Dataset = Dataset()

@@ -1,0 +1,103 @@
+"""Text in a CSV, JSON Lines or plain text file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.samples import Sample
+from trtforge.ingest.datasets.axes import range_of, size_of
+from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_labels
+from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
+from trtforge.ingest.sources.exported import PROCESSOR
+from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts
+from trtforge.tasks.readers.tables import Row, Unused, read_lines, read_rows
+
+COLUMNS = {
+    "text": TEXT_HEADINGS,
+    "text_pair": PAIR_HEADINGS,
+    "label": (*LABEL_HEADINGS, "sentiment"),
+    "id": ("id",),
+}
+
+
+def text_rows(file: Path, unused: Unused = lambda *_: None) -> Iterator[Row]:
+    """A .txt file has one text on each line, which is all of the line but its ending."""
+    if file.suffix.lower() != ".txt":
+        for line, row in read_rows(file, COLUMNS, unused):
+            if not row["text"].strip():
+                raise TrtforgeError(
+                    f"{file}, line {line}, has no text.", "Fill it in or remove it."
+                )
+            yield line, row
+        return
+    yield from read_lines(file)
+
+
+def read_text(file: Path, context: Context, labelled: bool) -> Reader:
+    """Texts through the model's tokenizer."""
+    how, folder = text_preprocessing(context)
+    encoder, (name, port) = Texts(how, folder), next(iter(context.inputs.items()))
+    rows = spooled(text_rows(file, lambda what, names: context.unused(what, names, file)), file)
+    labels = [rows[index][1].get("label", "") for index in range(len(rows))]
+    if any(labels) and not labelled:
+        context.note(f"The labels in {file} were not used.")
+    labels = labels if labelled else []
+    if any(labels) and not all(labels):
+        line = next(rows[i][0] for i in range(len(rows)) if not rows[i][1].get("label"))
+        raise TrtforgeError(
+            f"{file}, line {line}, has no label.", "Add one, or set `labels: none`."
+        )
+    labelling = read_labels(filter(None, labels), context)
+
+    def read(index: int, sizes: Sizes | None = None) -> Sample:
+        line, row = rows[index]
+        most = how.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
+        text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
+        only = " That is for calibration only." if how.buckets and sizes is not None else ""
+        tokens = encoder.cut(text, pair, most, lambda said: context.tally(said + only, index))
+        return Sample(
+            encoder.arrays(tokens, how.padded_length(len(tokens.ids)) if sizes is None else most),
+            text[:200],
+            labelling.values.get(label),
+            place=f"line {line} of {file}",
+            id=row.get("id") or line,
+            written=as_written(label),
+        )
+
+    def raw(index: int) -> str | list[str]:
+        row = rows[index][1]
+        return [row["text"], row["text_pair"]] if row.get("text_pair") else row["text"]
+
+    axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
+    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes, raw, read)
+
+
+def text_preprocessing(context: Context) -> tuple[Preprocessing, Path]:
+    """The lengths that the model takes, and the folder of its tokenizer."""
+    folder, (name, port) = _tokenizer_folder(context), next(iter(context.inputs.items()))
+    if len(port.dims or ()) != 2:
+        raise TrtforgeError(
+            f'the data is text, but input "{name}" is {port}, not [batch, sequence].'
+        )
+    sizes = [range_of(name, 1, context)]
+    return Preprocessing(kind="text", inputs=list(context.inputs), sizes=sizes), folder
+
+
+def _tokenizer_folder(context: Context) -> Path:
+    if named := context.settings.tokenizer:
+        with explained(f'cannot load the tokenizer "{named}".', "Give a hub name or a folder."):
+            from transformers import AutoTokenizer
+
+            tokenizer = AutoTokenizer.from_pretrained(
+                named.removeprefix("hf:"), trust_remote_code=False
+            )
+            tokenizer.save_pretrained(context.scratch / PROCESSOR)
+        return context.scratch / PROCESSOR
+    if context.info.processor != "text":
+        raise TrtforgeError(
+            "the data is text, and the model has no tokenizer.",
+            "Name one, such as `tokenizer: hf:google-bert/bert-base-uncased`. For labelled "
+            "images, set `data` to their folder and `labels` to this file.",
+        )
+    return context.export / PROCESSOR

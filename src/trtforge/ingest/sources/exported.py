@@ -1,0 +1,46 @@
+"""What an export yields besides the graph."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from onnx import ModelProto
+
+from trtforge.core.batching import Noise
+from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Range
+from trtforge.core.records.loop import Loop
+from trtforge.core.records.preprocessing import Edges, Kind
+from trtforge.core.stored import Document
+
+PROCESSOR = "processor"
+
+
+class ExportInfo(Document):
+    FILE: ClassVar[str] = "export.json"
+
+    task: str | None = None
+    classes: list[list[str]] = []
+    """For each class, the names that it goes by. The first is for display."""
+    preprocess: ImagePreprocess | None = None
+    crop_rounds_down: bool = False
+    edges: Edges | None = None
+    audio: AudioPreprocess | None = None
+    found: dict[str, Any] = {}
+    """What its processor says that only one task needs."""
+    processor: Kind | None = None
+    """The kind of Hugging Face processor saved in the `processor` folder."""
+    default_sizes: dict[str, int] = {}
+    default_ranges: dict[str, Range] = {}
+    size_limits: dict[str, int] = {}
+    noise: dict[str, Noise] = {}
+    """The inputs that stand for random operators."""
+    loop: Loop | None = None
+    framework_error: float | None = None
+    """The largest relative error between the graph and its framework."""
+    notes: list[str] = []
+
+
+@dataclass
+class Exported:
+    model: ModelProto
+    info: ExportInfo
+    processor: Any = None

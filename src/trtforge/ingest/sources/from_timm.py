@@ -1,0 +1,61 @@
+"""`timm:NAME`, with its pretrained weights or a checkpoint."""
+
+from typing import Any
+
+import timm
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+
+from trtforge.core.config.data import ImagePreprocess
+from trtforge.core.errors import explained
+from trtforge.ingest.sources.exported import Exported, ExportInfo
+from trtforge.ingest.sources.images import export_image_model
+from trtforge.ingest.sources.kinds import hub_file
+from trtforge.ingest.sources.settings import ExportSettings
+from trtforge.ingest.sources.torch_onnx import load_checkpoint, load_weights
+
+
+def export_timm(settings: ExportSettings) -> Exported:
+    """A timm model as ONNX, with its preprocessing and class names."""
+    name = settings.source.removeprefix("timm:")
+    with explained(f'timm cannot make "{name}".', "See timm.list_pretrained() for the names."):
+        if settings.checkpoint:
+            module = _fine_tuned(name, settings.checkpoint)
+        else:
+            weights = {"file": str(hub_file(settings.source, settings.revision))}
+            module = timm.create_model(name, True, pretrained_cfg_overlay=weights, exportable=True)
+    config = resolve_model_data_config(module)
+    info = ExportInfo(
+        task="classification" if module.num_classes else "embedding",
+        classes=[] if settings.checkpoint else _imagenet_classes(module),
+        preprocess=ImagePreprocess(
+            resize="stretch" if config["crop_mode"] == "squash" else "crop",
+            crop_fraction=min(config["crop_pct"], 1.0),
+            interpolation=config["interpolation"],
+            mean=list(config["mean"]),
+            std=list(config["std"]),
+        ),
+    )
+    if config["crop_mode"] == "border" or config["crop_pct"] > 1:
+        info.notes.append("timm pads this model's images, and trtforge crops them.")
+    names = ("image", "logits" if module.num_classes else "embedding")
+    return export_image_model(module, names, config["input_size"], settings, info)
+
+
+def _fine_tuned(name: str, checkpoint: str) -> Any:
+    module, state = timm.create_model(name, exportable=True), load_checkpoint(checkpoint)
+    heads = module.pretrained_cfg["classifier"]
+    head = f"{heads if isinstance(heads, str) else heads[0]}.weight"
+    if sizes := [len(tensor) for key, tensor in state.items() if key.endswith(head)]:
+        module.reset_classifier(sizes[-1])
+    load_weights(module, state, checkpoint)
+    return module
+
+
+def _imagenet_classes(module: Any) -> list[list[str]]:
+    if not (subset := infer_imagenet_subset(module)):
+        return []
+    info = ImageNetInfo(subset)
+    return [
+        [*info.index_to_description(index).split(", "), info.index_to_label_name(index)]
+        for index in range(info.num_classes())
+    ]

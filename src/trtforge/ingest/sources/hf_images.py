@@ -1,0 +1,165 @@
+"""Exporting a model of transformers that takes an image, and imitating its processor.
+
+An imitation lets a bundle do without transformers. It is kept only if it gives what the processor
+gives on some trial pictures.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from trtforge.compiler.graph.walk import declared_inputs
+from trtforge.core.config.data import ImagePreprocess, Range
+from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.records.preprocessing import Edges, Preprocessing
+from trtforge.core.tensors import Array
+from trtforge.ingest.sources.exported import Exported, ExportInfo
+from trtforge.ingest.sources.images import SIDES, export_image_model
+from trtforge.ingest.sources.settings import ExportSettings
+from trtforge.tasks import task_class
+from trtforge.tasks.modalities.images import Pictures
+
+USUAL = (640, 480)
+TRIALS = (USUAL, (333, 501), (700, 301))
+SAME = 0.6  # Grey levels, on average. Two libraries' resizing rounds in different places.
+SMALLEST_SHARE = 4
+
+
+def export(
+    module: Any,
+    load: Callable[[str], Any],
+    outputs: Sequence[str],
+    settings: ExportSettings,
+    info: ExportInfo,
+) -> Exported:
+    """With dynamic sides where the processor keeps an image's proportions, and the task can."""
+    processor, info.processor = load("AutoImageProcessor"), "image"
+    has_places = task_class(info.task).takes == "image"
+    how = _imitation(processor, has_places)
+    if how is None:
+        info.notes.append("trtforge cannot imitate this image processor, so it needs transformers.")
+    elif how.image and has_places and (how.image.resize == "crop" or how.image.crop_fraction < 1):
+        how.image.resize, how.image.crop_fraction = "stretch", 1
+        info.notes.append("The processor crops. Answers must cover an image, so it is stretched.")
+    if how and (has_places or not how.edges):
+        info.preprocess, info.crop_rounds_down, info.edges = how.image, True, how.edges
+    if getattr(processor, "do_reduce_labels", False):
+        info.found["reduce_labels"] = True
+    shape = _pixels(processor, Image.new("RGB", USUAL), has_places).shape
+    if hasattr(processor, "post_process_object_detection") and info.task == "detection":
+        info.found["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
+    names, exported = ["pixel_values", *outputs], None
+    if info.edges and not settings.shapes:
+        info.default_ranges = _ranges(info.edges, shape[1:])
+        exported = _with_dynamic_sides(module, names, shape, settings, info)
+    exported = exported or export_image_model(module, names, shape, settings, info)
+    exported.processor = processor
+    return exported
+
+
+def _boxes_kept(model: Any, processor: Any, shape: Sequence[int]) -> int:
+    """Processors differ in how many pairs of a query and a class they keep."""
+    way_out = "Save the model's own processor beside it."
+    with torch.no_grad(), explained("the model does not work with its processor.", way_out):
+        result = model(pixel_values=torch.zeros(1, *shape))
+        return len(processor.post_process_object_detection(result, threshold=-1)[0]["scores"])
+
+
+def _with_dynamic_sides(
+    module: Any, names: list[str], shape: Sequence[int], settings: ExportSettings, info: ExportInfo
+) -> Exported | None:
+    try:
+        exported = export_image_model(module, names, shape, settings, info)
+        dims = declared_inputs(exported.model)[names[0]].dims or ()
+        if not any(isinstance(dims[axis], int) for axis in SIDES):
+            return exported
+    except TrtforgeError:
+        pass
+    info.default_ranges = {}
+    info.notes.append(f"The model exports only at one size, which is {shape[2]} x {shape[1]}.")
+    return None
+
+
+def _ranges(edges: Edges, usual: Sequence[int]) -> dict[str, Range]:
+    least = max(1, min(usual) // SMALLEST_SHARE // edges.multiple) * edges.multiple
+    limits = edges.height or 2 * min(usual), edges.width or 2 * min(usual)
+    return {
+        side: Range(min=least, opt=opt, max=most // edges.multiple * edges.multiple)
+        for side, opt, most in zip(SIDES.values(), usual, limits, strict=True)
+    }
+
+
+def _pixels(processor: Any, picture: Image.Image, unpadded: bool) -> Array:
+    """What the model sees of a picture, without any padding that a mask hides from it."""
+    found = processor(picture, return_tensors="np")
+    pixels = np.asarray(found["pixel_values"])[0]
+    if unpadded and "pixel_mask" in found:
+        mask = np.asarray(found["pixel_mask"])[0]
+        return pixels[:, : mask[:, 0].sum(), : mask[0].sum()]
+    return pixels
+
+
+def _imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
+    black, white, red = (
+        _pixels(processor, Image.new("RGB", USUAL, colour), unpadded)
+        for colour in ("black", "white", "red")
+    )
+    if black.ndim != 3 or len(black) != 3:
+        return None
+    sides = black.shape[1:]
+    low, high, tint = (each[:, sides[0] // 3, sides[1] // 3] for each in (black, white, red))
+    if not (high > low).all():
+        return None
+    colours = {"mean": (low / (low - high)).tolist(), "std": (1 / (high - low)).tolist()}
+    colours["channels"] = "rgb" if tint[0] > (low[0] + high[0]) / 2 else "bgr"
+    random, trials = np.random.default_rng(0), []
+    for size in TRIALS:
+        grain = random.integers(256, size=(size[1] // 3, size[0] // 3, 3), dtype=np.uint8)
+        picture = Image.fromarray(grain).resize(size)
+        trials.append((picture, _pixels(processor, picture, unpadded)))
+
+    def distance(how: Preprocessing) -> float:
+        ours, worst = Pictures(how, Path()), 0.0
+        for picture, theirs in trials:
+            if tuple(ours.own_sides(picture.size) or sides) != theirs.shape[1:]:
+                return np.inf
+            (pixels,) = ours.arrays(picture, *theirs.shape[1:]).values()
+            worst = max(worst, float(np.abs(pixels[0] - theirs).mean() * 255 / (high - low).mean()))
+        return worst
+
+    options = (
+        Preprocessing(
+            kind="image",
+            inputs=["pixel_values"],
+            image=ImagePreprocess(interpolation=method, **fit, **colours),
+            crop_rounds_down=True,
+            edges=edges,
+        )
+        for (fit, edges), method in product(
+            _fits(processor, sides), ("bilinear", "bicubic", "lanczos", "nearest")
+        )
+    )
+    return next((how for how in options if distance(how) <= SAME), None)
+
+
+def _fits(processor: Any, sides: Sequence[int]) -> Iterator[tuple[dict[str, Any], Edges | None]]:
+    """The ways of resizing that the processor's numbers could stand for."""
+    size = {
+        key: value for key, value in dict(getattr(processor, "size", None) or {}).items() if value
+    }
+    before_crop = size.get("shortest_edge") or size.get("height") or sides[0]
+    fractions = [1.0, sides[0] / (before_crop + 0.01), getattr(processor, "crop_pct", None) or 1.0]
+    for resize, fraction in product(("stretch", "crop"), dict.fromkeys(fractions)):
+        if fraction <= 1:
+            yield {"resize": resize, "crop_fraction": fraction}, None
+    height, width = (size.get(f"max_{side}") or size.get("longest_edge") for side in SIDES.values())
+    for multiple in (1, 16, 32) if height or "shortest_edge" in size else ():
+        edges = Edges(
+            shortest=size.get("shortest_edge"), height=height, width=width, multiple=multiple
+        )
+        yield {"resize": "stretch"}, edges

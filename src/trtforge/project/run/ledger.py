@@ -1,0 +1,66 @@
+"""The record of which jobs are done, for a folder that has no DVC."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from trtforge.core.stored import Document
+from trtforge.project.checksums import Checksums
+from trtforge.project.layout import MODELS
+from trtforge.project.lockfile import Entry
+from trtforge.project.run.jobs import Job
+
+
+class Done(Document):
+    FILE: ClassVar[str] = "done.json"
+
+    entries: dict[str, Entry] = {}
+
+
+class Ledger:
+    """A job is current if all that it read and wrote is as it was when it ran."""
+
+    def __init__(self) -> None:
+        self.checksums = Checksums("artifacts", "md5")
+        self.entries = self._read()
+        self._md5: dict[Path, str] = {}
+
+    def is_current(self, job: Job) -> bool:
+        """Ask only once the jobs that it waits for are done."""
+        return self.entries.get(job.name) == self._entry(job)
+
+    def restore(self, job: Job) -> bool:
+        """Bring back an earlier run's output for the same inputs, if one is kept."""
+        return False
+
+    def record(self, job: Job) -> None:
+        """Note that the job has just been done."""
+        self._forget(job)
+        self.entries[job.name] = self._entry(job)
+        Done(entries=self.entries).save(MODELS)
+
+    def record_probe(self) -> None:
+        """Note that the probe has just run."""
+
+    def flush(self) -> None:
+        """Bring the files that others read up to date."""
+
+    def close(self) -> None:
+        """Write what is still unwritten."""
+        self.flush()
+        self.checksums.save()
+
+    def _read(self) -> dict[str, Entry]:
+        return Done.load(MODELS).entries if (MODELS / Done.FILE).exists() else {}
+
+    def _entry(self, job: Job) -> Entry:
+        for path in (*job.deps, *job.outs):
+            if path not in self._md5:
+                self._md5[path] = self.checksums.as_dvc(path)
+        deps, outs = (
+            {str(path): self._md5[path] for path in side} for side in (job.deps, job.outs)
+        )
+        return Entry(job.command, deps, outs)
+
+    def _forget(self, job: Job) -> None:
+        for path in job.outs:
+            self._md5.pop(path, None)

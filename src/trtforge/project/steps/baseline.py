@@ -1,0 +1,57 @@
+"""The speed of the fp32 graph in ONNX Runtime on the CPU."""
+
+from pathlib import Path
+
+from trtforge.compiler.generation.graph import host_generator
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.widen import widened
+from trtforge.core.batching import join
+from trtforge.core.config.timing import Benchmark
+from trtforge.core.errors import GraphError
+from trtforge.core.logs import log
+from trtforge.core.records.graph import GraphSettings, PreparedInfo
+from trtforge.core.samples import SampleSet
+from trtforge.evaluate.benchmark.generation_timing import time_loop
+from trtforge.evaluate.benchmark.history import append
+from trtforge.evaluate.benchmark.host import time_calls
+from trtforge.evaluate.benchmark.statistics import Timing, summarize
+
+
+class BaselineSettings(GraphSettings):
+    method: Benchmark = Benchmark()
+    cpu: str
+
+
+def run(
+    settings: BaselineSettings,
+    model: str,
+    batch: int,
+    *,
+    samples: Path,
+    prepared: Path,
+    history: Path,
+    out: Path,
+) -> None:
+    """Write the timing at one batch size, or why there is none."""
+    interface = PreparedInfo.load(prepared).interface
+    timing = Timing(reason=interface.refusal(batch))
+    if not timing.reason:
+        feed = join(interface.inputs, SampleSet(samples).first(batch), batch)
+        try:
+            graph = widened(files.load(prepared / files.MODEL))
+            libraries, method = settings.onnxruntime_ops, settings.method
+            if interface.loop:
+                generator = host_generator(graph, interface.loop, libraries, optimize=True)
+                runs = time_loop(generator, feed, method)[0]
+            else:
+                session = Session(graph, libraries, optimize=True)
+                runs = time_calls(lambda: session(feed), method)
+            timing.end_to_end_ms = summarize(runs)
+            timing.samples_per_second = 1000 * batch / timing.end_to_end_ms.mean
+        except GraphError as error:
+            timing.reason = str(error)
+    timing.save(out)
+    append(history, f"{model} ONNX Runtime", batch, timing, f"CPU: {settings.cpu}")
+    median = timing.end_to_end_ms and timing.end_to_end_ms.median
+    log.info(f"{median:.3f} ms per batch on the CPU." if median else "Not timed.")

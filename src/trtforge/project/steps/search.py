@@ -1,0 +1,161 @@
+"""The search for the fastest accurate recipe at one batch size, and the graph that it gives."""
+
+import json
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from trtforge.compiler.graph import files
+from trtforge.compiler.precision.lower import Lowering, open_lowering
+from trtforge.compiler.precision.settings import LowerSettings
+from trtforge.core import cache, resources
+from trtforge.core.config.fields import Settings
+from trtforge.core.config.recipe import Auto, InputType, Recipe
+from trtforge.core.errors import UnsupportedError
+from trtforge.core.inputs import files_under
+from trtforge.core.logs import log
+from trtforge.core.records.graph import Goal
+from trtforge.core.records.hardware import BuildSettings, Gpu
+from trtforge.core.records.lowered import LoweredInfo, Support
+from trtforge.core.records.search import Search
+from trtforge.core.stored import sha256
+from trtforge.evaluate.search.auto import search
+from trtforge.evaluate.search.recipes import GraphFromRecipe
+from trtforge.evaluate.search.trials import ParallelTrials, Workshop
+from trtforge.evaluate.search.width import builds_at_once
+from trtforge.evaluate.validate.held_out import hold_out
+from trtforge.runtime.tensorrt.library import is_slower_at_8_bits
+
+UNMEASURED = (
+    "The search could not measure, because there is no GPU. This is the first recipe that builds "
+    "and is accurate in emulation, and not the fastest."
+)
+NONE_ACCURATE = (
+    "No recipe was accurate on the calibration samples. This is the closest that builds."
+)
+
+
+class SearchSettings(Settings):
+    lower: LowerSettings
+    build: BuildSettings
+    input_type: InputType | None = None
+    pinned: Recipe | None = None
+    """From `params.yaml`. With one, nothing is searched for, and the rest are unset."""
+    goal: Goal | None = None
+    auto: Auto = Auto()
+    gpu: Gpu | None = None
+    fingerprint: str = ""
+
+
+def run(
+    settings: SearchSettings,
+    batch: int,
+    *,
+    prepared: Path,
+    calibration: Path,
+    support: Path,
+    out: Path,
+) -> None:
+    """Write what the lower stage writes for any other precision."""
+    plain = open_lowering(settings.lower, prepared, calibration, support)
+    info = LoweredInfo(precision="auto", interface=plain.interface)
+    if refusal := plain.interface.refusal(batch):
+        info.unsupported = refusal
+        return info.save(out)
+    sizes = plain.interface.batch_range(settings.build.batch_range, batch)
+    graphs = open_recipes(settings, plain, support, sizes[1])
+    if settings.pinned:
+        info.search = Search(recipe=settings.pinned)
+        notes = [f"The recipe is from params.yaml: {settings.pinned}"]
+    else:
+        info.search = _shared_search(settings, graphs, batch, sizes, prepared)
+        notes = _notes(info.search, settings)
+    try:
+        made, info.interface = graphs.make(info.search.recipe)
+    except UnsupportedError as error:
+        info.unsupported = str(error)
+    else:
+        files.save(made.model, out)
+        info.shares, info.notes = made.shares, [*notes, *made.notes]
+        # The zeros that a rewrite adds to weights are no work that the model needs.
+        info.shares.work = min(made.shares.work, sum(plain.costs.values()) / plain.batch)
+    info.save(out)
+    log.info(info.unsupported or "\n".join(notes))
+
+
+def open_recipes(
+    settings: SearchSettings, plain: Lowering, support: Path, batch: int
+) -> GraphFromRecipe:
+    """What makes the graphs of a search with these settings."""
+    gpu, others = settings.gpu, Support.load(support).others
+    slow_8_bits = gpu is not None and is_slower_at_8_bits(settings.build.target.runtime, gpu)
+    return GraphFromRecipe(plain, others, settings.input_type, batch, slow_8_bits)
+
+
+def _notes(found: Search, settings: SearchSettings) -> list[str]:
+    notes = []
+    if all(trial.fate != "chosen" for trial in found.trials):
+        notes.append(NONE_ACCURATE)
+    elif not settings.gpu:
+        notes.append(UNMEASURED)
+    if found.cut_short:
+        tried = sum(trial.fate != "out of time" for trial in found.trials)
+        notes.append(
+            f"The search was cut short after {tried} trials, by auto.seconds: "
+            f"{settings.auto.seconds:g}. A longer one may find a faster recipe."
+        )
+    return [*notes, f"The recipe is {found.recipe}"]
+
+
+def _shared_search(
+    settings: SearchSettings,
+    graphs: GraphFromRecipe,
+    batch: int,
+    sizes: tuple[int, int],
+    prepared: Path,
+) -> Search:
+    """The cells of a dynamic engine share one search. One that asks twice is being forced."""
+    if sizes[0] == sizes[1]:
+        return _search(settings, graphs, sizes, prepared)
+    read = [*files_under(prepared), *files_under(graphs.plain.calibration.folder)]
+    key = [settings.model_dump(mode="json"), list(map(sha256, read))]
+    with cache.turn("search", key):
+        stored = json.loads(cache.read("search", key) or "{}")
+        if batch in stored.get("served", [batch]):
+            found = _search(settings, graphs, sizes, prepared)
+            stored = {"served": [], "search": found.model_dump(mode="json")}
+        stored["served"].append(batch)
+        cache.write("search", key, json.dumps(stored).encode())
+    return Search.model_validate(stored["search"])
+
+
+def _search(
+    settings: SearchSettings, graphs: GraphFromRecipe, sizes: tuple[int, int], prepared: Path
+) -> Search:
+    plain, graph = graphs.plain, prepared / files.MODEL
+    deadline = time.monotonic() + settings.auto.seconds
+    assert settings.goal is not None
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, interface = Path(folder), plain.interface
+        held_out = hold_out(
+            graph, interface, plain.calibration.folder, settings.goal, sizes[1], scratch
+        )
+        log.debug("Measured %d tensors, for every trial to use.", len(plain.peaks))
+        workshop = Workshop(graphs, held_out, sizes, settings.build, bool(settings.gpu), scratch)
+        width = search_width(settings, prepared / files.WEIGHTS)
+        with closing(ParallelTrials(workshop, width)) as trials:
+            gpu, wanted = settings.gpu, settings.auto.precisions
+            usable = [precision for precision in wanted if not (gpu and gpu.lacks(precision))]
+            return search(trials, usable, deadline - time.monotonic())
+
+
+def search_width(settings: SearchSettings, weights: Path) -> int:
+    """How many trials run at once.
+
+    Classic TensorRT has the GPU to itself as it builds. Trials side by side would only wait for
+    each other, and all run out of time together.
+    """
+    if settings.gpu is None or settings.build.target.gpu:
+        return 1
+    return builds_at_once(weights, settings.gpu, resources.cores())

@@ -1,0 +1,1 @@
+"""Loading and running a built model. Nothing here imports PyTorch, ONNX or DVC."""

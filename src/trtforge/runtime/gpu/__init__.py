@@ -1,0 +1,1 @@
+"""The CUDA driver, our own kernels, and the locks that share a GPU between processes."""

@@ -1,0 +1,1 @@
+"""TensorRT itself: its library, a loaded engine, and its execution contexts."""

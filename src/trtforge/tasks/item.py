@@ -1,0 +1,32 @@
+"""An item, which is what a caller gives, and a window, which is what the model gets of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trtforge.core.tensors import Arrays
+
+Note = Callable[[str], None]
+"""Is told what was cut or lost, in a sentence with `{}` for the items concerned."""
+NO_ANSWER = {"answer": None}
+"""The `about` of a window that is too short to hold an answer, whose outputs all count."""
+
+
+@dataclass
+class Item:
+    value: Any
+    """As `Predictor` takes it."""
+    name: str
+    place: str = ""
+    """Where the user finds it, if its name does not say."""
+    label: Any = None
+    id: Any = None
+    group: str = ""
+    """The items of a group are scored together, so no split parts them."""
+
+
+@dataclass
+class Window:
+    arrays: Arrays
+    about: Any = None
+    """What decoding must know of the item, in a form that JSON can hold."""

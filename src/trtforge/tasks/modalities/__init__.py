@@ -1,0 +1,1 @@
+"""How an image, a text or a sound becomes a model's inputs."""

@@ -1,0 +1,1 @@
+"""Reading the tables, folders and lists in which users keep their items and labels."""

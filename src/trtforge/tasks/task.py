@@ -1,0 +1,175 @@
+"""What a task is. Each is a module of `trtforge.tasks`, and is found there by its name."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from trtforge.core.config.data import Range
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.records.preprocessing import Kind, Preprocessing
+from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.decisions import Compared, Decisions
+from trtforge.tasks.item import Item, Note, Window
+
+if TYPE_CHECKING:
+    from trtforge.tasks.source import Source
+
+Answer = Any
+Used = dict[str, tuple[Array, Array]]
+"""An engine's values and the reference's, by output. A further piece of one is `OUTPUT#PIECE`."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How a score is read."""
+
+    max_loss: float | None = None
+    """The default limit on its loss against the reference."""
+    lower_is_better: bool = False
+    is_fraction: bool = True
+
+
+class Task:
+    """All that is particular to one kind of model. It imports what only scoring needs late."""
+
+    takes: ClassVar[Kind | None] = None
+    """None where the data says what the items are, and validation compares outputs alone."""
+    heads: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """How transformers' classes for it end, each with the names of the outputs to export."""
+    lengths: ClassVar[Range | None] = None
+    """For text or audio, unless `shapes` says otherwise."""
+    keys: ClassVar[Sequence[str]] = ()
+    """The keys of `postprocess`, and `labels`, that it has a use for."""
+    scales: ClassVar[Mapping[str, Scale]] = {}
+    """Its scores. The first also measures agreement with the reference's answers."""
+    slack: ClassVar[float] = 2
+    """That agreement may fall this many times as far as a classifier's."""
+    decides: ClassVar[str] = "the items"
+    """What messages call its decisions."""
+    decides_classes: ClassVar[bool] = True
+    """Whether a decision chooses a class, so that each class can be judged alone."""
+
+    def __init__(self, how: Preprocessing, processor_folder: Path = Path()) -> None:
+        self.how, self.folder = how, processor_folder
+
+    # Serving.
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """One item as inputs. All its windows have one shape."""
+        raise NotImplementedError
+
+    def look_ahead(self, items: Sequence[Any]) -> None:
+        """Do what is quicker for several items at once. `encode` may then be called for each."""
+
+    def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """The answer, from the outputs of an item's windows."""
+        raise NotImplementedError
+
+    def plain(self, answer: Answer) -> Any:
+        """An answer in a form that JSON can hold."""
+        return answer
+
+    # Exporting and reading.
+
+    @classmethod
+    def exported(cls, result: Any, names: Sequence[str]) -> tuple[Any, ...]:
+        """The outputs to export, from what a model of transformers returns."""
+        return tuple(getattr(result, name) for name in names)
+
+    def read(self, source: "Source") -> Iterator[Item]:
+        """Find which outputs hold what, then give the user's items with their labels."""
+        raise NotImplementedError
+
+    # Validation.
+
+    def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """The part of a window's outputs that its answer depends on."""
+        return {name: (actual[name], expected[name]) for name in self.how.outputs.values()}
+
+    def unread(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
+        """Rows that come with the answers and count in no score, so that none can excuse them."""
+        return {}
+
+    def decisions(self, windows: Sequence[Compared]) -> Decisions:
+        """The decisions in the answer to one item, or to one group, from all of its windows."""
+        raise NotImplementedError
+
+    def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
+        """The reference's answers, in the form of labels."""
+        return answers()
+
+    def tally(self, answer: Answer, label: Any) -> Any:
+        """All that the scores need of one item, in little memory."""
+        raise NotImplementedError
+
+    def merge(self, tallies: Sequence[Any]) -> Any:
+        """The tally of a group of items."""
+        return tallies[0]
+
+    def score(self, tallies: Any) -> dict[str, float]:
+        """The scores of some groups. Tallies that are arrays come stacked."""
+        raise NotImplementedError
+
+    def disagreement(self, tallies: Any) -> float | None:
+        """How far the first score falls, for tallies against the reference's answers."""
+        name, scale = next(iter(self.scales.items()))
+        if (score := self.score(tallies).get(name)) is None:
+            return None
+        return score if scale.lower_is_better else 1 - score
+
+    @property
+    def agreement_by(self) -> str:
+        """What `disagreement` measures."""
+        return next(iter(self.scales))
+
+    def written(self, label: Any) -> Any:
+        """A label as a user's metric gets it."""
+        return label
+
+    def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Any:
+        """A group's answers for the report, as a text or a picture. Each has its first window."""
+        raise NotImplementedError
+
+    # For the tasks' own use.
+
+    def class_name(self, number: int) -> str:
+        """With no names, the number."""
+        return self.how.classes[number] if 0 <= number < len(self.how.classes) else str(number)
+
+    def output(self, role: str, outputs: Arrays) -> Array:
+        """The output that holds something. Floats come as fp32, whatever the engine gave."""
+        array = outputs[self.how.outputs[role]]
+        return array.astype(np.float32, copy=False) if is_float(array.dtype) else array
+
+    def find(
+        self, role: str, outputs: Arrays, fits: Callable[[Array], bool], words: Sequence[str] = ()
+    ) -> Array:
+        """Record which output holds something: the one that fits, by its name if several do."""
+        free = [n for n, a in outputs.items() if n not in self.how.outputs.values() and fits(a)]
+        named = [name for word in (role, *words) for name in free if word in name.lower()]
+        if not free:
+            raise self.misfit(f"no output has the shape of the {role}", outputs)
+        self.how.outputs[role] = (named or free)[0]
+        return self.output(role, outputs)
+
+    def misfit(self, what: str, outputs: Arrays) -> TrtforgeError:
+        """The error for a model whose outputs are not this task's."""
+        shapes = listed(f"{name} {list(array.shape)}" for name, array in outputs.items())
+        return TrtforgeError(
+            f"the task is {self.how.task}, and {what}. The model gives {shapes}.",
+            "See docs/tasks.md for the outputs that it takes, or set `task: other`.",
+        )
+
+
+def softmax(scores: Array, axis: int = -1) -> Array:
+    """Chances from logits."""
+    raised = np.exp(scores - scores.max(axis, keepdims=True))
+    return raised / raised.sum(axis, keepdims=True)
+
+
+def sigmoid(scores: Array) -> Array:
+    """A chance from each logit, with no overflow."""
+    return np.exp(-np.logaddexp(0, -scores))
