@@ -39,11 +39,11 @@ def test_a_stage_takes_what_it_is_declared_to_read(name):
 @pytest.mark.parametrize("name", PIPELINE)
 def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
     files = {str(file.relative_to(LIBRARY)) for file in code_files(PIPELINE[name])}
-    assert {file for file in files if file.startswith("steps/")} == {
+    assert {file for file in files if file.startswith("project/steps/")} == {
         "project/steps/__init__.py",
-        f"steps/{name}.py",
+        f"project/steps/{name}.py",
     }
-    assert not [f for f in files if f.startswith(("config/params", "project/", "run/", "cli/"))]
+    assert not [f for f in files if f.startswith(("project/params", "project/run", "cli/"))]
 
 
 @pytest.mark.parametrize(
