@@ -21,10 +21,10 @@ import numpy as np
 
 import trtforge
 from trtforge.evaluate.benchmark.gpu import time_in_turns
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.checks.seeded import candidate_inputs, draw_feed
 from trtforge.runtime.checks.self_check import whole_ports
 from trtforge.runtime.gpu import cuda
-from trtforge.runtime.loaded import open_model
 from trtforge.runtime.manifest import Manifest
 from trtforge.runtime.tensorrt.runner import Runner
 
@@ -98,7 +98,7 @@ def count(bundle: Path, way: str, runs: int, start) -> None:
     if way == "Predictor":
         run = trtforge.Predictor.load(bundle)
         rows = [list(next(iter(feed.values()))) for feed in feeds_of(bundle)]
-        given = [PROMPTS[:2], PROMPTS[2:]] if Manifest.load(bundle).interface.loop else rows
+        given = [PROMPTS[:2], PROMPTS[2:]] if bundle.name == "llama" else rows
     else:
         run, given = trtforge.Engine.load(bundle).run, feeds_of(bundle)
 
@@ -132,7 +132,7 @@ def cost(folder: Path) -> None:
     for name in RUNS:
         loaded = open_model(folder / name, Manifest.load(folder / name))
         loaded.run(feeds_of(folder / name)[0])
-        call, runners = loaded.last_calls()[-1], []
+        call, runners = loaded.driver.last_calls()[-1], []
         for edit in (safeguard, lambda graph: 0):
             cuda.use_full_dependencies = edit
             runners.append(Runner(call.plan, call.profile))

@@ -21,15 +21,15 @@ import torch
 import transformers
 from common import Project  # noqa: F401 - puts the tests' helpers on the path
 from ruamel.yaml import YAML
+from trtforge.evaluate.benchmark.generation_timing import first_batch
 
 from trtforge.core.records.loop import FORCED, IDS, MASK
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet, batches
-from trtforge.evaluate.benchmark.generation_timing import first_batch
 from trtforge.ingest.datasets.raw import read_raw
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import Use, gpu_lock
-from trtforge.runtime.loaded import open_model
 from trtforge.runtime.manifest import Manifest
 from trtforge.tasks import task_class
 
@@ -131,7 +131,7 @@ def loaded(built: Built, batch: int, feed: dict) -> list:
         if (folder / "model.engine").exists():
             model = open_model(folder, manifest := Manifest.load(folder))
             model.run(feed)
-            found.append((precision, manifest, model.program))
+            found.append((precision, manifest, model.driver.generator))
     return found
 
 
@@ -147,7 +147,11 @@ def speed(built: Built, steps: int = 64, only: int = 0) -> None:
 
             with gpu_lock(cuda.bus_id(), Use.TIME, seconds=120):
                 first, whole, other = median_ms(lambda: ours(1)), median_ms(ours), median_ms(theirs)
-                encoded = 2 * batch * sum(map(math.prod, manifest.interface.loop.encoded.values()))
+                encoded = (
+                    2
+                    * batch
+                    * sum(map(math.prod, manifest.interface.driver.options["encoded"].values()))
+                )
                 least = (weights + encoded) / bandwidth()
             token = (whole - first) / (steps - 1)
             print(

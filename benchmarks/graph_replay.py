@@ -17,7 +17,7 @@ from trtforge.core.samples import SampleSet
 from trtforge.project import Cell
 from trtforge.project.current import current_results
 from trtforge.report.results import Row
-from trtforge.runtime.loaded import open_model
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.manifest import Manifest
 
 REPLAYS, ROUNDS = 100, 7

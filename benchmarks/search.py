@@ -26,9 +26,9 @@ from trtforge.core.samples import SampleSet
 from trtforge.evaluate.benchmark.gpu import LOADS, ROUNDS, time_in_turns
 from trtforge.evaluate.validate.verdict import Validation
 from trtforge.project import Cell
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import Use, gpu_lock
-from trtforge.runtime.loaded import open_model
 from trtforge.runtime.manifest import Manifest
 
 

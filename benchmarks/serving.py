@@ -23,7 +23,7 @@ from trtforge.evaluate.benchmark.streams import sweep_streams
 from trtforge.project import Cell
 from trtforge.project.current import current_results
 from trtforge.report.results import Row
-from trtforge.runtime.loaded import open_model
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.manifest import Manifest
 
 METHOD = Benchmark(duration_s=1, streams=[2, 3, 4, 6, 8])

@@ -41,9 +41,9 @@ from trtforge.evaluate.benchmark.profile import profile_layers
 from trtforge.evaluate.benchmark.statistics import NOISE
 from trtforge.evaluate.validate.verdict import Validation
 from trtforge.project import Cell
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import Use, gpu_lock
-from trtforge.runtime.loaded import open_model
 
 CELLS = [Cell("net", "auto", batch) for batch in (32, 1)]
 STEPS = ["export", "rivals", "search", "engines", "torch"]

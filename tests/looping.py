@@ -8,8 +8,8 @@ import torch
 import transformers
 from task_projects import TaskProject
 
-from trtforge.compiler.generation.graph import host_generator
 from trtforge.compiler.graph import files
+from trtforge.compiler.graph.session import host_program
 from trtforge.core.records.graph import PreparedInfo
 
 BUNDLE = "models/package/bundles/net_batch_2"
@@ -39,8 +39,8 @@ class LoopProject(TaskProject):
 
     def generator(self):
         """The fp32 graph's loop, for a test to plant a fault in."""
-        loop = PreparedInfo.load(self.prepared_graph.parent).interface.loop
-        return host_generator(files.load(self.prepared_graph), loop)
+        interface = PreparedInfo.load(self.prepared_graph.parent).interface
+        return host_program(files.load(self.prepared_graph), interface).driver.generator
 
     def verdict(self, generator):
         with contextlib.chdir(self.folder):

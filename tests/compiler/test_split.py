@@ -11,7 +11,7 @@ from projects import Project
 from trtforge import TrtforgeError
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.session import Session
-from trtforge.evaluate.validate.emulation import emulated_program
+from trtforge.evaluate.validate.emulation import EmulatedBackend
 from trtforge.project import Cell
 from trtforge.project.steps.validate import open_validator
 from trtforge.runtime.manifest import Manifest
@@ -111,7 +111,7 @@ def built(tmp_path_factory):
         cell = Cell("net", "fp16", 4)
         folders = [path.resolve() for path in (cell.dataset, cell.prepared, cell.reference)]
         lowered, manifest = files.load(cell.lowered / files.MODEL), Manifest.load(cell.engine)
-        program = emulated_program(lowered, cell.engine.resolve(), manifest)
+        program = EmulatedBackend(cell.engine.resolve(), manifest, lowered).program()
         return open_validator(cell.settings("validate"), 4, *folders), program
 
 
@@ -176,7 +176,7 @@ def test_sizes_that_the_second_engine_was_not_built_for_run_on_the_host(project,
     project.configure(batch_sizes=[1]).give(two_stage(), x=CELLS * 0.6).until("build")
     folder = project.folder / "models/engines/net/fp16/1"
     lowered = files.load(project.folder / "models/lowered/net/fp16" / files.MODEL)
-    program = emulated_program(lowered, folder, Manifest.load(folder))
+    program = EmulatedBackend(folder, Manifest.load(folder), lowered).program()
     assert program.run({"x": CELLS[:1] * 0})["y"].shape == (0, 8)
     assert "run that part on the CPU" not in caplog.text
     expected = Session(two_stage())({"x": CELLS[:1] * 50})["y"]
@@ -193,7 +193,7 @@ def test_a_random_operator_becomes_an_input_of_the_same_distribution(project, dr
     row = project.give(model, x=X).run()["fp16", 4]
     assert row["status"] == "passed", row["reason"]
     interface = Manifest.load((project.folder / row["engine"]).parent).interface
-    assert (list(interface.given), interface.is_one_engine) == (["x"], False)
+    assert (list(interface.given), interface.draws_noise) == (["x"], True)
     feed = interface.with_noise({"x": np.zeros((500, 16), "f")}, np.random.default_rng(0))
     y = Session(files.load(project.folder / "models/prepared/net" / files.MODEL))(feed)["y"]
     assert (y.mean(), y.std()) == pytest.approx((2, 0.5 if "Normal" in draw else 0.577), abs=0.02)

@@ -99,7 +99,12 @@ def test_sacrebleu_is_in_the_key_only_where_a_model_may_generate(keys):
 def test_an_export_has_the_libraries_of_its_own_framework(keys, kind):
     own = [LIBRARY / f"sources/from_{kind}.py"] if kind in EXPORTERS else []
     key = keys[f"export-{kind}"]
-    assert left_out(key, [*own, LIBRARY / "project/steps/export.py", LIBRARY / "compiler/graph/files.py"]) == set()
+    assert (
+        left_out(
+            key, [*own, LIBRARY / "project/steps/export.py", LIBRARY / "compiler/graph/files.py"]
+        )
+        == set()
+    )
     assert ("keras" in key["versions"], "torch" in key["versions"]) == (kind == "keras", bool(own))
 
 

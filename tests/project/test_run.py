@@ -106,7 +106,10 @@ def test_the_cells_of_a_dynamic_engine_share_one_search_until_it_is_forced(proje
 
 def test_a_change_to_the_schema_of_the_parameters_reruns_nothing(project, tmp_path):
     library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
-    for name, expected in (("project/params/schema.py", set()), ("project/steps/baseline.py", {"baseline"})):
+    for name, expected in (
+        ("project/params/schema.py", set()),
+        ("project/steps/baseline.py", {"baseline"}),
+    ):
         with (library / name).open("a") as module:
             module.write("# changed\n")
         ran = project.fast(PYTHONPATH=str(library.parent))

@@ -17,7 +17,7 @@ from trtforge.core.records import loop as names
 from trtforge.core.records.graph import Goal
 from trtforge.evaluate.validate.held_out import hold_out
 from trtforge.project import Cell
-from trtforge.runtime.generation.sampling import Sampling
+from trtforge.runtime.drivers.loop.sampling import Sampling
 from trtforge.runtime.manifest import Manifest
 from trtforge.tasks.generated import Written
 
@@ -117,7 +117,7 @@ def test_shapes_takes_only_the_prompt_and_the_output(project, key):
 def test_the_engine_keeps_its_cache_in_fp16_and_takes_no_forced_tokens(example):
     manifest = Manifest.load(example.bundle)
     lowered = files.load(example.folder / "models/lowered/net/fp16" / files.MODEL)
-    (step,) = engine_graphs(lowered, manifest.interface, manifest.interface.loop)
+    (step,) = engine_graphs(lowered, manifest.interface)
     caches = [each for each in (*step.graph.input, *step.graph.output) if "cache" in each.name]
     assert [each.type.tensor_type.elem_type for each in caches] == [onnx.TensorProto.FLOAT16] * 8
     assert list(manifest.interface.inputs) == [names.IDS, names.MASK]
@@ -131,7 +131,7 @@ def test_joining_a_layers_cache_writes_changes_no_value(example):
         name: a for name, a in example._validator().first_feed().items() if name != names.FORCED
     }
     plain = generator.run(feed)[names.TOKENS]
-    (step,) = engine_graphs(model, interface, interface.loop)
+    (step,) = engine_graphs(model, interface)
     added = [node.op_type for node in step.graph.node if "/joined/" in node.name]
     assert (added.count("And"), added.count("Mul")) == (2, 2)
     session = Session(step)

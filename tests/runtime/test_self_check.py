@@ -15,10 +15,10 @@ from projects import Project, command
 from trtforge.evaluate.validate.emulation import Emulation
 from trtforge.project import Cell
 from trtforge.project.steps.validate import open_validator
+from trtforge.runtime.backends.onnxruntime import open_on_cpu
 from trtforge.runtime.checks.first_load import CannotCheckError, WrongOutputsError, check_outputs
 from trtforge.runtime.checks.seeded import SeededInput
 from trtforge.runtime.checks.self_check import SelfCheck
-from trtforge.runtime.cpu import open_on_cpu
 from trtforge.runtime.manifest import Manifest
 
 MIXED_SCALES = graph(

@@ -8,9 +8,8 @@ from itertools import islice
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
-from trtforge.core.records.loop import FORCED, TOKENS, Loop
 from trtforge.core.tensors import Array, Arrays, Shape
 
 T = TypeVar("T")
@@ -104,7 +103,16 @@ class Part(BaseModel):
     """For an engine: the data decides the size of some input."""
 
 
+class DriverRecord(BaseModel):
+    """Which driver runs a model's graphs, and what it must know of them."""
+
+    name: str = "single"
+    options: dict[str, Any] = {}
+
+
 class Interface(BaseModel):
+    """What a model takes and gives, and the graphs and the driver that it is made of."""
+
     inputs: dict[str, Input]
     outputs: dict[str, Output]
     frozen: dict[str, Any] = {}
@@ -115,17 +123,46 @@ class Interface(BaseModel):
     was_quantized: bool = False
     """The source was, in a form that TensorRT does not take, and went back to floats."""
     parts: list[Part] = []
-    """In the order in which they run. Empty where one engine is the whole model."""
-    loop: Loop | None = None
-    """Set for a model that generates. Its last part then runs once for each token."""
+    """In the order in which they run. Empty where the whole graph is one engine."""
+    driver: DriverRecord = DriverRecord()
+    validation_only: list[str] = []
+    """The inputs and outputs that a caller never sees."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_schema_3(cls, stored: Any) -> Any:
+        """Manifests up to schema 3 name no driver. They have `parts`, and perhaps a `loop`."""
+        if isinstance(stored, dict) and "driver" not in stored and stored.get("parts"):
+            loop = stored.get("loop")
+            return stored | {
+                "driver": {"name": "loop", "options": loop} if loop else {"name": "sequence"}
+            }
+        return stored
+
+    @property
+    def graphs(self) -> list[Part | None]:
+        """Its parts or, where it has none, None for its whole graph."""
+        return [*self.parts] or [None]
+
+    @property
+    def has_host_parts(self) -> bool:
+        """Whether ONNX Runtime runs some of it."""
+        return any(part.runs_on == "host" for part in self.parts)
+
+    @property
+    def inner_tensors(self) -> set[str]:
+        """The graph's outputs that only pass between its parts."""
+        passed = {name for part in self.parts for name in (*part.outputs, *part.crossings)}
+        return passed - self.outputs.keys()
 
     @property
     def served(self) -> "Interface":
-        """Without what a loop takes and gives only for validation."""
-        if not self.loop:
-            return self
-        inputs = {name: port for name, port in self.inputs.items() if name != FORCED}
-        return self.model_copy(update={"inputs": inputs, "outputs": {TOKENS: self.outputs[TOKENS]}})
+        """Without what it takes and gives only for validation."""
+        inputs, outputs = (
+            {name: port for name, port in ports.items() if name not in self.validation_only}
+            for ports in (self.inputs, self.outputs)
+        )
+        return self.model_copy(update={"inputs": inputs, "outputs": outputs})
 
     @property
     def handoffs(self) -> list[str]:
@@ -141,9 +178,9 @@ class Interface(BaseModel):
         return {name: port for name, port in self.inputs.items() if not port.noise}
 
     @property
-    def is_one_engine(self) -> bool:
-        """Whether the engine file alone is the model, with no host part and no noise to draw."""
-        return not self.parts and len(self.given) == len(self.inputs)
+    def draws_noise(self) -> bool:
+        """Whether some input stands for a random operator."""
+        return len(self.given) < len(self.inputs)
 
     def with_noise(self, feed: Arrays, random: np.random.Generator) -> Arrays:
         """A feed with fresh numbers for each noise input that it lacks."""

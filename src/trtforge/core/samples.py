@@ -6,7 +6,7 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,10 @@ class SampleSet:
     def first(self, count: int) -> list[Arrays]:
         """The arrays of the first few samples."""
         return [sample.arrays for sample in islice(self, count)]
+
+    def batch(self, size: int) -> list[Sample]:
+        """The first samples, which repeat if there are too few."""
+        return list(islice(cycle(islice(self, size)), size))
 
     @property
     def _index(self) -> Path:

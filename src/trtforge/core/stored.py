@@ -19,14 +19,9 @@ class Document(BaseModel):
     SCHEMA: ClassVar[int] = 1
     FILE: ClassVar[str]
 
-    @property
-    def least_schema(self) -> int:
-        """The oldest that can say all that this record does, so that older readers can open it."""
-        return self.SCHEMA
-
     def save(self, place: Path) -> None:
         """Write to a file, or to the usual file in a folder."""
-        body = {"schema": self.least_schema, **json.loads(self.model_dump_json())}
+        body = {"schema": self.SCHEMA, **json.loads(self.model_dump_json())}
         write_atomically(self._file(place), (json.dumps(body, indent=1) + "\n").encode())
 
     @classmethod

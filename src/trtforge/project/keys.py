@@ -22,6 +22,7 @@ from trtforge.project.imports import imported_files
 from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
 from trtforge.project.params.schema import Params
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
+from trtforge.runtime.drivers import DRIVERS
 
 LIBRARY = Path(trtforge.__file__).parent
 Keys = dict[str, dict[str, Any]]
@@ -74,6 +75,10 @@ def code_files(stage: Stage, others: Sequence[str] = (), unused: Sequence[str] =
         if "/" in name:
             found.update(LIBRARY.glob(name))
         else:
+            found.update(imported_files(name, LIBRARY.parent, installed=True, unused=unused))
+    # Drivers are imported by name, so a stage that makes one may run any of them.
+    if LIBRARY / "runtime/drivers/__init__.py" in found:
+        for name in DRIVERS.modules():
             found.update(imported_files(name, LIBRARY.parent, installed=True, unused=unused))
     return sorted(found)
 

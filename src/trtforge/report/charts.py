@@ -233,7 +233,7 @@ def _by_precision(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def _clock(rows: Sequence[Row]) -> str:
-    return "whole time" if rows[0].parts or rows[0].loop else "GPU time"
+    return "whole time" if rows[0].is_timed_whole else "GPU time"
 
 
 def _median(row: Row) -> float:

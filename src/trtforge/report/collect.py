@@ -8,7 +8,6 @@ from typing import Protocol
 from trtforge.core.config.release import Gate
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.precisions import PRECISIONS, calibrates
-from trtforge.core.records.loop_times import LoopTimes
 from trtforge.evaluate.benchmark.limits import least_ms, time_shares
 from trtforge.evaluate.benchmark.statistics import NOISE, Layer, Timing
 from trtforge.evaluate.validate.rebuilt import REBUILT, shipped_engine
@@ -57,8 +56,6 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         validation = Validation.load(places.validation)
         engine = shipped_engine(places.engine, places.validation / REBUILT)
         results.results.append(_row(validation, Timing.load(places.timing), batch, engine))
-        if (places.timing / LoopTimes.FILE).exists():
-            results.results[-1].loop = LoopTimes.load(places.timing)
         if len(set(validation.manifest.batch_range)) > 1:
             dynamic.setdefault((model, precision), []).append(results.results[-1])
         _summarize(results.models, model, validation, settings.precisions)
@@ -148,8 +145,10 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         parts=[
             PartSummary(**part.model_dump(), ms=ms)
             for part, ms in zip_longest(manifest.interface.parts, timing.parts_ms)
-            if not manifest.interface.loop
+            if manifest.interface.has_host_parts
         ],
+        driver=manifest.interface.driver.name,
+        driver_figures=timing.driver_figures or None,
         recipe=manifest.recipe,
         trials=validation.trials,
         gpu=timing.gpu or validation.gpu,

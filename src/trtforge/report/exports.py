@@ -20,7 +20,6 @@ METRICS = (
     "latency_median_ms",
     "samples_per_second",
 )
-LOOP = {"first_token_ms", "token_ms", "tokens_per_second", "times_real_time"}
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -71,7 +70,7 @@ def _flat(row: Row) -> dict[str, Any]:
         "gpu": row.gpu,
         "runs_under_load": row.load_test and row.load_test.runs,
         "wrong_under_load": row.load_test and row.load_test.wrong,
-        **(row.loop.model_dump(include=LOOP) if row.loop else {}),
+        **{key: value for key, _, value in row.driver_columns},
         **{name: row.scores[name].value for name in task_scores(row)},
         **{f"reference_{name}": row.scores[name].reference for name in task_scores(row)},
     }

@@ -1,20 +1,20 @@
 """The format of `results.json`."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from trtforge.core.config.recipe import Recipe
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.records.hardware import Machine
 from trtforge.core.records.load_test import LoadTest
-from trtforge.core.records.loop_times import LoopTimes
 from trtforge.core.records.search import Trial
 from trtforge.core.stored import Document
 from trtforge.evaluate.benchmark.statistics import Conditions, ItemRate, Latency, Layer, Throughput
 from trtforge.evaluate.validate.findings import Accuracy, GpuDecoding, Score
 from trtforge.report.source import ModelSource
+from trtforge.runtime.drivers import driver_class
 
 
 class PartSummary(BaseModel):
@@ -27,6 +27,10 @@ class PartSummary(BaseModel):
 
 
 class Row(BaseModel):
+    """The results of one cell."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     model: str
     precision: str
     batch: int
@@ -67,13 +71,34 @@ class Row(BaseModel):
     emulation: Accuracy | None = None
     parts: list[PartSummary] = []
     """For a split model, whose `latency_ms` is then that of the whole, transfers included."""
-    loop: LoopTimes | None = None
-    """For a model that generates, whose `latency_ms` is then that of the whole loop."""
+    driver: str = "single"
+    driver_figures: dict[str, int | float | None] | None = Field(default=None, alias="loop")
+    """What the driver timed beside the whole, such as the first token of a model that generates."""
     recipe: Recipe | None = None
     trials: list[Trial] = []
     layers: list[Layer] = Field(default=[], exclude=True)
     """For the page only."""
     notes: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_driver(cls, stored: Any) -> Any:
+        """Stored results may name none. Their `loop` and their `parts` show which it was."""
+        if isinstance(stored, dict) and "driver" not in stored:
+            name = "loop" if stored.get("loop") else "sequence" if stored.get("parts") else "single"
+            return stored | {"driver": name}
+        return stored
+
+    @property
+    def is_timed_whole(self) -> bool:
+        """Whether `latency_ms` is the whole program's on the host's clock, and not GPU time."""
+        return not driver_class(self.driver).exposes_engine
+
+    @property
+    def driver_columns(self) -> list[tuple[str, str, float | None]]:
+        """The key, heading and value of each of the driver's own columns."""
+        figures, columns = self.driver_figures or {}, driver_class(self.driver).columns
+        return [(key, heading, figures.get(key)) for key, heading in columns.items()]
 
     @computed_field  # type: ignore[prop-decorator]
     @property

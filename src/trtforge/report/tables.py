@@ -128,11 +128,11 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
         ),
         "Metric": figure(accuracy.metric, "{:.4g}".format),
         "Wrong under load": Figure(f"{load.wrong:,} of {load.runs:,}", load.wrong) if load else "",
-        "Whole ms" if row.parts or row.loop else "GPU ms": _median(row.latency_ms),
-        "First token ms": figure(row.loop.first_token_ms if row.loop else None, ms),
-        "Token ms": figure(row.loop.token_ms if row.loop else None, ms),
-        "Tokens/s": figure(row.loop.tokens_per_second if row.loop else None),
-        "Times real time": figure(row.loop.times_real_time if row.loop else None),
+        "Whole ms" if row.is_timed_whole else "GPU ms": _median(row.latency_ms),
+        **{
+            heading: figure(value, ms) if key.endswith("_ms") else figure(value)
+            for key, heading, value in row.driver_columns
+        },
         "Engine ms": figure(row.engine_ms, ms),
         "End-to-end ms": _median(row.end_to_end_ms),
         "Samples/s": figure(row.samples_per_second),

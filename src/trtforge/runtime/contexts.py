@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Arrays, Shape
 from trtforge.runtime.gpu import cuda
-from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.program import Program
 from trtforge.runtime.tensorrt.runner import Runner
 
 # Each copies its inputs on one core, so large inputs need many.
@@ -27,17 +27,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-class Whole(Protocol):
-    def run(self, feed: Arrays) -> Arrays:
-        """The whole model, on one whole batch."""
-
-
 class Lanes:
-    def __init__(self, model: Whole, manifest: Manifest, device: int | None = None) -> None:
-        """`device` is None for the CPU. Unless the model is a `Runner`, its batches take turns."""
-        self.model, self.interface = model, manifest.interface.served
-        self.device, self.sizes = device, manifest.batch_range
-        first = model if isinstance(model, Runner) else None
+    def __init__(self, program: Program, sizes: tuple[int, int]) -> None:
+        """Unless the program exposes its engine, its batches take turns."""
+        self.program, self.interface = program, program.interface.served
+        self.device = device = next((runner.plan.device for runner in program.runners), None)
+        """None for the CPU."""
+        self.sizes, first = sizes, program.exposed
         if device is None and self.interface.separable and not self.interface.only_batch:
             self.sizes = 1, self.sizes[1]  # The CPU's graph needs no padding.
         self.width = min(MOST_LANES, max(2, cores())) if first else 1
@@ -50,7 +46,7 @@ class Lanes:
 
     @property
     def has_runners(self) -> bool:
-        """Whether the model is one engine, whose contexts can be borrowed."""
+        """Whether there are execution contexts that a caller can borrow."""
         return self._first is not None
 
     def keep_shapes(self, count: int) -> None:
@@ -67,7 +63,7 @@ class Lanes:
         """One whole batch, from any thread."""
         if self._first is None:
             with self.turn():
-                return self.model.run(feed)
+                return self.program.run(feed)
         with self._using:
             runner = self._take({name: array.shape for name, array in feed.items()})
             try:

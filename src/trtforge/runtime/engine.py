@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError
+from trtforge.runtime.backends.onnxruntime import open_on_cpu
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.checks.first_load import check_first_load
 from trtforge.runtime.contexts import Lanes
-from trtforge.runtime.cpu import open_on_cpu
 from trtforge.runtime.gpu import cuda
-from trtforge.runtime.loaded import Loaded, open_model
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.runtime.rows import check_feed, run_in_batches
 
@@ -52,18 +52,13 @@ def gpu_number(device: Device) -> int | None:
 def open_lanes(folder: Path, manifest: Manifest, device: Device) -> Lanes:
     """A model on a GPU or on the CPU. The calling thread keeps the GPU that it worked on."""
     if (number := gpu_number(device)) is None:
-        return Lanes(open_on_cpu(folder, manifest), manifest)
+        return Lanes(open_on_cpu(folder, manifest), manifest.batch_range)
     with ExitStack() as held:
         with suppress(cuda.NoGpuError):  # Opening says so, once it has checked the files.
             held.enter_context(cuda.Using(number))
         loaded = open_model(folder, manifest, device=number)
         check_first_load(folder, manifest, loaded)
-        return lanes_of(loaded, manifest)
-
-
-def lanes_of(loaded: Loaded, manifest: Manifest) -> Lanes:
-    """Only a model that is one engine runs several batches at once."""
-    return Lanes(loaded.program or loaded.runners[0], manifest, loaded.runners[0].plan.device)
+        return Lanes(loaded, manifest.batch_range)
 
 
 class Engine:
@@ -111,7 +106,7 @@ class Engine:
                 feed[name] = np.asarray(value)
         if lanes is None:
             raise TrtforgeError("the engine is closed.", "Load it again.")
-        if on_gpu and not (interface.is_one_engine and lanes.has_runners):
+        if on_gpu and not (lanes.has_runners and not interface.draws_noise):
             what = "this model" if lanes.device is None else "part of this model"
             raise TrtforgeError(f"{what} runs on the host.", "Give it NumPy arrays.")
         if len(self._given) < len(interface.inputs):

@@ -32,7 +32,7 @@ class Tensor(BaseModel):
 
 
 class Manifest(Document):
-    SCHEMA: ClassVar[int] = 3
+    SCHEMA: ClassVar[int] = 4
     FILE: ClassVar[str] = "manifest.json"
 
     model: str
@@ -61,11 +61,6 @@ class Manifest(Document):
     """Why there is no engine."""
 
     @property
-    def least_schema(self) -> int:
-        """A reader of schema 1 would take `model.engine` for the whole model, and 2 has no loop."""
-        return 1 if self.interface.is_one_engine else 3 if self.interface.loop else 2
-
-    @property
     def built_precision(self) -> str:
         """The precision that the engine has, which for `auto` is its recipe's."""
         return self.recipe.precision if self.recipe else self.precision
@@ -86,7 +81,7 @@ class Manifest(Document):
     def seal(self, folder: Path, onnxruntime_ops: Sequence[str]) -> None:
         """Once the parts are built: copy the libraries that they need, and note every checksum."""
         self.engine_bytes = sum(f.stat().st_size for f in folder.iterdir() if f.is_file())
-        for_host = [Path(name) for name in onnxruntime_ops if self.interface.parts]
+        for_host = [Path(name) for name in onnxruntime_ops if self.interface.has_host_parts]
         for library in (*map(Path, self.settings.target.plugins), *for_host):
             shutil.copyfile(library, folder / library.name)
         self.host_libraries, self.sha256 = [each.name for each in for_host], checksums(folder)

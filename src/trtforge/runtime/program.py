@@ -1,125 +1,67 @@
-"""A model that runs in parts: engines, and graphs in ONNX Runtime on the host."""
+"""A program: a model's graphs on a backend, and the driver that runs them."""
 
-import functools
-import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from trtforge.core.batching import Interface
-from trtforge.core.errors import RunError, explained
-from trtforge.core.logs import log
-from trtforge.core.tensors import Arrays, cast_exactly
-from trtforge.runtime.generation.generator import Generator, HostSteps
-from trtforge.runtime.manifest import Manifest
-from trtforge.runtime.tensorrt.profiles import Shapes, part_shapes
+from trtforge.core.batching import Interface, Part
+from trtforge.core.samples import Infer
+from trtforge.core.tensors import Arrays
+from trtforge.runtime.backends.base import Backend, Graph
+from trtforge.runtime.drivers import make_driver
 
 if TYPE_CHECKING:
-    from trtforge.runtime.tensorrt.plan import Plan
-
-SILENT = 4
-
-
-@dataclass
-class Step:
-    """One part, on whatever runs it."""
-
-    inputs: Collection[str]
-    run: Callable[[Arrays, int | None], Arrays]
-    """Takes a feed, and a byte to fill an engine's outputs with first."""
-    plan: "Plan | None" = None
-    """That of a real engine."""
+    from trtforge.runtime.tensorrt.runner import Runner
 
 
 class Program:
-    def __init__(self, interface: Interface, steps: Sequence[Step]) -> None:
-        self.interface, self.steps = interface, steps
-        self._kept = [*interface.outputs, *interface.handoffs]
-        self.seconds = [0.0] * len(steps)
-        """What each step took in the last run, its transfers included."""
+    """A model that is ready to run, one whole batch at a time."""
+
+    def __init__(self, interface: Interface, backend: Backend) -> None:
+        self.interface, self.driver = interface, make_driver(interface.driver)
+        self.graphs = [backend.load(*each) for each in enumerate(interface.graphs)]
+        self.driver.start(interface, self.graphs)
 
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
-        """The model's outputs, and the handoffs that validation looks at."""
-        ports = self.interface.inputs
-        known = {n: cast_exactly(array, np.dtype(ports[n].dtype), n) for n, array in feed.items()}
-        for number, step in enumerate(self.steps):
-            started = time.perf_counter()
-            known |= step.run({name: known[name] for name in step.inputs}, poison)
-            self.seconds[number] = time.perf_counter() - started
-        return {name: known[name] for name in self._kept}
+        """The outputs of one batch. `poison` is a byte to fill each engine's outputs with first."""
+        return self.driver.run(feed, poison)
+
+    def part(self, number: int | None) -> Infer:
+        """What runs one graph alone or, for None, the whole model."""
+        return self.run if number is None else lambda feed: self.graphs[number].run(feed, None)
+
+    @property
+    def runners(self) -> list["Runner"]:
+        """The execution context of each engine, in the order in which they run."""
+        return self.driver.runners
+
+    @property
+    def exposed(self) -> "Runner | None":
+        """The engine, where a caller may launch it in place of the program."""
+        return self.graphs[0].runner if self.driver.exposes_engine else None
+
+    def keep_kernels(self) -> None:
+        """Store the kernels that have been compiled, for the next load."""
+        for runner in self.runners:
+            runner.plan.keep_kernels()
 
 
-def open_program(
-    folder: Path, manifest: Manifest, open_engine: Callable[[int], Step]
-) -> Program | Generator:
-    """`open_engine` gives the step for a part's number: a real engine, or its emulation."""
-    interface, steps = manifest.interface, []
-    libraries = [folder / name for name in manifest.host_libraries]
-    for number, part in enumerate(interface.parts):
-        graphs = [folder / name for name in manifest.host_files(number)]
-        on_host = functools.partial(_on_host, graphs, libraries)
-        if part.runs_on == "host":
-            steps.append(on_host())
-        elif part.ragged:
-            shapes = part_shapes(interface, part, *manifest.batch_range)
-            steps.append(_within(shapes, open_engine(number), functools.cache(on_host)))
-        else:
-            steps.append(open_engine(number))
-    if not interface.loop:
-        return Program(interface, steps)
-    if plans := [step.plan for step in steps if step.plan]:
-        from trtforge.runtime.generation.on_gpu import DeviceSteps
+class _Loaded:
+    """The backend of one graph that is loaded already."""
 
-        return Generator(interface.loop, DeviceSteps(interface.loop, plans))
-    return Generator(interface.loop, HostSteps(interface.loop, steps))
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def load(self, number: int, part: Part | None) -> Graph:
+        return self._graph
 
 
-def _on_host(graphs: Sequence[Path], libraries: Sequence[Path]) -> Step:
-    """With no optimisations, as in the reference, so that both select the same from the same."""
-    with explained("part of this model runs on the host.", "Run: pip install onnxruntime"):
-        import onnxruntime
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = SILENT
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = int(len(graphs) > 1)  # Each has a thread, or one has them all.
-    with explained(f"ONNX Runtime cannot load {graphs[0]}.", "Install a newer onnxruntime."):
-        for library in libraries:
-            options.register_custom_ops_library(str(library.resolve()))
-        sessions = [
-            onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"]) for file in graphs
-        ]
-    reads = {session: [each.name for each in session.get_inputs()] for session in sessions}
-    writes = [each.name for session in sessions for each in session.get_outputs()]
-    apply: Callable[..., Iterable[Any]] = ThreadPoolExecutor().map if sessions[1:] else map
-
-    def run(feed: Arrays, _: int | None) -> Arrays:
-        with explained("the model's part on the host failed.", "Check the inputs.", RunError):
-            done = apply(lambda each: each.run(None, {n: feed[n] for n in reads[each]}), sessions)
-            return dict(zip(writes, chain.from_iterable(done), strict=True))
-
-    return Step({name for names in reads.values() for name in names}, run)
+def driven(interface: Interface, whole_graph: Infer) -> Infer:
+    """The model, from something that runs its whole exported or lowered graph once."""
+    if make_driver(interface.driver).is_in_the_graph:
+        return whole_graph
+    graph = Graph(list(interface.inputs), lambda feed, _: whole_graph(feed))
+    return Program(interface, _Loaded(graph)).run
 
 
-def _within(shapes: Shapes, engine: Step, open_on_host: Callable[[], Step]) -> Step:
-    """The data may choose a size that the engine was not built for, such as no boxes at all."""
-    warned: set[str] = set()
-
-    def run(feed: Arrays, poison: int | None) -> Arrays:
-        for name, array in feed.items():
-            low, _, high = shapes[name]
-            if not all(a <= n <= b for a, n, b in zip(low, array.shape, high, strict=True)):
-                if array.size and not warned:
-                    warned.add(name)
-                    log.warning(
-                        f'"{name}" has shape {list(array.shape)}, and its engine takes {list(low)} '
-                        f"to {list(high)}. Such calls run that part on the CPU, which is slower."
-                    )
-                return open_on_host().run(feed, None)
-        return engine.run(feed, poison)
-
-    return Step(engine.inputs, run)
+def takes_device_memory(interface: Interface) -> bool:
+    """Whether a caller can bind its own buffers to the engine, and need nothing else."""
+    return make_driver(interface.driver).exposes_engine and not interface.draws_noise

@@ -56,7 +56,7 @@ def style_of(how: Preprocessing, port: Input) -> Style:
 
 class GpuPictures:
     def __init__(self, lanes: Lanes, task: Task, ports: Mapping[str, Input]) -> None:
-        if not (lanes.has_runners and lanes.interface.is_one_engine):
+        if not lanes.has_runners or lanes.interface.draws_noise:
             raise UnsupportedError("The GPU decodes only for a model that is one engine.")
         self._lanes, self._name = lanes, task.how.inputs[0]
         pictures = Pictures(task.how, task.folder)

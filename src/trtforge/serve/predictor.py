@@ -14,7 +14,7 @@ from trtforge.core.errors import TrtforgeError
 from trtforge.runtime.engine import Device, find_model
 from trtforge.serve.bundle import open_bundle
 from trtforge.serve.flow import WAIT_MS, Flow, Ticket
-from trtforge.serve.generating import sample, text_pieces
+from trtforge.serve.generating import text_pieces
 from trtforge.serve.shares import SHARE_S
 
 Errors = Literal["raise", "return"]
@@ -52,7 +52,7 @@ class Predictor:
             raise TrtforgeError(f"max_wait_ms is {max_wait_ms!r}.", "Give 0 or more milliseconds.")
         model = open_bundle(*find_model(path), device, gpu_decoding, seed)
         if temperature is not None or top_p is not None:
-            sample(model, temperature, top_p, seed)
+            model.lanes.program.driver.sample(temperature, top_p, seed)
         return cls(Flow(model, max_wait_ms))
 
     def __call__(self, items: Iterable[Any], *, errors: Errors = "raise") -> list[Any]:

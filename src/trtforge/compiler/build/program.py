@@ -1,4 +1,4 @@
-"""Building a model, whether it is one engine or several parts."""
+"""Building every engine of a model, and writing its graphs for the host."""
 
 import tempfile
 from pathlib import Path
@@ -15,58 +15,50 @@ from trtforge.compiler.graph.widen import HALVES, restore_interface, widened
 from trtforge.core.batching import Interface, Part
 from trtforge.core.isolation import isolated
 from trtforge.core.records.hardware import Target
-from trtforge.core.records.loop import SLOTS, TOKENS, Loop
+from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.gpu.lock import HANG_S
 from trtforge.runtime.manifest import ENGINE, Manifest, Tensor, host_file
-from trtforge.runtime.tensorrt.profiles import open_dims, part_shapes
+from trtforge.runtime.tensorrt.profiles import Shapes, open_dims, part_shapes
 
 
 def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
-    """Write each part's files into `out`, from a lowered graph."""
-    interface, how = manifest.interface, (manifest.settings, manifest.tf32)
-    if not interface.parts:
+    """Write the files of each of a model's graphs into `out`, from its lowered graph."""
+    interface, driver = manifest.interface, make_driver(manifest.interface.driver)
+    how, seconds = (manifest.settings, manifest.tf32), 0.0
+    if interface.graphs == [None]:  # The file is built as it is, and never loaded here.
         return build_safely(graph, manifest.shapes, *how, out / ENGINE)
-    if interface.loop:
-        return _build_loop(graph, manifest, interface.loop, out)
-    model, seconds = files.load(graph), 0.0
-    for number, part in enumerate(interface.parts):
-        if part.runs_on == "engine":
-            piece, engine = part_graph(model, part), out / manifest.engine_file(number)
-            shapes = part_shapes(interface, part, *manifest.batch_range)
-            taken = {value.name: shapes[value.name] for value in piece.graph.input}
-            with tempfile.TemporaryDirectory() as scratch:
-                seconds += build_safely(
-                    files.save(piece, Path(scratch)), taken, *how, engine
-                ).seconds
-        if part.runs_on == "host" or part.ragged:
-            for branch, each in enumerate(branches(model, part)):
-                wide = widened(piece := part_graph(model, each))
-                restore_interface(wide, piece, keep=HALVES)
-                content = wide.SerializeToString(deterministic=True)
-                (out / host_file(number, branch)).write_bytes(content)
-    ports = {value.name: declared(value) for value in model.graph.output}
-    outputs = {
-        name: Tensor(dtype=ports[name].dtype.name, shape=(-1,) * len(ports[name].dims or ()))
-        for name in interface.outputs
-    }
+    with tempfile.TemporaryDirectory() as scratch:
+        engines, outputs = _write_parts(files.load(graph), manifest, Path(scratch), out)
+        for number, (file, shapes) in engines.items():
+            engine, further = out / manifest.engine_file(number), driver.further_profiles(shapes)
+            seconds += build_safely(file, shapes, *how, engine, *further).seconds
+    for name, shape in driver.output_shapes.items():
+        outputs[name].shape = shape
     return Built(seconds=seconds, outputs=outputs)
 
 
-def _build_loop(graph: Path, manifest: Manifest, loop: Loop, out: Path) -> Built:
-    """A decoder reads its prompt and its steps in one engine, with a profile for each."""
-    interface, seconds = manifest.interface, 0.0
-    with tempfile.TemporaryDirectory() as scratch:
-        saved = [
-            (files.save(piece, Path(scratch) / str(number)), [v.name for v in piece.graph.input])
-            for number, piece in enumerate(engine_graphs(files.load(graph), interface, loop))
-        ]
-        for number, (file, inputs) in enumerate(saved):
-            shapes = part_shapes(interface, interface.parts[number], *manifest.batch_range)
-            taken = {name: shapes[name] for name in inputs}
-            more = [taken | {SLOTS: ((1,), (1,), (1,))}] if loop.prompt > 1 else []
-            how = manifest.settings, manifest.tf32, out / manifest.engine_file(number)
-            seconds += build_safely(file, taken, *how, *more).seconds
-    return Built(seconds=seconds, outputs={TOKENS: Tensor(dtype="int64", shape=(-1, loop.output))})
+def _write_parts(
+    model: ModelProto, manifest: Manifest, scratch: Path, out: Path
+) -> tuple[dict[int, tuple[Path, Shapes]], dict[str, Tensor]]:
+    """The host's graphs go to `out`. Returns each engine's graph and shapes, and the outputs."""
+    interface, engines = manifest.interface, dict[int, tuple[Path, Shapes]]()
+    pieces = zip(interface.parts, engine_graphs(model, interface), strict=True)
+    for number, (part, piece) in enumerate(pieces):
+        if part.runs_on == "engine":
+            shapes = part_shapes(interface, part, *manifest.batch_range)
+            taken = {value.name: shapes[value.name] for value in piece.graph.input}
+            engines[number] = files.save(piece, scratch / str(number)), taken
+        if part.runs_on == "host" or part.ragged:
+            for branch, each in enumerate(branches(model, part)):
+                wide = widened(narrow := part_graph(model, each))
+                restore_interface(wide, narrow, keep=HALVES)
+                content = wide.SerializeToString(deterministic=True)
+                (out / host_file(number, branch)).write_bytes(content)
+    ports = {value.name: declared(value) for value in model.graph.output}
+    return engines, {
+        name: Tensor(dtype=ports[name].dtype.name, shape=(-1,) * len(ports[name].dims or ()))
+        for name in interface.outputs
+    }
 
 
 def parser_refusals(

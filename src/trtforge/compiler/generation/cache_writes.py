@@ -4,6 +4,7 @@ A small model's step is bound by its launches. TensorRT joins kernels that read 
 nothing else reads, so each layer gets one: a flag that is always true, and that it cannot fold.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.walk import consumers, producers
-from trtforge.core.records.loop import SLOTS, Loop, following
+from trtforge.core.records.loop import SLOTS, following
 
 MOVES = ("Cast", "Reshape", "Transpose")
 
 
-def join_cache_writes(step: ModelProto, loop: Loop) -> None:
+def join_cache_writes(step: ModelProto, caches: Sequence[str]) -> None:
     """It changes no value."""
-    graph, types, caches = step.graph, edit.element_types(step), list(loop.caches)
+    graph, types = step.graph, edit.element_types(step)
     made_by, readers = producers(graph), consumers(graph)
     before: dict[str, list[NodeProto]] = {}  # By the output of the node that they must precede.
 

@@ -1,4 +1,6 @@
-"""The graphs that a loop's engines are built from."""
+"""The graphs that a model's engines are built from."""
+
+from collections.abc import Mapping
 
 from onnx import ModelProto
 
@@ -9,27 +11,28 @@ from trtforge.compiler.graph.walk import attribute, consumers, producers
 from trtforge.compiler.graph.widen import HALVES
 from trtforge.core.batching import Interface
 from trtforge.core.errors import UnsupportedError, listed
-from trtforge.core.records.loop import Loop, following
+from trtforge.runtime.drivers import make_driver
 
 
-def engine_graphs(model: ModelProto, interface: Interface, loop: Loop) -> list[ModelProto]:
-    """Each part of a lowered graph, with the caches in the type that it computes them in."""
-    pieces = [part_graph(model, part) for part in interface.parts]
+def engine_graphs(model: ModelProto, interface: Interface) -> list[ModelProto]:
+    """Each graph of a lowered model. State is carried in the type that it is computed in."""
+    driver, pieces = make_driver(interface.driver), [part_graph(model, p) for p in interface.graphs]
+    if not driver.carried:
+        return pieces
     for piece, part in zip(pieces, interface.parts, strict=True):
         if beyond := {value.name for value in piece.graph.input} - {*part.inputs}:
             raise UnsupportedError(f"A rewrite made the loop's step read {listed(sorted(beyond))}.")
-    _narrow_caches(pieces, loop)
-    join_cache_writes(pieces[-1], loop)
+    _narrow_state(pieces, driver.carried)
+    join_cache_writes(pieces[-1], driver.caches)
     return pieces
 
 
-def _narrow_caches(pieces: list[ModelProto], loop: Loop) -> None:
+def _narrow_state(pieces: list[ModelProto], sources: Mapping[str, str]) -> None:
     """Lowering leaves what passes between parts in fp32, between two casts."""
     step = pieces[-1].graph
     readers, retyped = consumers(step), dict[str, int]()
     made_by = {name: node for piece in pieces for name, node in producers(piece.graph).items()}
     types = {name: kind for piece in pieces for name, kind in edit.element_types(piece).items()}
-    sources = {name: following(name) for name in loop.caches} | {n: n for n in loop.encoded}
     for name, source in sources.items():
         writer = made_by[source]
         half = types.get(writer.input[0], 0) if writer.op_type == "Cast" else 0

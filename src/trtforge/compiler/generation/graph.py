@@ -1,23 +1,15 @@
 """The one graph of a model that generates: how it is put together, and cut into engines."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
-from trtforge.compiler.graph.parts import part_graph
-from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import producers
-from trtforge.core.batching import Crossing, Input, Interface, Output, Part
 from trtforge.core.records import loop as names
-from trtforge.core.records.loop import Loop, following
-from trtforge.core.tensors import Shape
-from trtforge.runtime.generation.generator import Generator, HostSteps
-from trtforge.runtime.program import Step
-
-OUTPUTS = (names.TOKENS, names.LOGITS, names.CHOICES)
+from trtforge.core.records.loop import Loop
 
 
 def joined(pieces: Mapping[str, ModelProto]) -> ModelProto:
@@ -131,45 +123,3 @@ def opening(loop: Loop, given: str, opset: int) -> ModelProto:
     weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
     graph = helper.make_graph(nodes, "opening", [], outputs, weights)
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
-
-
-def interface_of(loop: Loop, inputs: Mapping[str, Input]) -> Interface:
-    """With the encoder, if there is one, and the step as its parts."""
-    outputs = dict.fromkeys(OUTPUTS, Output(batch_axis=0))
-    return Interface(inputs=dict(inputs), outputs=outputs, parts=parts_of(loop, inputs), loop=loop)
-
-
-def parts_of(loop: Loop, inputs: Iterable[str]) -> list[Part]:
-    """A step reads the encoder's mask, beside what the encoder makes."""
-
-    def crossing(shape: Shape) -> Crossing:
-        fixed, each = (0, *shape[1:]), (1, *[0] * len(shape[1:]))
-        return Crossing(fixed=(fixed,) * 3, per_sample=(each,) * 3)
-
-    shapes = {names.HISTORY: (1, loop.places + 1), names.PADS: (1,), **loop.caches, **loop.encoded}
-    crossings = {name: crossing(shape) for name, shape in shapes.items()}
-    for name, size in ((names.SLOTS, loop.prompt), (names.BACK, 1)):
-        crossings[name] = Crossing(fixed=((size,),) * 3, per_sample=((0,),) * 3)
-    given = [name for name in inputs if name != names.FORCED and loop.encoded]
-    step = Part(
-        runs_on="engine",
-        inputs=[*given, *crossings],
-        outputs=[*map(following, loop.state), names.STEP_LOGITS, names.SCORES, names.CHOICE],
-        multiply_adds=0,
-        crossings=crossings,
-    )
-    encoder = Part(runs_on="engine", inputs=given, outputs=[*loop.encoded], multiply_adds=0)
-    return [encoder, step] if loop.encoded else [step]
-
-
-def host_generator(
-    model: ModelProto, loop: Loop, libraries: Sequence[str] = (), optimize: bool = False
-) -> Generator:
-    """The loop over an fp32 graph's parts, in ONNX Runtime."""
-
-    def opened(part: Part) -> Step:
-        session = Session(piece := part_graph(model, part), libraries, optimize)
-        return Step([value.name for value in piece.graph.input], lambda feed, _: session(feed))
-
-    parts = parts_of(loop, (value.name for value in model.graph.input))
-    return Generator(loop, HostSteps(loop, list(map(opened, parts))))

@@ -21,13 +21,18 @@ def part_nodes(model: ModelProto, part: Part) -> set[str]:
 
 
 def host_nodes(model: ModelProto, interface: Interface) -> set[str]:
-    """The nodes that ONNX Runtime runs, which stay in fp32."""
+    """The nodes that stay in fp32: ONNX Runtime's, and those whose work the driver does itself."""
+    outside = {node.name for node in model.graph.node}
+    for part in interface.graphs:
+        outside = outside - part_nodes(model, part) if part else set()
     parts = (part for part in interface.parts if part.runs_on == "host")
-    return {name for part in parts for name in part_nodes(model, part)}
+    return outside.union(*(part_nodes(model, part) for part in parts))
 
 
-def part_graph(model: ModelProto, part: Part) -> ModelProto:
+def part_graph(model: ModelProto, part: Part | None) -> ModelProto:
     """What passes between parts is an output of the whole graph, so lowering keeps it as it is."""
+    if part is None:
+        return model
     own, whole = part_nodes(model, part), model.graph
     piece = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     graph, ports = piece.graph, {value.name: value for value in (*whole.input, *whole.output)}

@@ -2,35 +2,30 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from onnx import ModelProto
 
 from trtforge.compiler.graph import files
+from trtforge.compiler.graph.parts import part_graph
 from trtforge.compiler.graph.walk import declared_inputs
+from trtforge.core.batching import Interface, Part
 from trtforge.core.errors import GraphError, RunError, explained
 from trtforge.core.tensors import Arrays
-
-SILENT = 4
+from trtforge.runtime.backends.base import Graph
+from trtforge.runtime.backends.onnxruntime import FileSession
+from trtforge.runtime.drivers import make_driver
+from trtforge.runtime.program import Program
 
 
 class Session:
-    """A callable from named inputs to named outputs.
-
-    Graph optimisations are off unless asked for: they swap quantised nodes for integer kernels
-    that compute something else.
-    """
+    """A callable from named inputs to named outputs, for a graph in memory."""
 
     def __init__(
         self, model: ModelProto, libraries: Sequence[str] = (), optimize: bool = False
     ) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = SILENT
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(optimize)))
-        if not optimize:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         way_out = (
             "It is the reference for every engine. Correct the export; for a custom operator, "
             "name its ONNX Runtime library under `onnxruntime_ops`."
@@ -40,11 +35,8 @@ class Session:
             tempfile.TemporaryDirectory() as scratch,
             explained("ONNX Runtime cannot load the model.", way_out, GraphError),
         ):
-            for library in libraries:
-                options.register_custom_ops_library(str(Path(library).resolve()))
-            self._session = onnxruntime.InferenceSession(
-                files.save(model, Path(scratch)), options, providers=["CPUExecutionProvider"]
-            )
+            file = files.save(model, Path(scratch))
+            self._session = FileSession(file, libraries, optimize=optimize)
         self._inputs = {name: port.dtype for name, port in declared_inputs(model).items()}
         self.outputs = [output.name for output in model.graph.output]
 
@@ -53,4 +45,27 @@ class Session:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in typed.items())
         way_out = "Check that the data, and `shapes` in params.yaml, suit the model."
         with explained(f"the model does not run on {shapes}.", way_out, RunError):
-            return dict(zip(self.outputs, self._session.run(self.outputs, typed), strict=True))
+            return self._session(typed)
+
+
+@dataclass
+class SessionBackend:
+    """The parts of a graph in memory, each in a session of its own."""
+
+    model: ModelProto
+    libraries: Sequence[str] = ()
+    optimize: bool = False
+
+    def load(self, number: int, part: Part | None) -> Graph:
+        """As `Backend` says."""
+        piece = part_graph(self.model, part)
+        session = Session(piece, self.libraries, self.optimize)
+        return Graph(list(declared_inputs(piece)), lambda feed, _: session(feed))
+
+
+def host_program(
+    model: ModelProto, interface: Interface, libraries: Sequence[str] = (), optimize: bool = False
+) -> Program:
+    """An fp32 model under its driver, in ONNX Runtime."""
+    unsplit = make_driver(interface.driver).unsplit(interface)
+    return Program(unsplit, SessionBackend(model, libraries, optimize))

@@ -23,7 +23,7 @@ from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import SHAPE_READERS, activations, attribute, describe, downstream
 from trtforge.compiler.graph.widen import OTHER_FLOATS, widened
 from trtforge.core import tensors
-from trtforge.core.batching import Interface, Part, join
+from trtforge.core.batching import DriverRecord, Interface, Part, join
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.tensors import Arrays
 
@@ -90,6 +90,7 @@ class Splitter:
                 break
             refused |= found
         interface.parts = parts if len(parts) > 1 else []
+        interface.driver = DriverRecord(name="sequence" if interface.parts else "single")
         return self._notes() if interface.parts else []
 
     def _notes(self) -> list[str]:

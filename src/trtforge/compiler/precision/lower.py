@@ -13,7 +13,7 @@ from onnx import ModelProto, NodeProto
 from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.multiply_adds import count_multiply_adds
 from trtforge.compiler.graph.normalize import tidied
-from trtforge.compiler.graph.parts import host_nodes, part_nodes
+from trtforge.compiler.graph.parts import host_nodes
 from trtforge.compiler.graph.widen import EXACT
 from trtforge.compiler.precision import hazards, modelopt
 from trtforge.compiler.precision.by_peaks import with_eight_bits
@@ -43,6 +43,7 @@ from trtforge.core.records.graph import PreparedInfo
 from trtforge.core.records.lowered import Shares, Support
 from trtforge.core.samples import SampleSet
 from trtforge.core.tensors import Arrays
+from trtforge.runtime.drivers import make_driver
 
 # ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
 CALIBRATION_BATCH = 2
@@ -85,9 +86,7 @@ class Lowering:
         self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
         self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
         self.on_host = host_nodes(source, interface)
-        if interface.loop:  # The loop itself does what lies outside its engines.
-            built = {name for part in interface.parts for name in part_nodes(source, part)}
-            self.on_host = {node.name for node in source.graph.node} - built
+        self.is_memory_bound = make_driver(interface.driver).is_memory_bound
 
     def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
         """Lower all but the nodes that the settings and the arguments keep."""
@@ -154,7 +153,7 @@ class Lowering:
     def out_of_range(self) -> list[str]:
         """The nodes that must stay in fp32."""
         found = hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
-        squares = hazards.mean_squares(self.source) if self.interface.loop else []
+        squares = hazards.mean_squares(self.source) if self.is_memory_bound else []
         return list(dict.fromkeys([*found, *squares]))
 
     @cached_property
@@ -186,7 +185,7 @@ class Lowering:
             op: level for op, level in self.support.items() if level != "full" and op in used
         }
         # A step is bound by reading its weights, and its states have outliers that int8 would clip.
-        only_weights = self.interface.loop and self.precision == "int8" and not self._is_classic
+        only_weights = self.is_memory_bound and self.precision == "int8" and not self._is_classic
         if only_weights and "MatMul" not in lacking:
             unquantize(model, lambda node, is_weight: not is_weight or node.op_type == "Conv")
             return model, ["In a loop int8 holds the weights of products. They multiply in fp16."]
@@ -223,7 +222,7 @@ class Lowering:
         is_idle = self._is_convolutional and self.support.get("Conv", "full") != "full"
         weights = sum(math.prod(tensor.dims) for tensor in source.graph.initializer)
         is_large = len(source.graph.node) > MOST_FOR_MODELOPT or weights > WEIGHTS_FOR_MODELOPT
-        is_plain = method == "max" and (is_idle or is_large or self.interface.loop)
+        is_plain = method == "max" and (is_idle or is_large or self.is_memory_bound)
         if is_plain and quantized_nodes(
             model := with_eight_bits(source, self.precision, self.peaks)
         ):
@@ -238,7 +237,7 @@ class Lowering:
         return bool(self.settings.runtime and self.settings.runtime.name == "tensorrt")
 
     def _at_32_bits(self) -> tuple[ModelProto, list[str]]:
-        if self.tf32 or self._is_classic or self.interface.loop:
+        if self.tf32 or self._is_classic or self.is_memory_bound:
             return self.source, []
         plain = [name for name, port in self.interface.outputs.items() if not port.selected]
         outputs, libraries = [*plain, *self.interface.handoffs], self.settings.onnxruntime_ops

@@ -1,10 +1,9 @@
 """Recipes, and the parameters of the search for one."""
 
 import json
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_serializer
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from trtforge.core.config.fields import AnyCase, Names, Positive, Section, as_list, distinct
 from trtforge.core.errors import nearest
@@ -39,11 +38,6 @@ class Recipe(Section):
     calibration: Annotated[Calibration, AnyCase] | None = None
     keep_16bit: Names = []
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_empty_skip(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """Release 0.1 refuses a manifest with a key that it does not know."""
-        return {key: value for key, value in dump(self).items() if value or key != "skip"}
 
     def __str__(self) -> str:
         """As it is written in `params.yaml`."""

@@ -1,11 +1,10 @@
 """The record of a model's loop, and the names of the tensors in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel
 
-from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.tensors import Array, Shape
 
 # What a caller gives and gets.
@@ -64,13 +63,3 @@ def answer_length(tokens: Array, end_tokens: Sequence[int]) -> int:
     """How many of a row's tokens are its answer, with the one that ends it."""
     ends = np.flatnonzero(np.isin(tokens, end_tokens))
     return int(ends[0]) + 1 if ends.size else len(tokens)
-
-
-def check_lengths(keys: Iterable[str], hears: bool) -> None:
-    """Refuse any key of `shapes` but the lengths that a loop is made for."""
-    known = ["output"] if hears else ["prompt", "output"]
-    if unknown := [key for key in keys if key not in known]:
-        raise TrtforgeError(
-            f"shapes: a model that generates has no {listed(unknown)} to set.",
-            f"It has {listed(known)}, in tokens.",
-        )

@@ -50,12 +50,6 @@ class Preprocessing(Document):
     """Whatever else the task found out about the model."""
 
     @property
-    def least_schema(self) -> int:
-        """Schema 1 has no task that reads outputs, no buckets and no letterbox."""
-        is_letterbox = self.image and self.image.resize == "letterbox"
-        return 2 if self.outputs or self.buckets or is_letterbox else 1
-
-    @property
     def varies(self) -> bool:
         """Whether items may have sizes of their own."""
         return any(span.min < span.max for span in self.sizes)

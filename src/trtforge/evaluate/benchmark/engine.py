@@ -20,12 +20,12 @@ from trtforge.evaluate.benchmark.statistics import Card, Timing, summarize
 from trtforge.evaluate.benchmark.streams import sweep_streams
 from trtforge.evaluate.benchmark.trace import TIMES
 from trtforge.evaluate.gpu_work import expected_gpu, on_gpu
-from trtforge.runtime.engine import Engine, lanes_of
+from trtforge.runtime.backends.tensorrt import open_model
+from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.engine import Engine
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
-from trtforge.runtime.loaded import open_model
 from trtforge.runtime.manifest import Manifest
-from trtforge.runtime.program import Program
 
 END_TO_END_SHARE = 1 / 3
 NO_GRAPH = "The engine cannot be captured as a CUDA graph, so it runs layer by layer."
@@ -57,7 +57,8 @@ def _measure(
 ) -> Timing:
     manifest, name = Manifest.load(engine), expected_gpu(gpu)
     interface = manifest.interface
-    feed = interface.typed(join(interface.inputs, SampleSet(samples).first(batch), batch))
+    rows = SampleSet(samples).batch(batch)
+    feed = interface.typed(join(interface.inputs, [row.arrays for row in rows]))
     shorter = method.model_copy(update={"duration_s": method.duration_s * END_TO_END_SHARE})
     each_run_s = method.warmup_ms / 1000 + method.duration_s + method.iterations
     seconds = HANG_S + each_run_s * (7 + LOADS + len(method.streams))
@@ -67,15 +68,15 @@ def _measure(
         loaded = open_model(engine, manifest)
         loaded.run(feed)
         load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
-        runner, lanes = loaded.runners[0], lanes_of(loaded, manifest)
-        served = Engine(lanes)
+        served = Engine(lanes := Lanes(loaded, manifest.batch_range))
         given = {name: feed[name] for name in interface.given}
-        if isinstance(loaded.program, Program):
-            timing = time_program(loaded.program, loaded.runners, feed, batch, method)
-            timing.end_to_end_ms = summarize(time_calls(lambda: served.run(given), shorter))
+        if not (runner := loaded.exposed):
+            timing = time_program(loaded, rows, method)
+            if not timing.driver_figures:  # A driver that has its own decides how long a run is.
+                timing.end_to_end_ms = summarize(time_calls(lambda: served.run(given), shorter))
+                timing.item_rates = time_items(lanes, batch, items, shorter, timing.warnings)
             timing.gpu, timing.load_seconds = name, load_seconds
             timing.device_memory_bytes = max(used, sum(r.device_bytes for r in loaded.runners))
-            timing.item_rates = time_items(lanes, batch, items, shorter, timing.warnings)
             loaded.keep_kernels()
             return timing
         with watching(cuda.bus_id()) as conditions:

@@ -1,9 +1,13 @@
 """Timing a call with the host's clock."""
 
+import math
 import time
 from collections.abc import Callable
 
 from trtforge.core.config.timing import Benchmark
+from trtforge.runtime.drivers.base import Clock
+
+FEWEST_RUNS = 3
 
 # Enough for any percentile, however fast the call is.
 MAX_ITERATIONS = 200_000
@@ -28,3 +32,13 @@ def time_calls(call: Callable[[], object], method: Benchmark) -> list[float]:
         call()
         times.append((time.perf_counter() - start) * 1000)
     return times
+
+
+def host_clock(method: Benchmark) -> Clock:
+    """What a driver times its runs with. A run of many steps counts as so many iterations."""
+
+    def clock(call: Callable[[], object], steps: int = 1) -> list[float]:
+        runs = max(min(FEWEST_RUNS, method.iterations), math.ceil(method.iterations / steps))
+        return time_calls(call, method.model_copy(update={"iterations": runs}))
+
+    return clock

@@ -133,4 +133,5 @@ class Timing(Document):
     layers: list[Layer] = []
     parts_ms: list[float] = []
     """For a split model: each engine's GPU time, and each host part's time on the host's clock."""
+    driver_figures: dict[str, int | float | None] = {}
     warnings: list[str] = []

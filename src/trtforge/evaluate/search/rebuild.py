@@ -26,7 +26,7 @@ from trtforge.evaluate.search import on_gpu
 from trtforge.evaluate.search.bisect import Cutter
 from trtforge.evaluate.search.width import builds_at_once
 from trtforge.evaluate.search.workaround import Workaround, WorkaroundSearch
-from trtforge.evaluate.validate.emulation import emulated_program
+from trtforge.evaluate.validate.emulation import EmulatedBackend
 from trtforge.evaluate.validate.engine import EngineFindings, validate_engine
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.settings import ValidateSettings
@@ -75,16 +75,14 @@ class FailedCell:
 
     def cutters(self, manifest: Manifest, model: ModelProto) -> list[Cutter]:
         """One for each engine, with what it is fed. A loop's has its prefill and its last step."""
-        feed, parts = self.validator.worst_feed(self.accuracy), manifest.interface.parts
+        feed, parts = self.validator.worst_feed(self.accuracy), manifest.interface.graphs
         libraries = self.settings.onnxruntime_ops
-        if not parts:
-            return [Cutter(model, feed, manifest.tf32, libraries)]
         calls: dict[tuple[int, str], Arrays] = {}
 
         def observe(number: int, own: Arrays) -> None:
             calls[number, str([array.shape for array in own.values()])] = own
 
-        emulated_program(model, self.engine, manifest, observe).run(feed)
+        EmulatedBackend(self.engine, manifest, model, libraries, observe).program().run(feed)
         return [
             Cutter(part_graph(model, parts[number]), own, manifest.tf32, libraries)
             for (number, _), own in calls.items()

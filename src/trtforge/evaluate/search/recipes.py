@@ -21,6 +21,7 @@ from trtforge.core.precisions import CALIBRATED
 from trtforge.core.records.dataset import CalibrationInfo
 from trtforge.core.samples import SampleSet
 from trtforge.core.tensors import Arrays
+from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.tensorrt.library import lacks
 
 MOST_GROUPS = 4
@@ -122,8 +123,8 @@ class GraphFromRecipe:
         plain, support = self.plain, self._support.get(recipe.precision, {})
         if recipe.precision not in CALIBRATED or quantized_types(plain.source):
             return None
-        # A loop holds only its weights in 8 bits, and multiplies in fp16.
-        if self._slow_8_bits and not plain.interface.loop:
+        # A memory-bound model holds only its weights in 8 bits, and multiplies in fp16.
+        if self._slow_8_bits and not plain.is_memory_bound:
             return "On this GPU, this runtime multiplies more slowly at 8 bits than at fp16."
         if support.get("Conv") != "weights":
             return None
@@ -166,7 +167,7 @@ class GraphFromRecipe:
             plain.interface.typed(join(ports, [fitted(sample, ports, end)], plain.batch))
             for end in ("min_shape", "max_shape")
             if any(getattr(port, end) != port.shape for port in ports.values())
-            if not plain.interface.loop
+            if not make_driver(plain.interface.driver).owns_shapes
         ]
 
     def _start_from(self, graph: ModelProto, recipe: Recipe, idle: list[str]) -> None:

@@ -23,6 +23,7 @@ from trtforge.evaluate.search.sensitivity import Sensitivity
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.held_out import HeldOut, hold_out
 from trtforge.evaluate.validate.validator import Validator
+from trtforge.runtime.program import driven
 
 BATCH = 4
 RANKING_FEEDS = 8
@@ -95,4 +96,5 @@ def layers_to_keep(lowering: Lowering, judge: Callable[[ModelProto], Accuracy]) 
 
 def emulated_accuracy(lowering: Lowering, validator: Validator, model: ModelProto) -> Accuracy:
     """The accuracy of a lowering with some layers kept, on the CPU."""
-    return validator.measure(emulator(model, lowering.tf32, lowering.settings.onnxruntime_ops))
+    graph = emulator(model, lowering.tf32, lowering.settings.onnxruntime_ops)
+    return validator.measure(driven(validator.interface, graph))

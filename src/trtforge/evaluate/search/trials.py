@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 from trtforge.compiler.build.program import build_model
 from trtforge.compiler.graph import files
@@ -27,16 +26,15 @@ from trtforge.evaluate.benchmark.statistics import undisturbed
 from trtforge.evaluate.gpu_work import on_gpu
 from trtforge.evaluate.search import repair
 from trtforge.evaluate.search.recipes import GraphFromRecipe
-from trtforge.evaluate.validate.emulation import emulated_program
+from trtforge.evaluate.validate.emulation import EmulatedBackend
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.held_out import HeldOut
 from trtforge.evaluate.validate.validator import Recording, Validator
-from trtforge.runtime.generation.generator import Generator
-from trtforge.runtime.generation.on_gpu import DeviceSteps
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
-from trtforge.runtime.loaded import Loaded, open_model
 from trtforge.runtime.manifest import ENGINE, Manifest
+from trtforge.runtime.program import Program, driven
 from trtforge.runtime.tensorrt.profiles import shapes_for
 
 SHORT = Benchmark(duration_s=0.5)
@@ -102,10 +100,10 @@ class Workshop:
                 job = (_record_and_time, folder, validator, Path(scratch))
                 recording, ms = on_gpu(self.settings.target, *job)
                 return validator.judge_recording(recording), ms
-        if interface.parts and not interface.loop:
-            infer: Infer = emulated_program(lowered.model, folder, manifest).run
+        if interface.has_host_parts:
+            infer: Infer = EmulatedBackend(folder, manifest, lowered.model, libraries).program().run
         else:
-            infer = emulator(lowered.model, True, libraries)
+            infer = driven(interface, emulator(lowered.model, True, libraries))
         return validator.measure(lambda feed: infer(interface.typed(feed))), None
 
 
@@ -181,17 +179,10 @@ class ParallelTrials:
             return None
 
 
-def _open(folder: Path) -> Loaded:
+def _open(folder: Path) -> Program:
     manifest = Manifest.load(folder)
     with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
         return open_model(folder, manifest, cache_name=manifest.sha256[ENGINE])
-
-
-def _timed(loaded: Loaded) -> list[Any]:
-    """The engines that ran or, of a loop, its step, where nearly all of its time goes."""
-    if isinstance(loaded.program, Generator) and isinstance(loaded.program.steps, DeviceSteps):
-        return [loaded.program.steps.last_step]
-    return [runner for runner in loaded.runners if runner.is_bound]
 
 
 def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple[Recording, float]:
@@ -201,7 +192,7 @@ def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple
         recording = validator.record_engine(loaded.run, scratch)
         loaded.run(validator.first_feed())
     with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
-        traces = [time_on_gpu([runner], SHORT) for runner in _timed(loaded)]
+        traces = [time_on_gpu([runner], SHORT) for runner in loaded.driver.timed_launches()]
     loaded.keep_kernels()
     return recording, sum(undisturbed(trace.gpu_ms) for trace in traces)
 
@@ -211,7 +202,7 @@ def _race(folders: Sequence[Path], feed: Arrays) -> list[list[float]]:
     with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S):
         for loaded in models:
             loaded.run(feed)
-    groups = list(map(_timed, models))
+    groups = [each.driver.timed_launches() for each in models]
     runners = [runner for group in groups for runner in group]
     with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
         times = iter(time_in_turns(runners, ROUNDS // LOADS, undisturbed))

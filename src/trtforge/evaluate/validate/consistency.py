@@ -1,7 +1,7 @@
 """Checks that need no reference: a sample's output depends on that sample alone."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,7 @@ import numpy as np
 from trtforge.core.batching import Interface, join, split
 from trtforge.core.config.limits import Tolerance
 from trtforge.core.precisions import order_noise
-from trtforge.core.records.loop import CHOICES, FORCED, NO_TOKEN, TOKENS
-from trtforge.core.samples import Infer, Sample
+from trtforge.core.samples import Infer
 from trtforge.core.tensors import Arrays, is_float, portable, relative_error
 
 
@@ -62,21 +61,6 @@ def check_consistency(
             f'Output "{found.output}" for a sample depends on its neighbours or its row in the '
             f"batch, {found.size}."
         ]
-    return []
-
-
-def check_free_runs(inputs: Iterable[Sample], outputs: Iterable[Sample]) -> list[str]:
-    """While a loop has read the same tokens free as when fed, it must choose alike, ties or not."""
-    for given, found in zip(inputs, outputs, strict=True):
-        rows = found.arrays[TOKENS][0], found.arrays[CHOICES][0], given.arrays[FORCED][0]
-        for step, (free, fed, forced) in enumerate(zip(*rows, strict=True), 1):
-            if free not in (fed, NO_TOKEN):
-                return [
-                    f"At step {step} of {given}, two runs that had read the same tokens chose "
-                    "different ones. Something is left over from an earlier run."
-                ]
-            if free != forced:
-                break
     return []
 
 

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onnx import ModelProto
 
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.parts import part_graph
-from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import declared
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.core import cache
+from trtforge.core.batching import Part
 from trtforge.core.inputs import files_under
 from trtforge.core.samples import Infer
 from trtforge.core.stored import sha256
@@ -22,38 +22,42 @@ from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.seeded_check import make_self_check
 from trtforge.evaluate.validate.settings import ValidateSettings
 from trtforge.evaluate.validate.validator import Validator
+from trtforge.runtime.backends.base import Graph
+from trtforge.runtime.backends.built import BuiltBackend
 from trtforge.runtime.checks.self_check import SelfCheck
-from trtforge.runtime.generation.generator import Generator
+from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.manifest import Manifest
-from trtforge.runtime.program import Program, Step, open_program
+from trtforge.runtime.program import Program
 
 SHARED_BATCH = 4
 
 
-def emulated_program(
-    lowered: ModelProto,
-    folder: Path,
-    manifest: Manifest,
-    observe: Callable[[int, Arrays], None] = lambda number, feed: None,
-) -> Program | Generator:
-    """The host's parts as they ship, around an emulation of each engine.
+@dataclasses.dataclass
+class EmulatedBackend(BuiltBackend):
+    """The host's parts as they ship, around an emulation of each engine."""
 
-    `observe` is given the number of a part and its inputs, each time that an engine would run.
-    """
-    libraries = [str(folder / name) for name in manifest.host_libraries]
+    lowered: ModelProto
+    operators: Sequence[str] = ()
+    """The libraries of ONNX Runtime's custom operators."""
+    observe: Callable[[int, Arrays], None] = lambda number, feed: None
+    """Is given the number of a graph and its inputs, each time that an engine would run."""
 
-    def open_engine(number: int) -> Step:
-        piece = part_graph(lowered, manifest.interface.parts[number])
-        session = emulator(piece, manifest.tf32, libraries)
+    def load_engine(self, number: int, part: Part | None) -> Graph:
+        """What passes to another part has the type that the engine would give it."""
+        piece, observe = part_graph(self.lowered, part), self.observe
+        session = emulator(piece, self.manifest.tf32, self.operators)
         types = {value.name: declared(value).dtype for value in piece.graph.output}
 
         def run(feed: Arrays, _: int | None) -> Arrays:
             observe(number, feed)
-            return {name: array.astype(types[name]) for name, array in session(feed).items()}
+            found = session(feed)
+            return {n: a.astype(types[n]) for n, a in found.items()} if part else found
 
-        return Step([value.name for value in piece.graph.input], run)
+        return Graph([value.name for value in piece.graph.input], run)
 
-    return open_program(folder, manifest, open_engine)
+    def program(self) -> Program:
+        """The model on this backend."""
+        return Program(self.manifest.interface, self)
 
 
 class Emulation:
@@ -77,8 +81,9 @@ class Emulation:
         def infer(feed: Arrays) -> Arrays:
             return self.part(None)(interface.typed(feed))
 
-        if interface.parts:
-            return dataclasses.replace(validator, pads=not interface.loop).judge(infer)
+        # A host part depends on the batch size, and trying a second size costs a loop too much.
+        if interface.has_host_parts or make_driver(interface.driver).steps > 1:
+            return dataclasses.replace(validator, pads=interface.has_host_parts).judge(infer)
         first, sizes = validator.samples.first(validator.batch), (validator.batch, SHARED_BATCH)
         if (
             interface.only_batch
@@ -103,14 +108,9 @@ class Emulation:
 
     def part(self, number: int | None) -> Infer:
         """What runs one engine of a split model or, for None, the whole model."""
-        model = self._model
-        if number is not None and isinstance(model, Program):
-            return lambda feed: model.steps[number].run(feed, None)
-        return model if isinstance(model, Session) else model.run
+        return self._program.part(number)
 
     @functools.cached_property
-    def _model(self) -> Program | Generator | Session:
-        graph, manifest = files.load(self._lowered / files.MODEL), self._manifest
-        if not manifest.interface.parts:
-            return emulator(graph, manifest.tf32, self._settings.onnxruntime_ops)
-        return emulated_program(graph, self._engine, manifest)
+    def _program(self) -> Program:
+        graph, libraries = files.load(self._lowered / files.MODEL), self._settings.onnxruntime_ops
+        return EmulatedBackend(self._engine, self._manifest, graph, libraries).program()

@@ -11,12 +11,13 @@ from trtforge.evaluate.gpu_work import expected_gpu, on_gpu
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.seeded_check import make_self_check
 from trtforge.evaluate.validate.validator import Recording, Validator
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.checks.load_test import SECONDS_PER_RUN, run_load_test
 from trtforge.runtime.checks.self_check import SelfCheck
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
-from trtforge.runtime.loaded import Loaded, open_model
 from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.program import Program
 
 
 @dataclass
@@ -45,7 +46,7 @@ def run_engine(
 ) -> tuple[Recording, EngineFindings]:
     """All that needs the GPU, in this process. The outputs are written to `folder`."""
     found, manifest = EngineFindings(expected_gpu(gpu)), Manifest.load(engine)
-    engines = 1 + len(manifest.interface.parts)
+    engines = 1 + len(manifest.interface.graphs)
     seconds = HANG_S + len(validator.samples) + engines * runs * SECONDS_PER_RUN
     # Held throughout, or a benchmark could start in between, with this engine still on the GPU.
     with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
@@ -61,10 +62,10 @@ def run_engine(
     return recording, found
 
 
-def _under_load(validator: Validator, loaded: Loaded, runs: int) -> LoadTest:
+def _under_load(validator: Validator, loaded: Program, runs: int) -> LoadTest:
     calls = []
     for skipped in range(2):
         loaded.run(validator.first_feed(skipped))
-        calls.append(loaded.last_calls())
+        calls.append(loaded.driver.last_calls())
     noise = order_noise(validator.tolerance.default.relative_error)
     return run_load_test(calls[0], calls[1], noise, runs)

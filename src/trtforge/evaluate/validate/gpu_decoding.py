@@ -24,11 +24,12 @@ from trtforge.evaluate.validate.findings import GpuDecoding
 from trtforge.evaluate.validate.judge import Judge
 from trtforge.evaluate.validate.validator import Validator
 from trtforge.ingest.datasets.raw import read_raw
-from trtforge.runtime.engine import lanes_of
+from trtforge.runtime.backends.tensorrt import open_model
+from trtforge.runtime.contexts import Lanes
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
-from trtforge.runtime.loaded import open_model
 from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.program import takes_device_memory
 from trtforge.serve.bundle import open_task
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.serve.model import Model
@@ -44,7 +45,7 @@ def check_gpu_decoding(validator: Validator, engine: Path) -> GpuDecoding | None
     files = {number: file for number, file in raw.items() if plain_jpeg(file)}
     if len(files) < LEAST_EVALUATED:
         return GpuDecoding(passed=False, reason=TOO_FEW)
-    if not validator.interface.is_one_engine or validator.by_batch:
+    if not takes_device_memory(validator.interface) or validator.by_batch:
         return GpuDecoding(passed=False, reason="It is only for a model that is one engine.")
     with tempfile.TemporaryDirectory() as scratch:
         actual = SampleSet(Path(scratch) / "actual")
@@ -93,7 +94,7 @@ def _record(validator: Validator, engine: Path, files: Mapping[int, Path], out: 
     manifest, folder = Manifest.load(engine), validator.dataset / PREPROCESSING
     samples = validator.inputs(validator.info.dataset.sets[0], validator.reference)
     with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(files)):
-        lanes = lanes_of(open_model(engine, manifest), manifest)
+        lanes = Lanes(open_model(engine, manifest), manifest.batch_range)
         model = Model(lanes, open_task(Preprocessing.load(folder), folder))
         model.batch = min(model.batch, validator.batch)
         model.decode_on_gpu()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trtforge.core.batching import Interface, Part
 from trtforge.core.samples import Infer
+from trtforge.runtime.program import driven
 
 
 @dataclass
@@ -15,14 +16,14 @@ class PreparedReference:
     file: Path
     libraries: Sequence[str]
 
-    def whole(self) -> Infer:
+    def whole(self, interface: Interface) -> Infer:
         """At any batch size, with the floats behind discrete outputs as outputs too."""
         from trtforge.compiler.graph import discrete_outputs, edit, files, session, widen
 
         model = widen.widened(files.load(self.file))
         origins = discrete_outputs.find_origins(model).values()
         edit.add_outputs(model, (name for origin in origins for name in origin.tensors))
-        return session.Session(model, self.libraries)
+        return driven(interface, session.Session(model, self.libraries))
 
     def parts(self, interface: Interface) -> list[Infer]:
         """One for each part of a split model."""

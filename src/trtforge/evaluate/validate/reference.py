@@ -19,6 +19,8 @@ from trtforge.core.errors import GraphError, TrtforgeError
 from trtforge.core.samples import Sample, infer_each
 from trtforge.core.tensors import Arrays, class_scores, is_float
 from trtforge.evaluate.validate.records import ReferenceInfo
+from trtforge.runtime.drivers import make_driver
+from trtforge.runtime.program import driven
 
 
 class Reference:
@@ -31,7 +33,7 @@ class Reference:
         libraries: Sequence[str] = (),
     ) -> None:
         self.inputs, self.batch = inputs, native_batch(source, inputs) or 1
-        self._in_a_loop = bool(interface.loop)
+        self._interface = interface
         types = {value.name: declared(value).dtype for value in source.graph.output}
         self.rounding = {
             name: float(ml_dtypes.finfo(dtype).eps)
@@ -49,13 +51,12 @@ class Reference:
             )
         except GraphError:
             model = self._open(widened(normalized(source)[0]), libraries, feed)
-        is_own = self.batch in (1, interface.only_batch) and interface.parts
         self.outputs = (
             interface.outputs
-            if is_own or self.batch == 1
+            if self.batch == 1 or (self.batch == interface.only_batch and interface.has_host_parts)
             else outputs_at(model, inputs, samples, self.batch, libraries)
         )
-        self._between = {*types} - {*interface.outputs} if interface.parts else set()
+        self._between = {*types} - {*interface.outputs} if interface.inner_tensors else set()
 
     def run(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Each sample's outputs."""
@@ -68,11 +69,13 @@ class Reference:
         return infer_each(infer, samples, self.inputs, self.outputs, self.batch)
 
     def _open(self, model: ModelProto, libraries: Sequence[str], feed: Arrays) -> ModelProto:
-        self.origins = {} if self._in_a_loop else find_origins(model)
+        # Where a driver names the outputs to check, the task finds the ties in the others.
+        has_own_ties = make_driver(self._interface.driver).checked_outputs
+        self.origins = {} if has_own_ties else find_origins(model)
         if behind := [name for origin in self.origins.values() for name in origin.tensors]:
             model = edit.copy(model)
             edit.add_outputs(model, behind)
-        self.session = Session(model, libraries)
+        self.session = driven(self._interface, Session(model, libraries))
         self.session(feed)
         return model
 

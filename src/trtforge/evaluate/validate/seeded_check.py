@@ -7,9 +7,10 @@ from onnx import ModelProto
 from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.discrete_outputs import COMPARISONS
 from trtforge.compiler.graph.parts import part_graph
-from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.session import Session, host_program
 from trtforge.compiler.graph.walk import activations, attribute, declared_inputs, downstream
 from trtforge.compiler.graph.widen import FLOAT, OTHER_FLOATS, widened
+from trtforge.core.batching import Interface
 from trtforge.core.precisions import PRECISIONS
 from trtforge.core.samples import Infer
 from trtforge.evaluate.validate.prepared import PreparedReference
@@ -17,15 +18,13 @@ from trtforge.runtime.checks.self_check import (
     Discontinuities,
     SelfCheck,
     candidate_cases,
-    checked_parts,
     compared_outputs,
     most_telling,
     part_ports,
     whole_ports,
 )
-from trtforge.runtime.generation.generator import Generator, HostSteps
+from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.manifest import Manifest
-from trtforge.runtime.program import Step
 
 CHOICES = {"ArgMax", "ArgMin", "Hardmax", "TopK"}
 THRESHOLDS = {*COMPARISONS, "Ceil", "Equal", "Floor", "Round", "Sign"}
@@ -40,7 +39,8 @@ def make_self_check(
     """
     model, interface = files.load(prepared.file), manifest.interface
     tightest, cases = PRECISIONS[manifest.built_precision].relative_error, []
-    for number in checked_parts(manifest):
+    driver = make_driver(interface.driver)
+    for number in driver.checked_parts(interface):
         if number is None:
             graph, ports = model, whole_ports(manifest)
         else:
@@ -50,8 +50,8 @@ def make_self_check(
                 for name, port in declared_inputs(graph).items()
             }
             ports = part_ports(manifest, number, dtypes)
-        reference = _reference(graph, manifest, prepared)
-        jumps = Discontinuities() if interface.loop else _discontinuities(graph)
+        reference = _reference(graph, interface, number, prepared)
+        jumps = Discontinuities() if driver.checked_outputs else _discontinuities(graph)
         candidates = candidate_cases(
             manifest, number, ports, reference, part(number), tightest, jumps
         )
@@ -61,20 +61,16 @@ def make_self_check(
     return SelfCheck(cases=cases)
 
 
-def _reference(graph: ModelProto, manifest: Manifest, prepared: PreparedReference) -> Infer:
-    interface, wide = manifest.interface, widened(graph)
-    if interface.loop:
-        steps = [_step(part_graph(wide, part), prepared) for part in interface.parts]
-        return Generator(interface.loop, HostSteps(interface.loop, steps)).run
-    session, ports = Session(wide, prepared.libraries), interface.inputs
-    return lambda feed: session(
+def _reference(
+    graph: ModelProto, interface: Interface, part: int | None, prepared: PreparedReference
+) -> Infer:
+    wide, ports, libraries = widened(graph), interface.inputs, prepared.libraries
+    infer = (
+        host_program(wide, interface, libraries).run if part is None else Session(wide, libraries)
+    )
+    return lambda feed: infer(
         {name: ports[name].as_exported(a) if name in ports else a for name, a in feed.items()}
     )
-
-
-def _step(graph: ModelProto, prepared: PreparedReference) -> Step:
-    session = Session(graph, prepared.libraries)
-    return Step(list(declared_inputs(graph)), lambda feed, _: session(feed))
 
 
 def _discontinuities(model: ModelProto) -> Discontinuities:

@@ -10,16 +10,16 @@ from pathlib import Path
 from trtforge.core.batching import Interface, join
 from trtforge.core.config.limits import Tolerance
 from trtforge.core.records.dataset import EVALUATION, OWN_SIZES, PREPROCESSING
-from trtforge.core.records.loop import FORCED
 from trtforge.core.samples import Infer, Sample, SampleSet, batches, infer_each
 from trtforge.core.tensors import Arrays
 from trtforge.evaluate.validate.compare import compare
-from trtforge.evaluate.validate.consistency import check_consistency, check_free_runs
+from trtforge.evaluate.validate.consistency import check_consistency
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.judge import Judge, MainSet
 from trtforge.evaluate.validate.prepared import PreparedReference
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.replay import Replay
+from trtforge.runtime.drivers import make_driver
 from trtforge.tasks import task_class
 from trtforge.tasks.task import Task
 
@@ -27,7 +27,6 @@ from trtforge.tasks.task import Task
 POISONS = (0xFF, 0x7F, 0x7E)
 # On a quiet GPU, before the load test. Emulation has no races, and is run once more.
 ENGINE_REPEATS = 100
-EMULATED_STEPS = 12  # Of a loop, in the checks that need no reference.
 RunEngine = Callable[[Arrays, int], Arrays]
 """Takes a feed, and a byte to fill the outputs with first."""
 
@@ -122,14 +121,13 @@ class Validator:
         """Run every sample, and the checks that need no reference."""
         for name in self.info.dataset.sets:
             self._write(name, infer, folder / name)
-        first, loop = self.samples.first(self.batch + 1), self.interface.loop
-        if loop and repeats == 1:
-            first = [each | {FORCED: each[FORCED][:, :EMULATED_STEPS]} for each in first]
-        repeats = math.ceil(repeats / loop.output) if loop else repeats
+        first, driver = self.samples.first(self.batch + 1), make_driver(self.interface.driver)
+        first = list(map(driver.shortened, first)) if repeats == 1 else first
+        repeats = math.ceil(repeats / driver.steps)
         infer = self._only_outputs(infer)
         found = check_consistency(infer, first, self.interface, self.batch, self.tolerance, repeats)
-        for name in self.info.dataset.sets if loop else ():
-            found = check_free_runs(self.inputs(name), SampleSet(folder / name)) + found
+        for name in self.info.dataset.sets:
+            found = driver.inconsistencies(self.inputs(name), SampleSet(folder / name)) + found
         return Recording(folder, found)
 
     def judge_recording(self, recording: Recording) -> Accuracy:
@@ -161,8 +159,7 @@ class Validator:
         return lambda feed: run(self.interface.typed(feed), next(poisons))
 
     def _only_outputs(self, infer: Infer) -> Infer:
-        between = {n for p in self.interface.parts for n in (*p.outputs, *p.crossings)}
-        between -= {*self.interface.outputs}
+        between = self.interface.inner_tensors
         return lambda feed: {name: a for name, a in infer(feed).items() if name not in between}
 
     def _batches(self, name: str) -> Iterator[Sample]:
@@ -198,7 +195,7 @@ class Validator:
             accuracy = Accuracy(samples=len(expected))
         elif self.by_batch and self.prepared:
             whole = SampleSet(folder / "reference").write(
-                self._outputs(name, self.prepared.whole())
+                self._outputs(name, self.prepared.whole(self.interface))
             )
             accuracy = compare(actual, whole, info, self.tolerance, task_metrics=False)
         else:

@@ -9,6 +9,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, portable, relative_error
 from trtforge.ingest.datasets.parts import Parts
 from trtforge.ingest.datasets.reader import Context
+from trtforge.runtime.drivers import make_driver
 from trtforge.tasks import task_class
 
 MULTIPLE = 8  # Tensor cores take so many at once.
@@ -92,7 +93,7 @@ def choose(lengths: Sequence[int], count: int, least: int, most: int) -> list[in
 def _obstacle(context: Context, how: Preprocessing | None) -> str:
     if not how or how.kind == "image":
         return "the data is not text or sound"
-    if context.info.loop:
+    if make_driver(context.info.driver).owns_shapes:
         return "a model that generates has lengths of its own"
     if not how.mask:
         return "the model takes no mask, which for text is an input named attention_mask"

@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 from onnx import ModelProto
 
-from trtforge.core.batching import Noise
+from trtforge.core.batching import DriverRecord, Noise
 from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Range
-from trtforge.core.records.loop import Loop
 from trtforge.core.records.preprocessing import Edges, Kind
 from trtforge.core.stored import Document
 
@@ -33,7 +32,7 @@ class ExportInfo(Document):
     size_limits: dict[str, int] = {}
     noise: dict[str, Noise] = {}
     """The inputs that stand for random operators."""
-    loop: Loop | None = None
+    driver: DriverRecord = DriverRecord()
     framework_error: float | None = None
     """The largest relative error between the graph and its framework."""
     notes: list[str] = []

@@ -47,7 +47,7 @@ def export(
         info.notes.append(
             "This model's features come from its processor, which needs transformers."
         )
-    steps, usual = example[name].shape[1], task_class(info.task).lengths
+    steps, usual = example[name].shape[1], task_class(info.task).lengths or ()
     info.default_ranges["sequence"] = Range(**{at: n * steps // USUAL_RATE for at, n in usual})
     info.found |= _framing(module.wrapped)
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))

@@ -12,6 +12,8 @@ import torch
 from onnx import ModelProto, TensorProto, helper
 
 from trtforge.compiler.generation import graph
+from trtforge.compiler.graph.session import SessionBackend
+from trtforge.core.batching import DriverRecord
 from trtforge.core.config.data import AudioPreprocess, Range
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.records import loop as names
@@ -21,6 +23,8 @@ from trtforge.ingest.sources import hf_rules, hf_step
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import SAME_AS_FRAMEWORK, Tensors, to_onnx
+from trtforge.runtime.drivers.loop.driver import LoopDriver, loop_parts
+from trtforge.runtime.drivers.loop.generator import Generator, HostSteps
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum
 
 PROMPT, OUTPUT, SPOKEN_OUTPUT = 384, 128, 224
@@ -77,7 +81,7 @@ def export(
         _choose_attention(step, state)
     whole = _exported(step, state, items.padded, settings.opset)
     info.framework_error = _prove(whole, loop, items.padded, trials)
-    info.loop = loop
+    info.driver = _driver(loop)
     info.found |= {"end_tokens": loop.end_tokens, "has_encoder": has_encoder}
     info.found["penalises"] = (rules.repetition_penalty or 1) != 1
     return Exported(whole, info, items)
@@ -89,7 +93,7 @@ def _sizes(config: Any, hears: bool, settings: ExportSettings, info: ExportInfo)
     text = config if config.is_encoder_decoder else config.get_text_config()
     most = next(filter(None, (getattr(text, key, None) for key in keys)), 2**31)
     asked = {key: span.max for key, span in settings.shapes.items()}
-    names.check_lengths(asked, hears)
+    LoopDriver.check_shapes(asked, [] if hears else [names.IDS])
     if any(span.min < span.max for span in settings.shapes.values()):
         info.notes.append("Only the `max` of `shapes` counts here. Any shorter length is taken.")
     if config.is_encoder_decoder:
@@ -264,7 +268,13 @@ def _exported(step: Any, state: Tensors, items: Tensors, opset: int) -> ModelPro
         names.FORCED: torch.zeros(2, 3, dtype=torch.long),
     }
     axes = {name: {0: "batch", 1: "output"} for name in example}
-    pieces["summary/"] = to_onnx(hf_step.Summary(loop).eval(), example, axes, opset, graph.OUTPUTS)
+    pieces["summary/"] = to_onnx(
+        hf_step.Summary(loop).eval(),
+        example,
+        axes,
+        opset,
+        (names.TOKENS, names.LOGITS, names.CHOICES),
+    )
     for name, tensor in items.items():
         dims = ["batch", "prompt"] if names.IDS in items else ["batch", *tensor.shape[1:]]
         kind = TensorProto.FLOAT if tensor.is_floating_point() else TensorProto.INT64
@@ -276,7 +286,9 @@ def _exported(step: Any, state: Tensors, items: Tensors, opset: int) -> ModelPro
 
 def _prove(whole: ModelProto, loop: Loop, items: Tensors, trials: list[Trial]) -> float:
     """The largest error of the loop, on padded items in one batch, against `generate` on each."""
-    generator = graph.host_generator(whole, loop)
+    parts = loop_parts(loop, (value.name for value in whole.graph.input))
+    graphs = [SessionBackend(whole).load(*each) for each in enumerate(parts)]
+    generator = Generator(loop, HostSteps(loop, graphs))
     start = generator.start({name: tensor.numpy() for name, tensor in items.items()})
     for row, trial in enumerate(trials):
         start[names.HISTORY][row, loop.prompt :][: len(trial.tokens)] = trial.tokens
@@ -299,3 +311,7 @@ def _prove(whole: ModelProto, loop: Loop, items: Tensors, trials: list[Trial]) -
                     f"{UNFIT} Check its generation_config.json too.",
                 )
     return max(errors)
+
+
+def _driver(loop: Loop) -> DriverRecord:
+    return DriverRecord(name="loop", options=loop.model_dump())

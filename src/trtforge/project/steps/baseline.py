@@ -2,19 +2,16 @@
 
 from pathlib import Path
 
-from trtforge.compiler.generation.graph import host_generator
 from trtforge.compiler.graph import files
-from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.session import host_program
 from trtforge.compiler.graph.widen import widened
-from trtforge.core.batching import join
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.errors import GraphError
 from trtforge.core.logs import log
 from trtforge.core.records.graph import GraphSettings, PreparedInfo
 from trtforge.core.samples import SampleSet
-from trtforge.evaluate.benchmark.generation_timing import time_loop
 from trtforge.evaluate.benchmark.history import append
-from trtforge.evaluate.benchmark.host import time_calls
+from trtforge.evaluate.benchmark.host import host_clock
 from trtforge.evaluate.benchmark.statistics import Timing, summarize
 
 
@@ -37,16 +34,11 @@ def run(
     interface = PreparedInfo.load(prepared).interface
     timing = Timing(reason=interface.refusal(batch))
     if not timing.reason:
-        feed = join(interface.inputs, SampleSet(samples).first(batch), batch)
         try:
             graph = widened(files.load(prepared / files.MODEL))
-            libraries, method = settings.onnxruntime_ops, settings.method
-            if interface.loop:
-                generator = host_generator(graph, interface.loop, libraries, optimize=True)
-                runs = time_loop(generator, feed, method)[0]
-            else:
-                session = Session(graph, libraries, optimize=True)
-                runs = time_calls(lambda: session(feed), method)
+            program = host_program(graph, interface, settings.onnxruntime_ops, optimize=True)
+            rows = SampleSet(samples).batch(batch)
+            runs = program.driver.time(rows, host_clock(settings.method)).runs_ms
             timing.end_to_end_ms = summarize(runs)
             timing.samples_per_second = 1000 * batch / timing.end_to_end_ms.mean
         except GraphError as error:

@@ -39,12 +39,11 @@ def run(
         timing = Timing(reason=refusal or "There is no GPU to run the engine.")
     else:
         from trtforge.evaluate.benchmark.engine import time_engine
-        from trtforge.evaluate.benchmark.generation import time_generator
 
         job = engine, samples, batch, settings.method, settings.gpu, out
         raw = items if settings.method.items else None
         try:
-            timing = time_generator(*job) if manifest.interface.loop else time_engine(*job, raw)
+            timing = time_engine(*job, raw)
         except UnsupportedError as error:
             timing = Timing(reason=str(error))
     timing.engine_sha256 = manifest.sha256.get(ENGINE)

@@ -72,7 +72,7 @@ def run(
 
 def _build(manifest: Manifest, graph: Path, out: Path, fingerprint: str) -> Built:
     """A dynamic engine is built once, and the cells of its other batch sizes get its bytes."""
-    if manifest.batch_range[0] == manifest.batch_range[1] or manifest.interface.parts:
+    if manifest.batch_range[0] == manifest.batch_range[1] or manifest.interface.graphs != [None]:
         return build_model(graph, manifest, out)
     engine = out / ENGINE
     key = [manifest.model_dump(mode="json"), fingerprint]

@@ -14,8 +14,8 @@ from trtforge.core.errors import TrtforgeError
 from trtforge.core.isolation import isolated
 from trtforge.core.records.graph import CheckInfo
 from trtforge.core.records.hardware import Target
-from trtforge.core.records.loop import IDS, check_lengths
 from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.gpu.lock import HANG_S
 
 
@@ -27,13 +27,13 @@ class CheckSettings(Settings):
 def run(settings: CheckSettings, *, export: Path, out: Path) -> None:
     """Parse the graph. Note whether TensorRT takes it whole, and the inputs that set a shape."""
     model = normalized(files.load(export / files.MODEL))[0]
-    if loop := ExportInfo.load(export).loop:
-        check_lengths(settings.named.shapes, hears=IDS not in declared_inputs(model))
+    driver = make_driver(ExportInfo.load(export).driver)
+    driver.check_shapes(settings.named.shapes, declared_inputs(model))
     if found := list(blockers(model, settings.named)):
         heading = f"{len(found)} things must change." if found[1:] else ""
         raise TrtforgeError(heading, *(f"  {line}" if heading else line for line in found))
     ports, info = declared_inputs(model), CheckInfo(shape_inputs=[])
-    if loop:  # Only its parts are built, once their shapes are known.
+    if not driver.exposes_engine:  # Its graphs cannot be split, and the build checks them.
         return info.save(out)
     info.refused = bool(known_refusals(model))
     # Where an input's rank is not declared, only the data can tell it, and the build checks.

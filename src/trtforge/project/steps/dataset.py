@@ -4,30 +4,30 @@ import functools
 import tempfile
 from pathlib import Path
 
-from trtforge.compiler.generation.graph import host_generator
 from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.normalize import normalized
-from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.session import Session, host_program
 from trtforge.compiler.graph.walk import declared_inputs
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Input
 from trtforge.core.config.data import Range
 from trtforge.core.logs import log
-from trtforge.core.records.loop import FORCED
-from trtforge.ingest.datasets.answering import add_answers
 from trtforge.ingest.datasets.labels import read_classes
 from trtforge.ingest.datasets.make import make_dataset
 from trtforge.ingest.datasets.reader import Context
 from trtforge.ingest.datasets.settings import DatasetSettings
 from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.runtime.drivers import make_driver
 
 
 def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
     """Write the sample sets, and what is known of them."""
     info = ExportInfo.load(export)
     ports = declared_inputs(files.load(export / files.MODEL, weights=False))
-    if info.loop:
-        del ports[FORCED]
+    driver = make_driver(info.driver)
+    for name in driver.validation_inputs:
+        del ports[name]
+    if driver.owns_shapes:
         longest = {key: Range.only(span.max) for key, span in settings.shapes.items()}
         info.default_ranges |= longest
         settings = settings.model_copy(update={"shapes": {}})
@@ -59,9 +59,9 @@ def run(settings: DatasetSettings, *, export: Path, out: Path) -> None:
             scratch=Path(scratch),
         )
         made = make_dataset(context, out)
-    if info.loop:
+    if driver.validation_inputs and (interface := driver.own_interface(made.inputs)):
         model = normalized(files.load(export / files.MODEL))[0]
-        add_answers(host_generator(model, info.loop, settings.onnxruntime_ops), made, out)
+        host_program(model, interface, settings.onnxruntime_ops).driver.complete_samples(made, out)
     made.save(out)
     counts = (
         f"{made.evaluation_samples} samples to evaluate, {made.calibration_samples} to calibrate."

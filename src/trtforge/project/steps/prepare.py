@@ -6,7 +6,6 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trtforge.compiler.build.program import parser_refusals
-from trtforge.compiler.generation.graph import interface_of
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.normalize import normalized
 from trtforge.compiler.graph.prepare import Prepared, native_batch, prepare
@@ -20,6 +19,7 @@ from trtforge.core.records.graph import CheckInfo, GraphSettings, PreparedInfo
 from trtforge.core.records.hardware import Target
 from trtforge.core.samples import SampleSet
 from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.runtime.drivers import make_driver
 
 
 class PrepareSettings(GraphSettings):
@@ -33,10 +33,12 @@ def run(
     """Write the graph that every engine is made from, and its interface."""
     source, inputs = files.load(export / files.MODEL), CalibrationInfo.load(calibration).inputs
     checked, libraries = CheckInfo.load(check), settings.onnxruntime_ops
+    driver = make_driver(record := ExportInfo.load(export).driver)
     samples = SampleSet(calibration).first(max(PROOF_SAMPLES, native_batch(source, inputs) or 1))
 
     def split(model: ModelProto, interface: Interface) -> list[str]:
-        if not (checked.refused or trace_flow(model).selectors):
+        interface.driver = record
+        if not driver.exposes_engine or not (checked.refused or trace_flow(model).selectors):
             return []
         splitter = Splitter(
             model, interface, SampleSet(calibration).first(MOST_OBSERVED), libraries
@@ -44,10 +46,10 @@ def run(
         refusals = functools.partial(parser_refusals, settings.target)
         return splitter.split(refusals, settings.max_host_share)
 
-    if loop := ExportInfo.load(export).loop:
+    if interface := driver.own_interface(inputs):
         # The reference stage runs the source, so validation shows any change in this graph.
         model, notes = normalized(source)
-        prepared = Prepared(model, interface_of(loop, inputs), notes)
+        prepared = Prepared(model, interface, notes)
     else:
         prepared = prepare(source, inputs, samples, checked.shape_inputs, libraries, split)
     files.save(prepared.model, out)

@@ -12,9 +12,9 @@ from trtforge.core.records.hardware import Machine
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.stored import Document
 from trtforge.report.results import ModelSummary, Results, Row
+from trtforge.runtime.backends.onnxruntime import CPU
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.checks.self_check import SelfCheck
-from trtforge.runtime.cpu import CPU
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.serve.bundle import LABELS
 

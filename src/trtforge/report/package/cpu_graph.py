@@ -8,7 +8,8 @@ from trtforge.compiler.graph import files
 from trtforge.compiler.graph.parts import part_graph
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.records.graph import PreparedInfo
-from trtforge.runtime.cpu import CPU, OPERATORS, graph_files
+from trtforge.runtime.backends.onnxruntime import CPU, OPERATORS, cpu_graph_file
+from trtforge.runtime.drivers import make_driver
 
 
 def write_cpu_graph(prepared: Path, libraries: Iterable[str], folder: Path) -> Path:
@@ -18,9 +19,8 @@ def write_cpu_graph(prepared: Path, libraries: Iterable[str], folder: Path) -> P
         widened(files.load(prepared / files.MODEL)),
         PreparedInfo.load(prepared).interface,
     )
-    for number, file in enumerate(graph_files(folder, interface)):
-        graph = part_graph(model, interface.parts[number]) if interface.loop else model
-        files.save(graph, file.parent)
+    for number, part in enumerate(make_driver(interface.driver).unsplit(interface).graphs):
+        files.save(part_graph(model, part), cpu_graph_file(folder, number, part).parent)
     for library in map(Path, libraries):
         (out / OPERATORS).mkdir(exist_ok=True)
         shutil.copyfile(library, out / OPERATORS / library.name)

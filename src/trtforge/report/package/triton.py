@@ -15,6 +15,7 @@ from google.protobuf.text_encoding import CEscape
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.runtime.manifest import ENGINE, Manifest, Tensor
+from trtforge.runtime.program import takes_device_memory
 from trtforge.serve.bundle import PREPROCESSING, read_record
 
 TYPES = {
@@ -67,7 +68,7 @@ def write_items_model(bundle: Path, out: Path) -> None:
 def runs_natively(manifest: Manifest, programmatic_edges: int | None) -> bool:
     """Whether Triton's TensorRT backend can load an engine, and its plain launch is safe."""
     is_classic = manifest.settings.target.runtime.name == "tensorrt"
-    return is_classic and manifest.interface.is_one_engine and programmatic_edges == 0
+    return is_classic and takes_device_memory(manifest.interface) and programmatic_edges == 0
 
 
 def config(manifest: Manifest, name: str, native: bool) -> str:

@@ -13,6 +13,7 @@ from trtforge.core.precisions import PRECISIONS
 from trtforge.core.samples import Infer
 from trtforge.core.stored import sha256
 from trtforge.core.tensors import Arrays, is_float
+from trtforge.runtime.backends.onnxruntime import open_on_cpu
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.checks.self_check import (
     Case,
@@ -21,10 +22,9 @@ from trtforge.runtime.checks.self_check import (
     candidate_cases,
     whole_ports,
 )
-from trtforge.runtime.cpu import open_on_cpu
 from trtforge.runtime.gpu import cuda
-from trtforge.runtime.loaded import Loaded
 from trtforge.runtime.manifest import Manifest
+from trtforge.runtime.program import Program
 from trtforge.runtime.tensorrt import library
 
 # A bundle with no self-check has no measured error either, so its limits are wide.
@@ -42,7 +42,7 @@ class CannotCheckError(TrtforgeError):
     """A bundle holds nothing to check its outputs against."""
 
 
-def check_first_load(folder: Path, manifest: Manifest, loaded: Loaded) -> None:
+def check_first_load(folder: Path, manifest: Manifest, loaded: Program) -> None:
     """Check a bundle's outputs, once for each card, driver and runtime."""
     if not (folder / integrity.RECORD).exists():
         return

@@ -16,18 +16,18 @@ from pydantic import BaseModel
 
 from trtforge.core import tensors
 from trtforge.core.errors import RunError
-from trtforge.core.records.loop import FORCED, LOGITS
 from trtforge.core.samples import Infer
 from trtforge.core.stored import Document
 from trtforge.core.tensors import Array, Arrays
 from trtforge.runtime.checks.seeded import Ports, SeededInput, candidate_inputs, draw_feed
+from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.manifest import Manifest
 from trtforge.runtime.tensorrt.profiles import part_shapes
 
 LEAST_ROWS = 3
 STORED_VALUES = 2**15
 LEAST_VALUES_IN_A_ROW = 128
-FORCED_STEPS = 4
+
 MARGIN = 5
 FEW_VALUES, MARGIN_FOR_FEW = 64, 12
 # An output that is noisier than the first figure shows nothing. No limit is above the second.
@@ -109,21 +109,11 @@ class SelfCheck(Document):
     cases: list[Case]
 
 
-def checked_parts(manifest: Manifest) -> list[int | None]:
-    """Each engine of a split model is checked alone, so that no selection lies in between."""
-    interface = manifest.interface
-    if interface.loop or not interface.parts:
-        return [None]
-    return [number for number, part in enumerate(interface.parts) if part.runs_on == "engine"]
-
-
 def whole_ports(manifest: Manifest) -> Ports:
-    """The model's inputs at their `opt` shapes. A loop is also given the tokens to read."""
+    """The model's inputs at their `opt` shapes, with those that its driver adds for the check."""
     interface = manifest.interface.served
     ports = {name: (p.dtype, manifest.shapes[name][1]) for name, p in interface.inputs.items()}
-    if loop := interface.loop:
-        ports[FORCED] = "int64", (manifest.batch_range[1], min(FORCED_STEPS, loop.output))
-    return ports
+    return ports | make_driver(interface.driver).checked_inputs(manifest.batch_range[1])
 
 
 def part_ports(manifest: Manifest, number: int, dtypes: Mapping[str, str]) -> Ports:
@@ -134,11 +124,11 @@ def part_ports(manifest: Manifest, number: int, dtypes: Mapping[str, str]) -> Po
 
 
 def compared_outputs(manifest: Manifest, part: int | None) -> list[str]:
-    """A loop is compared by its logits, because one tie changes all the tokens after it."""
+    """The outputs of one part or, for None, those by which the whole model is compared."""
     interface = manifest.interface
-    if interface.loop:
-        return [LOGITS]
-    return list(interface.outputs if part is None else interface.parts[part].outputs)
+    if part is not None:
+        return list(interface.parts[part].outputs)
+    return list(make_driver(interface.driver).checked_outputs or interface.outputs)
 
 
 def candidate_cases(

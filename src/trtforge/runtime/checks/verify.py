@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.precisions import PRECISIONS, order_noise
+from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.checks.first_load import WrongOutputsError, check_outputs
 from trtforge.runtime.checks.load_test import RUNS, run_load_test
 from trtforge.runtime.checks.seeded import draw_feed
 from trtforge.runtime.engine import Device, find_model, gpu_number
 from trtforge.runtime.gpu import cuda
-from trtforge.runtime.loaded import open_model
 
 
 def verify(path: str | os.PathLike[str], device: Device = 0, runs: int = RUNS) -> Iterator[str]:
@@ -32,7 +32,7 @@ def verify(path: str | os.PathLike[str], device: Device = 0, runs: int = RUNS) -
     for seed in range(2):
         for case in cases:
             loaded.part(case.part)(draw_feed(case.inputs, seed))
-        calls.append(loaded.last_calls())
+        calls.append(loaded.driver.last_calls())
     usual_error = PRECISIONS[manifest.built_precision].relative_error
     test = run_load_test(calls[0], calls[1], order_noise(usual_error), runs)
     if test.problem:

@@ -11,12 +11,12 @@ from trtforge.core.errors import TrtforgeError
 from trtforge.core.records import loop as names
 from trtforge.core.records.loop import CHOICE, NO_TOKEN, SCORES, STEP_LOGITS, Loop, following
 from trtforge.core.tensors import Array, Arrays
-from trtforge.runtime.generation.sampling import Sampling
+from trtforge.runtime.drivers.loop.sampling import Sampling
 
 if TYPE_CHECKING:
     from collections.abc import Generator as Closable
 
-    from trtforge.runtime.program import Step
+    from trtforge.runtime.backends.base import Graph
 
 
 class Steps(Protocol):
@@ -32,7 +32,7 @@ class Steps(Protocol):
 class HostSteps:
     """Steps that take and give arrays: ONNX Runtime's, or an emulation's."""
 
-    def __init__(self, loop: Loop, parts: Sequence["Step"]) -> None:
+    def __init__(self, loop: Loop, parts: Sequence["Graph"]) -> None:
         self.loop, self.encoders, self.step = loop, parts[:-1], parts[-1]
 
     def run(
@@ -57,7 +57,7 @@ class Generator:
         self.sampling: Sampling | None = None
         """None chooses the likeliest token."""
 
-    def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
+    def run(self, feed: Arrays) -> Arrays:
         """Each row's tokens, then `NO_TOKEN`. Given `forced`, each step's logits too."""
         most = feed[names.FORCED].shape[1] if names.FORCED in feed else None
         with closing(self.tokens(feed)) as chosen:
@@ -66,8 +66,13 @@ class Generator:
         tokens[:, : made.shape[1]] = made
         return {names.TOKENS: tokens} | (self._forced(feed) if names.FORCED in feed else {})
 
-    def tokens(self, feed: Arrays, count: int | None = None) -> "Closable[Array, None, None]":
-        """A token for each row, as it is chosen. With a `count`, no token ends a row."""
+    def tokens(
+        self, feed: Arrays, count: int | None = None, rows: int | None = None
+    ) -> "Closable[Array, None, None]":
+        """A token for each row, as it is chosen.
+
+        With a `count`, no token ends a row. With `rows`, it stops once so many rows have ended.
+        """
         loop, start = self.loop, self.start(feed)
         history, ends = start[names.HISTORY], set() if count else {*loop.end_tokens}
         draw = self.sampling and self.sampling.drawing(feed, len(history))
@@ -80,7 +85,7 @@ class Generator:
                 history[:, place] = chosen = draw(found[SCORES]) if draw else found[CHOICE]
                 yield np.where(going, chosen, NO_TOKEN)
                 going = [g and t not in ends for g, t in zip(going, chosen.tolist(), strict=True)]
-                if not any(going):
+                if not any(going[:rows]):
                     return
 
     def _forced(self, feed: Arrays) -> Arrays:

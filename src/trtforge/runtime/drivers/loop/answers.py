@@ -1,7 +1,7 @@
-"""Giving each sample the reference's answer, which validation feeds to every engine."""
+"""The reference's answers, which validation feeds to every engine as forced tokens."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from trtforge.core.batching import Input, join
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.dataset import CALIBRATION, CalibrationInfo, DatasetInfo
-from trtforge.core.records.loop import FORCED, TOKENS, answer_length
+from trtforge.core.records.loop import CHOICES, FORCED, NO_TOKEN, TOKENS, answer_length
 from trtforge.core.samples import Sample, SampleSet, batches
 from trtforge.core.stored import sha256
 from trtforge.core.tensors import Array
-from trtforge.runtime.generation.generator import Generator
+from trtforge.runtime.drivers.loop.generator import Generator
 
 BATCH = 8
 
@@ -54,3 +54,18 @@ def add_answers(generator: Generator, data: DatasetInfo, folder: Path) -> None:
     for record in (data, calibration):
         record.inputs = record.inputs | {FORCED: Input(dtype="int64", batch_axis=0, **sizes)}
     calibration.save(folder / CALIBRATION)
+
+
+def check_free_runs(inputs: Iterable[Sample], outputs: Iterable[Sample]) -> list[str]:
+    """While a loop has read the same tokens free as when fed, it must choose alike, ties or not."""
+    for given, found in zip(inputs, outputs, strict=True):
+        rows = found.arrays[TOKENS][0], found.arrays[CHOICES][0], given.arrays[FORCED][0]
+        for step, (free, fed, forced) in enumerate(zip(*rows, strict=True), 1):
+            if free not in (fed, NO_TOKEN):
+                return [
+                    f"At step {step} of {given}, two runs that had read the same tokens chose "
+                    "different ones. Something is left over from an earlier run."
+                ]
+            if free != forced:
+                break
+    return []

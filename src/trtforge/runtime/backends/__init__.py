@@ -1,0 +1,1 @@
+"""What a program's graphs run on: TensorRT, or ONNX Runtime."""

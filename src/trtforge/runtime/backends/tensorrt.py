@@ -1,0 +1,63 @@
+"""A model's engines on the GPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtforge.core.batching import Part
+from trtforge.core.errors import TrtforgeError
+from trtforge.runtime.backends.base import Graph
+from trtforge.runtime.backends.built import BuiltBackend
+from trtforge.runtime.gpu import cuda
+from trtforge.runtime.manifest import ENGINE, Manifest
+from trtforge.runtime.program import Program
+from trtforge.runtime.tensorrt import library
+from trtforge.runtime.tensorrt.plan import Plan
+from trtforge.runtime.tensorrt.runner import Runner
+
+
+@dataclass
+class TensorRtBackend(BuiltBackend):
+    """Loads each engine with one execution context."""
+
+    first_engine: bytes
+    """The content of `model.engine`, which was read to check it."""
+    device: int
+    cache_name: str
+    """The name under which compiled kernels are kept, if it is not the manifest's."""
+
+    def load_engine(self, number: int, part: Part | None) -> Graph:
+        """As `BuiltBackend` says."""
+        manifest, file = self.manifest, self.manifest.engine_file(number)
+        plan = Plan(
+            self.first_engine if file == ENGINE else (self.folder / file).read_bytes(),
+            manifest.settings.target.runtime,
+            manifest.tf32,
+            manifest.plugins(self.folder),
+            f"{self.cache_name} {file}" if self.cache_name else manifest.kernel_cache_name(file),
+            self.device,
+            bool(part and part.ragged),
+        )
+        runner = Runner(plan)
+        return Graph(runner.inputs, runner.run, runner)
+
+
+def open_model(
+    folder: Path, manifest: Manifest, cache_name: str = "", device: int = cuda.DEVICE
+) -> Program:
+    """Check a model's integrity and compatibility, then load every part."""
+    first = manifest.read_engine(folder)
+    manifest.check_runtime(library.installed(manifest.settings.target.runtime.name))
+    try:
+        gpu = cuda.find_gpu(device)
+    except cuda.NoGpuError as error:
+        raise TrtforgeError(
+            f"an engine needs an NVIDIA GPU, and {error}",
+            '`trtforge doctor` shows what this machine can run. A bundle also runs on "cpu" as its '
+            "device.",
+        ) from None
+    manifest.check_gpu(gpu)
+    backend = TensorRtBackend(folder, manifest, first, device, cache_name)
+    program = Program(manifest.interface, backend)
+    backend.first_engine = b""  # A ragged part keeps the backend, and needs no copy of the engine.
+    program.keep_kernels()
+    return program

@@ -1,1 +1,0 @@
-"""The loop of a model that generates, on the host and on the GPU."""
