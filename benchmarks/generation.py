@@ -23,11 +23,11 @@ from common import Project  # noqa: F401 - puts the tests' helpers on the path
 from ruamel.yaml import YAML
 from trtforge.evaluate.benchmark.generation_timing import first_batch
 
-from trtforge.core.records.loop import FORCED, IDS, MASK
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet, batches
 from trtforge.ingest.datasets.raw import read_raw
 from trtforge.runtime.backends.tensorrt import open_model
+from trtforge.runtime.drivers.loop.record import FORCED, IDS, MASK
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import Use, gpu_lock
 from trtforge.runtime.manifest import Manifest

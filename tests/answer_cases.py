@@ -11,14 +11,13 @@ from tokenizers import Tokenizer, models
 
 from trtforge.core.batching import Interface, Output
 from trtforge.core.config.budgets import limits_for
-from trtforge.core.config.data import Postprocess
 from trtforge.core.config.limits import Tolerance
 from trtforge.core.records.dataset import DatasetInfo
-from trtforge.core.records.loop import CHOICES, LOGITS, NO_TOKEN, TOKENS
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample, SampleSet
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.validator import Recording, Validator
+from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS, NO_TOKEN, TOKENS
 from trtforge.tasks import task_class
 
 SIDE = 640
@@ -55,8 +54,8 @@ class Subject:
             task=self.task,
             classes=self.classes,
             outputs=self.outputs,
-            found=self.found,
-            postprocess=Postprocess(**self.postprocess),
+            metadata=self.found,
+            postprocess=self.postprocess,
         )
 
     def label(self, task, answer):

@@ -1,7 +1,6 @@
 """Models that TensorRT cannot run whole: what runs where, and what validation lets through."""
 
 import contextlib
-import json
 
 import numpy as np
 import pytest
@@ -77,7 +76,6 @@ def test_a_model_is_split_and_passes(project, case):
     assert row["headline"] == "fp16 (with a part on the host)"
     assert "The model runs in parts" in (project.folder / "reports/report.md").read_text()
     bundle = project.folder / "models/package/bundles/net_batch_4"
-    assert json.loads((bundle / "manifest.json").read_text())["schema"] == 2
     assert list(bundle.glob("part_*.onnx"))
 
 
@@ -148,7 +146,7 @@ def test_a_fault_in_the_detections_fails(built, plant, output):
 def test_an_object_may_be_lost_only_by_a_close_call(built, monkeypatch, error, fails):
     """The engine gives each batch's weakest detection a little less than the threshold."""
     validator, program = built
-    engine, lost = program.steps[0].run, []
+    engine, lost = program.graphs[0].run, []
 
     def faulty(feed, poison):
         found = engine(feed, poison)
@@ -158,7 +156,7 @@ def test_an_object_may_be_lost_only_by_a_close_call(built, monkeypatch, error, f
         lost.append(near.sum())
         return found
 
-    monkeypatch.setattr(program.steps[0], "run", faulty)
+    monkeypatch.setattr(program.graphs[0], "run", faulty)
     accuracy = validator.measure(program.run)
     assert sum(lost) > 0
     assert accuracy.outputs["boxes"].strict_agreement < 1
@@ -209,9 +207,8 @@ def test_everything_that_stops_a_model_is_said_at_once(project):
         assert said in str(raised.value)
 
 
-def test_a_model_that_is_one_engine_keeps_the_first_schema_and_says_what_it_holds(project):
+def test_a_model_that_is_one_engine_says_what_it_holds(project):
     row = project.give(mlp(), x=X).model(keep_fp32=["hidden_node"]).run()["fp16", 4]
-    assert project.read("engines/net/fp16/4/manifest.json")["schema"] == 1
     assert row["headline"] == "fp16 (50% of multiply-adds in tf32, 50% of weights in fp32)"
 
 

@@ -55,7 +55,7 @@ def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
         ("evaluate/validate/floats.py", {"validate", "search"}),
         ("evaluate/benchmark/gpu.py", {"benchmark", "search"}),
         ("tasks/readers/tables.py", {"dataset"}),
-        ("ingest/sources/from_timm.py", {"export"}),
+        ("ingest/sources/export.py", {"export"}),
         ("report/charts.py", {"report"}),
     ],
 )

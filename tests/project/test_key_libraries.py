@@ -14,7 +14,6 @@ from projects import Project
 from trtforge import tasks
 from trtforge.compiler.build.machine import find_machine
 from trtforge.project.declared import PIPELINE
-from trtforge.project.declared.models import EXPORTERS
 from trtforge.project.keys import LIBRARY, all_keys, code_files
 from trtforge.project.libraries import BYSTANDERS, DELEGATES, DISTRIBUTIONS
 from trtforge.project.params.load import load_params
@@ -97,7 +96,7 @@ def test_sacrebleu_is_in_the_key_only_where_a_model_may_generate(keys):
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_an_export_has_the_libraries_of_its_own_framework(keys, kind):
-    own = [LIBRARY / f"sources/from_{kind}.py"] if kind in EXPORTERS else []
+    own = [LIBRARY / f"ingest/sources/from_{kind}.py"]
     key = keys[f"export-{kind}"]
     assert (
         left_out(
@@ -105,11 +104,13 @@ def test_an_export_has_the_libraries_of_its_own_framework(keys, kind):
         )
         == set()
     )
-    assert ("keras" in key["versions"], "torch" in key["versions"]) == (kind == "keras", bool(own))
+    assert ("keras" in key["versions"], "torch" in key["versions"]) == (
+        kind == "keras",
+        kind != "onnx",
+    )
 
 
 def test_the_tables_name_real_libraries_and_modules():
     for module, names in DISTRIBUTIONS.items():
         assert set(map(normalized, names)) <= providers()[module]
     assert all(metadata.version(name) for names in DELEGATES.values() for name in names)
-    assert {file.stem[5:] for file in LIBRARY.glob("ingest/sources/from_*.py")} == EXPORTERS.keys()

@@ -10,13 +10,13 @@ import torch
 from looping import LoopProject, greedy_texts
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.compiler.generation.engines import engine_graphs
+from trtforge.compiler.build.carried_state import engine_graphs
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.session import Session
-from trtforge.core.records import loop as names
 from trtforge.core.records.graph import Goal
 from trtforge.evaluate.validate.held_out import hold_out
 from trtforge.project import Cell
+from trtforge.runtime.drivers.loop import record as names
 from trtforge.runtime.drivers.loop.sampling import Sampling
 from trtforge.runtime.manifest import Manifest
 from trtforge.tasks.generated import Written

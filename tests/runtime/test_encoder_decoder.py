@@ -8,8 +8,8 @@ import transformers
 from looping import LoopProject, greedy_texts
 
 from trtforge import Predictor, TrtforgeError
-from trtforge.core.records.loop import Loop
 from trtforge.ingest.sources.hf_rules import Rules
+from trtforge.runtime.drivers.loop.record import Loop
 from trtforge.tasks.modalities.spectra import Spectrum, stretches
 from trtforge.tasks.speech_recognition import LoopedSpeech
 

@@ -48,7 +48,7 @@ def test_an_engine_is_checked_before_it_is_loaded(folder):
     (folder / "model.engine").write_bytes(content)
     with pytest.raises(TrtforgeError, match="does not match its checksum"):
         Engine.load(folder)
-    file.write_text(json.dumps(manifest | {"schema": 4}))
+    file.write_text(json.dumps(manifest | {"schema": 5}))
     with pytest.raises(TrtforgeError, match="Upgrade trtforge"):
         Engine.load(folder)
     file.unlink()

@@ -10,12 +10,12 @@ from PIL import Image
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
 from torchvision.ops import batched_nms, box_convert
+from trtforge.tasks.source import Source
 
 from trtforge.compiler.graph.session import Session
 from trtforge.core.config.data import ImagePreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks.detection import Detection, layouts
-from trtforge.tasks.source import Source
 
 example, project = fixtures("yolo")
 
@@ -145,6 +145,9 @@ def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     source.run, source.note, source.guess_preprocess = lambda _: outputs, print, dict
     layouts.inspect(task := Detection(how), source, picture, None)
     answer = task.plain(task.decode([outputs], [task.encode(picture, print)[0].about]))
-    assert (how.postprocess.layout, [box["label"] for box in answer]) == (layout, ["blue", "red"])
+    assert (how.postprocess["layout"], [box["label"] for box in answer]) == (
+        layout,
+        ["blue", "red"],
+    )
     found = np.array([[*box["box"], box["score"]] for box in answer])
     assert found == pytest.approx(np.array([[20, 20, 60, 40, 0.9], [80, 40, 120, 50, 0.6]]))

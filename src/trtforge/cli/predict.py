@@ -15,7 +15,6 @@ from trtforge.cli.predict_items import read_items
 from trtforge.compiler.build.machine import find_machine
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
-from trtforge.core.tensors import class_scores
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
@@ -49,9 +48,8 @@ def predict(
     """Print the answers for some items. A bad one is named at the end, and costs no other."""
     is_bundle = "/" in model or (Path(model) / Manifest.FILE).exists()
     job = _from_bundle(model, items, device) if is_bundle else _from_project(model, items, device)
-    how = job.model.task.how
-    if how.task in (None, "other", *bundle.PLAIN_TASKS):
-        job.model.task = Outputs(how, job.model.task.folder, top)
+    if isinstance(task := job.model.task, Other):
+        job.model.task = Outputs(task, top)
     with suppress(Exception):  # Loads the processor, which is not part of the time.
         job.model.encode(job.items[0].value, lambda _: None)
     key = None if isinstance(job.model.task, Outputs) else "answer"
@@ -76,26 +74,15 @@ def predict(
 
 
 class Outputs(Other):
-    """A classifier's best classes with their numbers, or any other plain model's outputs."""
+    """Stands in for a task that reads no particular output, and gives what that one prints."""
 
-    def __init__(self, how: Preprocessing, folder: Path, top: int) -> None:
-        super().__init__(how, folder)
-        unnamed = how.model_copy(update={"classes": [], "found": how.found | {"top": top}})
-        self._numbers = bundle.open_task(unnamed, folder)
+    def __init__(self, task: Other, top: int) -> None:
+        super().__init__(task.how, task.folder)
+        self._task, self._top = task, top
 
     def plain(self, answer: Any) -> Any:
         """The keys to add to an item's prediction."""
-        names = self.how.classes
-        scores = self.how.outputs.get("scores") or class_scores(answer, len(names))
-        if self.how.task != "classification" or not scores:
-            return {"outputs": super().plain(answer)}
-        best = self._numbers.decode([{scores: answer[scores]}], [None])
-        return {
-            "top": [
-                {"class": n, "label": names[n] if names else f"class {n}", "confidence": score}
-                for n, score in ((int(each["label"]), each["score"]) for each in best)
-            ]
-        }
+        return self._task.printed(answer, self._top)
 
 
 def _from_bundle(path: str, arguments: Sequence[str], device: str | None) -> Job:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.inputs import existing, existing_file, files_under
@@ -11,28 +10,17 @@ from trtforge.core.logs import log
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.ingest.datasets import kinds
 from trtforge.ingest.datasets.text import text_rows
-from trtforge.tasks import generation, question_answering, ranking
+from trtforge.tasks import task_class
 from trtforge.tasks.item import Item
 from trtforge.tasks.modalities import audio, image_files
-from trtforge.tasks.readers.list_cells import parse_cell
-from trtforge.tasks.readers.tables import Columns, read_rows
-
-PAIRS = ("question-answering", "ranking")
-COLUMNS: dict[str, Columns] = {
-    "question-answering": {
-        "text": question_answering.COLUMNS["question"],
-        "text_pair": question_answering.COLUMNS["context"],
-    },
-    "ranking": {field: ranking.COLUMNS[field] for field in ("text", "text_pair")},
-    "generation": {"text": generation.COLUMNS["text"]},
-}
-"""The columns that hold an item, for the tasks that do not read a classifier's table."""
+from trtforge.tasks.readers.tables import read_rows
+from trtforge.tasks.task import Task
 
 
 def read_items(arguments: Sequence[str], how: Preprocessing) -> list[Item]:
     """At least one."""
     if how.kind == "text":
-        items = [item for argument in arguments for item in _texts(argument, how.task or "")]
+        items = [item for argument in arguments for item in _texts(argument, task_class(how.task))]
     else:
         suffixes = image_files.SUFFIXES if how.kind == "image" else audio.SUFFIXES
         items = list(_files(arguments, f"the {how.kind}", suffixes))
@@ -47,7 +35,7 @@ def _files(arguments: Sequence[str], what: str, suffixes: Collection[str]) -> It
         yield from (Item(file, str(file)) for file in files)
 
 
-def _texts(argument: str, task: str) -> Iterator[Item]:
+def _texts(argument: str, task: type[Task]) -> Iterator[Item]:
     """An argument is a file of texts if it is named like one, and otherwise a text."""
     suffix = Path(argument).suffix.lower()
     if kinds.SUFFIXES.get(suffix) == "text":
@@ -57,33 +45,20 @@ def _texts(argument: str, task: str) -> Iterator[Item]:
             f"{argument} is a file, and texts are not read from one of its kind.",
             "Give a .txt, .csv, .tsv or .jsonl file.",
         )
-    elif task in PAIRS:
-        way_out = """Write it as JSON, such as '["Who?", "It was Ada."]', or give a table."""
-        if (value := parse_cell(argument, "the item")) is None:
-            raise TrtforgeError(f"{task} takes two texts, and was given {argument!r}.", way_out)
-        yield Item(value, argument)
     else:
-        yield Item(_text_or_texts(argument, task), argument)
+        yield Item(task.typed_item(argument), argument)
 
 
-def _text_or_texts(argument: str, task: str) -> Any:
-    """A list of two texts is a pair, and a tagger's list is its words. A prompt is never a list."""
-    value = None if task == "generation" else parse_cell(argument, "the item")
-    if not (value and isinstance(value, list) and all(isinstance(each, str) for each in value)):
-        return argument
-    return value if len(value) == 2 or task == "token-classification" else argument
-
-
-def _rows(file: Path, task: str) -> Iterator[Item]:
+def _rows(file: Path, task: type[Task]) -> Iterator[Item]:
     """The texts that validation would read from this file."""
 
     def unused(what: str, names: Iterable[str]) -> None:
         if what == "lines" and (lines := list(names)):
             log.warning(f"These lines of {file} were not used: {listed(lines)}.")
 
-    is_plain = file.suffix.lower() == ".txt" and task not in PAIRS
-    if task in COLUMNS and not is_plain:
-        rows = read_rows(file, COLUMNS[task], unused)
+    columns = task.item_columns
+    if columns and (file.suffix.lower() != ".txt" or "text_pair" in columns):
+        rows = read_rows(file, columns, unused)
     else:
         rows = text_rows(file, unused)
     for _, row in rows:

@@ -1,6 +1,6 @@
 """What a stage's declaration may look at to make its key."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +10,12 @@ from trtforge.core.config.limits import ScoreLimits, Tolerance
 from trtforge.core.config.recipe import RECIPE_PRECISIONS
 from trtforge.core.inputs import existing, existing_file
 from trtforge.core.records.hardware import Machine, Target
+from trtforge.ingest.sources import find_source
+from trtforge.ingest.sources.source import Source
 from trtforge.project.checksums import Checksums
 from trtforge.project.params.schema import Model, Params
 from trtforge.project.stage import Place
 from trtforge.project.user_code import outside_code, project_modules
-
-PLAIN_TASKS = ("classification", "embedding", "other")
 
 
 @dataclass
@@ -98,19 +98,24 @@ class Context:
         ] + [{"path": f"scores.{name}", "key": "score"} for name in self.model.scores]
 
     @property
+    def source(self) -> Source:
+        """Where the model comes from."""
+        return find_source(self.model.source)
+
+    @property
+    def possible_tasks(self) -> Sequence[str]:
+        """The user's task, or else those that the source may turn out to have."""
+        return [self.model.task] if self.model.task else self.source.tasks
+
+    @property
     def task_code(self) -> list[str]:
-        """The modules of the model's possible tasks. An `hf:` source says which only later."""
-        if self.model.task:
-            return [tasks.TASKS.module(self.model.task)]
-        is_open = self.model.source.startswith("hf:")
-        return [tasks.TASKS.module(name) for name in tasks.TASKS if is_open or name in PLAIN_TASKS]
+        """The modules of those tasks."""
+        return list(map(tasks.TASKS.module, self.possible_tasks))
 
     @property
     def may_read_its_own_data(self) -> bool:
-        """Whether any of those tasks reads files of a form that only it knows."""
-        if self.model.task:
-            return self.model.task not in PLAIN_TASKS
-        return self.model.source.startswith("hf:")
+        """Whether any of them reads files of a form that only it knows."""
+        return any(tasks.task_class(name).takes for name in self.possible_tasks)
 
     def files(self, names: Iterable[str | None], what: str) -> dict[str, str]:
         """The checksums of files that the user names as `what`."""

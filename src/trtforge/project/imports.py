@@ -4,20 +4,20 @@ import ast
 import functools
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+# These only offer public names, which no stage's work uses.
+FACADES = ("trtforge", "trtforge.project")
 
-def imported_files(
-    module: str, root: Path, installed: bool = False, unused: Collection[str] = ()
-) -> list[Path]:
+
+def imported_files(module: str, root: Path, installed: bool = False) -> list[Path]:
     """A module's file under `root`, and the files there that it imports, however indirectly.
 
     Beside an installed package lies every other, so then only its own files count.
-    An import of an `unused` module is not followed.
     """
     found: set[Path] = set()
-    seen, pending = set(unused), [module]
+    seen, pending = set[str](), [module]
     while pending:
         name = pending.pop()
         foreign = installed and name.split(".")[0] != module.split(".")[0]
@@ -28,12 +28,8 @@ def imported_files(
         for file in (stem.with_suffix(".py"), stem / "__init__.py"):
             if file.is_file():
                 found.add(file)
-                # trtforge's own top level only offers its public names, lazily.
-                pending += (
-                    _imports(file.read_bytes(), file.relative_to(root))
-                    if name != "trtforge"
-                    else []
-                )
+                if name not in FACADES:
+                    pending += _imports(file.read_bytes(), file.relative_to(root))
         pending.append(name.rpartition(".")[0])
     return sorted(found)
 

@@ -68,25 +68,25 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: b
     return keys
 
 
-def code_files(stage: Stage, others: Sequence[str] = (), unused: Sequence[str] = ()) -> list[Path]:
+def code_files(stage: Stage, others: Sequence[str] = ()) -> list[Path]:
     """The files of trtforge's that a stage runs."""
     found: set[Path] = set()
     for name in (stage.module, *others):
         if "/" in name:
             found.update(LIBRARY.glob(name))
         else:
-            found.update(imported_files(name, LIBRARY.parent, installed=True, unused=unused))
+            found.update(imported_files(name, LIBRARY.parent, installed=True))
     # Drivers are imported by name, so a stage that makes one may run any of them.
     if LIBRARY / "runtime/drivers/__init__.py" in found:
         for name in DRIVERS.modules():
-            found.update(imported_files(name, LIBRARY.parent, installed=True, unused=unused))
+            found.update(imported_files(name, LIBRARY.parent, installed=True))
     return sorted(found)
 
 
 def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
     if key is None:
         return {"idle": True}
-    code, imported = _code(stage, tuple(key.code), tuple(key.unused))
+    code, imported = _code(stage, tuple(key.code))
     return {
         "settings": to_jsonable_python(key.settings, by_alias=True),
         "code": code,
@@ -99,8 +99,8 @@ def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
 
 
 @functools.cache
-def _code(stage: Stage, others: tuple[str, ...], unused: tuple[str, ...]) -> tuple[str, set[str]]:
+def _code(stage: Stage, others: tuple[str, ...]) -> tuple[str, set[str]]:
     """The checksum of a stage's code, and the libraries that it imports."""
     checksum = digest([sha256(file) for file in code_files(stage, others)])
-    used = [file for file in code_files(stage, others, unused) if file.suffix == ".py"]
-    return checksum, imported_libraries(used, ignored=[*BYSTANDERS, *unused])
+    used = [file for file in code_files(stage, others) if file.suffix == ".py"]
+    return checksum, imported_libraries(used, ignored=BYSTANDERS)

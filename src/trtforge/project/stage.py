@@ -58,8 +58,6 @@ class Key:
     uses_gpu: bool = False
     shares_work: bool = False
     """The cells of one model and precision reuse each other's work, if on one machine."""
-    unused: Sequence[str] = ()
-    """Modules that this cell never imports, whose libraries are left out of its key."""
     commits: Mapping[str, str] = field(default_factory=dict)
     """Of the repositories on the hub that it reads and its settings do not pin."""
 

@@ -11,12 +11,16 @@ from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import error, ms, shares, significant
 from trtforge.report.results import Baseline, Results, Row
 from trtforge.report.text import task_scores
+from trtforge.tasks import task_class
 
+# A task's scores stand after the first of these groups, and a driver's columns after the second.
 HEADINGS = (
-    "Precision", "Batch", "Status", "Checked on", "Error", "Least cosine", "Agreement", "Top-1",
-    "Metric", "Wrong under load", "GPU ms", "Whole ms", "Engine ms", "First token ms", "Token ms",
-    "Tokens/s", "Times real time", "End-to-end ms", "Samples/s", "Items/s", "MiB", "Multiply-adds",
-    "Weights",
+    ("Precision", "Batch", "Status", "Checked on"),
+    (
+        "Error", "Least cosine", "Agreement", "Top-1", "Metric", "Wrong under load", "GPU ms",
+        "Whole ms", "Engine ms",
+    ),
+    ("End-to-end ms", "Samples/s", "Items/s", "MiB", "Multiply-adds", "Weights"),
 )  # fmt: skip
 
 
@@ -44,16 +48,17 @@ def figure(value: float | None, show: Callable[[float], str] = significant) -> s
 
 def results_table(results: Results, model: str) -> Table:
     """One model's rows, without the columns that are empty in all of them."""
-    lines, embeds = [], results.models[model].task == "embedding"
+    lines, embeds = [], task_class(results.models[model].task).is_vector
     baselines = {run.batch: run for run in results.baselines if run.model == model}
     for (name, batch), rows in results.groups().items():
         if name == model:
             lines += [_cells(row, embeds) for row in rows]
             if batch in baselines and baselines[batch].end_to_end_ms:
                 lines.append(_baseline_cells(baselines[batch]))
-    scores = dict.fromkeys(name for line in lines for name in line if name not in HEADINGS)
-    at = HEADINGS.index("Error")
-    headings = (*HEADINGS[:at], *scores, *HEADINGS[at:])
+    own = [row for row in results.results if row.model == model]
+    scores = (name for row in own for name in task_scores(row))
+    timed = (heading for row in own for _, heading, _ in row.driver_columns)
+    headings = dict.fromkeys([*HEADINGS[0], *scores, *HEADINGS[1], *timed, *HEADINGS[2]])
     used = [heading for heading in headings if any(line.get(heading) for line in lines)]
     return Table(used, [[line.get(heading, "") for heading in used] for line in lines])
 

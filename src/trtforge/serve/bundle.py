@@ -17,8 +17,6 @@ from trtforge.tasks.task import Task
 
 LABELS = "labels.txt"
 PREPROCESSING = "preprocessing"
-# These read their answers from the outputs alone, so they also serve a model that takes arrays.
-PLAIN_TASKS = ("classification", "embedding")
 
 
 def open_bundle(
@@ -61,7 +59,8 @@ def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
         how.task = how.task or task
         how.sizes = how.sizes or _sizes(how, interface.inputs[how.inputs[0]])
     else:
-        task = task if task in PLAIN_TASKS else None
+        # Only a task that reads its answers from the outputs alone can serve arrays.
+        task = task if task in TASKS and task_class(task).takes is None else None
         how = Preprocessing(kind="image", inputs=list(interface.given), task=task)
     if not how.classes and (bundle / LABELS).exists():
         how.classes = (bundle / LABELS).read_text("utf-8").removesuffix("\n").split("\n")

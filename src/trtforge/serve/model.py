@@ -11,9 +11,7 @@ from trtforge.core.logs import log
 from trtforge.core.tensors import Arrays, cast_exactly, is_float
 from trtforge.runtime.contexts import Lanes
 from trtforge.runtime.rows import check_feed
-from trtforge.tasks.classification import Classification
 from trtforge.tasks.item import Note, Window
-from trtforge.tasks.other import Other
 from trtforge.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -56,9 +54,8 @@ class Model:
                 )
             self.batch = 1
         # Raw outputs are passed on as they are. An answer that is read from them must be sound.
-        is_raw = type(task).decode is Other.decode
         read = task.how.outputs.values() or self._interface.outputs
-        self._read = [name for name in self._interface.outputs if name in read and not is_raw]
+        self._read = [name for name in self._interface.outputs if name in read and not task.is_raw]
 
     @property
     def width(self) -> int:
@@ -117,11 +114,8 @@ class Model:
 
     def answers(self, items: Sequence[tuple[Sequence[Arrays], Sequence[Any]]]) -> list[Any]:
         """In a form that JSON can hold, from each item's outputs and its windows' `about`."""
-        task, abouts = self.task, (abouts for _, abouts in items)
         sound = [[self._sound(o) if isinstance(o, Faulty) else o for o in own] for own, _ in items]
-        if isinstance(task, Classification):
-            return task.decode_many([own[0] for own in sound])
-        return [task.plain(answer) for answer in map(task.decode, sound, abouts)]
+        return self.task.answers(sound, [abouts for _, abouts in items])
 
     def size_for(self, count: int) -> int:
         """A dynamic engine compiles kernels for each batch size that it sees, so it gets few."""

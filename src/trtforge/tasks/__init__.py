@@ -21,6 +21,10 @@ TASKS = Registry["type[Task]"](
         "token-classification": "trtforge.tasks.token_classification:TokenClassification",
     }
 )
+TASK_OF_CLASS_LABELS = "classification"
+"""The task of a model that has labels, and names no task and no metric."""
+GENERAL_TASKS = ("classification", "embedding", "other")
+"""Those that a model can have if neither its source nor its user names one of the others."""
 
 
 def task_class(name: str | None) -> "type[Task]":

@@ -1,6 +1,6 @@
-"""One class for each image or text. `evaluate/validate/classes.py` judges it, for arrays too."""
+"""One class for each image, text or array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,54 @@ SHOWN = 5
 
 
 class Classification(Other):
+    """An answer is the likeliest classes, each with its probability."""
+
+    has_class_labels, is_raw = True, False
     heads = {"ForImageClassification": ["logits"], "ForSequenceClassification": ["logits"]}
     scales = {"top1": Scale(), "top5": Scale()}
     _found: str | None = None
 
+    @classmethod
+    def of_head(cls, name: str, class_count: int, takes_text: bool) -> str:
+        """A text model with one class is a ranker."""
+        return "ranking" if takes_text and class_count == 1 else name
+
+    @classmethod
+    def class_names(cls, labels: Sequence[str]) -> list[list[str]]:
+        """ImageNet's labels list their synonyms."""
+        return [list(dict.fromkeys([*label.split(", "), label])) for label in labels]
+
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The likeliest classes, the best first."""
-        return self.decode_many(outputs[:1])[0]
+        return self.answers([outputs], [abouts])[0]
 
-    def decode_many(self, items: Sequence[Arrays]) -> list[Answer]:
-        """For several items at once, which costs little more than for one."""
+    def answers(self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any]) -> list[Any]:
+        """Several items cost little more than one."""
+        return [
+            [{"label": self.class_name(number), "score": score} for number, score in best]
+            for best in self._best([own[0] for own in outputs], SHOWN)
+        ]
+
+    def printed(self, outputs: Arrays, top: int) -> dict[str, Any]:
+        """The best classes with their numbers."""
+        if not (self.how.outputs.get("scores") or class_scores(outputs, len(self.how.classes))):
+            return super().printed(outputs, top)
+        name = self.class_name if self.how.classes else "class {}".format
+        (best,) = self._best([outputs], top)
+        return {"top": [{"class": n, "label": name(n), "confidence": score} for n, score in best]}
+
+    def _best(self, items: Sequence[Arrays], top: int) -> list[Iterable[tuple[int, float]]]:
         name = self._found = self.how.outputs.get("scores") or self._found or self._find(items[0])
         scores = np.array([each[name].ravel() for each in items]).astype(np.float64)
         are_chances = (scores.min(1) >= 0) & (abs(scores.sum(1) - 1) < 1e-2)
         scores = np.where(are_chances[:, None], scores, softmax(scores))
-        top = min(scores.shape[1], self.how.found.get("top", SHOWN))
+        top = min(scores.shape[1], top)
         least = np.partition(scores, -top)[:, -top, None]
         rows, near = np.nonzero(~(scores < least))  # With any NaN.
         firsts = np.searchsorted(rows, np.arange(len(scores)))[:, None]
         best = near[np.lexsort((-scores[rows, near], rows))][firsts + np.arange(top)]
-        return [
-            [{"label": self.class_name(n), "score": score} for n, score in zip(*own, strict=True)]
-            for own in zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
-        ]
+        probabilities = np.take_along_axis(scores, best, 1).tolist()
+        return list(map(zip, best.tolist(), probabilities))
 
     def _find(self, outputs: Arrays) -> str:
         return class_scores(outputs, len(self.how.classes)) or next(iter(outputs))

@@ -11,7 +11,15 @@ from trtforge.tasks.task import Answer
 
 
 class Embedding(Other):
+    """An answer is a list of floats."""
+
+    is_vector, is_raw = True, False
     heads = {"ForMaskedLM": ["embedding"], "Model": ["embedding"]}
+
+    @classmethod
+    def class_names(cls, labels: Sequence[str]) -> list[list[str]]:
+        """It has no classes."""
+        return []
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The float output with the fewest axes, which is the pooled one where there are two."""

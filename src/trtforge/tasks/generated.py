@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.core.records.loop import CHOICES, LOGITS, TOKENS, answer_length
 from trtforge.core.tensors import Array, Arrays
+from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS, TOKENS, answer_length
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Window
 from trtforge.tasks.modalities.texts import Texts
-from trtforge.tasks.task import Answer, Task, Used
+from trtforge.tasks.task import Answer, Task, TaskMetadata, Used
 
 BANDS = 4
 # No rounding makes an engine pass over a token that its own logits prefer by this much.
@@ -32,9 +32,24 @@ class Written:
     """In validation: the logs of those tokens' chances."""
 
 
+class LoopMetadata(TaskMetadata):
+    """What the source of a model that generates knows of it."""
+
+    end_tokens: list[int] = []
+    has_encoder: bool = False
+    penalises: bool = False
+    """Whether a repetition penalty changes the logits before a token is chosen."""
+    window: int = 0
+    """For speech: how many samples of audio the encoder takes at a time."""
+    hop: int | None = None
+    """For speech: the samples between two frames, where trtforge computes the spectrogram."""
+
+
 class Generated(Task):
     """A subclass gives `encode`, `read`, and the scores of a text against its label."""
 
+    Metadata = LoopMetadata
+    metadata: LoopMetadata
     decides, decides_classes = "the tokens", True
 
     @cached_property
@@ -54,7 +69,7 @@ class Generated(Task):
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """Up to the token that ends it."""
         rows = (found[TOKENS][0] for found in outputs)
-        tokens = [row[: answer_length(row, self.how.found["end_tokens"])] for row in rows]
+        tokens = [row[: answer_length(row, self.metadata.end_tokens)] for row in rows]
         fed = [found for found in outputs if LOGITS in found]
         return Written(
             self.join([self.text_of(row[row >= 0].tolist()) for row in tokens]),
@@ -96,19 +111,17 @@ class Generated(Task):
             (gaps >= 0) & (buckets != 1 + theirs % (expected.shape[1] - 1)), gaps, np.nan
         )
         gaps = np.where(own_gaps > CLEAR_LEAD, np.inf, gaps)
-        if self.how.found.get("penalises"):  # A penalty chooses by other scores than the logits.
+        if self.metadata.penalises:  # A penalty chooses by other scores than the logits.
             gaps = np.full(len(ours), np.nan)
         return Decisions(theirs, ours, gaps, expected[:, 1:])
 
     def class_name(self, number: int) -> str:
         """A token's number, and never its text, which may be a sample's."""
-        return (
-            f"{number} (the end token)" if number in self.how.found["end_tokens"] else str(number)
-        )
+        return f"{number} (the end token)" if number in self.metadata.end_tokens else str(number)
 
     def _steps(self, window: Compared) -> list[Array]:
         """Up to the end of the reference's answer: its choices, the engine's, and their logits."""
-        count = answer_length(window.expected[CHOICES][0], self.how.found["end_tokens"])
+        count = answer_length(window.expected[CHOICES][0], self.metadata.end_tokens)
         sides = window.expected, window.actual
         return [side[name][0, :count] for name in (CHOICES, LOGITS) for side in sides]
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError
-from trtforge.core.records.loop import IDS, MASK
+from trtforge.runtime.drivers.loop.record import IDS, MASK
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.generated import Generated
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import text_pair
-from trtforge.tasks.source import Source
 from trtforge.tasks.task import Answer, Scale
 
 COLUMNS = {
@@ -25,8 +25,16 @@ MOST_SURPRISE = 700  # Past this, perplexity is no float.
 
 
 class Generation(Generated):
+    """An answer is the text that follows a prompt."""
+
     takes = "text"
+    item_columns = {"text": COLUMNS["text"]}
     scales = {"chrf": Scale(0.01), "perplexity": Scale(None, True, is_fraction=False)}
+
+    @classmethod
+    def typed_item(cls, text: str) -> Any:
+        """A prompt is never a list."""
+        return text
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A prompt. No part of it may be dropped, so one that is too long is refused."""
@@ -40,25 +48,25 @@ class Generation(Generated):
                 f"the prompt has more than the {most} tokens that the model was built for.",
                 "Shorten it, or raise `shapes: {prompt: ...}` in params.yaml.",
             )
-        own = slice(len(ids)) if self.how.found["has_encoder"] else slice(most - len(ids), None)
+        own = slice(len(ids)) if self.metadata.has_encoder else slice(most - len(ids), None)
         arrays = {name: np.zeros((1, most), np.int64) for name in (IDS, MASK)}
         arrays[IDS][0, own], arrays[MASK][0, own] = ids, 1
         return [Window(arrays)]
 
-    def read(self, source: Source) -> Iterator[Item]:
+    def read(self, data: TaskData) -> Iterator[Item]:
         """A table with a row for each prompt, or a text file with a line for each."""
         from trtforge.tasks.readers.tables import SUFFIXES, read_lines, read_rows
 
-        if "end_tokens" not in self.how.found:
+        if "end_tokens" not in self.how.metadata:
             raise TrtforgeError(
                 "the task is generation, and the model has no loop.",
                 "Give the model as `source: hf:...`. For a single step, set `task: other`.",
             )
         self.name_outputs()
-        file = source.file(".txt", *SUFFIXES)
+        file = data.file(".txt", *SUFFIXES)
         is_plain = file.suffix.lower() == ".txt"
-        for line, row in read_lines(file) if is_plain else read_rows(file, COLUMNS, source.unused):
-            has_target = source.labelled and row.get("target", "").strip()
+        for line, row in read_lines(file) if is_plain else read_rows(file, COLUMNS, data.unused):
+            has_target = data.labelled and row.get("target", "").strip()
             label = row["target"] if has_target else None
             place = f"line {line} of {file}"
             yield Item(row["text"], row["text"][:200], place, label, row.get("id") or line)

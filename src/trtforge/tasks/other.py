@@ -13,6 +13,8 @@ from trtforge.tasks.task import Answer, Task
 class Other(Task):
     """Takes an image or a text, whichever its data was."""
 
+    is_raw = True
+
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A text is cut to the longest length that the model takes."""
         if self.how.kind == "image":
@@ -40,6 +42,10 @@ class Other(Task):
         if isinstance(answer, Mapping):
             return {name: portable(array).tolist() for name, array in answer.items()}
         return answer
+
+    def printed(self, outputs: Arrays, top: int) -> dict[str, Any]:
+        """What `trtforge predict` shows of an item's outputs. `top` is how many classes."""
+        return {"outputs": Other.plain(self, outputs)}
 
     @cached_property
     def _encoder(self) -> Any:

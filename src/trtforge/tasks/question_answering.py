@@ -13,11 +13,11 @@ import numpy as np
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, NOTHING, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import Texts, text_pair
-from trtforge.tasks.source import Source
-from trtforge.tasks.task import Answer, Scale, Task, Used, softmax
+from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, Used, softmax
 
 # As in the scripts that these models are trained and scored with.
 OVERLAP, LONGEST_ANSWER = 128, 30
@@ -41,8 +41,20 @@ class Span(NamedTuple):
     tokens: tuple[int, int]
 
 
+class ReaderMetadata(TaskMetadata):
+    """What the data showed."""
+
+    abstains: bool = False
+    """Whether some questions have no answer, so that the model may give none."""
+
+
 class QuestionAnswering(Task):
+    """An answer is a span of the context, with its place and its probability."""
+
     takes = "text"
+    Metadata = ReaderMetadata
+    metadata: ReaderMetadata
+    item_columns = {"text": COLUMNS["question"], "text_pair": COLUMNS["context"]}
     heads = dict.fromkeys(
         ("ForQuestionAnswering", "ForQuestionAnsweringSimple"), ("start_logits", "end_logits")
     )
@@ -85,23 +97,28 @@ class QuestionAnswering(Task):
         start = end - len(context[start:end].lstrip())
         return {"answer": context[start:end], "score": span.probability, "start": start, "end": end}
 
-    def read(self, source: Source) -> Iterator[Item]:
+    @classmethod
+    def class_names(cls, labels: Sequence[str]) -> list[list[str]]:
+        """It has no classes."""
+        return []
+
+    def read(self, data: TaskData) -> Iterator[Item]:
         """A SQuAD file, or a table with a row for each question."""
         from trtforge.tasks.readers.tables import SUFFIXES
 
-        outputs = source.run(("a question", "a context"))
+        outputs = data.run(("a question", "a context"))
         for role in ROLES:
             self.find(role, outputs, lambda a: is_float(a.dtype) and a.ndim == 2)
-        file, unanswered = source.file(".json", *SUFFIXES), list[str]()
-        for item in _squad(file) if file.suffix.lower() == ".json" else _table(file, source):
+        file, unanswered = data.file(".json", *SUFFIXES), list[str]()
+        for item in _squad(file) if file.suffix.lower() == ".json" else _table(file, data):
             if not all(isinstance(text, str) and text.strip() for text in item.value):
                 raise TrtforgeError(f"{item.place} lacks its question or context.", "Fill it in.")
-            item.label = item.label if source.labelled else None
+            item.label = item.label if data.labelled else None
             unanswered += [item.place] if item.label in ([], "") else []
             yield item
         if unanswered:
-            self.how.found["abstains"] = True
-            source.note(
+            self.metadata.abstains = True
+            data.note(
                 f"{len(unanswered):,} questions have no answer (the first is {unanswered[0]}), so "
                 "the model may give none."
             )
@@ -161,7 +178,7 @@ class QuestionAnswering(Task):
                 probability = float(at_start[a + 1] * at_end[b + 1])
                 characters = offsets[a][0], offsets[b][1]
                 spans.append(Span(sums[a, b], probability, characters, window, (a + 1, b + 1)))
-        if self.how.found.get("abstains") or not spans:
+        if self.metadata.abstains or not spans:
             spans.append(min(nothing))
         return max(spans, key=lambda span: span.logit)
 
@@ -199,10 +216,10 @@ def _squad(file: Path) -> Iterator[Item]:
         yield Item(value, str(value[0])[:200], place, label, name)
 
 
-def _table(file: Path, source: Source) -> Iterator[Item]:
+def _table(file: Path, data: TaskData) -> Iterator[Item]:
     from trtforge.tasks.readers.tables import read_rows
 
-    for line, row in read_rows(file, COLUMNS, source.unused):
+    for line, row in read_rows(file, COLUMNS, data.unused):
         value, place = (row["question"], row.get("context")), f"line {line} of {file}"
         label = row.get("answer") and _answers(row["answer"], row.get("context", ""), place)
         yield Item(value, row["question"][:200], place, label, row.get("id") or line)

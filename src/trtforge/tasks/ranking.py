@@ -12,10 +12,10 @@ from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.stored import digest
 from trtforge.core.tensors import Arrays, is_float
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import Texts, text_pair
-from trtforge.tasks.source import Source
 from trtforge.tasks.task import Answer, Scale, Task
 
 COLUMNS = {
@@ -30,7 +30,10 @@ SHOWN_CHARACTERS = 100
 
 
 class Ranking(Task):
+    """An answer is a float, which is higher for a better passage."""
+
     takes = "text"
+    item_columns = {field: COLUMNS[field] for field in ("text", "text_pair")}
     lengths = Range(min=32, opt=128, max=512)
     scales = {"ndcg": Scale(0.01), "mrr": Scale(0.02)}
     decides, decides_classes = "the places in the order", False
@@ -54,14 +57,19 @@ class Ranking(Task):
         scores = self.output("score", outputs[0]).ravel()
         return float(scores[-1] - scores[:-1].sum())
 
-    def read(self, source: Source) -> Iterator[Item]:
+    @classmethod
+    def class_names(cls, labels: Sequence[str]) -> list[list[str]]:
+        """It has no classes."""
+        return []
+
+    def read(self, data: TaskData) -> Iterator[Item]:
         """A table with a row for each passage."""
         from trtforge.tasks.readers.tables import SUFFIXES, read_rows
 
-        outputs = source.run(("query", "passage"))
+        outputs = data.run(("query", "passage"))
         self.find("score", outputs, lambda a: is_float(a.dtype) and a.size <= 2, ["logit"])
-        file, groups = source.file(*SUFFIXES), defaultdict[str, list[Any]](list)
-        for line, row in read_rows(file, COLUMNS, source.unused):
+        file, groups = data.file(*SUFFIXES), defaultdict[str, list[Any]](list)
+        for line, row in read_rows(file, COLUMNS, data.unused):
             place = f"line {line} of {file}"
             has_texts = row["text"].strip() and row.get("text_pair", "").strip()
             if not has_texts or row.get("group") == "":
@@ -69,7 +77,7 @@ class Ranking(Task):
                     f"{place} lacks its `text`, its `text_pair` or its `group`.",
                     "Fill it in. If the model is no ranker, set `task: other`.",
                 )
-            label = _gain(row["label"], place) if source.labelled and "label" in row else None
+            label = _gain(row["label"], place) if data.labelled and "label" in row else None
             group = digest(row.get("group", row["text"].strip()))[:16]
             groups[group].append(label)
             value, name = (row["text"], row["text_pair"]), row["text"][:200]
@@ -83,7 +91,7 @@ class Ranking(Task):
         if idle == len(groups) > 0:
             raise TrtforgeError(f"no passage in {file} is relevant.", "Give labels above 0.")
         if idle:
-            source.note(
+            data.note(
                 f"{idle:,} of the {len(groups):,} groups have one passage or no relevant one, and "
                 "count in no score."
             )

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from pydantic import Field
 
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.drawing import SIDE, tinted
@@ -24,8 +26,7 @@ from trtforge.tasks.modalities.image_files import (
     opened,
 )
 from trtforge.tasks.modalities.images import Frame, Pictures
-from trtforge.tasks.source import Source
-from trtforge.tasks.task import Answer, Scale, Task, Used
+from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, TaskOptions, Used
 
 IGNORED = 255
 NO_CLASS = 2**16 - 1  # In a stored mask.
@@ -33,13 +34,35 @@ MASK_SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif"}
 TILE = 512  # Scores are resized a square of this many pixels a side at a time, to save memory.
 
 
+class MaskOptions(TaskOptions):
+    """How masks are read."""
+
+    ignore_label: Annotated[int, Field(ge=0, lt=2**16)] | None = None
+
+
+class MaskMetadata(TaskMetadata):
+    """How the model's output holds its classes."""
+
+    count: int = 0
+    """The number of classes."""
+    channels_last: bool = False
+    level: float = 0
+    """For a model that gives one plane: class 1 is where the plane is over this."""
+    reduce_labels: bool = False
+    """Whether 0 in a mask is ignored, and 1 is class 0."""
+
+
 class Segmentation(Task):
+    """An answer is an array with a class for each of the image's pixels."""
+
     takes = "image"
     heads = dict.fromkeys(
         ("ForSemanticSegmentation", "ForUniversalSegmentation", "ForInstanceSegmentation"),
         ("logits",),
     )
-    keys = ("labels", "ignore_label")
+    Options, Metadata, has_label_files = MaskOptions, MaskMetadata, True
+    options: MaskOptions
+    metadata: MaskMetadata
     scales = {"miou": Scale(0.01)}
     slack = 4
     decides = "the pixels"
@@ -75,26 +98,26 @@ class Segmentation(Task):
         """Rows of class numbers."""
         return answer.tolist()
 
-    def read(self, source: Source) -> Iterator[Item]:
+    def read(self, data: TaskData) -> Iterator[Item]:
         """Images, and a folder with a mask for each."""
-        items, ignored = source.pictures(), self.how.postprocess.ignore_label
-        self._inspect(items[0], source)
-        if not (source.labels and source.labelled):
+        items, ignored = data.images(), self.options.ignore_label
+        self._inspect(items[0], data)
+        if not (data.labels and data.labelled):
             yield from items
             return
-        masks, values = _match(items, source), set[int]()
+        masks, values = _match(items, data), set[int]()
         items = [item for item in items if item.name in masks]
         for item in items:
-            values.update(np.unique(_open_mask(masks[item.name], item, source)).tolist())
-        numbers = self._numbers(values, IGNORED if ignored is None else ignored, source)
+            values.update(np.unique(_open_mask(masks[item.name], item, data)).tolist())
+        numbers = self._numbers(values, IGNORED if ignored is None else ignored, data)
         table = np.full(max(numbers) + 1, NO_CLASS, np.uint16)
         table[list(numbers)] = list(numbers.values())
         for item in items:
-            mask = _open_mask(file := masks[item.name], item, source)
+            mask = _open_mask(file := masks[item.name], item, data)
             if wrong := sorted({*np.unique(mask).tolist()} - {*numbers}):
                 raise TrtforgeError(
                     f"{file} holds the value {wrong[0]}, and the model has classes 0 to "
-                    f"{self.how.found['count'] - 1}.",
+                    f"{self.metadata.count - 1}.",
                     "Save class numbers in it, or name the value as `postprocess.ignore_label`.",
                 )
             Image.fromarray(table[mask]).save(packed := io.BytesIO(), "PNG")
@@ -116,14 +139,14 @@ class Segmentation(Task):
         ours, theirs = (planes[0].reshape(planes.shape[1], -1).T for planes in (ours, theirs))
         if theirs.shape[1] > 1:
             return Decisions.of_best(ours, theirs)
-        ours, theirs = (plane.ravel() - self.how.found["level"] for plane in (ours, theirs))
+        ours, theirs = (plane.ravel() - self.metadata.level for plane in (ours, theirs))
         return Decisions(
             (theirs > 0).astype(int), (ours > 0).astype(int), abs(theirs), theirs, None
         )
 
     def tally(self, answer: Answer, label: Any) -> Any:
         """For each class, the pixels that both give it, and those that either does."""
-        truth, count = self._mask(label), self.how.found["count"]
+        truth, count = self._mask(label), self.metadata.count
         ours, truth = answer[truth != NO_CLASS], truth[truth != NO_CLASS]
         both, found, true = (
             np.bincount(each, minlength=count)[:count]
@@ -138,7 +161,7 @@ class Segmentation(Task):
 
     def written(self, label: Any) -> Any:
         """An array of class numbers, with the ignored value where the mask had it."""
-        mask, ignored = self._mask(label).astype(np.int32), self.how.postprocess.ignore_label
+        mask, ignored = self._mask(label).astype(np.int32), self.options.ignore_label
         return np.where(mask == NO_CLASS, IGNORED if ignored is None else ignored, mask)
 
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Image.Image:
@@ -155,7 +178,7 @@ class Segmentation(Task):
         planes = planes[:, top : int(down[-1]) + 2, left : int(across[-1]) + 2]
         across, down = across - left, down - top
         if len(planes) == 1:
-            return _resized(planes[0], across, down) > self.how.found["level"]
+            return _resized(planes[0], across, down) > self.metadata.level
         best = np.full((len(down), len(across)), -np.inf, np.float32)
         classes = np.zeros(best.shape, np.uint16)
         for number, plane in enumerate(planes):
@@ -172,46 +195,44 @@ class Segmentation(Task):
         array = self.output("logits", outputs)[0]
         if array.ndim == 2:
             return array[None]
-        return array.transpose(2, 0, 1) if self.how.found["channels_last"] else array
+        return array.transpose(2, 0, 1) if self.metadata.channels_last else array
 
-    def _inspect(self, item: Item, source: Source) -> None:
-        source.guess_preprocess(resize="stretch")
-        outputs, found, names = source.run(item.value), self.how.found, self.how.classes
+    def _inspect(self, item: Item, data: TaskData) -> None:
+        data.guess_preprocess(resize="stretch")
+        outputs, found, names = data.run(item.value), self.metadata, self.how.classes
         array = self.find("logits", outputs, lambda a: a.ndim in (3, 4), ["out", "mask"])
         ends = array.shape[1], array.shape[-1]
         is_named = [size == len(names) for size in ends]
         last = is_named[1] if sum(is_named) == 1 else self.how.channels_last and ends[1] < ends[0]
-        found["channels_last"] = last or (array.ndim == 4 and ends[1] == 1)
+        found.channels_last = last or (array.ndim == 4 and ends[1] == 1)
         planes = self._planes(outputs)
-        found["count"] = max(2, len(planes)) if is_float(planes.dtype) else len(names) or IGNORED
+        found.count = max(2, len(planes)) if is_float(planes.dtype) else len(names) or IGNORED
         if len(planes) == 1 and is_float(planes.dtype):
-            found["level"] = 0.5 if 0 <= planes.min() <= planes.max() <= 1 else 0.0
-            source.note(
-                f"The model gives one plane, so class 1 is where it is over {found['level']}."
-            )
-        elif names and len(names) != found["count"]:
+            found.level = 0.5 if 0 <= planes.min() <= planes.max() <= 1 else 0.0
+            data.note(f"The model gives one plane, so class 1 is where it is over {found.level}.")
+        elif names and len(names) != found.count:
             raise self.misfit(f"{len(names)} classes are named", outputs)
 
-    def _numbers(self, values: set[int], ignored: int, source: Source) -> dict[int, int]:
+    def _numbers(self, values: set[int], ignored: int, data: TaskData) -> dict[int, int]:
         """The class for each value that a mask may hold."""
-        count, is_own = self.how.found["count"], self.how.postprocess.ignore_label is not None
+        count, is_own = self.metadata.count, self.options.ignore_label is not None
         if values == {0, IGNORED} and not is_own:
             if count != 2:
                 raise TrtforgeError(
-                    f"the masks in {source.labels} hold only 0 and 255, and the model has "
+                    f"the masks in {data.labels} hold only 0 and 255, and the model has "
                     f"{count} classes.",
                     "Save class numbers in them, or set `postprocess: {ignore_label: 255}`.",
                 )
-            source.note("The masks hold only 0 and 255, so 255 was taken for class 1.")
+            data.note("The masks hold only 0 and 255, so 255 was taken for class 1.")
             return {0: 0, IGNORED: 1}
-        first = int(bool(self.how.found.get("reduce_labels")))
+        first = int(self.metadata.reduce_labels)
         if first:
-            source.note("As in the model's processor, 0 in a mask is ignored, and 1 is class 0.")
+            data.note("As in the model's processor, 0 in a mask is ignored, and 1 is class 0.")
         numbers = {0: NO_CLASS} | {number + first: number for number in range(count)}
         if is_own or count <= IGNORED:
             numbers[ignored] = NO_CLASS
             if ignored in values:
-                source.note(f"Pixels whose label is {ignored} count in no score.")
+                data.note(f"Pixels whose label is {ignored} count in no score.")
         return numbers
 
 
@@ -229,12 +250,12 @@ def _resized(plane: Array, across: Array, down: Array) -> Array:
     return plane
 
 
-def _open_mask(file: Path, image: Item, source: Source) -> Array:
+def _open_mask(file: Path, image: Item, data: TaskData) -> Array:
     """The upright mask of an image. One that is larger than its image is never decoded."""
     size = image_size(image.value, SEGMENTED_PIXEL_BYTES)
     with opened(file, str(file)) as picture:
         if sorted(picture.size) == sorted(size):
-            note_further_frames(picture, lambda said: source.note(said.replace("{}", "some masks")))
+            note_further_frames(picture, lambda said: data.note(said.replace("{}", "some masks")))
             ImageOps.exif_transpose(picture, in_place=True)
         if picture.size != size:
             raise TrtforgeError(
@@ -255,14 +276,14 @@ def _open_mask(file: Path, image: Item, source: Source) -> Array:
     return mask.astype(np.int32)
 
 
-def _match(items: Sequence[Item], source: Source) -> dict[str, Path]:
+def _match(items: Sequence[Item], data: TaskData) -> dict[str, Path]:
     from trtforge.tasks.readers.folders import companions, files_in
 
-    folder = source.labels or Path()
+    folder = data.labels or Path()
     if not folder.is_dir():
         raise TrtforgeError(f"`labels` is {folder}.", "Give a folder with a PNG for each image.")
-    files = files_in(folder, MASK_SUFFIXES, "masks", source.note)
-    found = companions([item.name for item in items], files, folder, "mask", source.note)
+    files = files_in(folder, MASK_SUFFIXES, "masks", data.note)
+    found = companions([item.name for item in items], files, folder, "mask", data.note)
     if lacking := [item.name for item in items if item.name not in found]:
-        source.note(f"Skipped {len(lacking)} images that have no mask: {listed(lacking, 4)}.")
+        data.note(f"Skipped {len(lacking)} images that have no mask: {listed(lacking, 4)}.")
     return found

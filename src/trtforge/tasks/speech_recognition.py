@@ -16,12 +16,12 @@ from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import NOTHING, Compared, Decisions
 from trtforge.tasks.generated import Generated
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.audio import SUFFIXES, Sounds, open_sound
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum, stretches
-from trtforge.tasks.source import Source
 from trtforge.tasks.task import Answer, Scale, Task, Used
 
 COLUMNS = {
@@ -34,16 +34,19 @@ BLANKS = ("<blank>", "<blk>", "<pad>", "[pad]", "_", "-")
 
 
 class SpeechRecognition(Task):
+    """An answer is a transcript."""
+
     takes = "audio"
     heads = {"ForCTC": ["logits"]}
     lengths = Range(min=4_000, opt=160_000, max=480_000)
-    keys = ("labels",)
+    has_label_files = classes_are_tokens = True
+    values_beside_classes = (0, 1)
     scales = {"wer": Scale(0.01, lower_is_better=True)}
     decides, decides_classes = "the words", False
 
     def __new__(cls, how: Preprocessing, *_: Path) -> "SpeechRecognition":
         """This class decodes CTC. A model with a loop gets the other."""
-        return object.__new__(LoopedSpeech if "end_tokens" in how.found else cls)
+        return object.__new__(LoopedSpeech if "end_tokens" in how.metadata else cls)
 
     @cached_property
     def sounds(self) -> Sounds:
@@ -61,25 +64,23 @@ class SpeechRecognition(Task):
         )
         return {"text": " ".join(self._words(best))}
 
-    def read(self, source: Source) -> Iterator[Item]:
+    def read(self, data: TaskData) -> Iterator[Item]:
         """A folder of sounds, with their transcripts in a table."""
         from trtforge.tasks.readers.folders import files_in, labels_by_file
 
-        names = files_in(source.data, SUFFIXES, "sounds", source.note, TABLES)
-        inside = (file for file in sorted(source.data.iterdir()) if file.name.lower() in TABLES)
-        table = source.labels or next(inside, None)
+        names = files_in(data.path, SUFFIXES, "sounds", data.note, TABLES)
+        inside = (file for file in sorted(data.path.iterdir()) if file.name.lower() in TABLES)
+        table = data.labels or next(inside, None)
         texts: dict[str, str] = {}
-        if table and source.labelled:
-            texts = labels_by_file(
-                table, COLUMNS, source.data, names, source.unused, may_be_empty=True
-            )
+        if table and data.labelled:
+            texts = labels_by_file(table, COLUMNS, data.path, names, data.unused, may_be_empty=True)
             if len(texts) < len(names):
-                source.note(f"Skipped {len(names) - len(texts)} sounds that {table} leaves out.")
+                data.note(f"Skipped {len(names) - len(texts)} sounds that {table} leaves out.")
             if silent := [name for name, text in texts.items() if not text]:
-                source.note(f"These sounds have an empty transcript: {listed(silent)}.")
-        self._inspect(source, source.data / next(iter(texts or names)))
+                data.note(f"These sounds have an empty transcript: {listed(silent)}.")
+        self._inspect(data, data.path / next(iter(texts or names)))
         for name in (name for name in names if name in texts or not texts):
-            yield Item(source.data / name, name, label=texts.get(name), id=name)
+            yield Item(data.path / name, name, label=texts.get(name), id=name)
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The frames that are the window's own, and not its padding or its context."""
@@ -126,8 +127,8 @@ class SpeechRecognition(Task):
         """The transcript."""
         return answers[0]["text"]
 
-    def _inspect(self, source: Source, sound: Path) -> None:
-        outputs = source.run(sound)
+    def _inspect(self, data: TaskData, sound: Path) -> None:
+        outputs = data.run(sound)
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3, ["prob"])
         if not self.how.classes or logits.shape[2] - len(self.how.classes) not in (0, 1):
             raise TrtforgeError(
@@ -161,7 +162,7 @@ class LoopedSpeech(Generated, SpeechRecognition):
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """Each window says how many seconds it holds."""
-        rate, length = self.sounds.audio.sample_rate, self.how.found["window"]
+        rate, length = self.sounds.audio.sample_rate, self.metadata.window
         pieces = list(stretches(open_sound(item, rate, note), length))
         if pieces[1:]:
             note(f"The sound is over {length / rate:g} s long, and was parted at pauses, in {{}}.")
@@ -180,17 +181,17 @@ class LoopedSpeech(Generated, SpeechRecognition):
         """Of the words alone."""
         return super().score(tallies[:, -2:])
 
-    def _inspect(self, source: Source, sound: Path) -> None:
+    def _inspect(self, data: TaskData, sound: Path) -> None:
         self.name_outputs()
 
     def _arrays(self, wave: Array, length: int, note: Note) -> Arrays:
-        if "hop" not in self.how.found:
+        if self.metadata.hop is None:
             return self.sounds.windows(wave, note)[0].arrays
         return {self.how.inputs[0]: self._spectrum(wave, length)[None]}
 
     @cached_property
     def _spectrum(self) -> Spectrum:
-        return Spectrum(np.load(self.folder / MEL_FILTERS), self.how.found["hop"])
+        return Spectrum(np.load(self.folder / MEL_FILTERS), self.metadata.hop or 0)
 
 
 def _aligned(expected: Sequence[str], actual: Sequence[str]) -> Array:

@@ -1,4 +1,4 @@
-"""What a task is. Each is a module of `trtforge.tasks`, and is found there by its name."""
+"""What a task is. Each is registered in `trtforge.tasks.TASKS`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict
 
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, listed
@@ -15,7 +16,7 @@ from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 
 if TYPE_CHECKING:
-    from trtforge.tasks.source import Source
+    from trtforge.tasks.data import TaskData
 
 Answer = Any
 Used = dict[str, tuple[Array, Array]]
@@ -32,6 +33,16 @@ class Scale:
     is_fraction: bool = True
 
 
+class TaskOptions(BaseModel):
+    """A task's keys of `postprocess`. Each is None unless the user or `read` sets it."""
+
+
+class TaskMetadata(BaseModel):
+    """What the model's source and `read` found out about a model, for its bundle to keep."""
+
+    model_config = ConfigDict(extra="allow")  # A modality keeps its own fields here too.
+
+
 class Task:
     """All that is particular to one kind of model. It imports what only scoring needs late."""
 
@@ -41,8 +52,22 @@ class Task:
     """How transformers' classes for it end, each with the names of the outputs to export."""
     lengths: ClassVar[Range | None] = None
     """For text or audio, unless `shapes` says otherwise."""
-    keys: ClassVar[Sequence[str]] = ()
-    """The keys of `postprocess`, and `labels`, that it has a use for."""
+    Options: ClassVar[type[TaskOptions]] = TaskOptions
+    Metadata: ClassVar[type[TaskMetadata]] = TaskMetadata
+    has_label_files: ClassVar[bool] = False
+    """Whether it reads labels from the file or folder that the key `labels` names."""
+    has_class_labels: ClassVar[bool] = False
+    """Whether a sample has one class as its label, and one output holds a score for each class."""
+    is_vector: ClassVar[bool] = False
+    """Whether its answer is one pooled vector, whose direction matters."""
+    is_raw: ClassVar[bool] = False
+    """Whether its answer is the outputs themselves, which may then hold any value."""
+    classes_are_tokens: ClassVar[bool] = False
+    """Whether `classes` lists a vocabulary, in which white space is a token too."""
+    values_beside_classes: ClassVar[Sequence[int]] = (0,)
+    """How many values an output's axis may hold beyond its classes, such as a box or a blank."""
+    item_columns: ClassVar[Mapping[str, Sequence[str]] | None] = None
+    """The headings of `text` and `text_pair` in a table of items. None is a classifier's."""
     scales: ClassVar[Mapping[str, Scale]] = {}
     """Its scores. The first also measures agreement with the reference's answers."""
     slack: ClassVar[float] = 2
@@ -54,6 +79,8 @@ class Task:
 
     def __init__(self, how: Preprocessing, processor_folder: Path = Path()) -> None:
         self.how, self.folder = how, processor_folder
+        self.options = self.Options.model_validate(how.postprocess)
+        self.metadata = self.Metadata.model_validate(how.metadata)
 
     # Serving.
 
@@ -72,16 +99,50 @@ class Task:
         """An answer in a form that JSON can hold."""
         return answer
 
+    def answers(self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any]) -> list[Any]:
+        """The plain answers to several items, which a task may be able to make together."""
+        return [self.plain(answer) for answer in map(self.decode, outputs, abouts)]
+
+    @classmethod
+    def typed_item(cls, text: str) -> Any:
+        """The item that a text on the command line stands for. A list of two texts is a pair."""
+        from trtforge.tasks.readers.list_cells import parse_cell
+
+        value: Any = parse_cell(text, "the item")
+        if cls.item_columns and "text_pair" in cls.item_columns:
+            if value is None:
+                raise TrtforgeError(
+                    f"this model takes two texts, and was given {text!r}.",
+                    """Write it as JSON, such as '["Who?", "It was Ada."]', or give a table.""",
+                )
+            return value
+        return value if is_texts(value) and len(value) == 2 else text
+
     # Exporting and reading.
+
+    @classmethod
+    def of_head(cls, name: str, class_count: int, takes_text: bool) -> str:
+        """The task of a model of transformers that has one of this task's `heads`."""
+        return name
+
+    @classmethod
+    def class_names(cls, labels: Sequence[str]) -> list[list[str]]:
+        """The names that each class goes by, from the labels in such a model's config."""
+        return [[label] for label in labels]
 
     @classmethod
     def exported(cls, result: Any, names: Sequence[str]) -> tuple[Any, ...]:
         """The outputs to export, from what a model of transformers returns."""
         return tuple(getattr(result, name) for name in names)
 
-    def read(self, source: "Source") -> Iterator[Item]:
+    def read(self, data: "TaskData") -> Iterator[Item]:
         """Find which outputs hold what, then give the user's items with their labels."""
         raise NotImplementedError
+
+    def record_findings(self) -> None:
+        """Put the options and metadata that `read` settled into the record that bundles keep."""
+        self.how.postprocess = self.options.model_dump(exclude_none=True)
+        self.how.metadata = self.metadata.model_dump()
 
     # Validation.
 
@@ -162,6 +223,11 @@ class Task:
             f"the task is {self.how.task}, and {what}. The model gives {shapes}.",
             "See docs/tasks.md for the outputs that it takes, or set `task: other`.",
         )
+
+
+def is_texts(value: Any) -> bool:
+    """Whether a value is a list of one or more texts."""
+    return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
 
 
 def softmax(scores: Array, axis: int = -1) -> Array:

@@ -12,17 +12,19 @@ import numpy as np
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.tensors import Arrays, is_float
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import Texts
-from trtforge.tasks.source import Source
 from trtforge.tasks.tags import tag_parts
-from trtforge.tasks.task import Answer, Scale, Task, Used, softmax
+from trtforge.tasks.task import Answer, Scale, Task, Used, is_texts, softmax
 
 OVERLAP = 64
 
 
 class TokenClassification(Task):
+    """An answer is a list of entities, each with its label, score and characters."""
+
     takes = "text"
     heads = {"ForTokenClassification": ["logits"]}
     lengths = Range(min=16, opt=128, max=512)
@@ -33,6 +35,13 @@ class TokenClassification(Task):
     def texts(self) -> Texts:
         """The encoder."""
         return Texts(self.how, self.folder)
+
+    @classmethod
+    def typed_item(cls, text: str) -> Any:
+        """A list of texts is a sentence's words."""
+        from trtforge.tasks.readers.list_cells import parse_cell
+
+        return value if is_texts(value := parse_cell(text, "the item")) else text
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A text, or its words. Places then count in those words, joined by spaces."""
@@ -81,29 +90,29 @@ class TokenClassification(Task):
                 is_open = mark in "BI"
         return [each | {"score": float(np.mean(each["score"]))} for each in entities]
 
-    def read(self, source: Source) -> Iterator[Item]:
+    def read(self, data: TaskData) -> Iterator[Item]:
         """CoNLL columns, or a table with lists of `tokens` and `tags`."""
         from trtforge.tasks.readers.tagged_texts import read_sentences
 
-        outputs = source.run("a text")
+        outputs = data.run("a text")
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3)
         if len(self.how.classes) != logits.shape[2]:
             raise TrtforgeError(
                 f"the model has {logits.shape[2]} tags, and {len(self.how.classes)} are named.",
                 "List them under `classes` in the order of its output, such as [O, B-PER, I-PER].",
             )
-        file, known = source.file(), {tag_parts(tag)[1] for tag in self.how.classes} - {""}
+        file, known = data.file(), {tag_parts(tag)[1] for tag in self.how.classes} - {""}
         seen = set[str]()
-        for line, words, tags, name in read_sentences(file, known, source.unused):
+        for line, words, tags, name in read_sentences(file, known, data.unused):
             place, label = f"line {line} of {file}", None
-            if tags is not None and source.labelled:
+            if tags is not None and data.labelled:
                 if all(isinstance(tag, int) for tag in tags):
-                    source.note("The tags are numbers, and were taken for the model's own.")
+                    data.note("The tags are numbers, and were taken for the model's own.")
                 named = [self._tag(tag, place) for tag in tags]
                 seen.update(tag_parts(tag)[1] for tag in named)
                 label = {"tags": tags, "entities": _entities(named, words)}
             yield Item(words, " ".join(words)[:200], place, label, line if name is None else name)
-        _compare_kinds(known, seen - {""}, source)
+        _compare_kinds(known, seen - {""}, data)
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The first token of each word."""
@@ -183,15 +192,15 @@ def _entities(tags: Sequence[str], words: Sequence[str]) -> list[list[Any]]:
     return [[kind.casefold(), spans[a][0], spans[b][1]] for kind, a, b in get_entities(tags)]
 
 
-def _compare_kinds(known: set[str], seen: set[str], source: Source) -> None:
+def _compare_kinds(known: set[str], seen: set[str], data: TaskData) -> None:
     ours, theirs = ({kind.casefold(): kind for kind in each} for each in (known, seen))
     if theirs and not ours.keys() & theirs.keys():
         raise TrtforgeError(
-            f"{source.data} has the entities {listed(sorted(seen))}, and the model finds "
+            f"{data.path} has the entities {listed(sorted(seen))}, and the model finds "
             f"{listed(sorted(known))}.",
             "List the model's tags under `classes` in the data's words, or set `labels: none`.",
         )
     if unknown := sorted(theirs[kind] for kind in theirs.keys() - ours.keys()):
-        source.note(f"The model has no tag for {listed(unknown)}, so it misses all of those.")
+        data.note(f"The model has no tag for {listed(unknown)}, so it misses all of those.")
     if theirs and (absent := sorted(ours[kind] for kind in ours.keys() - theirs.keys())):
-        source.note(f"The data has no {listed(absent)}, so any that the model finds are wrong.")
+        data.note(f"The data has no {listed(absent)}, so any that the model finds are wrong.")

@@ -7,7 +7,7 @@ from answer_cases import Case, Classifier, Decoder, Detector, Ranker, Regressor,
 
 from trtforge.core.config.budgets import Budget, limits_for
 from trtforge.core.config.limits import ScoreLimits, Tolerance
-from trtforge.core.records.loop import CHOICES, LOGITS
+from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS
 
 LAYOUTS = ["yolov8", "yolov5", "rows", "dense", "queries", "lists"]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from trtforge.compiler.build.carried_state import engine_graphs
 from trtforge.compiler.build.engine import Built, build_safely
 from trtforge.compiler.build.network import refused_nodes
-from trtforge.compiler.generation.engines import engine_graphs
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.parts import branches, part_graph
 from trtforge.compiler.graph.walk import declared

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from trtforge.core.config.fields import (
     AnyCase,
     Count,
-    Fraction,
     Numbers,
     Positive,
     Section,
@@ -16,7 +15,6 @@ from trtforge.core.config.fields import (
 
 MAX_SAMPLES = 1_000_000
 LEAST_EVALUATED = 6  # What the smallest data set leaves.
-Layout = Literal["queries", "dense", "yolov8", "yolov5", "rows", "lists"]
 
 
 class Range(Section):
@@ -62,17 +60,6 @@ class AudioPreprocess(Section):
     sample_rate: Count = 16_000
     normalize: bool = True
     """Each window to a mean of 0 and a variance of 1."""
-
-
-class Postprocess(Section):
-    """How outputs become answers. A key that is left out is found from the model."""
-
-    layout: Annotated[Layout, AnyCase] | None = None
-    box_format: Annotated[Literal["xyxy", "yxyx", "xywh", "cxcywh"], AnyCase] | None = None
-    box_units: Annotated[Literal["pixels", "fractions"], AnyCase] | None = None
-    min_score: Fraction | None = None
-    max_iou: Fraction | None = None
-    ignore_label: Annotated[int, Field(ge=0, lt=2**16)] | None = None
 
 
 class TorchInput(Section):

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
-from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Postprocess, Range
+from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Range
 from trtforge.core.stored import Document
 
 Kind = Literal["image", "text", "audio"]
@@ -23,7 +23,7 @@ class Edges(BaseModel):
 class Preprocessing(Document):
     """Saved in one folder with the files of its Hugging Face processor, if it has one."""
 
-    SCHEMA: ClassVar[int] = 2
+    SCHEMA: ClassVar[int] = 3
     FILE: ClassVar[str] = "preprocessing.json"
 
     kind: Kind
@@ -43,11 +43,12 @@ class Preprocessing(Document):
 
     task: str | None = None
     classes: list[str] = []
-    postprocess: Postprocess = Postprocess()
+    postprocess: dict[str, Any] = {}
+    """The task's `Options`."""
     outputs: dict[str, str] = {}
     """The name of each output that the answers come from, by what it holds."""
-    found: dict[str, Any] = {}
-    """Whatever else the task found out about the model."""
+    metadata: dict[str, Any] = Field({}, validation_alias=AliasChoices("metadata", "found"))
+    """The task's `Metadata`, which schema 2 calls `found`."""
 
     @property
     def varies(self) -> bool:

@@ -14,6 +14,7 @@ from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.floats import FloatCheck
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.rule import widened
+from trtforge.tasks import task_class
 from trtforge.tasks.item import NO_ANSWER
 from trtforge.tasks.task import Task, Used
 
@@ -116,7 +117,7 @@ def _typical(reference: Iterable[Sample]) -> list[Arrays]:
 
 def _float_limits(name: str, info: ReferenceInfo, tolerance: Tolerance) -> Limits:
     limits = tolerance.of(name).model_copy()
-    if info.dataset.task == "embedding" and limits.min_cosine is None:
+    if task_class(info.dataset.task).is_vector and limits.min_cosine is None:
         # The cosine that an error of twice the limit gives.
         limits.min_cosine = 1 - 2 * max(limits.relative_error, info.rounding.get(name, 0)) ** 2
     return limits

@@ -21,6 +21,7 @@ from trtforge.core.tensors import Arrays, class_scores, is_float
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.program import driven
+from trtforge.tasks import task_class
 
 
 class Reference:
@@ -91,7 +92,7 @@ def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:
                     f'the model itself gives no finite value in "{name}" for {sample}.',
                     "Check the data and its preprocessing.",
                 )
-        if dataset.task == "classification":
+        if task_class(dataset.task).has_class_labels:
             info.scores = info.scores or _scores(sample, info)
             count = sample.arrays[info.scores].size
             if dataset.classes and len(dataset.classes) != count:

@@ -92,8 +92,8 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
     written = _open(stored[label_key]) if label_key and labelled else np.zeros(0)
     # Several numbers for a sample are no class, and only a metric can use them.
     several = written.ndim > 1 and len(written) == count < written.size
-    if several and not (context.settings.has_metric and context.task != "classification"):
-        several, written = False, written if context.task == "classification" else np.zeros(0)
+    if several and not (context.settings.has_metric and not context.has_class_labels):
+        several, written = False, written if context.has_class_labels else np.zeros(0)
         context.unused("arrays", [] if written.size else [label_key or ""], file)
     labels = [] if several else [_as_text(label) for label in written.ravel()]
     if labels and len(labels) != count:

@@ -70,7 +70,7 @@ def _read_feeds(
 
     def read(index: int, sizes: Sizes) -> Sample:
         arrays, label = spool[index]
-        if isinstance(label, list) and context.task == "classification":
+        if isinstance(label, list) and context.has_class_labels:
             raise TrtforgeError(f"{source} gave several labels for one sample.", "Give one class.")
         if isinstance(label, list) and not context.settings.has_metric:
             context.note(f"The labels from {source} were not used.")

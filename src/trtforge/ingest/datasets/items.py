@@ -17,11 +17,12 @@ from trtforge.ingest.datasets.kinds import GENERATED, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import task_class
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.item import NO_ANSWER, Item, Note, Window
+from trtforge.tasks.modalities.audio import AudioMetadata
 from trtforge.tasks.modalities.image_files import SUFFIXES
 from trtforge.tasks.modalities.texts import NoRoomError
 from trtforge.tasks.readers.folders import files_in, printable
-from trtforge.tasks.source import Source
 from trtforge.tasks.task import Task
 
 
@@ -44,17 +45,18 @@ class ItemReader(Reader):
             how = like.preprocessing.model_copy(deep=True, update={"outputs": {}})
         self._task: Task = task_class(context.task)(how, folder)
         labels = context.settings.labels
-        source = Source(
-            data=Path(data).expanduser(),
+        source = TaskData(
+            path=Path(data).expanduser(),
             labels=None if like or labels in (None, "none") else Path(labels or "").expanduser(),
             labelled=not like and labels != "none",
             note=context.note,
             unused=lambda what, names: context.unused(what, names, data),
-            pictures=functools.partial(self._pictures, data, part, count),
+            images=functools.partial(self._pictures, data, part, count),
             run=self._run,
             guess_preprocess=functools.partial(images.guess_preprocess, how, context),
         )
         self._items, groups = spooled(self._task.read(source), data), defaultdict(list)
+        self._task.record_findings()
         for number, item in enumerate(self._items):
             groups[item.group or number].append(number)
             if (item.label is None) != ((first := self._items[0]).label is None):
@@ -145,14 +147,13 @@ def _preprocessing(context: Context) -> tuple[Preprocessing, Path]:
     else:
         how = _audio_preprocessing(context)
     how.task, how.classes = context.task, [names[0] for names in context.classes]
-    how.postprocess = context.settings.postprocess.model_copy()
-    how.found = dict(context.info.found)
+    how.postprocess, how.metadata = dict(context.settings.postprocess), dict(context.info.metadata)
     return how, folder
 
 
 def _audio_preprocessing(context: Context) -> Preprocessing:
     (name, port), *others = context.inputs.items()
-    rank = 3 if context.info.found.get("features") else 2
+    rank = 3 if AudioMetadata(**context.info.metadata).features else 2
     if len(port.dims or ()) != rank or any("mask" not in other.lower() for other, _ in others):
         takes = ", ".join(f'"{name}" {port}' for name, port in context.inputs.items())
         raise TrtforgeError(

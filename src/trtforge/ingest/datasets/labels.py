@@ -11,6 +11,7 @@ from trtforge.compiler.graph import files
 from trtforge.core.errors import TrtforgeError, listed, nearest
 from trtforge.core.inputs import existing_file
 from trtforge.ingest.datasets.reader import Context
+from trtforge.tasks import task_class
 from trtforge.tasks.readers.list_cells import parse_cell
 from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines, tokens_of
 
@@ -19,8 +20,6 @@ LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "class_id", 
 
 WHOLE = r"[+-]?\d+([.,]0*)?"
 DECIMAL = r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?|nan|-?inf"
-BESIDE_CLASSES = {"detection": (0, 1, 4, 5), "speech-recognition": (0, 1)}
-"""How many values an output's axis may hold beyond the classes: a box, no object, or a blank."""
 
 
 @dataclass
@@ -43,13 +42,14 @@ def settle_classes(context: Context) -> None:
     if not (isinstance(file := context.settings.classes, str) and file):
         return
 
+    task = task_class(context.task)
+
     def fits(names: list[str]) -> bool:
         outputs = files.load(context.export / files.MODEL, weights=False).graph.output
         sizes = {dim.dim_value for each in outputs for dim in each.type.tensor_type.shape.dim}
-        extras = BESIDE_CLASSES.get(context.task or "", (0,))
-        return any(len(names) + extra in sizes for extra in extras)
+        return any(len(names) + extra in sizes for extra in task.values_beside_classes)
 
-    settle = tokens_of if context.task == "speech-recognition" else names_of
+    settle = tokens_of if task.classes_are_tokens else names_of
     lines = [names[0] for names in context.classes]
     context.classes = [[name] for name in settle(lines, Path(file), fits)]
     if not context.classes:
@@ -66,7 +66,7 @@ def read_labels(labels: Iterable[str], context: Context) -> Labelling:
         if plain_name(label) not in known
         and isinstance(value := parse_cell(label, "a label"), list)
     }
-    if lists and context.settings.has_metric and context.task != "classification":
+    if lists and context.settings.has_metric and not context.has_class_labels:
         is_single = all(len(value) == 1 for value in lists.values())
         if context.task or not is_single:
             return Labelling({label: label for label in counts}, context.classes)
@@ -90,7 +90,7 @@ def _read_single(counts: Counter[str], known: set[str], context: Context) -> Lab
     if all(plain_name(label) in known for label in counts):
         return number_labels(counts, classes)
     amounts = all(re.fullmatch(DECIMAL, label) for label in counts)
-    if amounts and task == "classification":
+    if amounts and context.has_class_labels:
         example = next(label for label in counts if not re.fullmatch(WHOLE, label))
         raise TrtforgeError(
             f"the label {example} is neither a class number nor a class name.",
@@ -104,7 +104,7 @@ def _read_single(counts: Counter[str], known: set[str], context: Context) -> Lab
         )
     # With no task to say so, only labels that recur are taken for classes.
     recur = 2 * len(counts) <= counts.total() and not classes
-    if task == "classification" or not context.settings.has_metric or (task is None and recur):
+    if context.has_class_labels or not context.settings.has_metric or (task is None and recur):
         return number_labels(counts, classes)
     return Labelling({label: label for label in counts}, classes)
 

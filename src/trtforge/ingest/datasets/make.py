@@ -30,7 +30,7 @@ from trtforge.ingest.datasets.raw import write_raw
 from trtforge.ingest.datasets.reader import Context, Reader
 from trtforge.ingest.datasets.valid_sizes import check_sizes
 from trtforge.ingest.sources.exported import PROCESSOR
-from trtforge.tasks import task_class
+from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
 from trtforge.tasks.modalities.images import Pictures
 
 FEW = 4  # So few may be alike by chance.
@@ -70,7 +70,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     writer.write_ends()
     inputs, scoring = writer.inputs(), how if isinstance(reader, ItemReader) else None
     labelled = next(iter(main)).label is not None
-    implied = "classification" if labelled and not settings.has_metric else None
+    implied = TASK_OF_CLASS_LABELS if labelled and not settings.has_metric else None
     calibration = CalibrationInfo(
         inputs=inputs,
         unasked_random=settings.data == "sample:random" and not settings.calibration_data,
@@ -79,7 +79,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         scoring=scoring if isinstance(parts.calibrator, ItemReader) else None,
     )
     # Only a classifier's labels are sure to be class names, which may leave in a bundle.
-    found = reader.classes if scoring or calibration.task == "classification" else []
+    found = reader.classes if scoring or task_class(calibration.task).has_class_labels else []
     calibration.classes = [names[0] for names in found or context.classes]
     numbers = [windows[0].number for windows in by_item(main)]
     if writer.has_own_sizes:  # These are sorted by size, and timing must meet a fair mix of them.

@@ -103,11 +103,11 @@ def _open(data: str, part: str, context: Context, like: Reader | None = None) ->
 def _refuse_other_tasks_keys(context: Context) -> None:
     settings, task = context.settings, task_class(context.task)
     reads = holds_items(settings.data, task)
-    own = settings.postprocess.model_dump(exclude_none=True)
-    idle = [f"postprocess.{key}" for key in own if key not in task.keys or not reads]
+    own, known = settings.postprocess, task.Options.model_fields
+    idle = [f"postprocess.{key}" for key in own if key not in known or not reads]
     idle += ["audio"] * bool(settings.audio and not (reads and task.takes == "audio"))
     if reads:
-        idle += ["labels"] * (settings.labels not in (None, "none") and "labels" not in task.keys)
+        idle += ["labels"] * (settings.labels not in (None, "none") and not task.has_label_files)
         idle += ["preprocess"] * bool(settings.preprocess and task.takes != "image")
         idle += ["tokenizer"] * bool(settings.tokenizer and task.takes != "text")
         idle += ["batch_axis"] * bool(set(settings.batch_axis.values()) - {0})
@@ -122,7 +122,7 @@ def _refuse_other_tasks_keys(context: Context) -> None:
 def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
     settings, kind, path = context.settings, kind_of(data), Path(data).expanduser()
     labelled = part == EVALUATION and settings.labels != "none"
-    labelled &= context.task in (None, "classification") or settings.has_metric
+    labelled &= context.task is None or context.has_class_labels or settings.has_metric
     if part == EVALUATION:
         _refuse_idle_keys(kind, context)
         if settings.labels not in (None, "none") and not labelled:

@@ -16,6 +16,7 @@ from trtforge.core.samples import Infer, Sample, Spool
 from trtforge.core.tensors import Arrays
 from trtforge.ingest.datasets.settings import DatasetSettings
 from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.tasks import task_class
 from trtforge.tasks.readers.folders import check_count
 
 Axis = tuple[str, int]
@@ -45,6 +46,11 @@ class Context:
     def task(self) -> str | None:
         """The user's, or else the source's."""
         return self.settings.task or self.info.task
+
+    @property
+    def has_class_labels(self) -> bool:
+        """Whether the task is known, and a sample's label must be one class."""
+        return task_class(self.task).has_class_labels
 
     def run(self, sample: Arrays) -> Arrays:
         """The source's outputs for one sample, whose first axis is the batch."""

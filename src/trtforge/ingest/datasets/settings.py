@@ -1,8 +1,8 @@
 """What the reading of data may know of the parameters."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from trtforge.core.config.data import AudioPreprocess, Dataset, ImagePreprocess, Postprocess, Range
+from trtforge.core.config.data import AudioPreprocess, Dataset, ImagePreprocess, Range
 from trtforge.core.records.graph import GraphSettings
 
 
@@ -13,7 +13,7 @@ class DatasetSettings(GraphSettings):
     classes: str | list[str] | None = None
     preprocess: ImagePreprocess | None = None
     audio: AudioPreprocess | None = None
-    postprocess: Postprocess = Postprocess()
+    postprocess: dict[str, Any] = {}
     tokenizer: str | None = None
     shapes: dict[str, Range] = {}
     buckets: int | None = None

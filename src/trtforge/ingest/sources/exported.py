@@ -23,8 +23,8 @@ class ExportInfo(Document):
     crop_rounds_down: bool = False
     edges: Edges | None = None
     audio: AudioPreprocess | None = None
-    found: dict[str, Any] = {}
-    """What its processor says that only one task needs."""
+    metadata: dict[str, Any] = {}
+    """What the source knows of the fields of its task's `Metadata`."""
     processor: Kind | None = None
     """The kind of Hugging Face processor saved in the `processor` folder."""
     default_sizes: dict[str, int] = {}

@@ -14,7 +14,7 @@ from trtforge import tasks
 from trtforge.core.errors import TrtforgeError, explained, listed
 from trtforge.ingest.sources import hf_audio, hf_generation, hf_images, hf_texts
 from trtforge.ingest.sources.exported import Exported, ExportInfo
-from trtforge.ingest.sources.kinds import hub_file
+from trtforge.ingest.sources.hub import hub_file
 from trtforge.ingest.sources.settings import ExportSettings
 
 OWN_CODE = "Wrap it in a function of your own, and set `source: module:function`."
@@ -46,7 +46,8 @@ def export_hf(settings: ExportSettings) -> Exported:
     with explained(f"transformers cannot load {name}.", OWN_CODE):
         config = transformers.AutoConfig.from_pretrained(name, **where)
         task, outputs = _head(name, config)
-        model = _load(name, config, task, where)
+        kind = tasks.task_class(task)
+        model = _load(name, config, task is None, kind.is_vector, where)
     info, takes = ExportInfo(task=task), model.main_input_name
 
     def load(loader: str) -> Any:
@@ -54,30 +55,25 @@ def export_hf(settings: ExportSettings) -> Exported:
         with explained(f"transformers cannot load the processor of {name}.", way_out):
             return getattr(transformers, loader).from_pretrained(name, **where)
 
-    if task == "generation":
+    if task is None:
         return hf_generation.export(model, load, settings, info)
-    module = Wrapper(model, lambda result, _: tasks.task_class(task).exported(result, outputs))
-    if task == "embedding":
+    module = Wrapper(model, lambda result, _: kind.exported(result, outputs))
+    if kind.is_vector:
         pooling = ("pooler", False) if takes == "pixel_values" else _pooling(name, commit, info)
         module.outputs = lambda result, inputs: _pooled(result, inputs, *pooling)
-    elif task == "classification" and takes == "input_ids" and config.num_labels == 1:
-        info.task = "ranking"
-    elif task != "question-answering":
-        labels = [label for _, label in sorted(config.id2label.items())]
-        is_whole = task != "classification"  # ImageNet's names list their synonyms.
-        info.classes = [
-            list(dict.fromkeys([*([] if is_whole else n.split(", ")), n])) for n in labels
-        ]
-    kind = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
-    return kind.export(module, load, outputs, settings, info)
+    info.task = kind.of_head(task, config.num_labels, takes == "input_ids")
+    labels = [label for _, label in sorted(config.id2label.items())]
+    info.classes = tasks.task_class(info.task).class_names(labels)
+    modality = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
+    return modality.export(module, load, outputs, settings, info)
 
 
-def _head(name: str, config: Any) -> tuple[str, Sequence[str]]:
-    """The task, and the outputs to export."""
+def _head(name: str, config: Any) -> tuple[str | None, Sequence[str]]:
+    """The task, and the outputs to export. A model that can generate has no one head."""
     architecture = (config.architectures or ["Model"])[0]
     known = getattr(transformers, architecture, None)
     if known.can_generate() if known else GENERATES.search(architecture):
-        return "generation", ()
+        return None, ()
     heads = {
         end: (task, outputs)
         for task in tasks.TASKS
@@ -95,17 +91,17 @@ def _head(name: str, config: Any) -> tuple[str, Sequence[str]]:
     return heads[ends[-1]]
 
 
-def _load(name: str, config: Any, task: str, where: dict[str, Any]) -> Any:
-    loader = "AutoModel" if task == "embedding" else config.architectures[0]
+def _load(name: str, config: Any, generates: bool, is_vector: bool, where: dict[str, Any]) -> Any:
+    loader = "AutoModel" if is_vector else config.architectures[0]
     if not hasattr(transformers, loader):  # A subclass of the user's, or a name of long ago.
         writer = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-        loader = "AutoModelFor" + (writer if task == "generation" else loader.rpartition("For")[2])
+        loader = "AutoModelFor" + (writer if generates else loader.rpartition("For")[2])
     # Written out, attention exports in every release of PyTorch, and TensorRT fuses it.
-    where = where | {"attn_implementation": "eager"} if task == "generation" else where
+    where = where | {"attn_implementation": "eager"} if generates else where
     model, loading = getattr(transformers, loader).from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, **where
     )
-    is_pooled = task == "embedding" and model.main_input_name == "input_ids"
+    is_pooled = is_vector and model.main_input_name == "input_ids"
     idle = (*FOR_TRAINING, "pooler") if is_pooled else FOR_TRAINING
     if missing := [key for key in loading["missing_keys"] if not any(w in key for w in idle)]:
         raise TrtforgeError(

@@ -8,8 +8,8 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_co
 from trtforge.core.config.data import ImagePreprocess
 from trtforge.core.errors import explained
 from trtforge.ingest.sources.exported import Exported, ExportInfo
+from trtforge.ingest.sources.hub import hub_file
 from trtforge.ingest.sources.images import export_image_model
-from trtforge.ingest.sources.kinds import hub_file
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import load_checkpoint, load_weights
 

@@ -43,13 +43,13 @@ def export(
         sample_rate=rate, normalize=is_raw and getattr(extractor, "do_normalize", False)
     )
     if not is_raw:
-        info.found["features"] = True
+        info.metadata["features"] = True
         info.notes.append(
             "This model's features come from its processor, which needs transformers."
         )
     steps, usual = example[name].shape[1], task_class(info.task).lengths or ()
     info.default_ranges["sequence"] = Range(**{at: n * steps // USUAL_RATE for at, n in usual})
-    info.found |= _framing(module.wrapped)
+    info.metadata |= _framing(module.wrapped)
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
     own = {getattr(tokenizer, "word_delimiter_token", None): "|", None: "<unk>"}
     info.classes = [[own.get(token, token)] for token in tokens]

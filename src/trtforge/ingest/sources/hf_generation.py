@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from onnx import ModelProto, TensorProto, helper
 
-from trtforge.compiler.generation import graph
 from trtforge.compiler.graph.session import SessionBackend
 from trtforge.core.batching import DriverRecord
 from trtforge.core.config.data import AudioPreprocess, Range
 from trtforge.core.errors import TrtforgeError, explained
-from trtforge.core.records import loop as names
-from trtforge.core.records.loop import Loop, following
 from trtforge.core.tensors import relative_error
 from trtforge.ingest.sources import hf_rules, hf_step
+from trtforge.ingest.sources import loop_graph as graph
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import SAME_AS_FRAMEWORK, Tensors, to_onnx
+from trtforge.runtime.drivers.loop import record as names
 from trtforge.runtime.drivers.loop.driver import LoopDriver, loop_parts
 from trtforge.runtime.drivers.loop.generator import Generator, HostSteps
+from trtforge.runtime.drivers.loop.record import Loop, following
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum
 
 PROMPT, OUTPUT, SPOKEN_OUTPUT = 384, 128, 224
@@ -82,8 +82,8 @@ def export(
     whole = _exported(step, state, items.padded, settings.opset)
     info.framework_error = _prove(whole, loop, items.padded, trials)
     info.driver = _driver(loop)
-    info.found |= {"end_tokens": loop.end_tokens, "has_encoder": has_encoder}
-    info.found["penalises"] = (rules.repetition_penalty or 1) != 1
+    info.metadata |= {"end_tokens": loop.end_tokens, "has_encoder": has_encoder}
+    info.metadata["penalises"] = (rules.repetition_penalty or 1) != 1
     return Exported(whole, info, items)
 
 
@@ -142,12 +142,12 @@ def _sounds(model: Any, load: Callable[[str], Any], info: ExportInfo) -> Items:
     info.audio = AudioPreprocess(
         sample_rate=rate, normalize=is_raw and getattr(extractor, "do_normalize", False)
     )
-    info.default_ranges, info.found["window"] = {}, length
-    info.found["features"] = not is_raw
+    info.default_ranges, info.metadata["window"] = {}, length
+    info.metadata["features"] = not is_raw
     if all(hasattr(extractor, key) for key in ("mel_filters", "n_fft", "hop_length", "n_samples")):
         ours = Spectrum(extractor.mel_filters, extractor.hop_length)(waves[0], length)
         if ours.shape == feed[name].shape[1:] and np.allclose(ours, feed[name][0], atol=1e-3):
-            info.found["hop"], items.mel_filters = extractor.hop_length, extractor.mel_filters
+            info.metadata["hop"], items.mel_filters = extractor.hop_length, extractor.mel_filters
     if items.mel_filters is None:
         if names.MASK in inspect.signature(model.forward).parameters:
             feed[names.MASK] = torch.ones(feed[name].shape[:2], dtype=torch.long)

@@ -49,10 +49,10 @@ def export(
     if how and (has_places or not how.edges):
         info.preprocess, info.crop_rounds_down, info.edges = how.image, True, how.edges
     if getattr(processor, "do_reduce_labels", False):
-        info.found["reduce_labels"] = True
+        info.metadata["reduce_labels"] = True
     shape = _pixels(processor, Image.new("RGB", USUAL), has_places).shape
-    if hasattr(processor, "post_process_object_detection") and info.task == "detection":
-        info.found["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
+    if hasattr(processor, "post_process_object_detection") and "pred_boxes" in outputs:
+        info.metadata["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
     names, exported = ["pixel_values", *outputs], None
     if info.edges and not settings.shapes:
         info.default_ranges = _ranges(info.edges, shape[1:])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trtforge.core.errors import TrtforgeError, listed
-from trtforge.core.records.loop import Loop
+from trtforge.runtime.drivers.loop.record import Loop
 
 NEVER = -1e30
 # These change which token is chosen, and a step cannot apply them.

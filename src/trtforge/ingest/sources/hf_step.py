@@ -12,8 +12,8 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, S
 from transformers.masking_utils import eager_mask
 from transformers.modeling_outputs import BaseModelOutput
 
-from trtforge.core.records import loop as names
-from trtforge.core.records.loop import Loop
+from trtforge.runtime.drivers.loop import record as names
+from trtforge.runtime.drivers.loop.record import Loop
 
 GROUPED = "trtforge_grouped"
 

@@ -27,7 +27,7 @@ def export(
     """With a dynamic length, and the inputs that both its tokenizer and the model know."""
     tokenizer, info.processor = load("AutoTokenizer"), "text"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if info.task in ("classification", "ranking"):
+    if type(module.wrapped).__name__.endswith("ForSequenceClassification"):
         _name_padding(module.wrapped.config.get_text_config(), tokenizer, info)
     taken = inspect.signature(module.wrapped.forward).parameters
     module.names = [name for name in tokenizer("text") if name in taken]

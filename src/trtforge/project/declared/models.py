@@ -7,24 +7,17 @@ from trtforge.core.errors import TrtforgeError
 from trtforge.core.inputs import existing
 from trtforge.core.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.ingest.datasets import kinds as data_kinds
-from trtforge.ingest.sources import kinds as sources
+from trtforge.ingest.sources import find_source
 from trtforge.project.layout import MODELS
 from trtforge.project.stage import MODEL, Key, Needs, Place, Stage
 
 if TYPE_CHECKING:
+    from trtforge.ingest.sources.source import Source
     from trtforge.project.context import Context
     from trtforge.project.params.schema import Params
 
-# For each kind of source, the modules that only it imports.
-EXPORTERS = {
-    "hf": ["trtforge.ingest.sources.from_hf"],
-    "keras": ["trtforge.ingest.sources.from_keras"],
-    "module": ["trtforge.ingest.sources.from_module"],
-    "pt2": ["trtforge.ingest.sources.from_pt2"],
-    "timm": ["trtforge.ingest.sources.from_timm", "timm"],
-}
 # Keys that only some kinds of source have a use for.
-ONLY_FOR = {"revision": ("timm", "hf"), "checkpoint": ("timm", "module"), "inputs": ("module",)}
+SOURCE_KEYS = ("revision", "checkpoint", "inputs")
 DATA_KEYS = {
     "data", "calibration_data", "labels", "classes", "preprocess", "tokenizer", "shapes",
     "batch_axis", "task", "audio", "postprocess", "buckets",
@@ -32,9 +25,9 @@ DATA_KEYS = {
 
 
 def _export_key(context: "Context") -> Key:
-    model, kind = context.model, sources.kind_of(context.model.source)
-    for key, kinds in ONLY_FOR.items():
-        if getattr(model, key) and kind not in kinds:
+    model, source = context.model, context.source
+    for key in SOURCE_KEYS:
+        if getattr(model, key) and key not in source.keys:
             raise TrtforgeError(
                 f"`{key}` does not apply to the source {model.source}.", "Remove it."
             )
@@ -42,32 +35,30 @@ def _export_key(context: "Context") -> Key:
         raise TrtforgeError(
             "`input_type` applies only to the precision auto.", "Add auto to `precisions`."
         )
-    files = context.checksums.of(sources.source_files(model.source))
-    unused = [name for other, names in EXPORTERS.items() if other != kind for name in names]
-    if kind == "onnx":
-        return Key({"source": model.source}, files=files, unused=unused)
+    files, code = context.checksums.of(source.files()), _modules_of(source)
+    if source.is_exported:
+        return Key({"source": model.source}, source.libraries, files, code)
     files |= context.files([model.checkpoint], "the checkpoint")
-    on_hub = kind in ("timm", "hf") and not files
     settings = {
         "source": model.source,
-        "revision": sources.hub_file(model.source, model.revision).parent.name if on_hub else None,
+        "revision": None if files else source.commit(model.revision),
         "checkpoint": model.checkpoint,
         "inputs": model.inputs,
-        "shapes": {k: span for k, span in model.shapes.items() if (kind, k) != ("hf", "sequence")},
+        "shapes": {k: span for k, span in model.shapes.items() if k not in source.free_axes},
         "opset": context.params.export.opset,
     }
-    files |= context.code(model.source if kind == "module" else None)
-    code = tasks.TASKS.modules() if kind == "hf" else []
-    # PyTorch's exporter is built on onnxscript, and Keras runs on PyTorch.
-    return Key(settings, ["torch", "onnxscript"], files, code, unused=unused)
+    code += map(tasks.TASKS.module, source.tasks)
+    return Key(settings, source.libraries, files | context.code(source.function), code)
+
+
+def _modules_of(source: "Source") -> list[str]:
+    """They are imported by name, so no import statement shows them."""
+    return [type(source).__module__, *filter(None, [(source.exporter or "").partition(":")[0]])]
 
 
 def _exporter(params: "Params", at: Place) -> tuple[str, ...]:
-    kind = sources.kind_of(params.models[at.model].source)
-    # Keras chooses its backend as it is imported, and that is for the stage to set.
-    if kind in ("onnx", "keras"):
-        return ()
-    return (f"trtforge.ingest.sources.from_{kind}", "torch.onnx._internal.exporter._compat")
+    source = find_source(params.models[at.model].source)
+    return (*_modules_of(source), *source.warm_imports) if source.warm_imports else ()
 
 
 EXPORT = Stage(
@@ -122,14 +113,14 @@ def _dataset_key(context: "Context") -> Key:
     if isinstance(model.classes, str):
         files |= context.files([model.classes], "the list of classes")
     if model.tokenizer:
-        source = f"hf:{model.tokenizer.removeprefix('hf:')}"
-        if local := sources.source_files(source):
+        tokenizer = find_source(f"hf:{model.tokenizer.removeprefix('hf:')}")
+        if local := tokenizer.files():
             files |= context.checksums.of(local)
         else:
-            commits[source] = sources.hub_file(source, None).parent.name
-    if model.source.startswith("hf:"):
-        libraries += ["torch", "torchvision"]  # The image processors of transformers use them.
+            commits[tokenizer.name] = tokenizer.commit(None) or ""
+    libraries += context.source.data_libraries
     settings = model.model_dump(include=DATA_KEYS) | context.graph
+    settings["postprocess"] = model.postprocess.model_dump(exclude_none=True)
     settings |= {"has_metric": bool(model.metric), "sampling": context.params.dataset}
     return Key(settings, libraries, files, context.task_code, commits=commits)
 

@@ -91,7 +91,7 @@ def _package_key(context: "Context") -> Key:
     return Key(
         {"package": context.params.package},
         files=files,
-        code=["report/package/triton_*.py", "report/package/*.h"],
+        code=["report/package/templates/*.*"],
     )
 
 

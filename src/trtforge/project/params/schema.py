@@ -7,6 +7,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    create_model,
     model_validator,
 )
 
@@ -16,7 +17,6 @@ from trtforge.core.config.data import (
     AudioPreprocess,
     Dataset,
     ImagePreprocess,
-    Postprocess,
     Range,
     TorchInput,
 )
@@ -41,6 +41,18 @@ from trtforge.core.records.hardware import RuntimeName
 MAX_CELLS = 1_000
 MOST_BUCKETS = 8
 MAX_BATCH = 65_536
+
+
+# Which task a model has may show only once it is exported, so every task's options are known here.
+Postprocess: Any = create_model(
+    "Postprocess",
+    __base__=Section,
+    **{  # type: ignore[call-overload]
+        key: (field.annotation, field)
+        for name in tasks.TASKS
+        for key, field in tasks.task_class(name).Options.model_fields.items()
+    },
+)
 
 
 def _known_precision(value: str) -> str:

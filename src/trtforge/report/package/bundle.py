@@ -18,7 +18,7 @@ from trtforge.runtime.checks.self_check import SelfCheck
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.serve.bundle import LABELS
 
-SAFE_LAUNCH = Path(__file__).with_name("safe_launch.h")
+SAFE_LAUNCH = Path(__file__).parent / "templates/safe_launch.h"
 
 
 class Record(Document):

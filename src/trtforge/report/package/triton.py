@@ -22,7 +22,9 @@ TYPES = {
     "bool": "BOOL", "uint8": "UINT8", "int8": "INT8", "int32": "INT32", "int64": "INT64",
     "float16": "FP16", "float32": "FP32", "bfloat16": "BF16",
 }  # fmt: skip
-TENSORS, ITEMS = (Path(__file__).with_name(f"triton_{kind}.py") for kind in ("model", "items"))
+TENSORS, ITEMS = (
+    Path(__file__).parent / f"templates/triton_{kind}.py" for kind in ("model", "items")
+)
 JOINING = "dynamic_batching { max_queue_delay_microseconds: 1000 }"
 INSTANCES = "instance_group { kind: KIND_GPU gpus: [0] }"
 # Triton hands over one group of requests at a time, so it must keep every lane and core busy.

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from pydantic import BaseModel
 
-from trtforge.core.records.loop import FORCED
 from trtforge.core.tensors import Array, Arrays, Shape, is_float
+from trtforge.runtime.drivers.loop.record import FORCED
 
 # The range of floats and that of integers, from the most telling to the likeliest to be valid.
 RANGES = [

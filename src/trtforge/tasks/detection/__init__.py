@@ -8,25 +8,26 @@ import numpy as np
 from PIL import Image
 
 from trtforge.core.tensors import Arrays
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.detection import layouts
 from trtforge.tasks.detection.pairs import SURE, Pairs
+from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.drawing import SIDE, boxed
 from trtforge.tasks.modalities.image_files import open_image
 from trtforge.tasks.modalities.images import Frame, Pictures
-from trtforge.tasks.source import Source
-from trtforge.tasks.task import Answer, Scale, Task, Used
+from trtforge.tasks.task import Answer, Scale, Used
 
 MOST_DRAWN = 15
 
 
-class Detection(Task):
+class Detection(BoxTask):
     """An answer is an array with a row for each box: four corners, the score, and the class."""
 
     takes = "image"
     heads = {"ForObjectDetection": ["logits", "pred_boxes"]}
-    keys = ("labels", "layout", "box_format", "box_units", "min_score", "max_iou")
+    has_label_files, values_beside_classes = True, (0, 1, 4, 5)
     scales = {"map": Scale(0.01), "map50": Scale(0.01)}
     slack = 5
     decides = "the boxes"
@@ -54,14 +55,14 @@ class Detection(Task):
             for *box, score, number in answer.tolist()
         ]
 
-    def read(self, source: Source) -> Iterator[Item]:
+    def read(self, data: TaskData) -> Iterator[Item]:
         """Images, with a COCO file or a folder of YOLO files."""
         from trtforge.tasks.detection.labels import find_labels
 
-        items = source.pictures()
-        labels = find_labels(source) if source.labelled else None
-        layouts.inspect(self, source, items[0].value, labels.count if labels else None)
-        return labels.label(items, self.how) if labels else iter(items)
+        items = data.images()
+        labels = find_labels(data) if data.labelled else None
+        layouts.inspect(self, data, items[0].value, labels.count if labels else None)
+        return labels.label(items, self) if labels else iter(items)
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The candidates that either is sure of, and the reference's best."""
@@ -69,7 +70,7 @@ class Detection(Task):
 
     def unread(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The keypoints or mask coefficients of those."""
-        is_yolo = self.how.postprocess.layout in layouts.YOLO
+        is_yolo = self.options.layout in layouts.YOLO
         return Pairs(self, actual, expected).unread() if is_yolo else {}
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:

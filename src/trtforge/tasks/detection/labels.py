@@ -11,39 +11,39 @@ from ruamel.yaml import YAML
 
 from trtforge.core.errors import TrtforgeError, explained, listed
 from trtforge.core.inputs import files_under
-from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.tasks.data import TaskData
+from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item
 from trtforge.tasks.modalities.image_files import image_size
 from trtforge.tasks.readers.folders import Finder, companions
 from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines
 from trtforge.tasks.readers.tables import open_text, read_json
-from trtforge.tasks.source import Source
 
 NAME_FILES = ("classes.txt", "labels.txt", "obj.names", "data.yaml", "dataset.yaml")
 COCO_FORM = "Give a COCO file with `images`, `categories`, and `annotations` that have a `bbox`."
 
 
-def find_labels(source: Source) -> "Coco | Yolo | None":
+def find_labels(data: TaskData) -> "Coco | Yolo | None":
     """Those that `labels` names, or else those that lie among the images."""
-    if source.labels:
-        return (Yolo if source.labels.is_dir() else Coco)(source.labels, source)
-    inside = list(files_under(source.data)) if source.data.is_dir() else []
+    if data.labels:
+        return (Yolo if data.labels.is_dir() else Coco)(data.labels, data)
+    inside = list(files_under(data.path)) if data.path.is_dir() else []
     tables = [file for file in inside if file.suffix.lower() == ".json"]
     if tables[1:]:
         raise TrtforgeError(
-            f"{source.data} holds several files that could be its labels: {listed(tables)}.",
+            f"{data.path} holds several files that could be its labels: {listed(tables)}.",
             "Name one as `labels`, or set `labels: none`.",
         )
     stems = {file.stem for file in inside if file.suffix.lower() != ".txt"}
     has_yolo = any(file.suffix.lower() == ".txt" and file.stem in stems for file in inside)
     if tables or has_yolo:
-        source.note(f"The labels are from {tables[0] if tables else 'the .txt files there'}.")
-    return Coco(tables[0], source) if tables else Yolo(source.data, source) if has_yolo else None
+        data.note(f"The labels are from {tables[0] if tables else 'the .txt files there'}.")
+    return Coco(tables[0], data) if tables else Yolo(data.path, data) if has_yolo else None
 
 
 class Coco:
-    def __init__(self, file: Path, source: Source) -> None:
-        self.file, self.source, document = file, source, read_json(file)
+    def __init__(self, file: Path, data: TaskData) -> None:
+        self.file, self.data, document = file, data, read_json(file)
         self.boxes: dict[Any, list[Any]] = defaultdict(list)
         with explained(f"{file} is not a COCO file.", COCO_FORM):
             self.names = {int(each["id"]): str(each["name"]) for each in document["categories"]}
@@ -63,11 +63,11 @@ class Coco:
                 raise TrtforgeError(f"{where} has the box {each['bbox']}.", "Give x, y, w and h.")
             self.boxes[image].append(([left, top, left + width, top + height], category, is_crowd))
 
-    def label(self, items: Sequence[Item], how: Preprocessing) -> Iterator[Item]:
+    def label(self, items: Sequence[Item], task: BoxTask) -> Iterator[Item]:
         """The images that the file lists. One with no annotation holds no object."""
-        source, finder = self.source, Finder(self.source.data, [item.name for item in items])
+        data, finder = self.data, Finder(self.data.path, [item.name for item in items])
         used = {category for boxes in self.boxes.values() for _, category, _ in boxes}
-        numbers, found, absent = _numbering(self.names, used, how, source), {}, []
+        numbers, found, absent = _numbering(self.names, used, task, data), {}, []
         for key, image in self.images.items():
             written = str(image.get("file_name", key))
             if name := finder.find(written, f"{self.file}, image {key}"):
@@ -76,13 +76,13 @@ class Coco:
                 absent.append(written)
         if not found:
             raise TrtforgeError(
-                f"{source.data} has no image that {self.file} lists: {listed(absent, 3)}.",
+                f"{data.path} has no image that {self.file} lists: {listed(absent, 3)}.",
                 "Set `data` to their folder.",
             )
         if absent:
-            source.note(f"{len(absent)} images of {self.file} are missing: {listed(absent, 4)}.")
+            data.note(f"{len(absent)} images of {self.file} are missing: {listed(absent, 4)}.")
         if len(found) < len(items):
-            source.note(f"Skipped {len(items) - len(found)} images that {self.file} leaves out.")
+            data.note(f"Skipped {len(items) - len(found)} images that {self.file} leaves out.")
         for item in (item for item in items if item.name in found):
             image, size = self.images[key := found[item.name]], image_size(item.value)
             if (said := (image.get("width") or size[0], image.get("height") or size[1])) != size:
@@ -99,8 +99,8 @@ class Coco:
 
 
 class Yolo:
-    def __init__(self, folder: Path, source: Source) -> None:
-        self.folder, self.source = folder, source
+    def __init__(self, folder: Path, data: TaskData) -> None:
+        self.folder, self.data = folder, data
         files = list(files_under(folder))
         lists = [file for file in files if file.name.lower() in NAME_FILES]
         texts = (file for file in files if file.suffix.lower() == ".txt" and file not in lists)
@@ -108,20 +108,20 @@ class Yolo:
         self.names = self._class_names(lists[0]) if lists else {}
         self.count = len(self.names) or None
 
-    def label(self, items: Sequence[Item], how: Preprocessing) -> Iterator[Item]:
+    def label(self, items: Sequence[Item], task: BoxTask) -> Iterator[Item]:
         """Every image. One with no file holds no object."""
-        source, names = self.source, [item.name for item in items]
-        files = companions(names, self.files, self.folder, ".txt file", source.note, exact=True)
+        data, names = self.data, [item.name for item in items]
+        files = companions(names, self.files, self.folder, ".txt file", data.note, exact=True)
         if len(files) < len(items):
-            source.note(f"{len(items) - len(files)} images have no .txt file, and so no object.")
+            data.note(f"{len(items) - len(files)} images have no .txt file, and so no object.")
         rows = {name: list(_yolo_rows(file)) for name, file in files.items()}
         used = {number for own in rows.values() for _, number, _ in own}
-        count = how.found.get("count") or len(how.classes)
+        count = task.metadata.count or len(task.how.classes)
         numbers = {n: n for n in used if n < (count or math.inf)}
         if self.names:
-            numbers = _numbering(self.names, used & {*self.names}, how, source)
-        elif "N/A" in how.classes:
-            source.note(
+            numbers = _numbering(self.names, used & {*self.names}, task, data)
+        elif "N/A" in task.how.classes:
+            data.note(
                 "The labels' class numbers were taken for the model's own, which have gaps. If "
                 f"they are not, list their names in {self.folder / NAME_FILES[0]}."
             )
@@ -134,7 +134,7 @@ class Yolo:
                         f"They are 0 to {(len(self.names) or count) - 1}.",
                     )
                 corners, own = [a * b for a, b in zip(box, size, strict=True)], numbers[number]
-                name = how.classes[own] if how.classes else own
+                name = task.how.classes[own] if task.how.classes else own
                 label.append({"label": name, "class": own, "box": corners, "crowd": False})
             yield replace(item, label=label)
 
@@ -175,14 +175,14 @@ def _yolo_rows(file: Path) -> Iterator[tuple[str, int, list[float]]]:
 
 
 def _numbering(
-    names: Mapping[int, str], used: set[int], how: Preprocessing, source: Source
+    names: Mapping[int, str], used: set[int], task: BoxTask, data: TaskData
 ) -> dict[int, int]:
     """The model's class for each category: by name, or else by order or by number."""
-    own = {plain_name(name): number for number, name in reversed(list(enumerate(how.classes)))}
+    own = {plain_name(name): number for number, name in reversed(list(enumerate(task.how.classes)))}
     named = {key: own[plain_name(name)] for key, name in names.items() if plain_name(name) in own}
     if used <= {*named}:
         return named
-    count = how.found.get("count") or len(how.classes)
+    count = task.metadata.count or len(task.how.classes)
     ways = {
         "in the order of their numbers": {key: at for at, key in enumerate(sorted(names))},
         "by their own numbers": {key: key for key in names},
@@ -190,11 +190,11 @@ def _numbering(
     fits = [count == len(names), max(used) < (count or math.inf)]
     for (words, numbers), is_fit in zip(ways.items(), fits, strict=True):
         if is_fit and all(numbers[key] == number for key, number in named.items()):
-            source.note(f"The labels' categories were matched to the model's classes {words}.")
-            if not how.classes and max(numbers.values()) < 10_000:
+            data.note(f"The labels' categories were matched to the model's classes {words}.")
+            if not task.how.classes and max(numbers.values()) < 10_000:
                 by_class = {number: names[key] for key, number in numbers.items()}
                 size = count or max(by_class) + 1
-                how.classes = [by_class.get(number, str(number)) for number in range(size)]
+                task.how.classes = [by_class.get(number, str(number)) for number in range(size)]
             return numbers
     unknown = [names[key] for key in sorted(used - {*named})]
     raise TrtforgeError(

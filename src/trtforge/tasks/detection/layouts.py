@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtforge.core.config.data import IMAGENET, Layout
+from trtforge.core.config.data import IMAGENET
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Array, Arrays, is_float
-from trtforge.tasks.source import Source
-from trtforge.tasks.task import Task, sigmoid, softmax
+from trtforge.tasks.data import TaskData
+from trtforge.tasks.detection.settings import BoxTask, Layout
+from trtforge.tasks.task import sigmoid, softmax
 
 # Mean precision counts even unlikely boxes, so these are what detectors are scored with.
 MIN_SCORE, MAX_IOU, MOST_BOXES = 0.001, 0.7, 300
@@ -36,11 +37,11 @@ class Candidates(NamedTuple):
     """Any further columns of a YOLO head, such as keypoints or mask coefficients."""
 
 
-def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
+def detections(task: BoxTask, outputs: Arrays, size: tuple[int, int]) -> Array:
     """Rows of four corners in the input's pixels, a score and a class, the best first."""
-    how, (boxes, chances, labels, _) = task.how.postprocess, candidates(task, outputs)
-    if how.layout == "queries" and not task.how.found["no_object"]:  # A query may be two classes.
-        most = task.how.found.get("most_boxes", min(len(boxes), MOST_BOXES))
+    how, (boxes, chances, labels, _) = task.options, candidates(task, outputs)
+    if how.layout == "queries" and not task.metadata.no_object:  # A query may be two classes.
+        most = task.metadata.most_boxes or min(len(boxes), MOST_BOXES)
         best = np.argsort(-chances, axis=None, kind="stable")[:most]
         rows, labels = np.divmod(best, chances.shape[1])
         boxes, scores = boxes[rows], chances[rows, labels]
@@ -54,9 +55,9 @@ def detections(task: Task, outputs: Arrays, size: tuple[int, int]) -> Array:
     return found
 
 
-def corners(task: Task, boxes: Array, size: tuple[int, int]) -> Array:
+def corners(task: BoxTask, boxes: Array, size: tuple[int, int]) -> Array:
     """The model's boxes as left, top, right and bottom, in the pixels of an input of this size."""
-    how, (first, second) = task.how.postprocess, np.split(boxes.astype(np.float64), 2, 1)
+    how, (first, second) = task.options, np.split(boxes.astype(np.float64), 2, 1)
     found = np.hstack(
         {
             "xyxy": (first, second),
@@ -68,10 +69,10 @@ def corners(task: Task, boxes: Array, size: tuple[int, int]) -> Array:
     return found * np.tile(size, 2) if how.box_units == "fractions" else found
 
 
-def inspect(task: Task, source: Source, picture: Any, labelled_classes: int | None) -> None:
+def inspect(task: BoxTask, data: TaskData, picture: Any, labelled_classes: int | None) -> None:
     """Fill in what `postprocess` leaves open, from the outputs for one image."""
-    how, given = task.how.postprocess, task.how.postprocess.model_dump(exclude_none=True)
-    outputs = source.run(picture)
+    how, given = task.options, task.options.model_dump(exclude_none=True)
+    outputs = data.run(picture)
     how.layout = _find_outputs(task, outputs, len(task.how.classes) or labelled_classes)
     if how.max_iou is not None and how.layout not in SUPPRESSED:
         raise TrtforgeError(
@@ -80,12 +81,12 @@ def inspect(task: Task, source: Source, picture: Any, labelled_classes: int | No
         )
     pixels = IMAGENET.model_dump(include={"mean", "std"}) if how.layout == "queries" else {}
     resize = "letterbox" if how.layout in YOLO else "stretch"
-    source.guess_preprocess(**{"resize": resize, "mean": [0], "std": [1]} | pixels)
-    task.how.found["logits"] = False
-    boxes, chances, *_ = candidates(task, source.run(picture))
+    data.guess_preprocess(**{"resize": resize, "mean": [0], "std": [1]} | pixels)
+    task.metadata.logits = False
+    boxes, chances, *_ = candidates(task, data.run(picture))
     if chances.size and not 0 <= chances.min() <= chances.max() <= 1:
-        task.how.found["logits"] = True
-        source.note("The model's scores lie outside 0 to 1, so they went through a sigmoid.")
+        task.metadata.logits = True
+        data.note("The model's scores lie outside 0 to 1, so they went through a sigmoid.")
     centred = how.layout in ("queries", "yolov8", "yolov5")
     is_small = boxes.size and np.abs(boxes).max() <= 2
     how.box_format = how.box_format or ("cxcywh" if centred else "xyxy")
@@ -93,11 +94,11 @@ def inspect(task: Task, source: Source, picture: Any, labelled_classes: int | No
     guessed = how.model_dump(include={"layout", "box_format", "box_units"} - {*given})
     if guessed and [*outputs] != ["logits", "pred_boxes"]:
         keys = ", ".join(f"{key}: {value}" for key, value in guessed.items())
-        source.note(f"The outputs were read as `postprocess: {{{keys}}}`.")
+        data.note(f"The outputs were read as `postprocess: {{{keys}}}`.")
 
 
-def _find_outputs(task: Task, outputs: Arrays, classes: int | None) -> Layout:
-    layout, found = task.how.postprocess.layout, task.how.found
+def _find_outputs(task: BoxTask, outputs: Arrays, classes: int | None) -> Layout:
+    layout, found = task.options.layout, task.metadata
     four = [a for a in outputs.values() if is_float(a.dtype) and a.ndim > 1 and a.shape[-1] == 4]
     if layout in YOLO or (layout is None and not (four and len(outputs) > 1)):
         head = task.find(
@@ -125,51 +126,51 @@ def _find_outputs(task: Task, outputs: Arrays, classes: int | None) -> Layout:
     )
     is_logits = "logit" in task.how.outputs["scores"].lower()
     layout = layout or ("queries" if is_logits else "dense")
-    found["no_object"] = layout == "queries" and scores.shape[-1] == (classes or 0) + 1
-    found["count"] = scores.shape[-1] - found["no_object"]
+    found.no_object = layout == "queries" and scores.shape[-1] == (classes or 0) + 1
+    found.count = scores.shape[-1] - found.no_object
     if layout == "queries" and not classes:
         raise TrtforgeError(
             "the model's last logit may be a class, or may mean no object.",
             "List its classes under `classes`.",
         )
-    if task.how.classes and len(task.how.classes) != found["count"]:
+    if task.how.classes and len(task.how.classes) != found.count:
         raise task.misfit(f"{len(task.how.classes)} classes are named", outputs)
     return layout
 
 
-def _yolo_layout(task: Task, head: Array, classes: int | None, outputs: Arrays) -> Layout:
-    layout, found = task.how.postprocess.layout, task.how.found
+def _yolo_layout(task: BoxTask, head: Array, classes: int | None, outputs: Arrays) -> Layout:
+    layout, found = task.options.layout, task.metadata
     is_rows = head.shape[1] == 6 and np.array_equal(head[:, 5], np.rint(head[:, 5]))
     if layout == "rows" or (layout is None and is_rows):
         if head.shape[1] < 6:
             raise task.misfit("a row holds fewer than six values", outputs)
         return "rows"
     suits = [classes is not None and size - classes in (4, 5) for size in head.shape]
-    found["transposed"] = suits[0] if sum(suits) == 1 else head.shape[0] < head.shape[1]
-    width = head.shape[0 if found["transposed"] else 1]
+    found.transposed = suits[0] if sum(suits) == 1 else head.shape[0] < head.shape[1]
+    width = head.shape[0 if found.transposed else 1]
     if layout is None and classes and width - classes in (4, 5):
         layout = "yolov8" if width - classes == 4 else "yolov5"
-    layout = layout or ("yolov8" if found["transposed"] else "yolov5")
+    layout = layout or ("yolov8" if found.transposed else "yolov5")
     room = width - (5 if layout == "yolov5" else 4)
-    found["count"] = len(task.how.classes) or room  # Any more are key points or mask weights.
-    if not 0 < found["count"] <= room:
-        raise task.misfit(f"its head has no room for {found['count']} classes", outputs)
+    found.count = len(task.how.classes) or room  # Any more are key points or mask weights.
+    if not 0 < found.count <= room:
+        raise task.misfit(f"its head has no room for {found.count} classes", outputs)
     return layout
 
 
-def candidates(task: Task, outputs: Arrays) -> Candidates:
+def candidates(task: BoxTask, outputs: Arrays) -> Candidates:
     """Every box that the outputs hold, before any is dropped or suppressed."""
-    layout, found, head = task.how.postprocess.layout, task.how.found, task.output("boxes", outputs)
-    squash = sigmoid if found["logits"] else np.asarray
+    layout, found, head = task.options.layout, task.metadata, task.output("boxes", outputs)
+    squash = sigmoid if found.logits else np.asarray
     if layout in YOLO:
         head = head.reshape(head.shape[-2:])
-        head = head.T if found.get("transposed") else head
+        head = head.T if found.transposed else head
         if layout == "rows":
             return Candidates(head[:, :4], squash(head[:, 4:5]), np.rint(head[:, 5]), head[:, 6:])
         start = 5 if layout == "yolov5" else 4
-        chances = squash(head[:, start : start + found["count"]])
+        chances = squash(head[:, start : start + found.count])
         chances = chances * squash(head[:, 4:start]).prod(1, keepdims=True)
-        return Candidates(head[:, :4], chances, None, head[:, start + found["count"] :])
+        return Candidates(head[:, :4], chances, None, head[:, start + found.count :])
     boxes, scores = head.reshape(-1, 4), task.output("scores", outputs)
     if layout == "lists":
         has_count = "count" in task.how.outputs
@@ -179,7 +180,7 @@ def candidates(task: Task, outputs: Arrays) -> Candidates:
     scores = scores.reshape(len(boxes), -1)
     if layout == "dense":
         return Candidates(boxes, squash(scores))
-    return Candidates(boxes, softmax(scores)[:, :-1] if found["no_object"] else sigmoid(scores))
+    return Candidates(boxes, softmax(scores)[:, :-1] if found.no_object else sigmoid(scores))
 
 
 def _suppressed(rows: Array, max_iou: float) -> Array:

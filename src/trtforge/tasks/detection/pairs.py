@@ -7,7 +7,8 @@ from trtforge.core.tensors import Array, Arrays
 from trtforge.tasks.decisions import MOVED, NOTHING, Decisions
 from trtforge.tasks.detection import layouts
 from trtforge.tasks.detection.layouts import Candidates
-from trtforge.tasks.task import Task, Used
+from trtforge.tasks.detection.settings import BoxTask
+from trtforge.tasks.task import Used
 
 SURE = 0.25
 """A box that scores less is a guess, which no caller acts on."""
@@ -21,8 +22,8 @@ TOP_K_ROWS = 50  # A sorted list this long is a top k, whose last places are on 
 class Pairs:
     """The candidates that either side is sure of, and the reference's best."""
 
-    def __init__(self, task: Task, actual: Arrays, expected: Arrays) -> None:
-        self.task, given = task, task.how.postprocess.min_score
+    def __init__(self, task: BoxTask, actual: Arrays, expected: Arrays) -> None:
+        self.task, given = task, task.options.min_score
         self.bar = SURE if given is None else max(given, layouts.MIN_SCORE)
         ours, theirs = layouts.candidates(task, actual), layouts.candidates(task, expected)
         scores = _scores(theirs)
@@ -30,7 +31,7 @@ class Pairs:
         self.cutoff = float(scores[-1]) if is_top_k else 0.0
         count = max(len(ours.boxes), len(theirs.boxes))
         ours, theirs = _padded(ours, count), _padded(theirs, count)
-        if task.how.postprocess.layout not in layouts.SUPPRESSED:
+        if task.options.layout not in layouts.SUPPRESSED:
             ours = _rows(ours, _assigned(ours, theirs))
         least = min(self.bar, SURE)
         best = scores.max(initial=0) or least

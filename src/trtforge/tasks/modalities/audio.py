@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from trtforge.core.config.data import AudioPreprocess
 from trtforge.core.errors import TrtforgeError, explained
@@ -115,6 +116,15 @@ def _check_rate(own: Any, rate: int, name: str) -> None:
         )
 
 
+class AudioMetadata(BaseModel):
+    """What a model's source knows of how it takes audio."""
+
+    features: bool = False
+    """Whether it takes its processor's features, and not the waveform."""
+    framing: tuple[int, int] | None = None
+    """The length that gives one frame, and what each further frame takes."""
+
+
 class Sounds:
     def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
         self.how, self._folder = preprocessing, processor_folder
@@ -123,7 +133,7 @@ class Sounds:
     def windows(self, item: Any, note: Note) -> list[Window]:
         """Each says which share of its length, from and to, is its own to transcribe."""
         wave, span = open_sound(item, self.audio.sample_rate, note), self.how.sizes[0]
-        steps = self._features(wave) if self.how.found.get("features") else wave
+        steps = self._features(wave) if self._metadata.features else wave
         if len(steps) <= span.max:
             return [self._window(steps, 0, len(steps), note)]
         note("The sound is longer than `shapes` allows, and was run in overlapping windows, in {}.")
@@ -146,11 +156,15 @@ class Sounds:
         padded[0, :count] = steps
         mask = (np.arange(length) < count).astype(np.int64)[None]
         shares = [begin / length, end / length]
-        if length > count and "framing" in self.how.found:  # No frame that lies in the padding.
-            first, stride = self.how.found["framing"]
+        if length > count and self._metadata.framing:  # No frame that lies in the padding.
+            first, stride = self._metadata.framing
             own, whole = (max(1, (each - first) // stride + 1) for each in (count, length))
             shares[1] = own / whole
         return Window({name: padded} | dict.fromkeys(masks, mask), shares)
+
+    @cached_property
+    def _metadata(self) -> AudioMetadata:
+        return AudioMetadata(**self.how.metadata)
 
     def _features(self, wave: Array) -> Array:
         found = self._extractor(wave, sampling_rate=self.audio.sample_rate)

@@ -9,11 +9,11 @@ import numpy as np
 from trtforge.core.batching import Input, join
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.dataset import CALIBRATION, CalibrationInfo, DatasetInfo
-from trtforge.core.records.loop import CHOICES, FORCED, NO_TOKEN, TOKENS, answer_length
 from trtforge.core.samples import Sample, SampleSet, batches
 from trtforge.core.stored import sha256
 from trtforge.core.tensors import Array
 from trtforge.runtime.drivers.loop.generator import Generator
+from trtforge.runtime.drivers.loop.record import CHOICES, FORCED, NO_TOKEN, TOKENS, answer_length
 
 BATCH = 8
 

@@ -11,9 +11,16 @@ import numpy as np
 
 from trtforge.core.batching import Crossing, DriverRecord, Input, Interface, Output, Part
 from trtforge.core.errors import TrtforgeError, listed
-from trtforge.core.records import loop as names
 from trtforge.core.records.dataset import DatasetInfo
-from trtforge.core.records.loop import (
+from trtforge.core.samples import Sample
+from trtforge.core.tensors import Array, Arrays, Shape
+from trtforge.runtime.backends.base import Graph
+from trtforge.runtime.drivers.base import Clock, Driver, HostTimes, Ports
+from trtforge.runtime.drivers.loop import record as names
+from trtforge.runtime.drivers.loop.answers import add_answers, check_free_runs
+from trtforge.runtime.drivers.loop.generator import Generator, HostSteps
+from trtforge.runtime.drivers.loop.on_gpu import DeviceSteps
+from trtforge.runtime.drivers.loop.record import (
     CHOICES,
     FORCED,
     IDS,
@@ -23,13 +30,6 @@ from trtforge.core.records.loop import (
     answer_length,
     following,
 )
-from trtforge.core.samples import Sample
-from trtforge.core.tensors import Array, Arrays, Shape
-from trtforge.runtime.backends.base import Graph
-from trtforge.runtime.drivers.base import Clock, Driver, HostTimes, Ports
-from trtforge.runtime.drivers.loop.answers import add_answers, check_free_runs
-from trtforge.runtime.drivers.loop.generator import Generator, HostSteps
-from trtforge.runtime.drivers.loop.on_gpu import DeviceSteps
 from trtforge.runtime.drivers.loop.sampling import Sampling
 from trtforge.runtime.tensorrt.profiles import Bounds
 

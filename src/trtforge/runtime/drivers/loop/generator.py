@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError
-from trtforge.core.records import loop as names
-from trtforge.core.records.loop import CHOICE, NO_TOKEN, SCORES, STEP_LOGITS, Loop, following
 from trtforge.core.tensors import Array, Arrays
+from trtforge.runtime.drivers.loop import record as names
+from trtforge.runtime.drivers.loop.record import (
+    CHOICE,
+    NO_TOKEN,
+    SCORES,
+    STEP_LOGITS,
+    Loop,
+    following,
+)
 from trtforge.runtime.drivers.loop.sampling import Sampling
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtforge.core import tensors
-from trtforge.core.records import loop as names
-from trtforge.core.records.loop import CHOICE, HISTORY, SLOTS, Loop, following
 from trtforge.core.tensors import Array, Arrays, Shape
+from trtforge.runtime.drivers.loop import record as names
+from trtforge.runtime.drivers.loop.record import CHOICE, HISTORY, SLOTS, Loop, following
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.tensorrt.launch import Launcher
 from trtforge.runtime.tensorrt.plan import Plan

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError
-from trtforge.core.records.loop import FORCED
 from trtforge.core.tensors import Array, Arrays
+from trtforge.runtime.drivers.loop.record import FORCED
 
 
 @dataclass(frozen=True)

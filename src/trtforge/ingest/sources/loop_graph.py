@@ -8,8 +8,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.walk import producers
-from trtforge.core.records import loop as names
-from trtforge.core.records.loop import Loop
+from trtforge.runtime.drivers.loop import record as names
+from trtforge.runtime.drivers.loop.record import Loop
 
 
 def joined(pieces: Mapping[str, ModelProto]) -> ModelProto:

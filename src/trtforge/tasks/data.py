@@ -11,8 +11,10 @@ from trtforge.tasks.item import Item
 
 
 @dataclass
-class Source:
-    data: Path
+class TaskData:
+    """The user's data and labels, and the model that they are for."""
+
+    path: Path
     labels: Path | None
     """What the key `labels` names."""
     labelled: bool
@@ -21,7 +23,7 @@ class Source:
     """Puts a sentence in the report."""
     unused: Callable[[str, Iterable[str]], None]
     """Is told a kind of part of the data, such as columns, and those that are not read."""
-    pictures: Callable[[], list[Item]]
+    images: Callable[[], list[Item]]
     """The images in the data, with no labels."""
     run: Callable[[Any], Arrays]
     """The model's outputs for an item's first window."""
@@ -30,7 +32,7 @@ class Source:
 
     def file(self, *suffixes: str) -> Path:
         """The data, which must be a file. With suffixes, it must end in one."""
-        if not self.data.is_file() or (suffixes and self.data.suffix.lower() not in suffixes):
+        if not self.path.is_file() or (suffixes and self.path.suffix.lower() not in suffixes):
             kinds = f" that ends in {' '.join(suffixes)}" if suffixes else ""
-            raise TrtforgeError(f"this task cannot read {self.data}.", f"Give a file{kinds}.")
-        return self.data
+            raise TrtforgeError(f"this task cannot read {self.path}.", f"Give a file{kinds}.")
+        return self.path

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto
 
-from trtforge.compiler.generation.cache_writes import join_cache_writes
+from trtforge.compiler.build.cache_writes import join_cache_writes
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.parts import part_graph
 from trtforge.compiler.graph.walk import attribute, consumers, producers

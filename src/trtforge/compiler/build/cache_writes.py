@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.walk import consumers, producers
-from trtforge.core.records.loop import SLOTS, following
+from trtforge.runtime.drivers.loop.record import SLOTS, following
 
 MOVES = ("Cast", "Reshape", "Transpose")
 

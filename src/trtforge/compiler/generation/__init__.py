@@ -1,1 +1,0 @@
-"""The graphs of a model that generates."""

@@ -1,0 +1,113 @@
+"""The kinds of source that trtforge comes with. Each one's export is in a module of its own."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from trtforge.core import usercode
+from trtforge.core.inputs import existing_file
+from trtforge.ingest.sources.hub import hub_file
+from trtforge.ingest.sources.source import Source
+from trtforge.tasks import TASKS
+
+
+class OnnxFile(Source):
+    """An ONNX file, with any weights that it keeps beside it."""
+
+    form, suffix, is_exported = "a .onnx file", ".onnx", True
+    exporter = "trtforge.ingest.sources.from_onnx:export_onnx"
+
+    def files(self) -> list[Path]:
+        """The graph, and its external weights."""
+        from trtforge.compiler.graph.files import weight_files
+
+        (file,) = super().files()
+        return [
+            file,
+            *(existing_file(part, f"the weights of {file}") for part in weight_files(file)),
+        ]
+
+
+class TorchSource(Source):
+    """A model that PyTorch's exporter turns into ONNX."""
+
+    libraries = ("torch", "onnxscript")
+    warm_imports: ClassVar[Sequence[str]] = ("torch.onnx._internal.exporter._compat",)
+
+
+class ExportedProgram(TorchSource):
+    """A program from `torch.export.save`."""
+
+    form, suffix = "a .pt2 file", ".pt2"
+    exporter = "trtforge.ingest.sources.from_pt2:export_pt2"
+
+
+class KerasFile(TorchSource):
+    """A Keras 3 model, which runs on PyTorch."""
+
+    form, suffix = "a .keras file", ".keras"
+    exporter = "trtforge.ingest.sources.from_keras:export_keras"
+    warm_imports = ()  # Keras chooses its backend as it is imported, and that is for the stage.
+
+
+class Function(TorchSource):
+    """A PyTorch module that a function of the user's makes."""
+
+    form, keys = "module:function", ("checkpoint", "inputs")
+    exporter = "trtforge.ingest.sources.from_module:export_module"
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        """Whether it has the form `module:function`."""
+        return usercode.is_reference(name)
+
+    def files(self) -> list[Path]:
+        """None are known until the function has run."""
+        return []
+
+    @property
+    def function(self) -> str:
+        """The source itself."""
+        return self.name
+
+
+class HubSource(TorchSource):
+    """A model with a name on the Hugging Face hub, written after a scheme such as `hf:`."""
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        """Whether it starts with this source's scheme."""
+        return name.startswith(f"{cls.form.partition(':')[0]}:")
+
+    def files(self) -> list[Path]:
+        """It has none of its own."""
+        return []
+
+    def commit(self, revision: str | None) -> str:
+        """That of the cached copy, which is downloaded if there is none."""
+        return hub_file(self.name, revision).parent.name
+
+
+class Timm(HubSource):
+    """One of timm's architectures, with its pretrained weights or a checkpoint."""
+
+    form, keys = "timm:NAME", ("revision", "checkpoint")
+    exporter = "trtforge.ingest.sources.from_timm:export_timm"
+
+
+class HuggingFace(HubSource):
+    """A model of transformers, on the hub or in a folder."""
+
+    form, keys, free_axes = "hf:ORG/NAME", ("revision",), ("sequence",)
+    exporter = "trtforge.ingest.sources.from_hf:export_hf"
+    data_libraries = ("torch", "torchvision")
+
+    def files(self) -> list[Path]:
+        """Its folder, if it is one."""
+        folder = Path(self.name.removeprefix("hf:"))
+        return [folder] if folder.is_dir() else []
+
+    @property
+    def tasks(self) -> Sequence[str]:
+        """Any, since its config says which only once it is exported."""
+        return list(TASKS)

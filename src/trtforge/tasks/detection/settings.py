@@ -1,0 +1,41 @@
+"""What the user says, and what is found out, about how a detector's outputs hold its boxes."""
+
+from typing import Annotated, Literal
+
+from trtforge.core.config.fields import AnyCase, Fraction
+from trtforge.tasks.task import Task, TaskMetadata, TaskOptions
+
+Layout = Literal["queries", "dense", "yolov8", "yolov5", "rows", "lists"]
+
+
+class BoxOptions(TaskOptions):
+    """A key that the user leaves out is found from the model."""
+
+    layout: Annotated[Layout, AnyCase] | None = None
+    box_format: Annotated[Literal["xyxy", "yxyx", "xywh", "cxcywh"], AnyCase] | None = None
+    box_units: Annotated[Literal["pixels", "fractions"], AnyCase] | None = None
+    min_score: Fraction | None = None
+    max_iou: Fraction | None = None
+
+
+class BoxMetadata(TaskMetadata):
+    """What the outputs and the model's processor showed."""
+
+    count: int = 0
+    """The number of classes, where the outputs have a score for each."""
+    logits: bool = False
+    """Whether the scores need a sigmoid."""
+    no_object: bool = False
+    """Whether a query's last logit stands for no object."""
+    transposed: bool = False
+    """Whether a head has a column for each candidate, and not a row."""
+    most_boxes: int | None = None
+    """How many the model's processor keeps."""
+
+
+class BoxTask(Task):
+    """A task whose outputs hold boxes."""
+
+    Options, Metadata = BoxOptions, BoxMetadata
+    options: BoxOptions
+    metadata: BoxMetadata
