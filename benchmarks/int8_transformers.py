@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import modelopt_tools
 import torch
 import transformers
 from common import Project
 
 from trtforge.compiler.graph import files
-from trtforge.compiler.precision import modelopt
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.lower import open_lowering
 from trtforge.evaluate.search import on_gpu
@@ -59,12 +59,12 @@ def main(name: str) -> None:
         lowering = open_lowering(
             cell.settings("lower"), cell.prepared, cell.calibration, cell.support
         )
-        with modelopt.sandbox("ModelOpt failed.") as scratch:
+        with modelopt_tools.sandbox("ModelOpt failed.") as scratch:
             from modelopt.onnx.quantization import quantize
 
             quantize(
                 str(files.save(lowering.source, scratch)),
-                calibration_data_reader=modelopt.Reader(lowering.feeds),
+                calibration_data_reader=modelopt_tools.Reader(lowering.feeds),
                 calibration_method="max",
                 calibration_eps=["cpu"],
                 op_types_to_quantize=["MatMul"],

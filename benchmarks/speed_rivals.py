@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import modelopt_tools
 import speed_models
 import torch
 
 from trtforge.compiler.build.engine import build_safely
 from trtforge.compiler.graph import files
-from trtforge.compiler.precision import modelopt
 from trtforge.compiler.precision.lower import open_lowering
 from trtforge.core.config.recipe import Recipe
 from trtforge.core.isolation import isolated
@@ -38,7 +38,7 @@ FIRST_REWRITES = [
 def build_by_hand(cells: list[Cell]) -> None:
     """ModelOpt's AutoCast at its defaults, on the opset 20 export."""
     export = (cells[0].export / files.MODEL).resolve()
-    with modelopt.sandbox("AutoCast failed."):
+    with modelopt_tools.sandbox("AutoCast failed."):
         from modelopt.onnx.autocast import convert_to_mixed_precision
 
         converted = convert_to_mixed_precision(str(export), "fp16", keep_io_types=True)

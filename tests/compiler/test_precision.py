@@ -9,9 +9,10 @@ from trtforge.compiler.build.support import probe_support
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.edit import element_types, inferred
 from trtforge.compiler.graph.normalize import normalized
-from trtforge.compiler.precision.by_peaks import with_eight_bits
+from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.hazards import untyped
+from trtforge.compiler.precision.operands import of_plain_layers
 from trtforge.compiler.precision.quantizers import integer_products, store_lone_weights, unquantize
 from trtforge.compiler.precision.sixteen_bit import to_half
 from trtforge.core.records.hardware import BuildSettings, Target
@@ -165,7 +166,8 @@ def test_fp8_needs_no_weights_alone():
 @pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, w)"])
 def test_int8_weights_alone_are_8_bit_in_the_engine(product, tmp_path):
     text = f"(float[2, 1024] x) => (float[2, 1024] y) {{ y = {product} }}"
-    model = with_eight_bits(graph(text, 21, w=normal(1024, 1024)), "int8", {"x": 1})
+    model = graph(text, 21, w=normal(1024, 1024))
+    model = with_eight_bits(model, "int8", of_plain_layers(model, {"x"}), {"x": 1})
     unquantize(model, lambda node, is_weight: not is_weight)
     feed, model = {"x": normal(2, 1024)}, to_half(model, "fp16", ())
     expected = emulator(model)(feed)["y"]

@@ -9,6 +9,7 @@ from trtforge.compiler.build.machine import find_machine
 from trtforge.compiler.build.support import SHAPES, probe_support
 from trtforge.core.logs import log
 from trtforge.core.precisions import PRECISIONS
+from trtforge.project.extras import installed_extras
 
 BUILT = [precision for precision in PRECISIONS if precision != "auto"]
 LEVELS = {"full": "builds", "weights": "weights only", "none": "does not build"}
@@ -16,7 +17,7 @@ NOT_ON_CARD = "not on this GPU"
 
 
 def doctor(runtime: str) -> None:
-    """Print the runtime, the GPU, and which precisions build."""
+    """Print the runtime, the GPU, the installed extras, and which precisions build."""
     machine = find_machine(runtime)
     print(f"Runtime: {machine.runtime}\nCPU:     {machine.cpu}")
     if gpu := machine.gpu:
@@ -28,6 +29,11 @@ def doctor(runtime: str) -> None:
     else:
         print(f"GPU:     none usable: {machine.no_gpu_reason}")
         print("Engines are built here, their graphs are validated by emulation, and none is timed.")
+    extras = installed_extras()
+    for heading, state in (("Extras: ", True), ("Missing:", False)):
+        print(
+            heading, ", ".join(sorted(name for name in extras if extras[name] == state)) or "none"
+        )
     if len(found := sorted(set(metadata.packages_distributions().get("onnxruntime", ())))) > 1:
         log.warning(
             f"{' and '.join(found)} overwrite each other. Uninstall both, then install one."

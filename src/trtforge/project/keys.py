@@ -17,6 +17,7 @@ from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.context import Context
 from trtforge.project.declared import Pipeline
+from trtforge.project.extras import check_installed
 from trtforge.project.generations import Generations
 from trtforge.project.imports import imported_files
 from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
@@ -45,6 +46,7 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: b
 
     A stage whose function cannot be traced gets a new key whenever this `starts_run`.
     """
+    check_installed(params)
     checksums, keys = Checksums("inputs"), Keys()
     generations = Generations(checksums, trusts_untraced=not starts_run)
     for stage in pipeline.values():

@@ -28,17 +28,13 @@ DISTRIBUTIONS = {
     "PIL": ["pillow"],
     "cuda": ["cuda-bindings", "cuda-core"],
     "google": ["protobuf"],
-    "modelopt": ["nvidia-modelopt"],
     "pynvml": ["nvidia-ml-py"],
     "ruamel": ["ruamel.yaml"],
-    "sklearn": ["scikit-learn"],
 }
 # Some libraries leave the work to others, which no import of ours names.
 DELEGATES = {
     "jiwer": ["rapidfuzz"],
     "keras": ["h5py"],
-    "nvidia-modelopt": ["onnx-graphsurgeon", "onnxconverter-common", "onnxslim"],
-    "seqeval": ["scikit-learn"],
     "transformers": ["tokenizers"],
 }
 

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 MODEL, PRECISION, BATCH = "model", "precision", "batch"
 COMMAND = 'env PATH="$PATH:.venv/bin" trtforge stage'
-GRAPH_LIBRARIES = ("onnx", "onnx-ir", "onnxruntime")
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Generation(Generated):
     """An answer is the text that follows a prompt."""
 
     takes = "text"
+    extra, libraries = "text", ("sacrebleu", "tokenizers")
     item_columns = {"text": COLUMNS["text"]}
     scales = {"chrf": Scale(0.01), "perplexity": Scale(None, True, is_fraction=False)}
 

@@ -52,6 +52,7 @@ class QuestionAnswering(Task):
     """An answer is a span of the context, with its place and its probability."""
 
     takes = "text"
+    extra, libraries = "text", ("tokenizers",)
     Metadata = ReaderMetadata
     metadata: ReaderMetadata
     item_columns = {"text": COLUMNS["question"], "text_pair": COLUMNS["context"]}

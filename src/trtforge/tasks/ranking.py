@@ -11,7 +11,7 @@ import numpy as np
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.stored import digest
-from trtforge.core.tensors import Arrays, is_float
+from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
@@ -33,6 +33,7 @@ class Ranking(Task):
     """An answer is a float, which is higher for a better passage."""
 
     takes = "text"
+    extra, libraries = "text", ("tokenizers",)
     item_columns = {field: COLUMNS[field] for field in ("text", "text_pair")}
     lengths = Range(min=32, opt=128, max=512)
     scales = {"ndcg": Scale(0.01), "mrr": Scale(0.02)}
@@ -117,8 +118,6 @@ class Ranking(Task):
 
     def merge(self, tallies: Sequence[Any]) -> Any:
         """The group's NDCG, its reciprocal rank, and whether it counts."""
-        from sklearn.metrics import ndcg_score
-
         scores, labels = np.array([each[0] for each in tallies]), [each[1] for each in tallies]
         if isinstance(labels[0], dict):
             theirs = np.array([label["score"] for label in labels])
@@ -131,12 +130,12 @@ class Ranking(Task):
         # A tie says nothing, so its passages count in their average order.
         best = scores[relevant].max()
         rank = 1 + np.sum(scores > best) + np.sum((scores == best) & ~relevant) / 2
-        return np.array([ndcg_score([gains], [scores], k=DEPTH), 1 / rank, 1])
+        return np.array([ndcg(gains, scores), 1 / rank, 1])
 
     def score(self, tallies: Any) -> dict[str, float]:
         """Means over the groups."""
-        ndcg, mrr, count = tallies.sum(0)
-        return {"ndcg": ndcg / count, "mrr": mrr / count} if count else {}
+        gain, mrr, count = tallies.sum(0)
+        return {"ndcg": gain / count, "mrr": mrr / count} if count else {}
 
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
         """The passages in their order."""
@@ -156,3 +155,12 @@ def _gain(written: str, place: str) -> float:
             "Give its relevance as a number, with 0 for none. Or set `labels: none`.",
         )
     return int(gain) if gain.is_integer() else gain
+
+
+def ndcg(gains: Array, scores: Array) -> float:
+    """Normalised discounted cumulative gain of the first `DEPTH` ranks. Ties share their gains."""
+    discounts = 1 / np.log2(np.arange(len(gains)) + 2)
+    discounts[DEPTH:] = 0
+    _, tie, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
+    ranked = np.repeat(np.bincount(tie, gains) / sizes, sizes)
+    return float(ranked @ discounts / (np.sort(gains)[::-1] @ discounts))

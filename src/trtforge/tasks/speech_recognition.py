@@ -37,6 +37,7 @@ class SpeechRecognition(Task):
     """An answer is a transcript."""
 
     takes = "audio"
+    extra, libraries = "audio", ("jiwer", "soundfile", "soxr")
     heads = {"ForCTC": ["logits"]}
     lengths = Range(min=4_000, opt=160_000, max=480_000)
     has_label_files = classes_are_tokens = True

@@ -48,6 +48,10 @@ class Task:
 
     takes: ClassVar[Kind | None] = None
     """None where the data says what the items are, and validation compares outputs alone."""
+    libraries: ClassVar[Sequence[str]] = ()
+    """The optional libraries that it needs, by the names that pip knows. The probe checks them."""
+    extra: ClassVar[str | None] = None
+    """The extra of trtforge that installs them."""
     heads: ClassVar[Mapping[str, Sequence[str]]] = {}
     """How transformers' classes for it end, each with the names of the outputs to export."""
     lengths: ClassVar[Range | None] = None

@@ -16,7 +16,7 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import Texts
-from trtforge.tasks.tags import tag_parts
+from trtforge.tasks.tags import tag_parts, tagged_entities
 from trtforge.tasks.task import Answer, Scale, Task, Used, is_texts, softmax
 
 OVERLAP = 64
@@ -26,6 +26,7 @@ class TokenClassification(Task):
     """An answer is a list of entities, each with its label, score and characters."""
 
     takes = "text"
+    extra, libraries = "text", ("tokenizers",)
     heads = {"ForTokenClassification": ["logits"]}
     lengths = Range(min=16, opt=128, max=512)
     scales = {"f1": Scale(0.01)}
@@ -186,10 +187,8 @@ def _own_words(text: str, offsets: Sequence[tuple[int, int]], tokens: Any) -> li
 
 
 def _entities(tags: Sequence[str], words: Sequence[str]) -> list[list[Any]]:
-    from seqeval.metrics.sequence_labeling import get_entities
-
-    spans, tags = _spans(words), ["-".join(tag_parts(tag)).rstrip("-") for tag in tags]
-    return [[kind.casefold(), spans[a][0], spans[b][1]] for kind, a, b in get_entities(tags)]
+    spans = _spans(words)
+    return [[kind.casefold(), spans[a][0], spans[b][1]] for kind, a, b in tagged_entities(tags)]
 
 
 def _compare_kinds(known: set[str], seen: set[str], data: TaskData) -> None:

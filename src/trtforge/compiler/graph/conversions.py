@@ -45,7 +45,7 @@ def spell_out_defaults(model: ModelProto) -> None:
 
 
 def skip_idle_casts(model: ModelProto) -> None:
-    """Weights stored in 16 bits are read through a Cast, which would hide them from ModelOpt."""
+    """Weights stored in 16 bits are read through a Cast, which would hide them from lowering."""
     weights = {t.name for t in model.graph.initializer if t.data_type == FLOAT}
     idle = {
         node.output[0]: node.input[0]

@@ -1,4 +1,4 @@
-"""Rewrite any valid graph into the plain form that ModelOpt and TensorRT expect."""
+"""Rewrite any valid graph into the plain form that lowering and TensorRT expect."""
 
 import onnx
 import onnx_ir

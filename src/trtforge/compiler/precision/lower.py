@@ -1,7 +1,6 @@
 """An fp32 graph to one at a lower precision."""
 
 import fnmatch
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,23 +13,24 @@ from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.multiply_adds import count_multiply_adds
 from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.parts import host_nodes
+from trtforge.compiler.graph.walk import activations
 from trtforge.compiler.graph.widen import EXACT
-from trtforge.compiler.precision import hazards, modelopt
-from trtforge.compiler.precision.by_peaks import with_eight_bits
+from trtforge.compiler.precision import hazards, operands
+from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.compiler.precision.known_faults import without_known_faults
 from trtforge.compiler.precision.long_sums import with_short_sums
 from trtforge.compiler.precision.masks import FILL, with_small_fills
+from trtforge.compiler.precision.operands import FAMILY, Operand
 from trtforge.compiler.precision.quantizers import (
     integer_products,
-    products_of_activations,
     quantized_nodes,
     quantized_types,
     store_lone_weights,
     unquantize,
     widen_thin_ranges,
 )
-from trtforge.compiler.precision.ranges import peaks
+from trtforge.compiler.precision.ranges import entropy_ranges, peaks, shared_across_concats
 from trtforge.compiler.precision.settings import LowerSettings
 from trtforge.compiler.precision.shares import measure_shares
 from trtforge.compiler.precision.sixteen_bit import to_half
@@ -45,12 +45,8 @@ from trtforge.core.samples import SampleSet
 from trtforge.core.tensors import Arrays
 from trtforge.runtime.drivers import make_driver
 
-# ModelOpt takes a product with one row for a matrix-vector one, and does not quantise it.
 CALIBRATION_BATCH = 2
 FEW_FEEDS = 4
-MOST_FOR_MODELOPT = 600  # Nodes.
-WEIGHTS_FOR_MODELOPT = 2**27  # It holds several copies of them.
-FAMILY = {"Conv": "Conv", "ConvTranspose": "Conv", "Gemm": "MatMul", "MatMul": "MatMul"}
 
 
 @dataclass
@@ -77,7 +73,7 @@ class Lowering:
         """`like` is the lowering of a graph that computes the same, whose ranges are reused."""
         self.like = like
         self.source, self.interface = source, interface
-        self.calibration = SampleSet(calibration.folder.resolve())  # ModelOpt runs elsewhere.
+        self.calibration = SampleSet(calibration.folder.resolve())
         self.settings, self.support = settings, support
         self.precision = settings.precision
         self.half = "bf16" if self.precision == "bf16" else "fp16"
@@ -177,9 +173,6 @@ class Lowering:
                 "Give real `data`, or set `calibration_data: sample:random` to measure speed only.",
             )
         model = tidied(self._with_pairs(source))
-        # ModelOpt spares attention only where it is written in one of the ways that it knows.
-        spared = products_of_activations(model)
-        unquantize(model, lambda node, _: node.name in spared)
         used = {FAMILY.get(node.op_type) for node in quantized_nodes(model)}
         lacking = {
             op: level for op, level in self.support.items() if level != "full" and op in used
@@ -189,18 +182,13 @@ class Lowering:
         if only_weights and "MatMul" not in lacking:
             unquantize(model, lambda node, is_weight: not is_weight or node.op_type == "Conv")
             return model, ["In a loop int8 holds the weights of products. They multiply in fp16."]
-        # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
-        # transformer's residual stream, whose outliers they clip, they only cost accuracy.
-        bare = "Conv" in lacking or not self._is_convolutional
 
         def unbuildable(node: NodeProto, is_weight: bool) -> bool:
-            if node.op_type not in FAMILY:
-                return bare
-            level = lacking.get(FAMILY[node.op_type], "full")
+            level = lacking.get(FAMILY.get(node.op_type, ""), "full")
             return level == "none" or (level == "weights" and not is_weight)
 
         if not used:
-            return model, [f"ModelOpt found no layer large enough to gain from {self.precision}."]
+            return model, [f"No layer is large enough to gain from {self.precision}."]
         unquantize(model, unbuildable)
         if self.precision == "int8":
             widen_thin_ranges(model, len(self.calibration))
@@ -217,20 +205,37 @@ class Lowering:
         return 2 * sum(self.costs.get(n.name, 0) for n in convolutions) > sum(self.costs.values())
 
     def _with_pairs(self, source: ModelProto) -> ModelProto:
-        method = self.settings.calibration
-        # Where convolutions keep only their weights in 8 bits, calibrating them would be wasted.
-        is_idle = self._is_convolutional and self.support.get("Conv", "full") != "full"
-        weights = sum(math.prod(tensor.dims) for tensor in source.graph.initializer)
-        is_large = len(source.graph.node) > MOST_FOR_MODELOPT or weights > WEIGHTS_FOR_MODELOPT
-        is_plain = method == "max" and (is_idle or is_large or self.is_memory_bound)
-        if is_plain and quantized_nodes(
-            model := with_eight_bits(source, self.precision, self.peaks)
-        ):
-            return model
-        model = modelopt.to_eight_bits(source, self.precision, method, self.feeds)
-        if self.interface.was_quantized and not quantized_nodes(model):
-            return with_eight_bits(source, self.precision, self.peaks, narrowest=1)
-        return model
+        chosen, libraries = self._operands(source), self.settings.onnxruntime_ops
+        # Peaks from another graph or other samples show what fits in 16 bits, but are no scales.
+        is_reusable = self._has_own_peaks or self.is_memory_bound
+        measured = self.peaks if is_reusable else peaks(source, self.feeds(), libraries)
+        ranges = {operand.tensor: measured[operand.tensor] for operand in chosen}
+        if self.settings.calibration == "entropy":
+            moving = {name: ranges[name] for name in sorted(activations(source.graph) & {*ranges})}
+            ranges |= entropy_ranges(source, self.feeds(), moving, libraries)
+        ranges = shared_across_concats(source, ranges)
+        # A decoder's states have outliers so large that the rest need all of fp8's exponents.
+        return with_eight_bits(source, self.precision, chosen, ranges, not self.is_memory_bound)
+
+    @property
+    def _has_own_peaks(self) -> bool:
+        if (like := self.like) is None:
+            return True
+        is_same = like.source is self.source and like.calibration.folder == self.calibration.folder
+        return is_same and like._has_own_peaks
+
+    def _operands(self, source: ModelProto) -> set[Operand]:
+        has_convolutions = self.support.get("Conv", "full") == "full"
+        keeps_weights = self.is_memory_bound or (self._is_convolutional and not has_convolutions)
+        chosen = operands.of_plain_layers(source, self.peaks) if keeps_weights else set()
+        chosen = chosen or operands.of_faster_layers(source, self.peaks, self.precision)
+        if not chosen and self.interface.was_quantized:
+            return operands.of_plain_layers(source, self.peaks, narrowest=1)
+        # Pairs on other nodes pay only where they keep a chain of convolutions in 8 bits. On a
+        # transformer's residual stream, whose outliers they clip, they only cost accuracy.
+        if chosen and has_convolutions and self._is_convolutional:
+            chosen |= operands.between_convolutions(source, self.peaks, self.precision, chosen)
+        return chosen
 
     @property
     def _is_classic(self) -> bool:

@@ -55,12 +55,6 @@ def unquantize(model: ModelProto, chosen: Callable[[NodeProto, bool], bool]) -> 
     edit.prune(model.graph)
 
 
-def products_of_activations(model: ModelProto) -> set[str]:
-    """Each MatMul with no weight among its operands, such as the two inside attention."""
-    moving = activations(model.graph)
-    return {n.name for n in model.graph.node if n.op_type == "MatMul" and moving >= {*n.input}}
-
-
 def integer_products(model: ModelProto) -> list[str]:
     """Each MatMul or Gemm of two quantised operands, with the Q/DQ pairs that feed it.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtforge.core.tensors import Array, is_float
+from trtforge.evaluate.validate.neighbours import nearest_rows
 
 FINEST = 1e-3
 
@@ -23,18 +24,16 @@ class Matching:
 
     def add(self, actual: Array, expected: Array, axis: int, reach: float, name: str) -> None:
         """Rows match if no value differs by more than `reach` of the largest in its column."""
-        from scipy.spatial import KDTree
-
         ours, theirs = (_rows(side, axis) for side in (actual, expected))
         lost, gained = len(theirs), len(ours)
         if lost and gained and ours.shape[1] == theirs.shape[1]:
             peak = np.abs(theirs).max(0)
             unit = max(reach, FINEST) * np.where(peak, peak, 1) if is_float(expected.dtype) else 0.5
-            gaps, nearest = KDTree(ours / unit).query(theirs / unit, p=np.inf)
-            found = gaps <= 1
+            nearest = nearest_rows(ours / unit, theirs / unit)
+            found = nearest >= 0
             self.squared_error += float(np.sum((ours[nearest[found]] - theirs[found]) ** 2))
             self.squared_size += float(np.sum(theirs[found] ** 2))
-            strays = KDTree(theirs / unit).query(ours / unit, p=np.inf)[0] > 1
+            strays = nearest_rows(theirs / unit, ours / unit) < 0
             # One row may be the nearest of two, so the counts must agree as well.
             lost = max(int((~found).sum()), len(theirs) - len(ours))
             gained = max(int(strays.sum()), len(ours) - len(theirs))

@@ -1,16 +1,16 @@
 """Data that needs no files of the user's: `sample:photos` and `sample:random`."""
 
-import importlib.util
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
-from trtforge.core.errors import TrtforgeError
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Array, is_float, portable
 from trtforge.ingest.datasets.axes import likely_batch_axis, size_of
 from trtforge.ingest.datasets.images import Picture, image_reader
+from trtforge.ingest.datasets.kinds import PHOTOS_LIBRARY
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes
 from trtforge.tasks.modalities.image_files import open_image
 
@@ -32,10 +32,10 @@ def read_photos(part: str, count: int, context: Context) -> Reader:
 
 def crops(part: str, context: Context) -> Callable[[int], Picture]:
     """Seeded crops. No photo serves both calibration and evaluation."""
-    package = importlib.util.find_spec("skimage")
-    if not (package and package.origin):
-        raise TrtforgeError("sample:photos needs scikit-image.", "Run: pip install scikit-image")
-    photos = [(n, open_image(Path(package.origin).parent / "data" / n)) for n in PHOTOS[part]]
+    locate = metadata.distribution(PHOTOS_LIBRARY).locate_file
+    photos = [
+        (name, open_image(Path(str(locate(f"skimage/data/{name}"))))) for name in PHOTOS[part]
+    ]
 
     def picture(index: int) -> Picture:
         name, photo = photos[index % len(photos)]

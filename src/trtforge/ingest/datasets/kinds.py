@@ -8,7 +8,10 @@ from trtforge.core.errors import TrtforgeError, nearest
 from trtforge.core.inputs import existing, existing_file
 
 Kind = Literal["photos", "random", "loader", "images", "arrays", "polygraphy", "text"]
-GENERATED: dict[str, Kind] = {"sample:photos": "photos", "sample:random": "random"}
+PHOTOS = "sample:photos"
+PHOTOS_LIBRARY = "scikit-image"
+"""The photos are files of this package, and none of its code runs."""
+GENERATED: dict[str, Kind] = {PHOTOS: "photos", "sample:random": "random"}
 SUFFIXES: dict[str, Kind] = {".npy": "arrays", ".npz": "arrays", ".json": "polygraphy"}
 SUFFIXES |= dict.fromkeys((".csv", ".jsonl", ".ndjson", ".tsv", ".txt"), "text")
 

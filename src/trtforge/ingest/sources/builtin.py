@@ -31,7 +31,8 @@ class OnnxFile(Source):
 class TorchSource(Source):
     """A model that PyTorch's exporter turns into ONNX."""
 
-    libraries = ("torch", "onnxscript")
+    libraries: ClassVar[Sequence[str]] = ("onnxscript", "safetensors", "scipy", "torch")
+    extra = "torch"
     warm_imports: ClassVar[Sequence[str]] = ("torch.onnx._internal.exporter._compat",)
 
 
@@ -47,6 +48,7 @@ class KerasFile(TorchSource):
 
     form, suffix = "a .keras file", ".keras"
     exporter = "trtforge.ingest.sources.from_keras:export_keras"
+    extra, libraries = "keras", (*TorchSource.libraries, "keras")
     warm_imports = ()  # Keras chooses its backend as it is imported, and that is for the stage.
 
 
@@ -93,6 +95,7 @@ class Timm(HubSource):
 
     form, keys = "timm:NAME", ("revision", "checkpoint")
     exporter = "trtforge.ingest.sources.from_timm:export_timm"
+    extra, libraries = "timm", (*TorchSource.libraries, "huggingface-hub", "timm")
 
 
 class HuggingFace(HubSource):
@@ -100,6 +103,9 @@ class HuggingFace(HubSource):
 
     form, keys, free_axes = "hf:ORG/NAME", ("revision",), ("sequence",)
     exporter = "trtforge.ingest.sources.from_hf:export_hf"
+    # Without torchvision, transformers would silently resize images in another way.
+    libraries = (*TorchSource.libraries, "huggingface-hub", "torchvision", "transformers")
+    extra = "hf"
     data_libraries = ("torch", "torchvision")
 
     def files(self) -> list[Path]:

@@ -29,8 +29,8 @@ class Positional(torch.nn.Module):
 def export_keras(settings: ExportSettings) -> Exported:
     """A Keras 3 file as ONNX, by way of its PyTorch backend."""
     os.environ |= {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu"}
-    with explained("Keras is not installed.", "Run: pip install 'keras>=3.12'"):
-        import keras
+    import keras
+
     way_out = "It must be a Keras 3 model with an Input, and with no Lambda or custom layers."
     with explained(f"cannot read {settings.source}.", way_out):
         model = keras.saving.load_model(

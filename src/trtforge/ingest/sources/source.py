@@ -28,7 +28,9 @@ class Source:
     exporter: ClassVar[str | None] = None
     """The `module:function` that `export` calls."""
     libraries: ClassVar[Sequence[str]] = ()
-    """Those that decide its export, beside the ones that its modules import."""
+    """The libraries that its export needs, by the names that pip knows. The probe checks them."""
+    extra: ClassVar[str | None] = None
+    """The extra of trtforge that installs them, and the libraries of all of its `tasks`."""
     warm_imports: ClassVar[Sequence[str]] = ()
     """Slow imports that a worker may do before the stage starts."""
     data_libraries: ClassVar[Sequence[str]] = ()

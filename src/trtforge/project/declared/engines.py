@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from trtforge import tasks
-from trtforge.core.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, calibrates
+from trtforge.core.precisions import FULL_WIDTH, QUANTIZED, calibrates
 from trtforge.project.declared.models import (
     CALIBRATION,
     DATASET,
@@ -14,26 +14,16 @@ from trtforge.project.declared.models import (
     SCORE,
 )
 from trtforge.project.layout import HISTORY, MODELS, RESULTS
-from trtforge.project.stage import (
-    BATCH,
-    GRAPH_LIBRARIES,
-    MODEL,
-    PRECISION,
-    Key,
-    Needs,
-    Place,
-    Stage,
-)
+from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Needs, Place, Stage
 
 if TYPE_CHECKING:
     from trtforge.project.context import Context
     from trtforge.project.params.schema import Params
 
 CELL = (MODEL, PRECISION, BATCH)
-SEARCH_LIBRARIES = (*GRAPH_LIBRARIES, "nvidia-modelopt", "polygraphy")
+# These are opened as shared libraries, so no import shows them.
 GPU_DECODER = ("nvidia-cuda-nvrtc", "nvidia-nvjpeg")
 KERNELS = "runtime/*/*.cu"
-MODELOPT = ("modelopt.onnx.quantization",)
 
 
 def _support_key(context: "Context") -> Key:
@@ -81,14 +71,9 @@ def _lower_key(context: "Context") -> Key | None:
         repair = context.has_budget and context.precision in QUANTIZED
     if repair and context.precision not in FULL_WIDTH:
         settings["repair"], files = _goal(context)
-        return Key(
-            settings,
-            SEARCH_LIBRARIES,
-            files,
-            ["trtforge.evaluate.search.repair", *context.task_code],
-        )
-    calibrator = ["nvidia-modelopt"] if context.precision in CALIBRATED else []
-    return Key(settings, [*GRAPH_LIBRARIES, *calibrator], context.operators)
+        code = ["trtforge.evaluate.search.repair", *context.task_code]
+        return Key(settings, files=files, code=code)
+    return Key(settings, files=context.operators)
 
 
 LOWER = Stage(
@@ -100,7 +85,6 @@ LOWER = Stage(
     key=_lower_key,
     copies=10,
     seconds=8,
-    heavy_imports=lambda params, at: MODELOPT if at.precision.lower() in CALIBRATED else (),
 )
 
 
@@ -126,16 +110,15 @@ def _search_key(context: "Context") -> Key | None:
     settings["input_type"] = model.input_type
     batch = engine["batch_range"][1] if engine["batch_range"] else context.at.batch
     if batch in model.recipes:  # With nothing to search for, any machine can do it.
-        return Key(settings | {"pinned": model.recipes[batch]}, SEARCH_LIBRARIES, context.operators)
+        return Key(settings | {"pinned": model.recipes[batch]}, files=context.operators)
     settings["goal"], files = _goal(context)
     settings |= {"auto": context.params.auto, "gpu": context.machine.gpu}
-    files, gpu, dynamic = (
-        files | context.plugins,
-        bool(settings["gpu"]),
-        bool(engine["batch_range"]),
-    )
     return Key(
-        settings, SEARCH_LIBRARIES, files, context.task_code, uses_gpu=gpu, shares_work=dynamic
+        settings,
+        files=files | context.plugins,
+        code=context.task_code,
+        uses_gpu=bool(settings["gpu"]),
+        shares_work=bool(engine["batch_range"]),
     )
 
 
@@ -158,8 +141,7 @@ def _build_key(context: "Context") -> Key:
     engine = _engine_settings(context)
     return Key(
         {"engine": engine, **context.graph},
-        ["polygraphy", "onnx"],
-        context.plugins | context.operators,
+        files=context.plugins | context.operators,
         uses_gpu=bool(context.target.gpu),
         shares_work=bool(engine["batch_range"]),
     )
@@ -185,10 +167,9 @@ def _validate_key(context: "Context") -> Key:
     if gpu:
         settings |= context.params.validation.model_dump(exclude={"tolerances"})
     files = context.operators | context.code(metric)
-    libraries = ["polygraphy", *GRAPH_LIBRARIES, *GPU_DECODER * bool(gpu)]
     return Key(
         settings,
-        libraries,
+        GPU_DECODER if gpu else (),
         files,
         [*context.task_code, KERNELS],
         uses_gpu=bool(gpu),
@@ -220,8 +201,7 @@ def _benchmark_key(context: "Context") -> Key:
     settings = {"method": context.params.benchmark, "gpu": context.machine.gpu}
     if not context.machine.gpu:
         return Key(settings)
-    libraries = ("pillow", "soundfile", "tokenizers", *GPU_DECODER)
-    return Key(settings, libraries, code=tasks.TASKS.modules(), uses_gpu=True)
+    return Key(settings, GPU_DECODER, code=tasks.TASKS.modules(), uses_gpu=True)
 
 
 BENCHMARK = Stage(
@@ -241,7 +221,7 @@ BENCHMARK = Stage(
 def _baseline_key(context: "Context") -> Key:
     method = context.params.benchmark.model_dump(include={"warmup_ms", "duration_s", "iterations"})
     settings = context.graph | {"method": method, "cpu": context.machine.cpu}
-    return Key(settings, GRAPH_LIBRARIES, context.operators)
+    return Key(settings, files=context.operators)
 
 
 BASELINE = Stage(

@@ -103,7 +103,7 @@ def _dataset_key(context: "Context") -> Key:
     for data in filter(None, [model.data, model.calibration_data]):
         kind = data_kinds.kind_of(data, any_file=context.may_read_its_own_data)
         if kind == "photos":
-            libraries.append("scikit-image")  # The photos are files of its package.
+            libraries.append(data_kinds.PHOTOS_LIBRARY)
         if kind == "loader":
             files |= context.code(data)
         elif data not in data_kinds.GENERATED:

@@ -8,7 +8,7 @@ from trtforge.project.stage import Key, Needs, Stage
 if TYPE_CHECKING:
     from trtforge.project.context import Context
 
-REPORTED = ("trtforge", "polygraphy", "nvidia-modelopt", "onnx", "onnxruntime", "torch")
+REPORTED = ("trtforge", "polygraphy", "onnx", "onnxruntime", "torch")
 
 
 def _report_key(context: "Context") -> Key:

@@ -1,4 +1,4 @@
-"""Calibration to 8 bits by NVIDIA ModelOpt, kept quiet and in a folder of its own."""
+"""Running NVIDIA ModelOpt, which some benchmarks compare with: `pip install --group rivals`."""
 
 import contextlib
 import io
@@ -7,37 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from onnx import ModelProto
-
-from trtforge.compiler.graph import files
 from trtforge.core.errors import UnsupportedError, explained
 from trtforge.core.tensors import Arrays
 
 Feeds = Callable[[], Iterator[Arrays]]
-
-
-def to_eight_bits(model: ModelProto, precision: str, method: str, feeds: Feeds) -> ModelProto:
-    """The fp32 graph with calibrated QuantizeLinear and DequantizeLinear nodes."""
-    with sandbox(f"ModelOpt cannot quantise the graph to {precision}.") as folder:
-        from modelopt.onnx import trt_utils
-        from modelopt.onnx.quantization import quantize
-
-        # Where classic TensorRT is installed, ModelOpt would parse the graph with it, which needs
-        # a GPU, and move every custom operator to a domain that ONNX Runtime does not have.
-        trt_utils.TRT_PYTHON_AVAILABLE = False
-        source, result = files.save(model, folder), folder / "quantized.onnx"
-        quantize(
-            str(source),
-            quantize_mode=precision,
-            calibration_data_reader=Reader(feeds),
-            calibration_method=method,
-            calibration_eps=["cpu"],
-            high_precision_dtype="fp32",
-            disable_mha_qdq=True,
-            use_external_data_format=(folder / files.WEIGHTS).stat().st_size > 2**30,
-            output_path=str(result),
-        )
-        return files.load(result)
 
 
 class Reader:
