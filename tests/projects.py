@@ -116,7 +116,7 @@ def new_dvc_project(folder, **params):
 
 def environment_with(**changes):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    if "PYTHONPATH" in changes.keys() & os.environ.keys():
+    if changes.get("PYTHONPATH") and "PYTHONPATH" in os.environ:
         changes["PYTHONPATH"] += f":{os.environ['PYTHONPATH']}"
     return os.environ | {"PATH": path, "DVC_NO_ANALYTICS": "1"} | changes
 

@@ -1,8 +1,5 @@
 """Each expansion gives what ONNX Runtime gives for the untouched graph, on seeded inputs."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import numpy as np
 import onnx
 import pytest
@@ -329,18 +326,9 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-@pytest.fixture(scope="module")
-def fresh_process():
-    """ModelOpt replaces parts of ONNX Runtime's quantiser in any process that has used it."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield pool
-
-
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
-def test_what_onnx_runtime_quantised_goes_back_to_floats(
-    form, per_channel, tmp_path, fresh_process
-):
+def test_what_onnx_runtime_quantised_goes_back_to_floats(form, per_channel, tmp_path):
     text = """(float[b, 4, 9, 9] x) => (float[b, 16] y) {
         c = Conv<pads=[1, 1, 1, 1]>(x, w1, b1)  a = Relu(c)  s = Add(a, x)
         p = MaxPool<kernel_shape=[3, 3], strides=[3, 3]>(s)  f = Flatten(p)
@@ -358,8 +346,7 @@ def test_what_onnx_runtime_quantised_goes_back_to_floats(
     else:
         layout = quantization.QuantFormat[form]
         options = {"per_channel": per_channel, "activation_type": kind}
-        job = quantization.quantize_static, *paths, Samples(), layout
-        fresh_process.submit(*job, **options).result()
+        quantization.quantize_static(*paths, Samples(), layout, **options)
     model, notes = normalized(onnx.load(paths[1]))
     assert any("went back to floats" in note for note in notes)
     assert not [n.op_type for n in model.graph.node if "Linear" in n.op_type or n.domain]

@@ -174,8 +174,8 @@ def test_outside_a_project_the_way_in_is_named(tmp_path):
     ("stage", "unused"),
     [
         ("search", ["numpy", "onnx"]),
-        ("lower", ["torch", "modelopt", "tensorrt_rtx"]),
-        ("validate", ["torch", "modelopt", "onnx_ir"]),
+        ("lower", ["torch", "tensorrt_rtx"]),
+        ("validate", ["torch", "onnx_ir"]),
         ("benchmark", ["onnx", "onnxruntime", "torch"]),
         ("gate", ["onnx", "onnxruntime", "plotly", "dvc"]),
     ],

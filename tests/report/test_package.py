@@ -107,7 +107,8 @@ def test_the_serving_distribution_follows_the_main_one():
     extras = serving["optional-dependencies"]
     needed = {each for group in (serving["dependencies"], *extras.values()) for each in group}
     # Triton before 24.11 cannot use NumPy 2.
-    assert needed - {*main["dependencies"], *extras["tensorrt"]} == {"numpy>=1.26"}
+    optional = (each for group in main["optional-dependencies"].values() for each in group)
+    assert needed - {*main["dependencies"], *optional} == {"numpy>=1.26"}
 
 
 def test_emulation_alone_packages_nothing_by_default(copy):

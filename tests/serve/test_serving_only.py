@@ -20,6 +20,9 @@ ANSWER = """import importlib.util, json, pathlib, sys, numpy, trtforge, trtforge
 import trtforge.serve.gpu_pictures
 assert numpy.__version__.startswith("1.26") and trtforge.__file__.startswith(sys.prefix)
 assert not any(map(importlib.util.find_spec, ["torch", "transformers", "onnx", "dvc"]))
+import pkgutil, trtforge.serve.command
+held = {each.name for each in pkgutil.iter_modules(trtforge.__path__)}
+assert held == {"core", "runtime", "serve", "tasks"}
 jobs = json.loads(pathlib.Path("jobs.json").read_text())
 found = [trtforge.Predictor.load(bundle, device="cpu")(items) for bundle, items in jobs]
 pathlib.Path("answers.json").write_text(json.dumps(found))

@@ -31,9 +31,8 @@ def doctor(runtime: str) -> None:
         print("Engines are built here, their graphs are validated by emulation, and none is timed.")
     extras = installed_extras()
     for heading, state in (("Extras: ", True), ("Missing:", False)):
-        print(
-            heading, ", ".join(sorted(name for name in extras if extras[name] == state)) or "none"
-        )
+        names = sorted(name for name in extras if extras[name] == state)
+        print(heading, ", ".join(names) or "none")
     if len(found := sorted(set(metadata.packages_distributions().get("onnxruntime", ())))) > 1:
         log.warning(
             f"{' and '.join(found)} overwrite each other. Uninstall both, then install one."

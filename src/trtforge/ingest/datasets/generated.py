@@ -32,10 +32,8 @@ def read_photos(part: str, count: int, context: Context) -> Reader:
 
 def crops(part: str, context: Context) -> Callable[[int], Picture]:
     """Seeded crops. No photo serves both calibration and evaluation."""
-    locate = metadata.distribution(PHOTOS_LIBRARY).locate_file
-    photos = [
-        (name, open_image(Path(str(locate(f"skimage/data/{name}"))))) for name in PHOTOS[part]
-    ]
+    folder = Path(str(metadata.distribution(PHOTOS_LIBRARY).locate_file("skimage/data")))
+    photos = [(name, open_image(folder / name)) for name in PHOTOS[part]]
 
     def picture(index: int) -> Picture:
         name, photo = photos[index % len(photos)]
