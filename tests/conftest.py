@@ -33,6 +33,14 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that is given a project runs its stages."""
+    for item in items:
+        if {"project", "built", "example", "failing", "reported"} & {*item.fixturenames}:
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and no_gpu_reason():
         pytest.skip(f"needs a GPU: {no_gpu_reason()}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from projects import ROOT, new_dvc_project
 
@@ -20,6 +21,7 @@ SERVE = """import sys, trtforge
 print(trtforge.Predictor.load("models/package/bundles/net_batch_2", device="cpu")(sys.argv[1:]))"""
 
 
+@pytest.mark.slow
 def test_a_new_task_source_and_driver_reach_a_bundle(tmp_path):
     library = shutil.copytree(Path(trtforge.__file__).parent, tmp_path / "site/trtforge")
     additions = list(ADDITION.finditer((ROOT / "docs/extending.md").read_text()))

@@ -10,11 +10,11 @@ from PIL import Image
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
 from torchvision.ops import batched_nms, box_convert
-from trtforge.tasks.source import Source
 
 from trtforge.compiler.graph.session import Session
 from trtforge.core.config.data import ImagePreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection import Detection, layouts
 
 example, project = fixtures("yolo")
@@ -141,11 +141,11 @@ OUTPUTS = {
 def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     outputs, picture = {n: a[None] for n, a in OUTPUTS[layout].items()}, Image.new("RGB", (128, 64))
     how = Preprocessing(kind="image", inputs=["x"], sizes=[Range.only(64)] * 2, classes=CLASSES)
-    how.image, source = ImagePreprocess(resize="stretch"), Source(*[None] * 8)
+    how.image, source = ImagePreprocess(resize="stretch"), TaskData(*[None] * 8)
     source.run, source.note, source.guess_preprocess = lambda _: outputs, print, dict
     layouts.inspect(task := Detection(how), source, picture, None)
     answer = task.plain(task.decode([outputs], [task.encode(picture, print)[0].about]))
-    assert (how.postprocess["layout"], [box["label"] for box in answer]) == (
+    assert (task.options.layout, [box["label"] for box in answer]) == (
         layout,
         ["blue", "red"],
     )

@@ -30,6 +30,8 @@ class Pixels(BaseModel):
 
 
 class Input(BaseModel):
+    """One of a model's inputs, with the shapes of one sample."""
+
     dtype: str
     batch_axis: int | None
     """None where one value serves the whole batch."""
@@ -66,6 +68,8 @@ class Input(BaseModel):
 
 
 class Output(BaseModel):
+    """How one of a model's outputs splits into samples."""
+
     batch_axis: int | None
     """The axis that splits into equal parts, one per sample."""
     rows: int = 1

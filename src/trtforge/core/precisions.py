@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Precision:
+    """A precision's width, and its default limits."""
+
     bits: int | None
     """None where a search chooses."""
     relative_error: float

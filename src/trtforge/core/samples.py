@@ -21,6 +21,8 @@ Infer = Callable[[Arrays], Arrays]
 
 @dataclass(frozen=True)
 class Sample:
+    """The arrays of one sample, with its name and its label."""
+
     arrays: Arrays
     name: str = ""
     """What a user's metric knows it by."""

@@ -20,6 +20,8 @@ from trtforge.runtime.manifest import ENGINE
 
 
 class CellFolders(Protocol):
+    """Where the stages left the results of one cell."""
+
     @property
     def engine(self) -> Path:
         """The build's."""

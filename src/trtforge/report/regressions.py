@@ -20,6 +20,8 @@ Z95 = 1.96
 
 @dataclass
 class Comparison:
+    """What differs between two sets of results."""
+
     cells: int = 0
     regressions: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)

@@ -18,6 +18,8 @@ from trtforge.runtime.drivers import driver_class
 
 
 class PartSummary(BaseModel):
+    """One part of a split model, with its share of the work and its time."""
+
     runs_on: Literal["engine", "host"]
     multiply_adds: float
     """Its share of the model's."""
@@ -155,6 +157,8 @@ class Serving(BaseModel):
 
 
 class ModelSummary(BaseModel):
+    """Where a model came from, and the data that it was judged on."""
+
     data: str
     task: str | None
     labelled: bool
@@ -173,6 +177,8 @@ class ModelSummary(BaseModel):
 
 
 class Results(Document):
+    """Every cell's row, with the machine and the method that gave it."""
+
     FILE: ClassVar[str] = "results.json"
 
     results: list[Row]

@@ -8,6 +8,8 @@ from trtforge.report.source import ModelSource
 
 
 class ReportSettings(Settings):
+    """The settings of the report stage."""
+
     models: list[str]
     sources: dict[str, ModelSource] = {}
     precisions: list[str]

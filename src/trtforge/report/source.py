@@ -8,6 +8,8 @@ SHOWN_FILES = 4
 
 
 class ModelSource(BaseModel):
+    """A model's source, and the checksums that identify it."""
+
     name: str
     """As `source` gives it in `params.yaml`."""
     revision: str | None = None

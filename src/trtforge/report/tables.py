@@ -37,6 +37,8 @@ class Figure(str):
 
 @dataclass
 class Table:
+    """Headings and rows of text."""
+
     headings: list[str]
     rows: list[list[str]]
 

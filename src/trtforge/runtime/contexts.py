@@ -28,6 +28,8 @@ def cores() -> int:
 
 
 class Lanes:
+    """Lends a program's execution contexts to the threads that call it."""
+
     def __init__(self, program: Program, sizes: tuple[int, int]) -> None:
         """Unless the program exposes its engine, its batches take turns."""
         self.program, self.interface = program, program.interface.served

@@ -75,10 +75,15 @@ class Engine:
     def load(
         cls, path: str | os.PathLike[str], *, device: Device = 0, seed: int | None = 0
     ) -> Self:
-        """Load a bundle, a `model.engine` file, or the folder that holds one.
+        """Load a built model.
 
-        `device` is the number of a GPU, or "cpu" for a bundle's fp32 graph in ONNX Runtime.
-        `seed` is for a model that draws random numbers. With None, each load draws others.
+        Args:
+            path: A bundle, a `model.engine` file, or the folder that holds one.
+            device: The number of a GPU, or "cpu" for a bundle's fp32 graph in ONNX Runtime.
+            seed: For a model that draws random numbers. With None, each load draws others.
+
+        Raises:
+            TrtforgeError: If the files are damaged, or cannot run rightly on this machine.
         """
         return cls(open_lanes(*find_model(path), device), seed)
 
@@ -93,9 +98,14 @@ class Engine:
         return list(self._interface.outputs)
 
     def run(self, inputs: Mapping[str, Any] | Any) -> dict[str, Any]:
-        """Outputs by name, from inputs by name or from the model's only input.
+        """Run any number of samples.
 
-        NumPy arrays give NumPy arrays, and DLPack tensors on the GPU give DLPack tensors there.
+        Args:
+            inputs: Arrays by name, or the array of the model's only input.
+
+        Returns:
+            The outputs by name. NumPy arrays give NumPy arrays, and DLPack tensors on the GPU give
+            DLPack tensors there.
         """
         interface, lanes, on_gpu = self._interface, self._lanes, False
         feed = dict(inputs) if isinstance(inputs, Mapping) else {self._given[0]: inputs}

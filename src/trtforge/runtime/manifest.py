@@ -26,12 +26,16 @@ def host_file(part: int, branch: object) -> str:
 
 
 class Tensor(BaseModel):
+    """The type and shape of an engine's output."""
+
     dtype: str
     shape: Shape
     """With -1 for a size that varies."""
 
 
 class Manifest(Document):
+    """What an engine takes and gives, how it was built, and its files' checksums."""
+
     SCHEMA: ClassVar[int] = 4
     FILE: ClassVar[str] = "manifest.json"
 

@@ -14,6 +14,8 @@ MOST_SHORT = 2
 
 
 class Waiting(NamedTuple):
+    """A window that has no batch yet."""
+
     thing: Any
     since: float
     place: int

@@ -75,6 +75,8 @@ Row = tuple[Ticket, int, Window]
 
 
 class Flow:
+    """Takes items through encoding, the engine and decoding, on threads of its own."""
+
     def __init__(self, model: Model, wait_ms: float = WAIT_MS, warns: bool = True) -> None:
         """With `warns`, the log is told of items that were cut or changed."""
         self.model, self._warns, self._process = model, warns, os.getpid()

@@ -30,6 +30,8 @@ LEVELS = 256
 
 @dataclass
 class JpegWindow(Window):
+    """An image that the GPU has still to decode."""
+
     file: Any = None
 
 
@@ -55,6 +57,8 @@ def style_of(how: Preprocessing, port: Input) -> Style:
 
 
 class GpuPictures:
+    """Decodes and resizes JPEG files into an engine's input."""
+
     def __init__(self, lanes: Lanes, task: Task, ports: Mapping[str, Input]) -> None:
         if not lanes.has_runners or lanes.interface.draws_noise:
             raise UnsupportedError("The GPU decodes only for a model that is one engine.")

@@ -26,6 +26,8 @@ class Faulty(dict[str, Any]):
 
 
 class Model:
+    """A loaded program with its task, which together turn items into answers."""
+
     def __init__(
         self,
         lanes: Lanes,

@@ -22,7 +22,7 @@ UNCHANGING = (str, bytes, os.PathLike)
 
 
 class Predictor:
-    """Calls from several threads run together, and share batches."""
+    """A loaded bundle. Calls from several threads run together, and share batches."""
 
     def __init__(self, flow: Flow) -> None:
         self._flow: Flow | None = flow
@@ -42,11 +42,17 @@ class Predictor:
     ) -> Self:
         """Load a bundle.
 
-        `device` is the number of a GPU, or "cpu" for the bundle's fp32 graph in ONNX Runtime.
-        `max_wait_ms` is how long an item may wait for those of other calls to fill its batch.
-        `gpu_decoding` lets the GPU decode JPEG files, if that passed this bundle's validation.
-        `temperature` and `top_p` make a model that generates draw its tokens by their chances.
-        `seed` is for a model that draws random numbers. With None, each load draws others.
+        Args:
+            path: The bundle's folder.
+            device: The number of a GPU, or "cpu" for the bundle's fp32 graph in ONNX Runtime.
+            max_wait_ms: How long an item may wait for those of other calls to fill its batch.
+            gpu_decoding: Whether the GPU may decode JPEG files, if that passed validation.
+            temperature: For a model that generates: draw tokens at this temperature.
+            top_p: For such a model: draw from the likeliest tokens that have this probability.
+            seed: For a model that draws random numbers. With None, each load draws others.
+
+        Raises:
+            TrtforgeError: If the bundle is damaged, or cannot run rightly on this machine.
         """
         if not (isinstance(max_wait_ms, int | float) and 0 <= max_wait_ms < math.inf):
             raise TrtforgeError(f"max_wait_ms is {max_wait_ms!r}.", "Give 0 or more milliseconds.")
@@ -56,7 +62,15 @@ class Predictor:
         return cls(Flow(model, max_wait_ms))
 
     def __call__(self, items: Iterable[Any], *, errors: Errors = "raise") -> list[Any]:
-        """An answer for each item. With `errors="return"`, a bad item's is its error."""
+        """Answer some items.
+
+        Args:
+            items: Paths, files' bytes, images, texts, audio or arrays, as the model takes them.
+            errors: With "return", a bad item's `TrtforgeError` takes the place of its answer.
+
+        Returns:
+            The task's answer to each item, in order.
+        """
         _check(items, errors)
         if isinstance(items, list | tuple) and len(items) == 1:
             ticket = Ticket(items[0], 0, is_patient=False)
@@ -65,12 +79,27 @@ class Predictor:
         return list(self._answers(items, errors))
 
     def stream(self, items: Iterable[Any], *, errors: Errors = "raise") -> Iterator[Any]:
-        """The same answers in the same order, from an iterable that is read a little ahead."""
+        """Answer items as they come, in bounded memory.
+
+        Args:
+            items: An iterable of any length, which is read a little ahead of the answers.
+            errors: As for a call.
+
+        Yields:
+            The answer to each item, in order.
+        """
         _check(items, errors)
         return self._answers(items, errors)
 
     def stream_text(self, item: Any) -> Iterator[str]:
-        """For a model that generates: one item's text in pieces, as its tokens come."""
+        """Generate one item's text, and give it as its tokens come.
+
+        Args:
+            item: A prompt, or audio.
+
+        Yields:
+            Pieces of text, which join to the item's answer.
+        """
         flow = self._open()
         flow.check_process()
         return text_pieces(flow.model, item)

@@ -14,6 +14,8 @@ NO_ANSWER = {"answer": None}
 
 @dataclass
 class Item:
+    """One image, text or audio clip of the user's data, with its label."""
+
     value: Any
     """As `Predictor` takes it."""
     name: str
@@ -27,6 +29,8 @@ class Item:
 
 @dataclass
 class Window:
+    """The inputs that a model gets for an item, or for one piece of a long item."""
+
     arrays: Arrays
     about: Any = None
     """What decoding must know of the item, in a form that JSON can hold."""

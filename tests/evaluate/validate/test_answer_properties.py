@@ -8,6 +8,7 @@ from answer_cases import SUBJECTS, Case
 from trtforge import tasks
 from trtforge.evaluate.validate import answers
 
+pytestmark = pytest.mark.slow
 CASES = 100  # For each task, so 1,000 in all.
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 

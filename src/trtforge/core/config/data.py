@@ -18,6 +18,8 @@ LEAST_EVALUATED = 6  # What the smallest data set leaves.
 
 
 class Range(Section):
+    """The least, the usual and the largest size of an axis."""
+
     min: Annotated[int, Field(ge=0)]
     opt: Count
     max: Count
@@ -57,12 +59,16 @@ IMAGENET = ImagePreprocess(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225]
 
 
 class AudioPreprocess(Section):
+    """How audio becomes a model's input."""
+
     sample_rate: Count = 16_000
     normalize: bool = True
     """Each window to a mean of 0 and a variance of 1."""
 
 
 class TorchInput(Section):
+    """The shape and type of one argument of a PyTorch module."""
+
     shape: list[Count | str]
     dtype: Literal["float32", "int64", "int32", "uint8", "bool"] = "float32"
 
@@ -76,6 +82,8 @@ def _enough(count: int) -> int:
 
 
 class Dataset(Section):
+    """How the data is divided into samples to evaluate and to calibrate on."""
+
     calibration_samples: Annotated[int, Field(ge=0, le=10_000)] = 64
     evaluation_samples: Annotated[int, Field(le=MAX_SAMPLES), AfterValidator(_enough)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0

@@ -53,6 +53,8 @@ class Section(BaseModel):
 
 
 class UnknownKey(ValueError):
+    """A key that its block of `params.yaml` does not have."""
+
     def __init__(self, key: str, advice: str) -> None:
         super().__init__(f"unknown key. {advice}")
         self.key = key

@@ -13,6 +13,8 @@ ERRORS = ("relative_error", "worst_sample_error", "worst_channel_error", "worst_
 
 
 class Limits(BaseModel):
+    """How far one output may be from the reference."""
+
     relative_error: float
     worst_sample_error: float
     worst_channel_error: float
@@ -29,6 +31,8 @@ class Limits(BaseModel):
 
 
 class ScoreLimits(Section):
+    """The user's limits on one score."""
+
     at_least: float | None = None
     at_most: float | None = None
     max_loss: NotNegative | None = None

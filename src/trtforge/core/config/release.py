@@ -14,11 +14,15 @@ def _percent(value: float) -> float:
 
 
 class Report(Section):
+    """What the report recommends and shows."""
+
     max_p99_ms: Positive | None = None
     beside: Names = []
 
 
 class Gate(Section):
+    """The budgets that an engine must meet to be shipped."""
+
     require_engine: bool = False
     max_latency_ms: Positive | None = None
     max_engine_mib: Positive | None = None
@@ -29,6 +33,8 @@ class Gate(Section):
 
 
 class Package(Section):
+    """What goes into the bundles, and which engines may."""
+
     allow_emulated: bool = False
     triton: bool = True
     cpu: bool = True

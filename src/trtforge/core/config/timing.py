@@ -10,6 +10,8 @@ MAX_STREAMS = 32
 
 
 class Benchmark(Section):
+    """How long an engine is timed, and in which ways."""
+
     warmup_ms: NotNegative = 200
     duration_s: Annotated[float, Field(ge=0, le=600)] = 3
     iterations: Annotated[int, Field(ge=2, le=1_000_000)] = 10

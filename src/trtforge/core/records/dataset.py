@@ -30,6 +30,8 @@ class CalibrationInfo(Document):
 
 
 class DatasetInfo(Document):
+    """What is known of a model's sample sets."""
+
     FILE: ClassVar[str] = "dataset.json"
 
     data: str

@@ -9,6 +9,8 @@ from trtforge.core.stored import Document
 
 
 class GraphSettings(Settings):
+    """The settings of any stage that runs a graph in ONNX Runtime."""
+
     onnxruntime_ops: list[str] = []
 
 
@@ -20,6 +22,8 @@ class Goal(GraphSettings):
 
 
 class CheckInfo(Document):
+    """What TensorRT's parser made of the exported graph."""
+
     FILE: ClassVar[str] = "check.json"
 
     shape_inputs: list[str]
@@ -28,6 +32,8 @@ class CheckInfo(Document):
 
 
 class PreparedInfo(Document):
+    """The interface of the prepared graph, and what was done to it."""
+
     FILE: ClassVar[str] = "prepared.json"
 
     interface: Interface

@@ -11,6 +11,8 @@ LEAST_CAPABILITY = {"bf16": (8, 0), "int4": (8, 0), "fp8": (8, 9)}
 
 
 class Gpu(BaseModel):
+    """A graphics card, with its driver."""
+
     name: str
     compute_capability: str
     memory_mib: int
@@ -38,6 +40,8 @@ class Gpu(BaseModel):
 
 
 class Runtime(BaseModel):
+    """One release of classic TensorRT or of TensorRT-RTX."""
+
     name: RuntimeName
     version: str
 
@@ -71,6 +75,8 @@ class Runtime(BaseModel):
 
 
 class Machine(BaseModel):
+    """The CPU, the runtime and the GPU that a project runs on."""
+
     cpu: str
     runtime: Runtime
     gpu: Gpu | None
@@ -98,6 +104,8 @@ class Target(BaseModel):
 
 
 class BuildSettings(BaseModel):
+    """What TensorRT's builder is given, beside the graph and its shapes."""
+
     target: Target
     optimization_level: int = 3
     workspace_mib: int | None = None

@@ -21,6 +21,8 @@ class Support(Document):
 
 
 class Shares(BaseModel):
+    """The share of a graph's multiply-adds and weights that is in each type."""
+
     multiply_adds: dict[str, float] = {}
     weights: dict[str, float] = {}
     products: dict[str, str] = {}
@@ -44,6 +46,8 @@ class Shares(BaseModel):
 
 
 class LoweredInfo(Document):
+    """What a lowered graph holds, and how it came about."""
+
     FILE: ClassVar[str] = "lowered.json"
 
     precision: str

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 
 class Origin(BaseModel):
+    """The operation, and the float tensors, that an integer or boolean output comes from."""
+
     kind: Literal["index", "comparison", "rounded", "exact", "opaque"]
     """`exact` depends on no float at all, and `opaque` on floats in a way we do not follow."""
     tensors: list[str] = []

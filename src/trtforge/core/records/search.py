@@ -10,6 +10,8 @@ Fate = Literal["chosen", "slower", "within noise", "inaccurate", "unsupported", 
 
 
 class Trial(BaseModel):
+    """One recipe that a search tried, and what became of it."""
+
     recipe: Recipe
     fate: Fate = "slower"
     reason: str = ""
@@ -22,6 +24,8 @@ class Trial(BaseModel):
 
 
 class Search(BaseModel):
+    """The recipe that a search chose, with all of its trials."""
+
     recipe: Recipe
     trials: list[Trial] = Field([], validation_alias=AliasChoices("trials", "attempts"))
     """Empty where `params.yaml` gave the recipe."""

@@ -60,6 +60,8 @@ def undisturbed(times_ms: Sequence[float]) -> float:
 
 
 class Layer(BaseModel):
+    """One layer of an engine, with its time and its types."""
+
     name: str
     input_types: str
     ms: float | None = None
@@ -78,6 +80,8 @@ class Card(BaseModel):
 
 
 class Throughput(BaseModel):
+    """An engine's rate and latency on several streams at once."""
+
     streams: int
     samples_per_second: float
     latency_ms: Latency
@@ -96,6 +100,8 @@ class ItemRate(BaseModel):
 
 
 class Conditions(BaseModel):
+    """The GPU's clocks, throttling and other processes during a timing."""
+
     clock_mhz: tuple[int, int] | None = None
     """The lowest and the highest."""
     throttled_by: list[str] = []
@@ -113,6 +119,8 @@ class Conditions(BaseModel):
 
 
 class Timing(Document):
+    """Every timing of one cell, or of one baseline."""
+
     FILE: ClassVar[str] = "timing.json"
 
     reason: str | None = None

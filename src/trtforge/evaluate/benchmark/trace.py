@@ -14,6 +14,8 @@ HOST_BOUND = 0.8
 
 @dataclass
 class Trace:
+    """The times of each launch in one timed run."""
+
     gpu_ms: list[float] = field(default_factory=list)
     gpu_start_ms: list[float] = field(default_factory=list)
     enqueue_ms: list[float] = field(default_factory=list)

@@ -29,6 +29,8 @@ QUIET_S = 15
 
 @dataclass
 class Diagnosis:
+    """The layers that make a cell fail, and those to keep at a higher precision."""
+
     problems: list[str]
     overflow: tuple[str, float] | None = None
     """The first layer whose values the 16-bit type cannot hold, and how large they get."""

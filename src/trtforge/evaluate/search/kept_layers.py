@@ -20,6 +20,8 @@ Judge = Callable[[ModelProto], Accuracy]
 
 @dataclass
 class Kept:
+    """The layers to keep in fp32, and those to keep at 16 bits."""
+
     fp32: list[str]
     half: list[str]
     share_left: float

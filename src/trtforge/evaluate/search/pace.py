@@ -11,6 +11,8 @@ def silent(progress: str) -> None:
 
 
 class Pace:
+    """Reports a search's progress, and estimates the time that it has left."""
+
     def __init__(self, guess: float = 0) -> None:
         """`guess` is a trial's seconds, until one has been timed."""
         self._guess, self._started, self.trials = guess, time.monotonic(), 0

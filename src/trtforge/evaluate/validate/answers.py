@@ -23,6 +23,8 @@ LARGEST = 1e4
 
 @dataclass
 class Scored:
+    """A task's scores for one engine, and the answers that changed."""
+
     scores: dict[str, Score] = field(default_factory=dict)
     disagreement: float | None = None
     """How far the first score falls, with the reference's answers as the labels."""

@@ -21,6 +21,8 @@ MAGNIFIED = 4
 
 
 class ClassCheck:
+    """Compares each sample's top class with the reference's, and with its label."""
+
     def __init__(self, limits: Limits, typical: Sequence[Array]) -> None:
         """`typical` are some of the reference's scores, which show how far apart they lie."""
         gaps = margins((scores.ravel() for scores in typical), 0, limits)

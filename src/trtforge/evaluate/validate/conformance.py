@@ -42,6 +42,8 @@ OF_PEAK = 1e-4
 
 @dataclass
 class Case:
+    """One of ONNX's tests of a single operator."""
+
     name: str
     operator: str
     model: ModelProto
@@ -51,6 +53,8 @@ class Case:
 
 
 class Outcome(BaseModel):
+    """What an engine made of one such test."""
+
     name: str
     operator: str
     verdict: Verdict

@@ -19,6 +19,8 @@ CELLS = {"Round": (-0.5, 0.5), "Floor": (0, 1), "Ceil": (-1, 0)}
 
 
 class DiscreteCheck:
+    """Compares one integer or boolean output with the reference's, sample by sample."""
+
     def __init__(
         self, name: str, limits: Limits, origin: Origin, typical: Sequence[Arrays]
     ) -> None:

@@ -17,6 +17,8 @@ VALUES_PER_CALL = 2**20
 
 
 class Distance:
+    """Adds up the L2 distance between two outputs, over samples."""
+
     def __init__(self) -> None:
         self._waiting: list[tuple[Array, Array]] = []
         self._values, self._total = 0, 0.0

@@ -8,6 +8,8 @@ Piece = tuple[Literal["same", "lost", "new"], str]
 
 
 class OutputAccuracy(BaseModel):
+    """The errors, or the agreement, of one output."""
+
     relative_error: float | None = None
     worst_sample: int | None = None
     """Its place in the user's data, from 0."""
@@ -32,6 +34,8 @@ class Change(BaseModel):
 
 
 class ChangedSample(BaseModel):
+    """A sample whose top class is not the reference's."""
+
     index: int
     """Its place in the user's data, from 0."""
     name: str
@@ -43,6 +47,8 @@ class ChangedSample(BaseModel):
 
 
 class Score(BaseModel):
+    """One score of an engine, beside the reference's."""
+
     value: float | None = None
     """None where the outputs were too broken to have one."""
     reference: float
@@ -64,6 +70,8 @@ class GpuDecoding(BaseModel):
 
 
 class ChangedAnswer(BaseModel):
+    """An item whose answer is not the reference's, as the page shows it."""
+
     index: int
     """Its place in the user's data, from 0."""
     name: str
@@ -74,6 +82,8 @@ class ChangedAnswer(BaseModel):
 
 
 class Accuracy(BaseModel):
+    """All that comparing an engine with the reference showed."""
+
     samples: int = 0
     relative_error: float | None = None
     """The largest over the outputs."""

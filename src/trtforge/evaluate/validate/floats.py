@@ -23,6 +23,8 @@ FIGURES = ("distance", "largest", "cosine", "count", "mean", "spread", "low", "h
 
 
 class FloatCheck:
+    """Compares one float output with the reference's, sample by sample."""
+
     def __init__(
         self,
         name: str,

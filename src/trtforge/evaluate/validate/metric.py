@@ -24,6 +24,8 @@ def metric_scale(tolerance: Tolerance) -> Scale:
 
 
 class Metric:
+    """Calls the user's `metric` on an engine's outputs and on the reference's."""
+
     def __init__(self, reference: str, inputs: Iterable[Sample], task: Task | None) -> None:
         """`reference` is its `module:function`. The inputs must be readable more than once."""
         self.name, self.inputs, self.task = reference, inputs, task

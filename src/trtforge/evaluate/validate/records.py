@@ -10,6 +10,8 @@ from trtforge.core.stored import Document
 
 
 class ReferenceInfo(Document):
+    """What validation must know of the reference's outputs."""
+
     FILE: ClassVar[str] = "reference.json"
 
     dataset: DatasetInfo

@@ -25,6 +25,8 @@ from trtforge.tasks import task_class
 
 
 class Reference:
+    """Runs the untouched export in fp32, in ONNX Runtime."""
+
     def __init__(
         self,
         source: ModelProto,

@@ -29,6 +29,8 @@ EXACT = 1e-5
 
 @dataclass
 class Replay:
+    """Runs the reference's host parts on an engine's handoffs, and compares what they select."""
+
     interface: Interface
     parts: Sequence[Infer]
     """The reference's."""

@@ -17,6 +17,8 @@ class AskedBudget(Settings):
 
 
 class ValidateSettings(Goal):
+    """The settings of the validate stage."""
+
     asked: list[AskedBudget] = []
     calibrated: bool = False
     always_emulate: bool = False

@@ -41,6 +41,8 @@ class Recording:
 
 @dataclass
 class Validator:
+    """Runs a model on the samples at one batch size, and judges its outputs."""
+
     dataset: Path
     reference: Path
     interface: Interface

@@ -18,6 +18,8 @@ FEW_MISMATCHES = 0.02
 
 
 class Validation(Document):
+    """The verdict on one cell, with all that the report says of it."""
+
     FILE: ClassVar[str] = "validation.json"
 
     status: Status

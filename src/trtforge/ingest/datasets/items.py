@@ -36,6 +36,8 @@ def holds_items(data: str, task: type[Task]) -> bool:
 
 
 class ItemReader(Reader):
+    """Reads the items that a task gives, and encodes each as samples."""
+
     def __init__(
         self, data: str, part: str, count: int, context: Context, like: Reader | None = None
     ) -> None:

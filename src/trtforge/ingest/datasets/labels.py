@@ -24,6 +24,8 @@ DECIMAL = r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?|nan|-?inf"
 
 @dataclass
 class Labelling:
+    """The class number, or the value, that each written label stands for."""
+
     values: dict[str, Any]
     """For each label, what a sample carries. Labels that are left out are not used."""
     classes: list[list[str]]

@@ -78,6 +78,8 @@ class Context:
 
 @dataclass
 class Reader:
+    """The samples of one data source, which can be read in any order."""
+
     count: int
     read: Callable[[int, Sizes], Sample]
     """One sample, with the given axes at the given sizes."""

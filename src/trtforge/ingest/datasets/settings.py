@@ -7,6 +7,8 @@ from trtforge.core.records.graph import GraphSettings
 
 
 class DatasetSettings(GraphSettings):
+    """The settings of the dataset stage."""
+
     data: str
     calibration_data: str | None = None
     labels: str | None = None

@@ -14,6 +14,8 @@ PROCESSOR = "processor"
 
 
 class ExportInfo(Document):
+    """What a source knows of its model: its task, its processing and its driver."""
+
     FILE: ClassVar[str] = "export.json"
 
     task: str | None = None
@@ -40,6 +42,8 @@ class ExportInfo(Document):
 
 @dataclass
 class Exported:
+    """An ONNX graph, with what its source knows of it and any processor to save."""
+
     model: ModelProto
     info: ExportInfo
     processor: Any = None

@@ -14,6 +14,8 @@ from trtforge.ingest.sources.torch_onnx import Tensors, export_checked
 
 
 class Positional(torch.nn.Module):
+    """A Keras model as a PyTorch module that takes its inputs in order."""
+
     def __init__(self, model: Any, keras: Any) -> None:
         super().__init__()
         self.wrapped, self.tree = model, keras.tree

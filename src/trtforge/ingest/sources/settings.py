@@ -5,6 +5,8 @@ from trtforge.core.config.fields import Settings
 
 
 class ExportSettings(Settings):
+    """The settings of the export stage."""
+
     source: str
     revision: str | None = None
     checkpoint: str | None = None

@@ -21,6 +21,8 @@ Ports = dict[str, tuple[str, Shape]]
 
 
 class Clock(Protocol):
+    """Times a call on the host."""
+
     def __call__(self, call: Callable[[], object], /, steps: int = 1) -> list[float]:
         """Time a call again and again, in milliseconds. It counts as `steps` iterations."""
 

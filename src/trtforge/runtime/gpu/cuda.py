@@ -123,6 +123,8 @@ def _free(context: Any, free: Callable[[Any], Any], handle: Any) -> None:
 
 
 class DeviceMemory:
+    """An allocation on the GPU."""
+
     def __init__(self, size: int) -> None:
         self.size = max(size, 1)  # TensorRT wants an address even for an empty tensor.
         self.address = int(check(driver.cuMemAlloc(self.size)))
@@ -130,6 +132,8 @@ class DeviceMemory:
 
 
 class PinnedMemory:
+    """Page-locked host memory, which the GPU copies from and to directly."""
+
     def __init__(self, size: int) -> None:
         self.address = int(check(driver.cuMemHostAlloc(max(size, 1), 0)))
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
@@ -137,6 +141,8 @@ class PinnedMemory:
 
 
 class Event:
+    """A CUDA event."""
+
     def __init__(self) -> None:
         self.handle = check(driver.cuEventCreate(0))
         free_later(self, driver.cuEventDestroy, self.handle)
@@ -195,6 +201,8 @@ def _columns(rows: list[Any]) -> list[list[Any]]:
 
 
 class Stream:
+    """A CUDA stream."""
+
     def __init__(self) -> None:
         self.handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.address = int(self.handle)

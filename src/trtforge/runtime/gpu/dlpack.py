@@ -19,6 +19,8 @@ from trtforge.runtime.tensorrt.runner import Runner
 
 @dataclass
 class Tensor:
+    """An output on the GPU, which other libraries take through DLPack."""
+
     address: int
     shape: Shape
     dtype: np.dtype

@@ -20,6 +20,8 @@ ALIGNMENT = 256
 
 
 class Jpeg(NamedTuple):
+    """A JPEG file's bytes, with what its header says."""
+
     content: bytes
     width: int
     height: int

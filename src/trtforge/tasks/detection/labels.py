@@ -42,6 +42,8 @@ def find_labels(data: TaskData) -> "Coco | Yolo | None":
 
 
 class Coco:
+    """The true boxes in a COCO file."""
+
     def __init__(self, file: Path, data: TaskData) -> None:
         self.file, self.data, document = file, data, read_json(file)
         self.boxes: dict[Any, list[Any]] = defaultdict(list)
@@ -99,6 +101,8 @@ class Coco:
 
 
 class Yolo:
+    """The true boxes in a folder of YOLO files."""
+
     def __init__(self, folder: Path, data: TaskData) -> None:
         self.folder, self.data = folder, data
         files = list(files_under(folder))

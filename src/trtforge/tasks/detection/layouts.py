@@ -28,6 +28,8 @@ YOLO = ("yolov8", "yolov5", "rows")
 
 
 class Candidates(NamedTuple):
+    """Every box that a detector's outputs hold, with its scores."""
+
     boxes: Array
     """As the model gives them."""
     chances: Array

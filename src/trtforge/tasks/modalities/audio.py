@@ -126,6 +126,8 @@ class AudioMetadata(BaseModel):
 
 
 class Sounds:
+    """Turns audio into a model's inputs."""
+
     def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
         self.how, self._folder = preprocessing, processor_folder
         self.audio = preprocessing.audio or AudioPreprocess()

@@ -33,6 +33,8 @@ class Frame(NamedTuple):
 
 
 class Pictures:
+    """Turns images into a model's inputs."""
+
     def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
         self.how, self._folder = preprocessing, processor_folder
 

@@ -26,6 +26,8 @@ class NoRoomError(TrtforgeError):
 
 @dataclass
 class Tokens:
+    """A tokenized text, or pair of texts, with each token's origin."""
+
     ids: list[int]
     types: list[int]
     texts: list[int | None]
@@ -54,6 +56,8 @@ class Tokens:
 
 
 class Texts:
+    """Turns texts into a model's inputs."""
+
     def __init__(self, preprocessing: Preprocessing, tokenizer_folder: Path) -> None:
         self.how, self._folder = preprocessing, tokenizer_folder
         self._ahead: dict[str, Any] = {}

@@ -12,6 +12,8 @@ import trtforge
 
 
 class TritonPythonModel:
+    """Answers requests of tensors. Triton finds it by this name."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
         """Load the bundle on the instance's GPU, or on the CPU if the instance is of that kind."""
         on_cpu = arguments["model_instance_kind"] == "CPU"

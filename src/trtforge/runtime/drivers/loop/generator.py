@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Steps(Protocol):
+    """Runs a loop's graphs, and keeps the state between its steps."""
+
     def run(
         self, start: Arrays, count: int, wanted: Sequence[str], edited: bool = False
     ) -> "Closable[Arrays, None, None]":
@@ -59,6 +61,8 @@ class HostSteps:
 
 
 class Generator:
+    """Chooses each row's tokens, one step at a time."""
+
     def __init__(self, loop: Loop, steps: Steps) -> None:
         self.loop, self.steps = loop, steps
         self.sampling: Sampling | None = None

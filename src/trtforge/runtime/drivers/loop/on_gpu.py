@@ -24,6 +24,8 @@ BATCH_SIZES_KEPT = 4
 
 @dataclass
 class Tensor:
+    """A tensor in GPU memory, with pinned memory to copy it through."""
+
     dtype: np.dtype
     shape: Shape
 
@@ -145,6 +147,8 @@ class Batch:
 
 
 class DeviceSteps:
+    """Runs a loop's engines, and keeps their state on the GPU."""
+
     def __init__(self, loop: Loop, plans: Sequence[Plan]) -> None:
         self.loop, self.plans = loop, plans
         self._batches: dict[int, Batch] = {}

@@ -33,6 +33,8 @@ def following(name: str) -> str:
 
 
 class Loop(BaseModel):
+    """The lengths, the special tokens and the caches of a model that generates."""
+
     prompt: int
     """The places before the answer's first token."""
     output: int

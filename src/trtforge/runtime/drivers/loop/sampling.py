@@ -13,6 +13,8 @@ from trtforge.runtime.drivers.loop.record import FORCED
 
 @dataclass(frozen=True)
 class Sampling:
+    """Draws tokens by temperature and top-p."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     seed: int | None = 0
