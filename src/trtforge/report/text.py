@@ -190,6 +190,8 @@ def remarks(results: Results, model: str, problems: bool) -> Iterator[tuple[str,
         else:
             accuracy = row.accuracy or Accuracy()
             texts = [note for note in row.notes if not note.startswith(REFUSED)]
+            if accuracy.decisions and accuracy.decisions.changed and row.status == "passed":
+                texts.append(str(accuracy.decisions))
             texts += [*(f"There are too few samples to decide {u}." for u in accuracy.undecided)]
             texts += [f"{text} The scores hold, and overrule that." for text in accuracy.overruled]
         for text in texts:

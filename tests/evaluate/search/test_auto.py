@@ -15,6 +15,7 @@ from trtforge.core.config.recipe import Recipe
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.hardware import Gpu, Runtime
 from trtforge.core.records.lowered import Support
+from trtforge.core.samples import SampleSet
 from trtforge.evaluate.search.recipes import GraphFromRecipe
 from trtforge.evaluate.search.trials import ParallelTrials, Workshop
 from trtforge.evaluate.validate.held_out import hold_out
@@ -53,6 +54,19 @@ def test_an_engine_gets_the_limits_of_its_precision_whatever_its_cell_is_called(
     assert [row["status"] for row in rows.values()] == ["failed", "failed"]
     project.configure(validate={"tolerances": {"fp16": {"relative_error": 0.06}}})
     assert [row["status"] for row in project.run().values()] == ["passed", "passed"]
+
+
+def test_auto_is_refused_for_a_sample_that_only_its_calibration_holds(project):
+    text = """(float[batch, 16] x, float[batch, 1] offset) => (float[batch, 16] y) {
+        far = Add(x, offset) bent = Relu(far) near = Sub(bent, offset) y = MatMul(near, w) }"""
+    project.configure(precisions=["auto"]).model(recipes={4: {"precision": "fp16"}})
+    offset = np.full((40, 1), 8, "f")
+    project.give(graph(text, w=normal(16, 16)), x=normal(40, 16), offset=offset)
+    assert project.run()["auto", 4]["status"] == "passed"
+    held_out = next(iter(SampleSet(project.folder / Cell("net").calibration))).number
+    offset[held_out] = 3000
+    row = project.give(x=normal(40, 16), offset=offset).run()["auto", 4]
+    assert row["reason"].startswith("With the calibration samples: ")
 
 
 def test_the_zeros_that_a_rewrite_adds_do_not_count_towards_the_cards_limit(project):

@@ -176,3 +176,25 @@ def test_a_metric_is_evidence_only_about_the_outputs_that_it_reads(count, wrong,
         tolerance=tolerance, metric=f"{__name__}:peak_of_y"
     )
     assert (not accuracy.problems) == passes
+
+
+def test_a_class_that_is_never_kept_fails_however_small_the_error(tmp_path):
+    case = Case(Detector("dense"), 60, tmp_path)
+    for at, (ours, theirs) in enumerate(zip(case.actual, case.expected, strict=True)):
+        theirs["scores"][0, :, 2] = ours["scores"][0, :, 2] = 1e-4
+        if at < 6:
+            theirs["scores"][0, 9, 2], ours["scores"][0, 9, 2] = 0.27, 0.24
+    accuracy = case.verdict("bf16")
+    assert said(accuracy) == "The answer loses 6 of the reference's 6 values of class owl."
+    assert (accuracy.decisions.changed, accuracy.decisions.ties) == (6, 0)
+    assert accuracy.agreement == pytest.approx(1 - 6 / accuracy.decisions.total)
+
+
+def test_with_no_labels_a_loss_past_its_limit_is_no_evidence(tmp_path):
+    case = with_error(Case(Detector("dense"), 100, tmp_path), -0.02, "scores")
+    assert case.verdict().overruled
+    for ours, theirs in zip(case.actual[:10], case.expected, strict=False):
+        theirs["scores"][0, 9, 2], ours["scores"][0, 9, 2] = 0.26, 0.0
+    accuracy = case.verdict()
+    assert 0.01 < accuracy.scores["map"].loss < 0.05
+    assert "relative error" in said(accuracy)

@@ -26,7 +26,7 @@ class ClassCheck:
     def __init__(self, limits: Limits, typical: Sequence[Array]) -> None:
         """`typical` are some of the reference's scores, which show how far apart they lie."""
         gaps = margins((scores.ravel() for scores in typical), 0, limits)
-        self.changes = Changes(gaps, limits.min_agreement, "samples", both_ways=False)
+        self.changes = Changes(gaps, limits.min_agreement, "the samples", both_ways=False)
         self.limits, self.magnified_changes = limits, 0
         self.hits: dict[int, Counter[tuple[bool, bool]]] = {1: Counter(), 5: Counter()}
         self.labelled = False
@@ -65,6 +65,7 @@ class ClassCheck:
         count, least = self.changes.total, self.limits.min_agreement
         accuracy.changed, accuracy.agreement = self.changed, self.changes.strict_agreement
         accuracy.agreement_with_ties = agreement = self.changes.agreement
+        accuracy.decisions = self.changes.counts
         if problem := self.changes.problem():
             accuracy.problems.append(f"The top class {problem}.")
         likely = 1 - self.magnified_changes / (2 * MAGNIFIED * count)

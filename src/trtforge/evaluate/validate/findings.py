@@ -81,6 +81,20 @@ class ChangedAnswer(BaseModel):
     """The reference's and the engine's, as JPEG files in base 64."""
 
 
+class DecisionCounts(BaseModel):
+    """How many of the decisions in a model's answers an engine changed."""
+
+    unit: str
+    total: int
+    changed: int
+    ties: int
+    """Those of the changed ones in which the reference was on the edge."""
+
+    def __str__(self) -> str:
+        changed = f"{self.changed:,} of {self.total:,} changed"
+        return f"Among {self.unit}, {changed}, and {self.ties:,} of those were ties."
+
+
 class Accuracy(BaseModel):
     """All that comparing an engine with the reference showed."""
 
@@ -91,6 +105,7 @@ class Accuracy(BaseModel):
     agreement: float | None = None
     """The share of samples whose top class is the reference's, or a task's score against it."""
     agreement_with_ties: float | None = None
+    decisions: DecisionCounts | None = None
     top1: Change | None = None
     top5: Change | None = None
     metric: float | None = None

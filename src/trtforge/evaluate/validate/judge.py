@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 
-from trtforge.core.config.limits import ScoreLimits, Tolerance
-from trtforge.core.precisions import PRECISIONS
+from trtforge.core.config.limits import Tolerance
 from trtforge.core.samples import SampleSet, by_item
 from trtforge.evaluate.validate import rule
 from trtforge.evaluate.validate.answers import Scored, score_answers
@@ -52,6 +51,9 @@ class Judge:
             accuracy.changed_answers, accuracy.changed_count = scored.changed, scored.changed_count
             problems += self._score_problems(self.task, scored, changes, accuracy)
             problems += _change_problems(changes)
+            if changes:
+                accuracy.decisions = changes.counts
+                accuracy.agreement = min(changes.strict_agreement, 1 - (scored.disagreement or 0))
             is_enough = rule.are_enough(scored.items, changes.total if changes else 0)
             if is_enough and rule.are_evidence(scored.scores, self._scales(self.task)):
                 vouched.update(self.task.how.outputs.values())
@@ -148,14 +150,10 @@ class Judge:
 
     def _scales(self, task: Task) -> dict[str, Scale]:
         """With the most that each score may lose, and still be evidence."""
-        # Against the reference's own answers, a change for the better counts as a loss too.
-        unlabelled = task.slack * (1 - PRECISIONS["fp16"].min_agreement)
-        least, scales = 0 if self.info.dataset.labelled else unlabelled, dict(task.scales)
-        for name, scale in task.scales.items():
-            if (own := self.tolerance.scores.get(name, ScoreLimits()).max_loss) is not None:
-                scales[name] = replace(scale, max_loss=own)
-            elif scale.max_loss is not None:
-                scales[name] = replace(scale, max_loss=max(least, scale.max_loss))
+        scales = dict(task.scales)
+        for name, own in self.tolerance.scores.items():
+            if name in scales and own.max_loss is not None:
+                scales[name] = replace(scales[name], max_loss=own.max_loss)
         return scales
 
     def _limited(self, accuracy: Accuracy, *names: str) -> list[str]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from trtforge.core.config.limits import ERRORS, HALF_WRONG, Limits, ScoreLimits, Tolerance
 from trtforge.core.tensors import Array, is_fill, without_offset
-from trtforge.evaluate.validate.findings import Accuracy, Score
+from trtforge.evaluate.validate.findings import Accuracy, DecisionCounts, Score
 from trtforge.evaluate.validate.intervals import wilson_interval
 from trtforge.evaluate.validate.wording import beside, percent
 from trtforge.tasks.decisions import MOVED, NOTHING, Decisions
@@ -105,6 +105,8 @@ class Changes:
         # For the reference's classes, then the engine's: how often each occurs, and is missed.
         self._classes = [(Counter[int](), Counter[int]()) for _ in range(1 + both_ways)]
         self._in_one_sample: str | None = None
+        # For each of the reference's classes: the samples that have it, and those that keep it.
+        self._had, self._kept = Counter[int](), set[int]()
 
     def add(self, expected: Array, actual: Array, gaps: Array, sample: str) -> float:
         """Count one sample's decisions, and return the share that agrees or is excused."""
@@ -118,6 +120,8 @@ class Changes:
             self._first_clear = self._first_clear or sample
         if self.class_name:
             self._count_classes((expected, actual), ~(gaps <= self.margins.close), sample)
+            self._had.update(_counted(expected).keys())
+            self._kept.update(_counted(expected[~unexcused]))
         return 1 - float(unexcused.mean()) if gaps.size else 1.0
 
     @property
@@ -129,6 +133,12 @@ class Changes:
     def strict_agreement(self) -> float:
         """The share that are the reference's."""
         return 1 - self.changed / max(1, self.total)
+
+    @property
+    def counts(self) -> DecisionCounts:
+        """The figures for the report."""
+        ties = self.changed - self.unexcused
+        return DecisionCounts(unit=self.unit, total=self.total, changed=self.changed, ties=ties)
 
     def problem(self, most_changed: float = MOST_CHANGED, are_few: bool = False) -> str | None:
         """Why the changes allow no pass, as the end of a sentence about the answer.
@@ -168,6 +178,10 @@ class Changes:
                 best = wilson_interval(occurs[number] - count, occurs[number])[1]
                 if count > FEW_MISSES and best < self._least_in_class:
                     yield self._said(side, number, count, occurs)
+        for number, samples in self._had.items():
+            if samples > FEW_MISSES and number not in self._kept:
+                occurs = self._classes[0][0]
+                yield self._said(0, number, occurs[number], occurs)
 
     def _said(self, side: int, number: int, misses: int, occurs: Mapping[int, int]) -> str:
         name, count = (self.class_name or str)(number), occurs[number]

@@ -27,6 +27,7 @@ from trtforge.tasks.task import Task
 POISONS = (0xFF, 0x7F, 0x7E)
 # On a quiet GPU, before the load test. Emulation has no races, and is run once more.
 ENGINE_REPEATS = 100
+WITH_HELD_OUT = "with_held_out"
 RunEngine = Callable[[Arrays, int], Arrays]
 """Takes a feed, and a byte to fill the outputs with first."""
 
@@ -52,6 +53,9 @@ class Validator:
     prepared: PreparedReference | None = None
     calibrated: bool = False
     """The graph rests on the calibration samples, so those are left out."""
+    checks_held_out: bool = False
+    """Whether those must pass too, though they give no figure. So they must where they only guided
+    a choice, or the engine could pass here, and fail as the cell of its own precision."""
     pads: bool = True
     """Whether every batch must be full, as an engine's must."""
     preprocessing: Path | None = None
@@ -123,6 +127,8 @@ class Validator:
         """Run every sample, and the checks that need no reference."""
         for name in self.info.dataset.sets:
             self._write(name, infer, folder / name)
+        if whole := self._with_held_out:
+            whole._write(self.info.dataset.sets[0], infer, folder / WITH_HELD_OUT)
         first, driver = self.samples.first(self.batch + 1), make_driver(self.interface.driver)
         first = list(map(driver.shortened, first)) if repeats == 1 else first
         repeats = math.ceil(repeats / driver.steps)
@@ -147,6 +153,12 @@ class Validator:
             accuracy.problems += [at + problem for problem in found.problems]
             accuracy.overruled += [at + problem for problem in found.overruled]
             accuracy.fails_at_an_end |= bool(found.problems)
+        if not accuracy.problems and (whole := self._with_held_out):
+            found = whole._compare(main, recording.folder / WITH_HELD_OUT)
+            whole._score(found, recording.folder / WITH_HELD_OUT)
+            accuracy.problems += [
+                f"With the calibration samples: {each}" for each in found.problems
+            ]
         accuracy.problems += recording.inconsistencies
         accuracy.inconsistent = bool(recording.inconsistencies)
         return accuracy
@@ -155,6 +167,11 @@ class Validator:
     def by_batch(self) -> bool:
         """Whether outputs are compared a batch at a time, because one cannot be split."""
         return self.batch > 1 and not self.interface.separable and bool(self.prepared)
+
+    @property
+    def _with_held_out(self) -> "Validator | None":
+        is_needed = self.calibrated and self.checks_held_out and self.info.dataset.held_out
+        return replace(self, calibrated=False) if is_needed else None
 
     def _poisoning(self, run: RunEngine) -> Infer:
         poisons = cycle(POISONS)

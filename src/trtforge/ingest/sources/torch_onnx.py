@@ -118,11 +118,16 @@ def check_export(
         if is_ranked and not all(alike(*pair, SAME_AS_FRAMEWORK) for pair in pairs):
             wanted = _in_order_of(list(actual.values()), wanted)
         for (name, array), expected in zip(actual.items(), wanted, strict=True):
+            if array.shape == (1, *expected.shape):  # `squeeze()` also drops a batch of one.
+                expected = expected[None]
             error = relative_error(array, expected) if is_float(expected.dtype) else 0.0
+            difference = f"relative error {error:.2g}"
+            if array.shape != expected.shape:
+                difference = f"its shape is {list(array.shape)}, and not {list(expected.shape)}"
             if not alike(array, expected, SAME_AS_FRAMEWORK):
                 raise TrtforgeError(
                     f'the export differs from the framework in output "{name}" at input shapes '
-                    f"{_shapes(feed)} (relative error {error:.2g}).",
+                    f"{_shapes(feed)} ({difference}).",
                     "Look for randomness, or for Python code that branches on a size or a value.",
                 )
             worst.append(error)

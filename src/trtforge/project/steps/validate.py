@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trtforge.core.errors import GraphError, UnsupportedError
 from trtforge.core.logs import log
+from trtforge.core.precisions import QUANTIZED
 from trtforge.core.records.dataset import EVALUATION, PREPROCESSING
 from trtforge.core.records.graph import PreparedInfo
 from trtforge.core.records.hardware import Gpu
@@ -62,8 +63,8 @@ def run(
     guided = graph.repaired and not settings.calibrated
     settings = settings.model_copy(update={"calibrated": True} if guided else {})
     validator = open_validator(settings, batch, dataset, prepared, reference)
-    if graph.search:
-        validator = validator.for_recipe(graph.search.recipe.precision)
+    validator = validator.for_recipe(manifest.built_precision)
+    validator.checks_held_out = manifest.built_precision not in QUANTIZED
     validator.interface = graph.interface
     result = Validation(
         status="unsupported",
@@ -77,7 +78,7 @@ def run(
         source_sha256=validator.info.source_sha256,
     )
     if guided and (held_out := validator.info.dataset.held_out):
-        result.notes.append(f"The {held_out} samples that guided the repair do not judge it.")
+        result.notes.append(f"The {held_out} samples that guided the repair count in no figure.")
     for name, value in manifest.environment.items() if not manifest.unsupported else ():
         result.notes.append(
             f"To stay exact this engine needs a process of its own, with {name}={value}. "

@@ -52,8 +52,8 @@ def open_model(
     except cuda.NoGpuError as error:
         raise TrtforgeError(
             f"an engine needs an NVIDIA GPU, and {error}",
-            '`trtforge doctor` shows what this machine can run. A bundle also runs on "cpu" as its '
-            "device.",
+            "`trtforge doctor` shows what this machine can run. To serve a bundle with no GPU, "
+            'give "cpu" as its device.',
         ) from None
     manifest.check_gpu(gpu)
     backend = TensorRtBackend(folder, manifest, first, device, cache_name)

@@ -148,7 +148,10 @@ def _yolo_layout(task: BoxTask, head: Array, classes: int | None, outputs: Array
             raise task.misfit("a row holds fewer than six values", outputs)
         return "rows"
     suits = [classes is not None and size - classes in (4, 5) for size in head.shape]
-    found.transposed = suits[0] if sum(suits) == 1 else head.shape[0] < head.shape[1]
+    is_wide = head.shape[0] < head.shape[1] or (
+        head.shape[0] == head.shape[1] and layout == "yolov8"
+    )
+    found.transposed = suits[0] if sum(suits) == 1 else is_wide
     width = head.shape[0 if found.transposed else 1]
     if layout is None and classes and width - classes in (4, 5):
         layout = "yolov8" if width - classes == 4 else "yolov5"
