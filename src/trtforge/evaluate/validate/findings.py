@@ -8,6 +8,8 @@ Piece = tuple[Literal["same", "lost", "new"], str]
 
 
 class OutputAccuracy(BaseModel):
+    """The errors, or the agreement, of one output."""
+
     relative_error: float | None = None
     worst_sample: int | None = None
     """Its place in the user's data, from 0."""
@@ -32,6 +34,8 @@ class Change(BaseModel):
 
 
 class ChangedSample(BaseModel):
+    """A sample whose top class is not the reference's."""
+
     index: int
     """Its place in the user's data, from 0."""
     name: str
@@ -43,6 +47,8 @@ class ChangedSample(BaseModel):
 
 
 class Score(BaseModel):
+    """One score of an engine, beside the reference's."""
+
     value: float | None = None
     """None where the outputs were too broken to have one."""
     reference: float
@@ -64,6 +70,8 @@ class GpuDecoding(BaseModel):
 
 
 class ChangedAnswer(BaseModel):
+    """An item whose answer is not the reference's, as the page shows it."""
+
     index: int
     """Its place in the user's data, from 0."""
     name: str
@@ -73,7 +81,23 @@ class ChangedAnswer(BaseModel):
     """The reference's and the engine's, as JPEG files in base 64."""
 
 
+class DecisionCounts(BaseModel):
+    """How many of the decisions in a model's answers an engine changed."""
+
+    unit: str
+    total: int
+    changed: int
+    ties: int
+    """Those of the changed ones in which the reference was on the edge."""
+
+    def __str__(self) -> str:
+        changed = f"{self.changed:,} of {self.total:,} changed"
+        return f"Among {self.unit}, {changed}, and {self.ties:,} of those were ties."
+
+
 class Accuracy(BaseModel):
+    """All that comparing an engine with the reference showed."""
+
     samples: int = 0
     relative_error: float | None = None
     """The largest over the outputs."""
@@ -81,6 +105,7 @@ class Accuracy(BaseModel):
     agreement: float | None = None
     """The share of samples whose top class is the reference's, or a task's score against it."""
     agreement_with_ties: float | None = None
+    decisions: DecisionCounts | None = None
     top1: Change | None = None
     top5: Change | None = None
     metric: float | None = None
