@@ -1,13 +1,15 @@
-"""What `speed.py` times `auto` against. Call each function in a model's project."""
+"""What `speed.py` times `auto` against. Call each function in a model's project.
+
+These need NVIDIA ModelOpt: `pip install --group rivals`.
+"""
 
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
-import modelopt_tools
 import speed_models
 import torch
 
@@ -38,7 +40,7 @@ FIRST_REWRITES = [
 def build_by_hand(cells: list[Cell]) -> None:
     """ModelOpt's AutoCast at its defaults, on the opset 20 export."""
     export = (cells[0].export / files.MODEL).resolve()
-    with modelopt_tools.sandbox("AutoCast failed."):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # It writes files there.
         from modelopt.onnx.autocast import convert_to_mixed_precision
 
         converted = convert_to_mixed_precision(str(export), "fp16", keep_io_types=True)

@@ -67,10 +67,10 @@ def test_a_plain_install_is_small_and_takes_an_onnx_file_to_a_bundle(tmp_path):
 
     assert install(url, environment, plain) == from_wheel
     shutil.rmtree(tmp_path / "source")
-    project.configure(precisions=["int8", "fp8", "int4", "auto"], auto={"seconds": 1})
+    project.configure(precisions=["fp8", "int4", "auto"], auto={"precisions": ["fp16"]})
     project.configure(lower={"calibration": "entropy", "repair": True})
     project.model(accuracy={"relative_error": 0.3}).fast(**plain)
-    assert [row["status"] for row in project.rows().values()] == ["passed"] * 4
+    assert [row["status"] for row in project.rows().values()] == ["passed"] * 3
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -163,6 +163,7 @@ def test_doctor_says_what_builds():
     done = command("trtforge", "doctor")
     assert done.returncode == 0, done.stdout
     assert ["fp16", "builds", "builds"] in [line.split() for line in done.stdout.splitlines()]
+    assert "text, timm, torch\nMissing: none" in done.stdout
 
 
 def test_a_stages_code_is_its_own_package_and_not_those_installed_beside_it(tmp_path):
