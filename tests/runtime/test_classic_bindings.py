@@ -40,7 +40,7 @@ def names_in_the_source():
     """Each attribute and method in a module that touches TensorRT, and each `api.NAME.MEMBER`."""
     attributes, paths = set(), set()
     for file in (ROOT / "src").rglob("*.py"):
-        if "trtforge.engine" not in (text := file.read_text()) or file.stem == "nvjpeg":
+        if "trtforge.runtime" not in (text := file.read_text()) or file.stem == "nvjpeg":
             continue
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.FunctionDef):
