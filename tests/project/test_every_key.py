@@ -113,6 +113,15 @@ def pinned(project):
     project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
 
 
+def outliers(project):
+    """Each sample has one value that is rare and large enough for `entropy` to clip."""
+    text = "(float[batch, 1024, 16] x) => (float[batch, 1024, 16] y) { y = MatMul(x, w) }"
+    x = normal(16, 1024, 16)
+    x[:, 0, 0] = 10
+    project.give(graph(text, w=normal(16, 16)), x=x)
+    project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
+
+
 def searched(project):
     project.give(mlp(), x=normal(20, 16))
     project.configure(precisions=["auto"], auto={"precisions": ["fp16"]})
@@ -243,7 +252,7 @@ KEYS = {
     "models.net.recipes.4.precision": (pinned, "fp16", ENGINES),
     "models.net.recipes.4.rewrites": (pinned, ["channels"], ENGINES),
     "models.net.recipes.4.skip": (pinned, ["channels 8x8"], REPORT),
-    "models.net.recipes.4.calibration": (pinned, "entropy", ENGINES),
+    "models.net.recipes.4.calibration": (outliers, "entropy", ENGINES),
     "models.net.recipes.4.keep_16bit": (pinned, ["second_node"], ENGINES),
     "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),
     "models.net.input_type": (pinned, "uint8", ENGINES),
@@ -260,7 +269,7 @@ KEYS = {
     "dataset.calibration_samples": (scores, 7, DATA),
     "dataset.evaluation_samples": (scores, 7, DATA),
     "dataset.seed": (scores, 7, DATA),
-    "lower.calibration": (pinned, "entropy", ENGINES),
+    "lower.calibration": (outliers, "entropy", ENGINES),
     "lower.repair": (offset, True, Effect("lower", "validate", verdicts)),
     "auto.seconds": (photos, 1, REPORT),
     "auto.precisions": (searched, ["bf16"], REPORT),
