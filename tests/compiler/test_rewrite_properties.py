@@ -8,7 +8,7 @@ from slow_layers import LAYERS
 
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.precision.hazards import never_lowered
-from trtforge.compiler.rewrites.apply import REWRITES
+from trtforge.compiler.rewrites.apply import in_order
 
 SEEDS = range(12)
 FILLS = (-np.inf, np.finfo("f").min, -1e4)
@@ -16,7 +16,7 @@ FILLS = (-np.inf, np.finfo("f").min, -1e4)
 
 def applied(model, feed, names):
     changed = []
-    for name in (name for name in REWRITES if name in names):
+    for name in in_order(names):
         if new := rewritten(model, name, feed):
             model, changed = new, [*changed, name]
     return model, changed

@@ -8,7 +8,7 @@ from graphs import graph, ints, normal
 from rewriting import rewritten
 
 from trtforge.compiler.graph.session import Session
-from trtforge.compiler.rewrites import apply
+from trtforge.compiler.rewrites import Rewrite, all_rewrites
 from trtforge.core.errors import UnsupportedError
 
 
@@ -354,18 +354,18 @@ def test_a_convolution_of_another_form_is_left_alone(name, call, shape, weight):
 
 
 def test_a_rewrite_that_changes_an_output_is_refused(monkeypatch):
-    def wrong(draft):
-        draft.add("Abs", "x")
-        draft.replace(draft.nodes("Relu")[0])
+    def wrong(op):
+        (relu,) = op.nodes("Relu")
+        op.replace(relu, op.Abs(*relu.inputs))
 
-    monkeypatch.setitem(apply.REWRITES, "gelu", wrong)
+    monkeypatch.setitem(all_rewrites(), "gelu", Rewrite(wrong))
     model = graph("(float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }")
     with pytest.raises(UnsupportedError, match='"gelu" changes output "y"'):
         rewritten(model, "gelu", {"x": normal(2, 8)})
 
 
 def test_a_rewrite_that_trips_over_a_graph_costs_only_itself(monkeypatch):
-    monkeypatch.setitem(apply.REWRITES, "gelu", lambda draft: draft.nodes("Erf")[0])
+    monkeypatch.setitem(all_rewrites(), "gelu", Rewrite(lambda op: op.nodes("Erf")[0]))
     model = graph("(float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }")
     with pytest.raises(UnsupportedError, match='"gelu" does not suit'):
         rewritten(model, "gelu", {"x": normal(2, 8)})

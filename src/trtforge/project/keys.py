@@ -80,6 +80,11 @@ def code_files(stage: Stage, others: Sequence[str] = ()) -> list[Path]:
     if LIBRARY / "runtime/drivers/__init__.py" in found:
         for name in DRIVERS.modules():
             found.update(imported_files(name, LIBRARY.parent, installed=True))
+    # Rewrites are discovered, so a stage that looks one up may run any module of their package.
+    if (rewrites := LIBRARY / "compiler/rewrites/__init__.py") in found:
+        for file in rewrites.parent.rglob("*.py"):
+            name = ".".join(file.relative_to(LIBRARY.parent).with_suffix("").parts)
+            found.update(imported_files(name, LIBRARY.parent, installed=True))
     return sorted(found)
 
 

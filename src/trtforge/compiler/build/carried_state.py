@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from trtforge.compiler.build.cache_writes import join_cache_writes
 from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.editor import edit_in_place
 from trtforge.compiler.graph.parts import part_graph
 from trtforge.compiler.graph.walk import attribute, consumers, producers
 from trtforge.compiler.graph.widen import HALVES
@@ -23,7 +24,7 @@ def engine_graphs(model: ModelProto, interface: Interface) -> list[ModelProto]:
         if beyond := {value.name for value in piece.graph.input} - {*part.inputs}:
             raise UnsupportedError(f"A rewrite made the loop's step read {listed(sorted(beyond))}.")
     _narrow_state(pieces, driver.carried)
-    join_cache_writes(pieces[-1], driver.caches)
+    edit_in_place(pieces[-1], lambda op: join_cache_writes(op, driver.caches))
     return pieces
 
 

@@ -9,9 +9,11 @@ from trtforge.compiler.build.carried_state import engine_graphs
 from trtforge.compiler.build.engine import Built, build_safely
 from trtforge.compiler.build.network import refused_nodes
 from trtforge.compiler.graph import files
+from trtforge.compiler.graph.conversions import restore_halves
+from trtforge.compiler.graph.editor import edit_in_place
 from trtforge.compiler.graph.parts import branches, part_graph
 from trtforge.compiler.graph.walk import declared
-from trtforge.compiler.graph.widen import HALVES, restore_interface, widened
+from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Interface, Part
 from trtforge.core.isolation import isolated
 from trtforge.core.records.hardware import Target
@@ -51,7 +53,7 @@ def _write_parts(
         if part.runs_on == "host" or part.ragged:
             for branch, each in enumerate(branches(model, part)):
                 wide = widened(narrow := part_graph(model, each))
-                restore_interface(wide, narrow, keep=HALVES)
+                edit_in_place(wide, restore_halves(narrow))
                 content = wide.SerializeToString(deterministic=True)
                 (out / host_file(number, branch)).write_bytes(content)
     ports = {value.name: declared(value) for value in model.graph.output}

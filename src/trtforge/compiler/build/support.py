@@ -5,16 +5,17 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper
 
 from trtforge.compiler.build.engine import build_safely
 from trtforge.compiler.graph import files
+from trtforge.compiler.graph.editor import Editor
 from trtforge.compiler.precision.quantizers import store_lone_weights
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.hardware import BuildSettings, Target
 from trtforge.core.records.lowered import Support
 
-EIGHT_BIT = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
+EIGHT_BIT = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
 COMPUTE = {"fp32": TensorProto.FLOAT, "tf32": TensorProto.FLOAT, "bf16": TensorProto.BFLOAT16}
 SHAPES = {"Conv": ((2, 32, 8, 8), (32, 32, 3, 3)), "MatMul": ((32, 64), (64, 64))}
 
@@ -44,32 +45,19 @@ def tiny_graph(operator: str, precision: str, activations: bool = True) -> Model
     dtype = helper.tensor_dtype_to_np_dtype(kind)
     data_shape, weight_shape = SHAPES[operator]
     weights = np.random.default_rng(0).normal(size=weight_shape).astype(dtype)
-    constants, nodes, operands = [numpy_helper.from_array(weights, "w")], [], ["x", "w"]
-    if precision in EIGHT_BIT:
-        constants.append(numpy_helper.from_array(np.array(0.05, dtype), "scale"))
-        constants.append(helper.make_tensor("zero", EIGHT_BIT[precision], [], [0]))
-        for index in (0, 1) if activations else (1,):
-            name = operands[index]
-            operands[index] = f"{name}_dq"
-            nodes.append(helper.make_node("QuantizeLinear", [name, "scale", "zero"], [f"{name}_q"]))
-            nodes.append(
-                helper.make_node("DequantizeLinear", [f"{name}_q", "scale", "zero"], [f"{name}_dq"])
-            )
+    op = Editor.blank("probe", 22)
+    x = op.add_input("x", kind, data_shape)
     if precision == "int4":
-        constants = [
-            numpy_helper.from_array(weights.astype(ml_dtypes.int4), "packed"),
-            numpy_helper.from_array(np.ones_like(weights[:1]), "scale"),
-        ]
-        nodes.append(
-            helper.make_node(
-                "DequantizeLinear", ["packed", "scale"], ["w"], axis=0, block_size=len(weights)
-            )
-        )
-    nodes.append(helper.make_node(operator, operands, ["y"]))
-    x = helper.make_tensor_value_info("x", kind, data_shape)
-    y = helper.make_tensor_value_info("y", kind, None)
-    graph = helper.make_graph(nodes, "probe", [x], [y], constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+        packed, scale = weights.astype(ml_dtypes.int4), np.ones_like(weights[:1])
+        w = op.DequantizeLinear(packed, scale, axis=0, block_size=len(weights))
+    else:
+        w = op.tensor(weights)
+    if precision in EIGHT_BIT:
+        factors = op.tensor(np.array(0.05, dtype)), op.tensor(np.zeros((), EIGHT_BIT[precision]))
+        x = op.DequantizeLinear(op.QuantizeLinear(x, *factors), *factors) if activations else x
+        w = op.DequantizeLinear(op.QuantizeLinear(w, *factors), *factors)
+    op.add_output(op.make(operator, x, w, into="y"), kind)
+    model = op.finish()
     store_lone_weights(model)
     return model
 

@@ -6,15 +6,18 @@ inputs is tried on that node alone, until one gives what two runs at the old siz
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice, product
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, numpy_helper
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.batch_axes import alike
+from trtforge.compiler.graph.editor import Editor, edit_in_place, edited
 from trtforge.compiler.graph.ragged import SHAPE_SETTERS
 from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.values import Value
 from trtforge.compiler.graph.walk import activations, reads
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Input, join
@@ -37,10 +40,14 @@ def following_the_batch(
     """A copy that runs at other batch sizes, and the nodes changed. None if one cannot be."""
     rows = [samples[number % len(samples)] for number in range(2 * native)]
     feeds = [join(inputs, part) for part in (rows[:native], rows[native:], rows)]
-    model, changed = edit.copy(model), list[str]()
     name, axis = next((n, p.batch_axis) for n, p in inputs.items() if p.batch_axis is not None)
-    measure = helper.make_node("Shape", [name], [BATCH], BATCH, start=axis, end=axis + 1)
-    model.graph.node.insert(0, measure)
+    changed: list[str] = []
+
+    def measure(op: Editor) -> None:
+        if BATCH not in op.by_name:
+            op.Shape(x := op.by_name[name], start=axis, end=axis + 1, into=BATCH)
+            op.insert_after(x)
+
     while True:
         try:
             Session(widened(model), libraries)(feeds[-1])
@@ -58,16 +65,8 @@ def following_the_batch(
         if not scaling:
             return None
         changed.append(node.name)
-        edit.set_nodes(
-            model.graph,
-            [
-                new
-                for old in model.graph.node
-                for new in (
-                    _scaled(old, scaling, values, native) if old.name == node.name else [old]
-                )
-            ],
-        )
+        scale = partial(_scale, name=node.name, scaling=scaling, values=values, native=native)
+        model = edited(model, measure, scale)
 
 
 def _search(
@@ -89,8 +88,9 @@ def _search(
         weights = values | {BATCH: np.array([2 * native])}
         alone = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         alone.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in weights.items())
-        alone.graph.node.extend(_scaled(node, scaling, values, native))
+        alone.graph.node.append(node)
         edit.add_outputs(alone, filter(None, node.output))
+        edit_in_place(alone, lambda op: _scale(op, node.name, scaling, values, native))
         return list(Session(widened(alone), libraries)({}).values())
 
     halves = list(zip(run(first, {}), run(second, {}), strict=True))
@@ -116,7 +116,9 @@ def _ways(node: NodeProto, fixed: Arrays, native: int) -> Iterator[Scaling]:
     options: dict[int, list[int | None]] = {}
     for index, array in ((i, fixed[name]) for i, name in enumerate(node.input) if name in fixed):
         if index in SHAPE_SETTERS.get(node.op_type, ()):
-            entries = [at for at, size in enumerate(array.ravel()) if size > 0 == size % native]
+            entries = [
+                at for at, size in enumerate(array.ravel()) if size > 0 and size % native == 0
+            ]
             options[index] = [None, *sorted(entries, key=lambda at: array.ravel()[at] != native)]
         else:
             axes = (axis for axis, size in enumerate(array.shape) if size == native)
@@ -128,29 +130,16 @@ def _ways(node: NodeProto, fixed: Arrays, native: int) -> Iterator[Scaling]:
     return iter(sorted(ways, key=len))
 
 
-def _scaled(node: NodeProto, scaling: Scaling, values: Arrays, native: int) -> list[NodeProto]:
-    """The node, after those that fit its inputs to the batch."""
-    made, new = list[NodeProto](), NodeProto()
-    new.CopyFrom(node)
-
-    def add(operator: str, *given: str | Array | list[int]) -> str:
-        names = []
-        for each in given:
-            if not isinstance(each, str):
-                name = f"{node.name}/by_batch_{len(made)}"
-                value = numpy_helper.from_array(np.asarray(each, np.int64))
-                made.append(helper.make_node("Constant", [], [name], name, value=value))
-            names.append(each if isinstance(each, str) else name)
-        name = f"{node.name}/by_batch_{len(made)}"
-        made.append(helper.make_node(operator, names, [name], name))
-        return name
-
+def _scale(op: Editor, name: str, scaling: Scaling, values: Arrays, native: int) -> None:
+    """Fit some inputs of the node with this name to the batch size, which is the tensor `BATCH`."""
+    node = op.graph.node(name)
+    op.name_with(f"{name}/by_batch/")
     for index, at in scaling.items():
-        name, is_sizes = node.input[index], index in SHAPE_SETTERS.get(node.op_type, ())
-        chosen = np.arange(values[name].size if is_sizes else values[name].ndim) == at
-        factors = add("Add", add("Mul", BATCH, chosen), ~chosen)
+        x: Value = node.inputs[index]
+        is_sizes = index in SHAPE_SETTERS.get(node.op_type, ())
+        chosen = np.arange(values[x.name].size if is_sizes else values[x.name].ndim) == at
+        factors = op.Add(op.Mul(op.by_name[BATCH], chosen.astype(int)), 1 - chosen)
         if is_sizes:
-            new.input[index] = add("Mul", add("Div", name, np.where(chosen, native, 1)), factors)
+            op.set_input(node, index, op.Mul(op.Div(x, np.where(chosen, native, 1)), factors))
         else:
-            new.input[index] = add("Tile", add("Slice", name, [0], [1], [at]), factors)
-    return [*made, new]
+            op.set_input(node, index, op.Tile(op.Slice(x, [0], [1], [at]), factors))

@@ -3,19 +3,14 @@
 import math
 
 from onnx import ModelProto, TensorProto, helper
+from onnx_ir import DataType
 
 from trtforge.compiler.graph import edit
-from trtforge.compiler.graph.expansions.builder import FUSED
-from trtforge.compiler.graph.walk import (
-    attribute,
-    consumers,
-    is_standard,
-    nodes,
-    opset,
-    reads,
-    subgraphs,
-)
-from trtforge.compiler.graph.widen import FLOAT, cast
+from trtforge.compiler.graph.editor import Editor, Pass
+from trtforge.compiler.graph.expansions.registry import FUSED
+from trtforge.compiler.graph.values import FLOAT, Value, attribute, subgraphs
+from trtforge.compiler.graph.walk import is_standard, nodes, opset
+from trtforge.compiler.graph.widen import HALVES
 
 LAYOUT = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 # With the opset from which each is ONNX's own.
@@ -37,62 +32,67 @@ def name_outputs_apart(model: ModelProto) -> list[str]:
     return notes
 
 
-def spell_out_defaults(model: ModelProto) -> None:
-    """TensorRT takes a Trilu with no `upper` for the lower triangle, and ONNX for the upper."""
-    for node in nodes(model.graph):
-        if node.op_type == "Trilu" and attribute(node, "upper") is None:
-            node.attribute.append(helper.make_attribute("upper", 1))
+def spell_out_defaults(op: Editor) -> None:
+    """Give each Trilu its `upper`. TensorRT's default is the lower triangle, unlike ONNX's."""
+    for node in op.nodes("Trilu", nested=True):
+        if attribute(node, "upper") is None:
+            op.set_attribute(node, "upper", 1)
 
 
-def skip_idle_casts(model: ModelProto) -> None:
-    """Weights stored in 16 bits are read through a Cast, which would hide them from ModelOpt."""
-    weights = {t.name for t in model.graph.initializer if t.data_type == FLOAT}
-    idle = {
-        node.output[0]: node.input[0]
-        for node in model.graph.node
-        if node.op_type == "Cast" and node.input[0] in weights and attribute(node, "to") == FLOAT
-    }
-    edit.redirect(model.graph, idle)
+def skip_idle_casts(op: Editor) -> None:
+    """Drop the Cast after a weight that was stored in 16 bits, which hides it from ModelOpt."""
+    for node in op.nodes("Cast"):
+        weight: Value = node.inputs[0]
+        if weight.is_initializer() and weight.dtype == attribute(node, "to") == FLOAT:
+            op.redirect(node.outputs[0], weight)
 
 
-def cast_pixels_first(model: ModelProto) -> list[str]:
-    """TensorRT can do nothing with uint8 but cast it, so a later cast moves to the input."""
-    graph, readers, notes = model.graph, consumers(model.graph), []
-    outputs = {output.name for output in graph.output}
+def restore_halves(original: ModelProto) -> Pass:
+    """Return a pass that gives a widened graph its 16-bit inputs and outputs back, with casts."""
+    ports = (*reversed(original.graph.input), *original.graph.output)
+    was = {port.name: port.type.tensor_type.elem_type for port in ports}
 
-    def ends_in_cast(name: str) -> bool:
-        return name not in outputs and all(
+    def restore(op: Editor) -> None:
+        for name in (name for name, kind in was.items() if kind in HALVES):
+            port = wide = op.by_name[name]
+            if port.is_graph_input():
+                op.redirect(port, op.cast(port, FLOAT, f"{name}/fp32"))
+            else:
+                op.follow(wide, port := op.cast(wide, was[name], name), f"{name}/fp32")
+                op.redirect(port, wide)
+            port.dtype = DataType(was[name])
+
+    return restore
+
+
+def cast_pixels_first(op: Editor) -> None:
+    """Move a later cast of a uint8 input to the input, since TensorRT can only cast that type."""
+
+    def ends_in_cast(value: Value) -> bool:
+        return not value.is_graph_output() and all(
             node.op_type in ("Cast", "Shape")
-            or (node.op_type in LAYOUT and node.input[0] == name and ends_in_cast(node.output[0]))
-            for node in readers[name]
+            or (node.op_type in LAYOUT and node.inputs[0] is value and ends_in_cast(*node.outputs))
+            for node in op.readers(value)
         )
 
-    early = [
-        value.name
-        for value in graph.input
-        if value.type.tensor_type.elem_type == TensorProto.UINT8
-        and any(node.op_type != "Cast" for node in readers[value.name])
-        and ends_in_cast(value.name)
-    ]
-    for name in early:
-        edit.redirect(graph, {name: f"{name}/fp32"})
-        graph.node.insert(0, cast(name, f"{name}/fp32", FLOAT))
-        notes.append(f'The uint8 input "{name}" is now cast before it is rearranged.')
-    return notes
+    for x in op.graph.inputs:
+        is_moved = any(node.op_type != "Cast" for node in op.readers(x))
+        if x.dtype == TensorProto.UINT8 and is_moved and ends_in_cast(x):
+            op.redirect(x, op.cast(x, FLOAT, f"{x.name}/fp32"))
+            op.notes.append(f'The uint8 input "{x.name}" is now cast before it is rearranged.')
 
 
-def give_subgraphs_their_weights(model: ModelProto) -> None:
-    """A loop's body stays in fp32, so it cannot share weights with nodes that are lowered."""
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
+def give_subgraphs_weights(op: Editor) -> None:
+    """Give each subgraph its own copy of the weights that it reads, since it is never lowered."""
+    for node in op.nodes():
         for number, body in enumerate(subgraphs(node)):
-            used = sorted({name for inner in nodes(body) for name in reads(inner)} & weights.keys())
-            own = {name: f"{node.name}/{number}/{name}" for name in used}
-            edit.redirect(body, own)
-            for name in used:
-                body.initializer.add().CopyFrom(weights[name])
-                body.initializer[-1].name = own[name]
-    edit.prune(model.graph)
+            for inner in body.all_nodes():
+                for index, value in enumerate(inner.inputs):
+                    if value and value.is_initializer() and value.graph is op.graph:
+                        name = f"{node.name}/{number}/{value.name}"
+                        if name not in body.initializers:
+                            body.register_initializer(op.tensor(op.weight(value), name))
+                        op.set_input(inner, index, body.initializers[name])
 
 
 def type_custom_results(model: ModelProto, recorded: dict[str, int]) -> None:

@@ -1,12 +1,13 @@
-"""Small edits that repairs and lowering share."""
+"""Changes to a model's declarations, which build no nodes and so need no `Editor`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from trtforge.compiler.graph.files import skeleton
-from trtforge.compiler.graph.walk import graphs, nodes, producers, reads
+from trtforge.compiler.graph.files import skeleton, with_weights
+from trtforge.compiler.graph.walk import graphs, nodes, opset, producers, reads
+from trtforge.core.errors import UnsupportedError, explained
 from trtforge.core.tensors import Arrays
 
 
@@ -110,3 +111,12 @@ def inferred(model: ModelProto) -> dict[str, ValueInfoProto]:
 def element_types(model: ModelProto) -> dict[str, int]:
     """Each tensor's ONNX element type, where it can be worked out."""
     return {name: value.type.tensor_type.elem_type for name, value in inferred(model).items()}
+
+
+def with_opset(model: ModelProto, version: int) -> ModelProto:
+    """A copy, converted to an opset."""
+    bare, large = skeleton(model)
+    way_out = f"Export the model again at opset {version} or later."
+    what = f"cannot convert the graph from opset {opset(model)} to {version}."
+    with explained(what, way_out, UnsupportedError):
+        return with_weights(onnx.version_converter.convert_version(bare, version), large)

@@ -98,7 +98,9 @@ def skeleton(model: ModelProto) -> tuple[ModelProto, dict[str, TensorProto]]:
     _copy_fields(model, bare, skip="graph")
     _copy_fields(model.graph, bare.graph, skip="initializer")
     for tensor in model.graph.initializer:
-        if tensor.HasField("raw_data") and len(tensor.raw_data) > INLINE_BYTES:
+        # Reading `raw_data` copies it, so the count of values is asked first.
+        has_many = math.prod(tensor.dims) > 8 * INLINE_BYTES
+        if tensor.HasField("raw_data") and (has_many or len(tensor.raw_data) > INLINE_BYTES):
             large[tensor.name] = tensor
             bare.graph.initializer.add(
                 name=tensor.name,

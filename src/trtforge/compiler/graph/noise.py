@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from onnx import ModelProto, TensorProto
 
+from trtforge.compiler.graph.editor import Editor
 from trtforge.compiler.graph.expansions.apply import expanded
-from trtforge.compiler.graph.expansions.builder import FLOAT, INT32, INT64, Builder, Value, sizes
 from trtforge.compiler.graph.normalize import RANDOM, at_a_recent_opset, tidied
+from trtforge.compiler.graph.values import FLOAT, INT32, INT64, Value, sizes
 from trtforge.core.batching import Noise
 
 # For a tensor of unknown size. It is prime, so that where it repeats it lines up with no axis.
@@ -23,11 +23,11 @@ def with_noise_inputs(model: ModelProto) -> tuple[ModelProto, dict[str, Noise], 
     kinds: dict[str, Noise] = {}
     notes: list[str] = []
 
-    def drawn(op: Builder, like: Value = None) -> Value:
-        if op.node.graph is not op.model.graph:  # A loop would need new numbers on every turn.
+    def drawn(op: Editor, like: Value = None) -> Value:
+        if op.node.graph is not op.graph:  # A loop would need new numbers on every turn.
             return None
         name, operator = f"noise_{len(kinds)}", op.node.op_type
-        while any(each.name == name for each in op.model.graph.inputs):
+        while any(each.name == name for each in op.graph.inputs):
             name += "_"
         kinds[name] = "normal" if "Normal" in operator else "uniform"
         noise = _noise(op, name, like)
@@ -35,7 +35,7 @@ def with_noise_inputs(model: ModelProto) -> tuple[ModelProto, dict[str, Noise], 
             f'Node "{op.node.name}" draws random numbers, and now takes them from the input '
             f'"{name}", which trtforge.Engine fills from a seed.'
         )
-        if op.model.graph.inputs[-1].shape[1] == MOST_DRAWN:  # type: ignore[index]
+        if op.graph.inputs[-1].shape[1] == MOST_DRAWN:  # type: ignore[index]
             notes[-1] += f" They repeat after {MOST_DRAWN:,} values in one sample."
         return _distributed(op, noise, like)
 
@@ -43,22 +43,19 @@ def with_noise_inputs(model: ModelProto) -> tuple[ModelProto, dict[str, Noise], 
     return expanded(at_a_recent_opset(model)[0], registry, tidied)[0], kinds, notes
 
 
-def _noise(op: Builder, name: str, like: Value) -> Value:
+def _noise(op: Editor, name: str, like: Value) -> Value:
     """The new input, in the shape that the node gives."""
-    first = (op.model.graph.inputs[0].shape or [None])[0]
+    first = (op.graph.inputs[0].shape or [None])[0]
     given, own = op.attribute("shape"), op.node.outputs[0]
     known = sizes(own) or [None]
-    is_named = (
-        "batch" in str(first).lower() or None not in (sizes(op.model.graph.inputs[0]) or [])[1:]
-    )
+    is_named = "batch" in str(first).lower() or None not in (sizes(op.graph.inputs[0]) or [])[1:]
     # A shape that was written for one sample then serves each of a batch.
     by_sample = (
         known[0] == 1 == first if given else is_named and own.shape and own.shape[0] == first
     )
     each = known[1:] if by_sample else known
     count = MOST_DRAWN if None in each else math.prod(size or 1 for size in each)
-    source = ir.val(name, ir.DataType.FLOAT, ir.Shape(["batch", count]))
-    op.model.graph.inputs.append(source)
+    source = op.add_input(name, FLOAT, ["batch", count])
     if by_sample and None not in each:
         return op.Reshape(source, np.array([-1, *each]))
     if op.node.op_type == "Multinomial":
@@ -71,7 +68,7 @@ def _noise(op: Builder, name: str, like: Value) -> Value:
     return op.Reshape(op.Slice(op.Reshape(taken, [-1]), [0], total), shape)
 
 
-def _distributed(op: Builder, noise: Value, like: Value) -> Value:
+def _distributed(op: Editor, noise: Value, like: Value) -> Value:
     operator = op.node.op_type
     kind = op.attribute("dtype", like.dtype if like and like.dtype else TensorProto.FLOAT)
     if operator == "Multinomial":

@@ -6,13 +6,14 @@ from onnx import ModelProto, NodeProto, TensorProto
 from onnx_ir.passes import common as passes
 
 from trtforge.compiler.graph import conversions, edit, files
+from trtforge.compiler.graph.editor import edit_in_place
 from trtforge.compiler.graph.expansions.apply import expanded
-from trtforge.compiler.graph.expansions.builder import EXACT, TO_FLOATS
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
+from trtforge.compiler.graph.expansions.registry import EXACT, TO_FLOATS
 from trtforge.compiler.graph.suppression import limit_suppression
 from trtforge.compiler.graph.walk import nodes, opset
-from trtforge.compiler.graph.widen import HALVES, float_types, restore_interface, widened
-from trtforge.core.errors import TrtforgeError, UnsupportedError, explained, listed
+from trtforge.compiler.graph.widen import HALVES, float_types, widened
+from trtforge.core.errors import TrtforgeError, explained, listed
 
 MIN_OPSET = 19  # The first with fp8, and with 16-bit quantisation scales.
 RANDOM = {
@@ -26,14 +27,13 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
     plain, notes = at_a_recent_opset(model)
     if found := float_types(plain):
         wide = widened(plain)
-        conversions.skip_idle_casts(wide)
-        restore_interface(wide, plain, keep=HALVES)
+        edit_in_place(wide, conversions.skip_idle_casts, conversions.restore_halves(plain))
         plain = tidied(wide)
         if TensorProto.DOUBLE in found:
             notes.append("TensorRT has no float64, so those tensors, inputs included, are float32.")
         if found.intersection(HALVES):
             notes.append("The source holds 16-bit values: fp32 widens them and adds no accuracy.")
-    notes += conversions.cast_pixels_first(plain)
+    notes += edit_in_place(plain, conversions.cast_pixels_first)
     if goes_back_to_floats(model):
         plain = expanded(plain, TO_FLOATS, tidied)[0]
         notes.append(
@@ -43,9 +43,8 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
     plain, done = expanded(plain, EXACT, tidied)
     if done:
         notes.append(f"Written out in operators that TensorRT has: {listed(sorted(done), 30)}.")
-    limit_suppression(plain)
-    conversions.spell_out_defaults(plain)
-    conversions.give_subgraphs_their_weights(plain)
+    last = limit_suppression, conversions.spell_out_defaults, conversions.give_subgraphs_weights
+    edit_in_place(plain, *last)
     return plain, notes
 
 
@@ -64,7 +63,8 @@ def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
     conversions.rehouse_fused_operators(plain)
     if (old := opset(plain)) >= MIN_OPSET:
         return plain, []
-    return tidied(with_opset(plain, MIN_OPSET)), [f"Converted from opset {old} to {MIN_OPSET}."]
+    note = f"Converted from opset {old} to {MIN_OPSET}."
+    return tidied(edit.with_opset(plain, MIN_OPSET)), [note]
 
 
 def tidied(model: ModelProto) -> ModelProto:
@@ -93,22 +93,6 @@ def tidied(model: ModelProto) -> ModelProto:
     recorded = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
     conversions.type_custom_results(tidy, recorded)
     return tidy
-
-
-def with_opset(model: ModelProto, version: int) -> ModelProto:
-    """A copy, converted to an opset."""
-    bare, large = files.skeleton(model)
-    way_out = f"Export the model again at opset {version} or later."
-    what = f"cannot convert the graph from opset {opset(model)} to {version}."
-    with explained(what, way_out, UnsupportedError):
-        return files.with_weights(onnx.version_converter.convert_version(bare, version), large)
-
-
-def at_least_opset(model: ModelProto, version: int) -> ModelProto:
-    """A copy, converted if it is older."""
-    newer = with_opset(model, version) if opset(model) < version else edit.copy(model)
-    newer.ir_version = max(newer.ir_version, files.NEWEST_IR)
-    return newer
 
 
 def random_nodes(model: ModelProto) -> list[NodeProto]:

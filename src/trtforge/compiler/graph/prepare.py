@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.baked import following_the_batch
 from trtforge.compiler.graph.batch_axes import MixedSamples, find_outputs, find_outputs_at
+from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
 from trtforge.compiler.graph.normalize import normalized, tidied
 from trtforge.compiler.graph.proof import prove
 from trtforge.compiler.graph.ragged import trace_flow
 from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.values import padded
 from trtforge.compiler.graph.walk import activations, declared_inputs
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Input, Interface, Output
@@ -135,7 +138,8 @@ def _candidates(
     """The graph as it is, then with more and more of its constants following the batch."""
     yield model, []
     starts = [(model, list[str]())]
-    if opened := _with_open_reshapes(model, batch):
+    opened = edited(model, partial(_open_reshapes, moving=activations(model.graph), batch=batch))
+    if opened is not model:
         starts.insert(
             0, (opened, ["Reshape nodes that had a batch size written in now follow it."])
         )
@@ -192,23 +196,12 @@ def _declare(model: ModelProto, inputs: Mapping[str, Input], batch: int | str) -
         edit.set_dims(value, dims)
 
 
-def _with_open_reshapes(model: ModelProto, batch: int) -> ModelProto | None:
-    """A copy whose Reshape targets no longer start with the batch size, if any did."""
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    moving = activations(model.graph)
-    opened, changed = edit.copy(model), False
-    for node in opened.graph.node:
-        if node.op_type != "Reshape" or node.input[0] not in moving:
-            continue
-        if node.input[1] not in constants:
-            continue
-        target = numpy_helper.to_array(constants[node.input[1]]).copy()
-        if not target.size or target[0] != batch:
-            continue
-        target[0] = 0 if -1 in target else -1
-        node.input[1] = f"{node.name}/shape"
-        del node.attribute[:]  # With `allowzero`, 0 would not mean "as in the input".
-        opened.graph.initializer.append(numpy_helper.from_array(target, node.input[1]))
-        changed = True
-    edit.prune(opened.graph)
-    return opened if changed else None
+def _open_reshapes(op: Editor, moving: set[str], batch: int) -> None:
+    """Make each Reshape whose constant target starts with the batch size follow the batch."""
+    for node in op.nodes("Reshape"):
+        x, shape = padded(node.inputs, 2)
+        target = op.weight(shape)
+        if x.name in moving and target is not None and target.size and target[0] == batch:
+            opened = [0 if -1 in target else -1, *target[1:]]
+            op.set_input(node, 1, op.tensor(opened, f"{node.name}/shape"))
+            node.attributes.clear()  # With `allowzero`, 0 would not mean "as in the input".

@@ -1,18 +1,21 @@
 """Other ways to write one layer of a lowered graph, which lead TensorRT to other kernels."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnx import ModelProto
 
+from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions.apply import expanded_once
-from trtforge.compiler.graph.expansions.builder import END, FLOAT, Builder, Expansion, Value, sizes
+from trtforge.compiler.graph.expansions.registry import Expansion
 from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.values import END, FLOAT, Value, sizes
+from trtforge.core.tensors import UNFUSED
 
 MOST_COPIES = 64
 
 
-def convolution_as_matmul(op: Builder, x: Value, weight: Value, bias: Value = None) -> Value:
+def convolution_as_matmul(op: Editor, x: Value, weight: Value, bias: Value = None) -> Value:
     """A convolution whose kernel is its stride, as a matmul over patches."""
     kernel, shape = (sizes(weight) or [None])[2:], sizes(x)
     is_plain = op.attribute("group", 1) == 1 and not any(op.attribute("pads", []))
@@ -33,7 +36,7 @@ def convolution_as_matmul(op: Builder, x: Value, weight: Value, bias: Value = No
     return op.Transpose(op.plus(product, bias), perm=[0, 3, 1, 2])
 
 
-def convolution_in_halves(op: Builder, x: Value, weight: Value, bias: Value = None) -> Value:
+def convolution_in_halves(op: Editor, x: Value, weight: Value, bias: Value = None) -> Value:
     """Two convolutions, each with about half of the filters."""
     filters = (sizes(weight) or [None])[0]
     if op.attribute("group", 1) != 1 or not filters or filters < 2:
@@ -46,7 +49,7 @@ def convolution_in_halves(op: Builder, x: Value, weight: Value, bias: Value = No
     return op.Concat(*halves, axis=1)
 
 
-def matmul_of_matrices(op: Builder, x: Value, weight: Value) -> Value:
+def matmul_of_matrices(op: Editor, x: Value, weight: Value) -> Value:
     """A matmul over several leading axes, as one over a single long axis."""
     if len(sizes(weight) or ()) != 2 or len(sizes(x) or ()) < 3:
         return None
@@ -54,7 +57,7 @@ def matmul_of_matrices(op: Builder, x: Value, weight: Value) -> Value:
     return op.Reshape(product, op.Concat(op.Shape(x, end=-1), op.size(weight, 1), axis=0))
 
 
-def matmul_transposed(op: Builder, left: Value, right: Value) -> Value:
+def matmul_transposed(op: Editor, left: Value, right: Value) -> Value:
     """The transpose of the product of the transposes."""
     ranks = [len(sizes(each) or ()) for each in (left, right)]
     if min(ranks) < 2:
@@ -67,16 +70,16 @@ def matmul_transposed(op: Builder, left: Value, right: Value) -> Value:
     return transposed(product, max(ranks))
 
 
-def softmax_spelled_out(op: Builder, x: Value) -> Value:
+def softmax_spelled_out(op: Editor, x: Value) -> Value:
     """Softmax in elementary operators, in fp32."""
     wide, axes = op.Cast(x, to=FLOAT), [op.attribute("axis", -1)]
     powers = op.Exp(op.Sub(wide, op.ReduceMax(wide, axes)))
     return op.CastLike(op.Div(powers, op.ReduceSum(powers, axes)), x)
 
 
-def layer_norm_spelled_out(op: Builder, x: Value, scale: Value, bias: Value = None) -> Value:
+def layer_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value = None) -> Value:
     """LayerNormalization in elementary operators, in fp32."""
-    if op.wants(1, 2) or (shape := sizes(x)) is None:
+    if op.needs_output(1, 2) or (shape := sizes(x)) is None:
         return None
     wide, axes = (
         op.Cast(x, to=FLOAT),
@@ -88,7 +91,7 @@ def layer_norm_spelled_out(op: Builder, x: Value, scale: Value, bias: Value = No
     return op.plus(op.Mul(op.CastLike(normed, x), scale), bias)
 
 
-def operands_expanded(op: Builder, left: Value, right: Value) -> Value:
+def operands_expanded(op: Editor, left: Value, right: Value) -> Value:
     """An operator that broadcasts, with both operands expanded first."""
     if (shape := sizes(left)) is not None and None not in shape and shape == sizes(right):
         return None
@@ -96,7 +99,7 @@ def operands_expanded(op: Builder, left: Value, right: Value) -> Value:
     return op.make(op.node.op_type, wide, op.Expand(right, op.Shape(wide)))
 
 
-def tile_as_gathers(op: Builder, x: Value, repeats: Value) -> Value:
+def tile_as_gathers(op: Editor, x: Value, repeats: Value) -> Value:
     """A Tile as one Gather for each axis that it may repeat."""
     if (shape := sizes(x)) is None:
         return None
@@ -108,7 +111,7 @@ def tile_as_gathers(op: Builder, x: Value, repeats: Value) -> Value:
     return None if tiled is x else tiled
 
 
-def tile_as_concat(op: Builder, x: Value, repeats: Value) -> Value:
+def tile_as_concat(op: Editor, x: Value, repeats: Value) -> Value:
     """A Tile of fixed counts as one Concat for each axis that it repeats."""
     counts = op.constant(repeats)
     if counts is None or counts.min() < 1 or not 1 < math.prod(counts) <= MOST_COPIES:
@@ -122,6 +125,18 @@ def respelled(model: ModelProto, spellings: Mapping[str, Sequence[Expansion]]) -
     """A copy in which each named node has the first of its spellings that applies, if any does."""
     new, found = expanded_once(model, lambda node: spellings.get(node.name or "", ()))
     return tidied(new) if found else None
+
+
+def with_unfused(model: ModelProto, tensors: Collection[str]) -> ModelProto:
+    """Return a model in which each tensor is first made under a name that the builder looks for."""
+
+    def mark(op: Editor) -> None:
+        for name in sorted(tensors):
+            value, marked = op.by_name[name], UNFUSED + name
+            if not name.startswith(UNFUSED) and marked not in op.by_name:
+                op.follow(value, op.Identity(value, into=name, name=marked), marked)
+
+    return edited(model, mark)
 
 
 ARITHMETIC = {"with its operands expanded": operands_expanded}

@@ -1,7 +1,5 @@
 """Make a graph compute in fp32, optionally rounding wherever it had a 16-bit type."""
 
-from collections.abc import Collection
-
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
@@ -50,29 +48,6 @@ def widened(model: ModelProto, rounding: bool = False) -> ModelProto:
 def float_types(model: ModelProto) -> set[int]:
     """Which of fp16, bf16 and float64 occur in the graph."""
     return set(edit.element_types(model).values()).intersection(OTHER_FLOATS)
-
-
-def restore_interface(model: ModelProto, original: ModelProto, keep: Collection[int]) -> None:
-    """Give the inputs and outputs of a widened model back their types in `keep`, with casts."""
-    graph, before, after = model.graph, [], []
-    was = {
-        v.name: v.type.tensor_type.elem_type
-        for v in (*original.graph.input, *original.graph.output)
-    }
-    inputs = {value.name for value in graph.input}
-    inner = {name: f"{name}/fp32" for name, kind in was.items() if kind in keep}
-    edit.redirect(graph, inner)
-    for node in graph.node:
-        node.output[:] = [inner.get(name, name) for name in node.output]
-    for value in (*graph.input, *graph.output):
-        if value.name in inner:
-            value.type.tensor_type.elem_type = was[value.name]
-    for name, wide in inner.items():
-        if name in inputs:
-            before.append(cast(name, wide, FLOAT))
-        else:
-            after.append(cast(wide, name, was[name]))
-    edit.set_nodes(graph, [*before, *graph.node, *after])
 
 
 def cast(source: str, target: str, to: int) -> NodeProto:

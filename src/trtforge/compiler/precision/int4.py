@@ -4,17 +4,14 @@ ModelOpt's int4 mode always blocks along the first axis, which is wrong for a tr
 and takes sizes that TensorRT refuses.
 """
 
-from typing import Any
-
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto
 
-from trtforge.compiler.graph import edit, files
-from trtforge.compiler.graph.normalize import at_least_opset
-from trtforge.compiler.graph.walk import attribute
+from trtforge.compiler.graph.editor import Editor, edited
+from trtforge.compiler.graph.values import FLOAT, Value, attribute
 from trtforge.core.tensors import Array
 
-OPSET = 21
+OPSET, INT4 = 21, TensorProto.INT4
 BLOCKS = (128, 64)  # The sizes that TensorRT has.
 # A block's peak maps to one of these. Clipping the peak a little can round the rest better.
 PEAK_STEPS = (7, 7.5, 8, 9)
@@ -22,30 +19,21 @@ SMALLEST_SCALE = 2.0**-14  # Scales end up in fp16.
 
 
 def with_int4_weights(source: ModelProto) -> ModelProto:
-    """A copy with a Q/DQ pair on each product's weights, where whole blocks fit."""
-    model = at_least_opset(source, OPSET)
-    graph, rewritten = model.graph, []
-    weights = {t.name: t for t in graph.initializer if t.data_type == TensorProto.FLOAT}
-    for node in graph.node:
-        weight = weights.get(node.input[1]) if node.op_type in ("Gemm", "MatMul") else None
-        axis = attribute(node, "transB", 0)
-        if weight is not None and len(weight.dims) == 2 and weight.dims[axis] % BLOCKS[-1] == 0:
-            block = next(size for size in BLOCKS if weight.dims[axis] % size == 0)
-            scale, packed, restored = (f"{node.name}/int4_{part}" for part in ("scale", "q", "dq"))
-            scales = _scales(files.values(weight), axis, block)
-            graph.initializer.append(numpy_helper.from_array(scales, scale))
-            how: dict[str, Any] = {"axis": axis, "block_size": block}
-            to_int4: dict[str, Any] = how | {"output_dtype": TensorProto.INT4}
-            rewritten += [
-                helper.make_node(
-                    "QuantizeLinear", [weight.name, scale], [packed], packed, **to_int4
-                ),
-                helper.make_node("DequantizeLinear", [packed, scale], [restored], restored, **how),
-            ]
-            node.input[1] = restored
-        rewritten.append(node)
-    edit.set_nodes(graph, rewritten)
-    return model
+    """Return a model with a Q/DQ pair on each matmul's weights, where whole blocks fit."""
+    return edited(source, _quantize_weights, opset=OPSET)
+
+
+def _quantize_weights(op: Editor) -> None:
+    for node in op.nodes("Gemm", "MatMul"):
+        weight: Value = node.inputs[1]
+        shape, axis = op.weight_shape(weight), attribute(node, "transB", 0)
+        if len(shape) != 2 or weight.dtype != FLOAT or shape[axis] % BLOCKS[-1]:
+            continue
+        block, name = next(size for size in BLOCKS if shape[axis] % size == 0), f"{node.name}/int4"
+        scale = op.tensor(_scales(np.asarray(op.weight(weight)), axis, block), f"{name}_scale")
+        blocks = {"axis": axis, "block_size": block}
+        codes = op.QuantizeLinear(weight, scale, into=f"{name}_q", output_dtype=INT4, **blocks)
+        op.set_input(node, 1, op.DequantizeLinear(codes, scale, into=f"{name}_dq", **blocks))
 
 
 def _scales(weight: Array, axis: int, block: int) -> Array:

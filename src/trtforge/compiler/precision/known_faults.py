@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Container, Iterator, Mapping, 
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from trtforge.compiler.graph import edit, spellings
-from trtforge.compiler.graph.expansions.builder import Expansion
+from trtforge.compiler.graph.expansions.registry import Expansion
 from trtforge.compiler.graph.walk import activations, attribute, downstream, producers
 from trtforge.compiler.graph.widen import HALVES
 

@@ -7,17 +7,19 @@ by a share that grows with its length. Most models do not notice, and some magni
 import bisect
 import math
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto
 
-from trtforge.compiler.graph import edit, files
+from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.editor import Editor, edit_in_place
+from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.observe import Observed
+from trtforge.compiler.graph.observed_editor import ObservedEditor
 from trtforge.compiler.graph.session import Session
-from trtforge.compiler.graph.walk import attribute
+from trtforge.compiler.graph.values import END, FLOAT, Node, Value, attribute
 from trtforge.compiler.graph.widen import widened
-from trtforge.compiler.rewrites.draft import END, Draft, ints, multiply_in_parts
 from trtforge.core.precisions import PRECISIONS
 from trtforge.core.tensors import Array, Arrays, is_float, relative_error
 
@@ -26,9 +28,9 @@ LIMIT = PRECISIONS["fp32"].relative_error
 # Of a part, in terms. The shortest is too short for tensor cores, and so loses nothing.
 LENGTHS = (math.inf, 512, 128, 32, 4)
 ALLOWANCE = LIMIT / 20  # For the sums at each length but the shortest.
-MOST_PRODUCTS = 8  # For a product of two activations, whose every part is a node.
+MOST_MATMULS = 8  # For a product of two activations, whose every part is a node.
 
-Sums = Sequence[tuple[NodeProto, int]]
+Sums = Sequence[tuple[Node, int]]
 """Nodes in their order, each with its number of terms."""
 
 
@@ -40,11 +42,11 @@ def with_short_sums(
     libraries: Sequence[str] = (),
 ) -> ModelProto | None:
     """None unless the loss would show in `outputs`. The nodes in `kept` stay as they are."""
-    short = Draft(Observed(model, feed, libraries))
+    short = ObservedEditor(Observed(model, feed, libraries))
     sums = [
         (node, terms)
         for node in short.nodes("Conv", "MatMul")
-        if node.name not in kept and short.is_float(node.output[0])
+        if node.name not in kept and short.is_float(node.outputs[0])
         if (terms := _terms(short, node)) > LENGTHS[-1]
     ]
     if not (sums and outputs):
@@ -62,53 +64,51 @@ def with_short_sums(
         tails = [sums[start:] for start in range(len(sums)) if longest > shortest]
         cut = bisect.bisect(tails, False, key=partial(is_harmless, longest))
         for node, terms in (each for each in sums[cut:] if each[1] > longest):
-            _in_parts(short, node, terms, int(longest))
+            short.replace(node, _in_parts(short, node, terms, int(longest)))
         sums = sums[:cut]
-    return short.finish()
+    return tidied(short.finish()) if short.changed else None
 
 
 def _planted_loss(
     model: ModelProto, sums: Sums, feed: Arrays, outputs: Sequence[str], libraries: Sequence[str]
 ) -> Callable[[Sums, float], float]:
     """How far the outputs move when some sums lose what parts of some length would."""
-    lossy, shares = widened(model), {n.output[0]: f"{n.output[0]}/share" for n, _ in sums}
-    nodes = []
-    for node in lossy.graph.node:
-        if share := shares.get(node.output[0]):
-            nodes.append(helper.make_node("Mul", [node.input[0], share], [f"{share}/lossy"]))
-            node.input[0] = nodes[-1].output[0]
-            lossy.graph.input.append(helper.make_tensor_value_info(share, TensorProto.FLOAT, []))
-        nodes.append(node)
-    edit.set_nodes(lossy.graph, nodes)
+    lossy, shares = widened(model), {node: f"{node.outputs[0].name}/share" for node, _ in sums}
+
+    def plant(op: Editor) -> None:
+        op.name_with("planted loss/")
+        for share in shares.values():
+            node: Value = op.by_name[share.removesuffix("/share")].producer()
+            op.set_input(node, 0, op.Mul(node.inputs[0], op.add_input(share, FLOAT, [])))
+
     edit.add_outputs(lossy, outputs)
+    edit_in_place(lossy, plant)
     run, whole = Session(lossy, libraries), feed | dict.fromkeys(shares.values(), np.ones((), "f"))
     expected = run(whole)
 
     def error(some: Sums, longest: float) -> float:
-        left = {shares[n.output[0]]: np.array(1 - LOSS * min(terms, longest)) for n, terms in some}
+        left = {shares[n]: np.array(1 - LOSS * min(terms, longest)) for n, terms in some}
         actual = run(whole | left)
         return max(_distance(actual[name], expected[name]) for name in outputs)
 
     return error
 
 
-def _in_parts(draft: Draft, node: NodeProto, terms: int, longest: int) -> None:
-    weight = next((t for t in draft.model.graph.initializer if t.name == node.input[1]), None)
-    if weight and node.op_type == "Conv":
-        _convolve(draft, node, files.values(weight), longest)
-    elif weight and len(weight.dims) == 2:
-        multiply_in_parts(draft, node, files.values(weight), _parts(terms, longest))
-    else:
-        _interleave(draft, node, min(math.ceil(terms / longest), MOST_PRODUCTS))
-    draft.replace(node)
+def _in_parts(op: Editor, node: Node, terms: int, longest: int) -> Value:
+    weight = op.weight(node.inputs[1])
+    if weight is not None and node.op_type == "Conv":
+        return _convolve(op, node, weight, longest)
+    if weight is not None and weight.ndim == 2:
+        return multiply_in_parts(op, node, weight, _parts(terms, longest))
+    return _interleave(op, node, min(math.ceil(terms / longest), MOST_MATMULS))
 
 
-def _terms(draft: Draft, node: NodeProto) -> int:
-    """0 for a form that is not taken in parts."""
-    weight = draft.weight_shape(node.input[1])
+def _terms(op: ObservedEditor, node: Node) -> int:
+    """Return the length of a node's sums, or 0 for a form that is not taken in parts."""
+    weight = op.weight_shape(node.inputs[1])
     if node.op_type == "Conv":
         return math.prod(weight[1:]) if weight and attribute(node, "group", 1) == 1 else 0
-    shape = weight or draft.shapes.get(node.input[1], ())
+    shape = weight or op.shapes.get(node.inputs[1], ())
     return shape[-2] if shape[1:] else 0
 
 
@@ -123,26 +123,30 @@ def _parts(channels: int, most: int) -> int:
     return next((n for n in even if channels // n <= most), channels)
 
 
-def _convolve(draft: Draft, node: NodeProto, weight: Array, longest: int) -> None:
+def _convolve(op: Editor, node: Node, weight: Array, longest: int) -> Value:
     filters, channels, *kernel = weight.shape
     parts = _parts(channels, longest // math.prod(kernel))
-    wide = draft.like(node, node.input[0], np.concatenate(np.split(weight, parts, 1)), group=parts)
-    apart = draft.add("Reshape", wide, ints(0, parts, filters, -1))
-    total = draft.add("ReduceSum", apart, ints(1), keepdims=0)
-    for bias in filter(None, node.input[2:]):
-        total = draft.add("Add", total, draft.add("Unsqueeze", bias, ints(1)))
-    sides = draft.add("Shape", wide, start=2)
-    draft.add("Reshape", total, draft.add("Concat", ints(0, filters), sides, axis=0))
+    wide = op.like(node, node.inputs[0], np.concatenate(np.split(weight, parts, 1)), group=parts)
+    total = op.ReduceSum(op.Reshape(wide, [0, parts, filters, -1]), [1], keepdims=0)
+    for bias in filter(None, node.inputs[2:]):
+        total = op.Add(total, op.Unsqueeze(bias, [1]))
+    return op.Reshape(total, op.Concat([0, filters], op.Shape(wide, start=2), axis=0))
 
 
-def _interleave(draft: Draft, node: NodeProto, parts: int) -> None:
-    """Each part takes every so many terms, which suits a sum whose length varies."""
+def multiply_in_parts(op: Editor, node: Node, weight: Array, parts: int) -> Value:
+    """Stage a MatMul by a matrix as the sum of shorter ones, which are one batched matmul."""
+    (length, columns), x = weight.shape, node.inputs[0]
+    apart = op.Transpose(op.Reshape(x, [-1, parts, length // parts]), perm=[1, 0, 2])
+    partial_sums = op.like(node, apart, weight.reshape(parts, -1, columns))
+    return op.unflatten(op.ReduceSum(partial_sums, [0]), x, columns)
 
-    def product(start: int) -> list[str]:
-        span = ints(start), ints(END)
-        sides = zip(node.input, (-1, -2), strict=True)
-        return [draft.add("Slice", name, *span, ints(axis), ints(parts)) for name, axis in sides]
 
-    total = draft.like(node, *product(0))
-    for start in range(1, parts):
-        total = draft.add("Add", total, draft.add("MatMul", *product(start)))
+def _interleave(op: Editor, node: Node, parts: int) -> Value:
+    """Give each part every so many terms, which suits a sum whose length varies."""
+
+    def operands(start: int) -> list[Value]:
+        sides = zip(node.inputs, (-1, -2), strict=True)
+        return [op.Slice(x, [start], [END], [axis], [parts]) for x, axis in sides]
+
+    first = op.like(node, *operands(0))
+    return reduce(op.Add, (op.MatMul(*operands(start)) for start in range(1, parts)), first)

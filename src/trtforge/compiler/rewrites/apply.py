@@ -1,90 +1,63 @@
 """Applying a rewrite by name, with proof that it keeps the outputs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from trtforge.compiler.graph.batch_axes import alike
+from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.observe import Observed, values_of
+from trtforge.compiler.graph.observed_editor import ObservedEditor
 from trtforge.compiler.graph.proof import SAME_AS_FULL
-from trtforge.compiler.rewrites import (
-    attention,
-    constants,
-    convolutions,
-    fusions,
-    gates,
-    groups,
-    heads,
-    layouts,
-    neighbours,
-    projections,
-    scales,
-    sums,
-    tokens,
-)
-from trtforge.compiler.rewrites.draft import Draft
-from trtforge.core.config.recipe import Rewrite
-from trtforge.core.errors import RunError, UnsupportedError, explained, listed
+from trtforge.compiler.graph.walk import opset
+from trtforge.compiler.rewrites import all_rewrites
+from trtforge.core.errors import RunError, UnsupportedError, explained, listed, nearest
 from trtforge.core.tensors import Arrays
 
-# In the order in which they are applied: each can open the way for a later one.
-REWRITES: dict[Rewrite, Callable[[Draft], None]] = {
-    "constants": constants.fold_constants,
-    "layernorm": fusions.fuse_layernorm,
-    "gelu": fusions.fuse_gelu,
-    "tanh": fusions.gelu_by_tanh,
-    "pointwise": layouts.products_as_convolutions,
-    "scales": scales.fold_scales,
-    "gates": gates.pool_before_means,
-    "vectors": gates.pixels_as_vectors,
-    "attention": attention.fuse_attention,
-    "groups": groups.unstack_heads,
-    "tokens": tokens.drop_unused_tokens,
-    "patches": convolutions.patches_as_product,
-    "stem": convolutions.fold_stem,
-    "taps": neighbours.fold_taps,
-    "diagonal": convolutions.merge_groups,
-    "subpixel": neighbours.upsample_by_subpixels,
-    "pairs": neighbours.pair_pixels,
-    "channels": convolutions.pad_channels,
-    "shortcuts": convolutions.merge_shortcuts,
-    "split": sums.split_long_sums,
-    "projections": projections.fold_projections,
-    "heads": heads.spell_attention,
-    "rows": layouts.flatten_products,
-    "feedforward": layouts.activate_in_convolutions,
-}
-# These are close and not equal, so only validation can judge them.
-APPROXIMATE = {"tanh"}
-# These go by one run's shapes, in which a slice or a cut into blocks may happen to do nothing.
-SIZE_SENSITIVE = {"attention", "groups", "heads", "pointwise", "projections", "rows", "tokens"}
+
+def in_order(names: Collection[str]) -> list[str]:
+    """Return the names of some rewrites in the order in which they are applied."""
+    for name in names:
+        if name not in all_rewrites():
+            raise UnsupportedError(f'"{name}" is not a rewrite.', nearest(name, all_rewrites()))
+    return [name for name in all_rewrites() if name in names]
 
 
 def rewritten(
     seen: Observed,
-    name: Rewrite,
+    name: str,
     growth: float = 1,
     proved: bool = False,
     skip: Collection[str] = (),
     met: dict[str, None] | None = None,
     ends: Sequence[Arrays] = (),
 ) -> Observed | None:
-    """None where the rewrite finds nothing to do. The engine's batch is `growth` feeds large.
+    """Apply a rewrite, and check that it keeps the outputs. Return None if it finds nothing to do.
 
-    It leaves out the places in `skip`, and adds to `met` all at which it could be left out.
-    `ends` are feeds at the ends of the shapes' ranges.
+    Args:
+        seen: The graph and one run of it.
+        name: The rewrite's name.
+        growth: How many times larger the engine's batch is than the run's.
+        proved: Whether the outputs have been checked before, and so need not be again.
+        skip: The places to leave out, each as the rewrite's name and a size.
+        met: It gains every place at which the rewrite could be left out.
+        ends: Feeds at the ends of the shapes' ranges.
     """
-    draft = Draft(seen, growth)
-    draft.skipped = [each.removeprefix(f"{name} ") for each in skip if each.startswith(f"{name} ")]
+    rewrite = all_rewrites()[name]
+    skipped = [each.removeprefix(f"{name} ") for each in skip if each.startswith(f"{name} ")]
     with explained(f'The rewrite "{name}" does not suit this graph.', "", UnsupportedError):
-        REWRITES[name](draft)
-    if met is not None:
-        met |= {f"{name} {place}": None for place in draft.places}
-    if (model := draft.finish()) is None:
-        return None
+        rewrite.run(op := ObservedEditor(seen, 0, growth, skipped))
+        # Only a graph that is changed is converted, and the converter cannot read the new nodes.
+        if op.changed and opset(seen.model) < rewrite.opset:
+            rewrite.run(op := ObservedEditor(seen, rewrite.opset, growth, skipped))
+        if met is not None:
+            met |= {f"{name} {place}": None for place in op.places}
+        if not op.changed:
+            return None
+        model = tidied(op.finish())
     new = Observed(model, seen.feed, seen.libraries)
-    if proved or name in APPROXIMATE:
+    if proved or rewrite.approximate:
         return new
     _check_same(name, seen.feed, seen.outputs, new.outputs)
-    for end in ends if name in SIZE_SENSITIVE else ():
+    for end in ends if rewrite.size_sensitive else ():
         try:
             expected = values_of(seen.model, seen.outputs, end, seen.libraries)
         except RunError:  # An end may be made up so that it cannot run.
@@ -93,7 +66,7 @@ def rewritten(
     return new
 
 
-def _check_same(name: Rewrite, feed: Arrays, expected: Arrays, actual: Arrays) -> None:
+def _check_same(name: str, feed: Arrays, expected: Arrays, actual: Arrays) -> None:
     for output in expected:
         if not alike(actual[output], expected[output], SAME_AS_FULL):
             shapes = listed(f"{key} {list(array.shape)}" for key, array in feed.items())

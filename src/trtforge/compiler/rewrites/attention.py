@@ -2,134 +2,160 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
-from trtforge.compiler.graph.walk import activations, attribute
-from trtforge.compiler.rewrites.draft import Draft, ints
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.observed_editor import ObservedEditor
+from trtforge.compiler.graph.values import BOOL, INT32, INT64, Node, Value, attribute
+from trtforge.compiler.graph.walk import activations, declared_inputs
+from trtforge.compiler.rewrites import rewrite
+from trtforge.compiler.rewrites.patterns import match
 from trtforge.core.tensors import Shape
 
-OPSET = 23
+STAY_FINITE = (
+    "Add", "Cast", "Concat", "Expand", "Gather", "Identity", "Max", "Mul", "Reshape", "Slice",
+    "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
+)  # fmt: skip
 ON_SCORES = ("Add", "Cast", "Div", "Identity", "Mul", "Reshape", "Where")
 LOWEST = np.finfo("f").min
 
 
 @dataclass
 class Match:
-    last: NodeProto
-    query: str
-    key_transposed: str
-    mask: str | None
+    """Attention that is spelled out in a form that one Attention node can replace."""
+
+    last: Node
+    query: Value
+    key_transposed: Value
+    mask: Value
     scale: float
 
 
 @dataclass
-class Product:
-    """Attention from its first product to its last, whatever is done to the scores in between."""
+class Site:
+    """Attention from its first matmul to its last, whatever is done to the scores in between."""
 
-    first: NodeProto
-    last: NodeProto
-    operands: tuple[str, ...]
+    first: Node
+    last: Node
+    operands: tuple[Value, ...]
     """The query, the key and the value. A MatMul reads the key transposed."""
     scale: float
 
 
-def products(draft: Draft) -> Iterator[Product]:
-    """Attention that is spelled out, with any number of biases and masks."""
-    for softmax in draft.nodes("Softmax"):
-        first = _scores(draft, softmax.input[0])
-        last = _reader(draft, softmax.output[0])
-        if first and last and draft.is_float(first.output[0]):
-            (query, one), (key, other) = map(draft.unscaled, first.input)
-            yield Product(first, last, (query, key, last.input[1]), one * other)
+def spelled_out_sites(op: ObservedEditor) -> Iterator[Site]:
+    """Yield each attention that is spelled out, with any number of biases and masks."""
+    for softmax in op.nodes("Softmax"):
+        first, last = _scores(op, softmax.inputs[0]), _reader(op, softmax.outputs[0])
+        if first and last and op.is_float(first.outputs[0]):
+            (query, one), (key, other) = map(op.unscaled, first.inputs)
+            yield Site(first, last, (query, key, last.inputs[1]), one * other)
 
 
-def _scores(draft: Draft, name: str, depth: int = 8) -> NodeProto | None:
-    """The nearest product of two activations behind a tensor."""
-    if (product := draft.source(name, "MatMul")) and not draft.weight_shape(product.input[1]):
-        return product
-    node = draft.source(name, *ON_SCORES) if depth else None
-    found = (_scores(draft, each, depth - 1) for each in (node.input if node else ()))
+def _scores(op: ObservedEditor, value: Value, depth: int = 8) -> Node | None:
+    """Return the nearest matmul of two activations behind a tensor."""
+    if (matmul := op.source(value, "MatMul")) and not op.weight_shape(matmul.inputs[1]):
+        return matmul
+    node = op.source(value, *ON_SCORES) if depth else None
+    found = (_scores(op, each, depth - 1) for each in (node.inputs if node else ()))
     return next(filter(None, found), None)
 
 
-def _reader(draft: Draft, name: str) -> NodeProto | None:
-    """The product that weighs the values by this tensor."""
-    for node in draft.readers[name]:
-        if node.op_type == "MatMul" and node.input[0] == name:
+def _reader(op: Editor, value: Value) -> Node | None:
+    """Return the matmul that weighs the values by this tensor."""
+    for node in op.readers(value):
+        if node.op_type == "MatMul" and node.inputs[0] is value:
             return node
-        if node.op_type in ON_SCORES and (product := _reader(draft, node.output[0])):
-            return product
+        if node.op_type in ON_SCORES and (matmul := _reader(op, node.outputs[0])):
+            return matmul
     return None
 
 
 def same_heads(shapes: Sequence[Shape]) -> bool:
-    """Whether each has four axes, of which the batch and the heads are alike."""
+    """Return whether each shape has four axes, of which the batch and the heads are alike."""
     return all(len(shape) == 4 and shape[:2] == shapes[0][:2] for shape in shapes)
 
 
-def fuse_attention(draft: Draft) -> None:
-    """Replace each product, softmax and product with one Attention node."""
-    matches = list(filter(None, (_match(draft, node) for node in draft.nodes("MatMul"))))
-    idle = _idle_masks(draft, {match.mask for match in matches if match.mask})
-    for match in matches:
-        operands = [match.query, _key(draft, match.key_transposed), match.last.input[1]]
-        if match.mask and match.mask not in idle:
-            operands.append(_full_mask(draft, match.mask, *operands[:2]))
-        draft.add("Attention", *operands, name=match.last.name, scale=match.scale)
-        draft.replace(match.last)
-        draft.needs_opset = OPSET
+def lowest_fill(op: ObservedEditor, mask: Value) -> float:
+    """Return the lowest of the weights that a mask is made of, or minus infinity if unknown."""
+    left, seen, lowest = [mask], set[Value](), 0.0
+    while left:
+        if (value := left.pop()) in seen or op.type_of(value) in (BOOL, INT32, INT64):
+            continue
+        seen.add(value)
+        if node := op.source(value, *STAY_FINITE):
+            left += filter(None, node.inputs)
+        else:
+            weight = op.weight(value)
+            lowest = min(lowest, -np.inf if weight is None else float(weight.min(initial=0)))
+    return lowest
 
 
-def _match(draft: Draft, last: NodeProto) -> Match | None:
-    weights = last.input[0]
-    guard = draft.source(weights, "Where")
-    check = guard and draft.source(guard.input[0], "IsNaN")
-    if guard and check and check.input[0] == guard.input[2] and draft.scalar(guard.input[1]) == 0:
-        weights = guard.input[2]  # PyTorch zeroes a wholly masked row, and so does Attention.
-    softmax = draft.source(weights, "Softmax")
+@rewrite("attention", order=90, size_sensitive=True, opset=23)
+def fuse_attention(op: ObservedEditor) -> None:
+    """Replace each matmul, softmax and matmul with one Attention node."""
+    matches = list(filter(None, (_match(op, node) for node in op.nodes("MatMul"))))
+    idle = _idle_masks(op, {each.mask for each in matches if each.mask})
+    for each in matches:
+        operands = [each.query, _key(op, each.key_transposed), each.last.inputs[1]]
+        if each.mask and each.mask not in idle:
+            operands.append(_full_mask(op, each.mask, *operands[:2]))
+        op.replace(each.last, op.Attention(*operands, name=each.last.name, scale=each.scale))
+
+
+def _nan_guard(op: Any, weights: Value, fill: Value) -> Any:
+    return op.Where(op.IsNaN(weights), fill, weights)
+
+
+def _match(op: ObservedEditor, last: Node) -> Match | None:
+    weights = last.inputs[0]
+    guard = match(op, _nan_guard, op.source(weights, "Where"))
+    if guard and op.scalar(guard["fill"]) == 0:
+        weights = guard["weights"]  # PyTorch zeroes a wholly masked row, and so does Attention.
+    softmax = op.source(weights, "Softmax")
     if not softmax or attribute(softmax, "axis", -1) not in (-1, 3):
         return None
-    choices: list[tuple[str, str | None]] = [(softmax.input[0], None)]
-    if masking := draft.source(softmax.input[0], "Add"):
-        choices = [(masking.input[0], masking.input[1]), (masking.input[1], masking.input[0])]
+    masking = op.source(softmax.inputs[0], "Add")
+    choices = [masking.inputs, masking.inputs[::-1]] if masking else [(softmax.inputs[0], None)]
     for scores, mask in choices:
-        raw, scale = draft.unscaled(scores)
-        if not (product := draft.source(raw, "MatMul")):
+        raw, scale = op.unscaled(scores)
+        if not (matmul := op.source(raw, "MatMul")):
             continue
-        (query, first), (key, second) = map(draft.unscaled, product.input)
-        shapes = [draft.shapes.get(n, ()) for n in (query, key, last.input[1], softmax.input[0])]
+        (query, first), (key, second) = map(op.unscaled, matmul.inputs)
+        shapes = [op.shapes.get(x, ()) for x in (query, key, last.inputs[1], softmax.inputs[0])]
         if same_heads(shapes) and scale * first * second > 0:
             return Match(last, query, key, mask, scale * first * second)
     return None
 
 
-def _key(draft: Draft, transposed: str) -> str:
-    """PyTorch transposes the keys between two Reshape nodes, which can be left out."""
-    outer = draft.source(transposed, "Reshape")
-    swap = outer and draft.source(outer.input[0], "Transpose")
-    inner = swap and attribute(swap, "perm") == [0, 2, 1] and draft.source(swap.input[0], "Reshape")
-    batch, heads, size, length = draft.shapes[transposed]
-    if inner and draft.shapes[inner.input[0]] == (batch, heads, length, size):
-        return inner.input[0]
-    return draft.add("Transpose", transposed, perm=[0, 1, 3, 2])
+def _transpose_in_3d(op: Any, key: Value, flat: Value, apart: Value) -> Any:
+    return op.Reshape(op.Transpose(op.Reshape(key, flat), perm=[0, 2, 1]), apart)
 
 
-def _full_mask(draft: Draft, mask: str, query: str, key: str) -> str:
-    """Attention broadcasts a mask over the batch and the heads only."""
-    shape = draft.shapes[mask]
-    if draft.lowest_fill(mask) == LOWEST:  # ONNX Runtime's Attention takes it for minus infinity.
-        mask = draft.add("Max", mask, np.array(LOWEST / 2, "f"))
+def _key(op: ObservedEditor, transposed: Value) -> Value:
+    """Return the keys. PyTorch transposes them between two Reshapes, which can be left out."""
+    found = match(op, _transpose_in_3d, op.source(transposed, "Reshape"))
+    batch, heads, size, length = op.shapes[transposed]
+    if found and op.shapes[found["key"]] == (batch, heads, length, size):
+        return found["key"]
+    return op.Transpose(transposed, perm=[0, 1, 3, 2])
+
+
+def _full_mask(op: ObservedEditor, mask: Value, query: Value, key: Value) -> Value:
+    """Expand a mask, since Attention broadcasts one over the batch and the heads only."""
+    shape = op.shapes[mask]
+    if lowest_fill(op, mask) == LOWEST:  # ONNX Runtime's Attention takes it for minus infinity.
+        mask = op.Max(mask, LOWEST / 2)
     if len(shape) == 4 and 1 not in shape[2:]:
         return mask
-    lengths = [draft.add("Shape", name, start=2, end=3) for name in (query, key)]
-    return draft.add("Expand", mask, draft.add("Concat", ints(1, 1), *lengths, axis=0))
+    return op.Expand(mask, op.Concat([1, 1], op.size(query, 2), op.size(key, 2), axis=0))
 
 
-def _idle_masks(draft: Draft, masks: set[str]) -> set[str]:
-    """Those that are zero whatever the input. Exporters write one where the model has none."""
-    fixed = masks - activations(draft.model.graph)
-    if not (fixed and draft.only_batch_varies):
+def _idle_masks(op: ObservedEditor, masks: set[Value]) -> set[Value]:
+    """Return those that are zero for any input. Exporters write one where the model has none."""
+    ports, moving = declared_inputs(op.seen.model).values(), activations(op.seen.model.graph)
+    if not all(isinstance(d, int) or d == "batch" for port in ports for d in port.dims or ()):
         return set()
-    return {name for name, values in draft.values(fixed).items() if not values.any()}
+    fixed = op.evaluate(mask for mask in masks if mask.name not in moving)
+    return {mask for mask, values in fixed.items() if not values.any()}

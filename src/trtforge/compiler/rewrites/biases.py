@@ -8,11 +8,11 @@ of ones, and the weights get the bias as a further row.
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
 
-from trtforge.compiler.graph.walk import attribute
-from trtforge.compiler.rewrites.convolutions import LANES
-from trtforge.compiler.rewrites.draft import Draft, ints
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.observed_editor import ObservedEditor
+from trtforge.compiler.graph.values import Node, Value, attribute
+from trtforge.compiler.rewrites.convolutions import ALIGNMENT
 from trtforge.core.tensors import Array
 
 MOVES = ("Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
@@ -20,10 +20,12 @@ MOVES = ("Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsquee
 
 @dataclass
 class Projection:
-    product: NodeProto
-    source: str
+    """The matmul and the bias that make attention's query, its key or its value."""
+
+    matmul: Node
+    source: Value
     """Its input, with the batch and the tokens as axes of their own."""
-    result: str
+    result: Value
     weight: Array
     bias: Array
     heads: tuple[int, int] = 0, 0
@@ -35,75 +37,73 @@ class Projection:
 class Inputs:
     """Makes each input of a projection ready for its bias, once for all that read it."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft, self.made = draft, dict[str, str]()
+    def __init__(self, op: ObservedEditor) -> None:
+        self.op, self.made = op, dict[Value, Value]()
 
-    def without_bias(self, each: Projection) -> tuple[str, Array, bool]:
-        """An input and weights whose product is the projection, and whether tokens come first."""
-        draft, x = self.draft, each.source
-        norm, moves = _normalisation(draft, x)
+    def without_bias(self, each: Projection) -> tuple[Value, Array, bool]:
+        """Return an input and weights whose matmul is the projection, and `tokens_first`."""
+        op, x = self.op, each.source
+        norm, moves = _normalisation(op, x)
         if norm:
-            gain, shift = _affine(draft, norm)
+            gain, shift = _affine(op, norm)
             scaled, bias = gain[:, None] * each.weight, shift @ each.weight + each.bias
-            turn = bool(moves) and not each.tokens_first
-            self.made[x] = self.made.get(x) or _around_one(draft, norm, moves, turn)
+            transpose = bool(moves) and not each.tokens_first
+            self.made[x] = self.made.get(x) or _around_one(op, norm, moves, transpose)
             folded = scaled - scaled.mean(axis=0) + bias / len(gain)
-            return self.made[x], folded, turn or each.tokens_first
+            return self.made[x], folded, transpose or each.tokens_first
         if not each.bias.any():
             return x, each.weight, each.tokens_first
-        ones = np.ones((), "f")
-        self.made[x] = self.made.get(x) or draft.add("Pad", x, ints(0, 0, 0, 0, 0, LANES), ones)
-        wider = np.pad(np.vstack([each.weight, each.bias]), [(0, LANES - 1), (0, 0)])
+        self.made[x] = self.made.get(x) or op.Pad(x, [0, 0, 0, 0, 0, ALIGNMENT], 1.0)
+        wider = np.pad(np.vstack([each.weight, each.bias]), [(0, ALIGNMENT - 1), (0, 0)])
         return self.made[x], wider, each.tokens_first
 
 
-def _normalisation(draft: Draft, x: str) -> tuple[NodeProto | None, list[NodeProto]]:
-    """The LayerNorm whose rows these are, and the nodes that have since put them in windows."""
-    moves, sources, left = dict[str, NodeProto](), set[str](), [x]
+def _normalisation(op: ObservedEditor, x: Value) -> tuple[Node | None, list[Node]]:
+    """Return the LayerNorm whose rows these are, and the nodes that then put them in windows."""
+    moves, sources, left = set[Node](), set[Value](), [x]
     while left:
-        node = draft.source(name := left.pop(), *MOVES, "Concat", "Identity", "Pad")
-        if node and _keeps_rows(draft, node):
-            moves[name] = node
-            left += node.input if node.op_type == "Concat" else node.input[:1]
+        node = op.source(value := left.pop(), *MOVES, "Concat", "Identity", "Pad")
+        if node and _keeps_rows(op, node):
+            moves.add(node)
+            left += node.inputs if node.op_type == "Concat" else node.inputs[:1]
         else:
-            sources.add(name)
-    norm = draft.source(sources.pop(), "LayerNormalization")
-    if sources or not norm or not draft.by_row(norm):
+            sources.add(value)
+    norm = op.source(sources.pop(), "LayerNormalization")
+    if sources or not norm or not op.by_row(norm):
         return None, []
-    if any(draft.weight_shape(name) != draft.shapes[x][-1:] for name in norm.input[1:]):
+    if any(op.weight_shape(each) != op.shapes[x][-1:] for each in norm.inputs[1:]):
         return None, []
-    return norm, [node for node in draft.model.graph.node if node.output[0] in moves]
+    return norm, [node for node in op.graph if node in moves] if moves else []
 
 
-def _keeps_rows(draft: Draft, node: NodeProto) -> bool:
-    before, after = draft.shapes.get(node.input[0], ()), draft.shapes[node.output[0]]
+def _keeps_rows(op: ObservedEditor, node: Node) -> bool:
+    before, after = op.shapes.get(node.inputs[0], ()), op.shapes[node.outputs[0]]
     if node.op_type == "Pad":
-        return (pads := draft.constant(node.input[1])) is not None and not pads.any()
+        return (pads := op.weight(node.inputs[1])) is not None and not pads.any()
     if node.op_type == "Transpose":
         return attribute(node, "perm", [0])[-1] == len(before) - 1
     if node.op_type == "Gather" and attribute(node, "axis", 0) in (-1, len(before) - 1):
         return False
-    return len(node.output) == 1 and before[-1:] == after[-1:]
+    return len(node.outputs) == 1 and before[-1:] == after[-1:]
 
 
-def _affine(draft: Draft, norm: NodeProto) -> tuple[Array, Array]:
-    gain, *shift = (np.asarray(draft.constant(name)) for name in norm.input[1:])
+def _affine(op: Editor, norm: Node) -> tuple[Array, Array]:
+    gain, *shift = (np.asarray(op.weight(each)) for each in norm.inputs[1:])
     return gain, shift[0] if shift else np.zeros_like(gain)
 
 
-def _around_one(draft: Draft, norm: NodeProto, moves: list[NodeProto], turn: bool) -> str:
-    """The normalised values plus one. Other readers, such as a residual sum, get what they got.
+def _around_one(op: Editor, norm: Node, moves: list[Node], transpose: bool) -> Value:
+    """Stage the normalised values plus one. Other readers, such as a residual, get what they got.
 
-    Moves go first, with the turn to tokens first that the attention kernel wants. Before a
+    Moves go first, with the Transpose to tokens first that the attention kernel wants. Before a
     LayerNorm they are part of its kernel, and after it they cut that kernel in two.
     """
-    gain, shift = _affine(draft, norm)
-    moved = {norm.output[0]: (x := norm.input[0])}
+    gain, shift = _affine(op, norm)
+    moved: dict[Value, Value] = {norm.outputs[0]: (x := norm.inputs[0])}
     for node in moves:
-        x = moved[node.output[0]] = draft.like(node, *(moved.get(n, n) for n in node.input))
-    x = draft.add("Transpose", x, perm=[1, 0, 2]) if turn else x
-    unit = draft.like(norm, x, np.ones_like(gain), np.ones_like(gain), axis=-1)
+        x = moved[node.outputs[0]] = op.like(node, *(moved.get(each, each) for each in node.inputs))
+    x = op.Transpose(x, perm=[1, 0, 2]) if transpose else x
+    unit = op.like(norm, x, np.ones_like(gain), np.ones_like(gain), axis=-1)
     if not moves:
-        draft.add("Add", draft.add("Mul", unit, gain), shift - gain)
-        draft.replace(norm)
+        op.replace(norm, op.Add(op.Mul(unit, gain), shift - gain))
     return unit

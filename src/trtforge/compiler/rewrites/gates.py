@@ -1,55 +1,52 @@
 """Squeeze and excitation, in the forms for which TensorRT has good kernels."""
 
-from onnx import NodeProto
-
-from trtforge.compiler.graph.walk import attribute
+from trtforge.compiler.graph.observed_editor import ELEMENTWISE, ObservedEditor
+from trtforge.compiler.graph.values import Node, Value, attribute, padded
+from trtforge.compiler.rewrites import rewrite
 from trtforge.compiler.rewrites.convolutions import plain_convolutions
-from trtforge.compiler.rewrites.draft import ELEMENTWISE, Draft, ints
 
 MOST_ROWS = 8  # A pool over more pixels at once leaves too few sums to run side by side.
 
 
-def pool_before_means(draft: Draft) -> None:
-    """A pool reads the layout that a convolution writes. A mean does not, so it gets the rest."""
-    for mean in (n for n in draft.nodes("GlobalAveragePool", "ReduceMean") if _is_global(draft, n)):
-        image = mean.input[0]
-        gate = next((node for node in draft.readers[image] if node.op_type == "Mul"), None)
-        height = (draft.fixed_sizes(image)[2:] or [0])[0]
-        if not (gate and height > 1 and draft.wants(gate)):
-            continue
-        rows = next((n for n in range(MOST_ROWS, 1, -1) if height % n == 0), height)
-        strips = draft.add("AveragePool", image, kernel_shape=[rows, 1], strides=[rows, 1])
-        draft.like(mean, strips, *mean.input[1:])
-        draft.replace(mean)
+@rewrite("gates", order=70)
+def pool_before_means(op: ObservedEditor) -> None:
+    """Pool a gate's image before its mean, since only a pool reads a convolution's layout."""
+    for mean in (n for n in op.nodes("GlobalAveragePool", "ReduceMean") if _is_global(op, n)):
+        image, *axes = mean.inputs
+        gate = next((node for node in op.readers(image) if node.op_type == "Mul"), None)
+        height = (op.fixed_sizes(image)[2:] or [0])[0]
+        if gate and height > 1 and op.wants(gate):
+            rows = next((n for n in range(MOST_ROWS, 1, -1) if height % n == 0), height)
+            strips = op.AveragePool(image, kernel_shape=[rows, 1], strides=[rows, 1])
+            op.replace(mean, op.like(mean, strips, *axes))
 
 
-def pixels_as_vectors(draft: Draft) -> None:
-    """On one pixel a convolution is a matrix product, which starts far sooner."""
+@rewrite("vectors", order=80)
+def pixels_as_vectors(op: ObservedEditor) -> None:
+    """Write a convolution on one pixel as a matmul, which starts far sooner."""
     weights = {
-        node.output[0]: weight[..., 0, 0].T
-        for node, weight in plain_convolutions(draft)
-        if [*weight.shape[2:], *draft.fixed_sizes(node.input[0])[2:]] == [1] * 4
+        node: weight[..., 0, 0].T
+        for node, weight in plain_convolutions(op)
+        if [*weight.shape[2:], *op.fixed_sizes(node.inputs[0])[2:]] == [1] * 4
         and not any(attribute(node, "pads", ()))
     }
-    flat: dict[str, str] = {}  # An activation fuses with the product only if it is a matrix too.
-    for node in draft.nodes("Conv", *ELEMENTWISE):
-        if (weight := weights.get(node.output[0])) is not None:
-            x = flat.get(node.input[0]) or draft.add("Reshape", node.input[0], ints(0, -1))
-            y = draft.add("MatMul", x, weight, name=node.name)
-            for bias in filter(None, node.input[2:]):
-                y = draft.add("Add", y, bias)
-        elif node.op_type != "Conv" and set(node.input) <= flat.keys():
-            y = draft.like(node, *map(flat.__getitem__, node.input))
+    flat: dict[Value, Value] = {}  # An activation fuses with the matmul only if it is a matrix too.
+    for node in op.nodes("Conv", *ELEMENTWISE):
+        if node in weights:
+            x = flat.get(node.inputs[0]) or op.Reshape(node.inputs[0], [0, -1])
+            y = op.plus(op.MatMul(x, weights[node], name=node.name), *node.inputs[2:])
+        elif node.op_type != "Conv" and set(node.inputs) <= flat.keys():
+            y = op.like(node, *(flat[x] for x in node.inputs))
         else:
             continue
-        if node.output[0] not in draft.outputs:
-            flat[node.output[0]] = y
-        draft.add("Reshape", y, ints(0, -1, 1, 1))
-        draft.replace(node)
+        if not node.outputs[0].is_graph_output():
+            flat[node.outputs[0]] = y
+        op.replace(node, op.Reshape(y, [0, -1, 1, 1]))
 
 
-def _is_global(draft: Draft, mean: NodeProto) -> bool:
-    if len(draft.shapes[mean.input[0]]) != 4 or not draft.is_float(mean.input[0]):
+def _is_global(op: ObservedEditor, mean: Node) -> bool:
+    image, given = padded(mean.inputs, 2)
+    if len(op.shapes[image]) != 4 or not op.is_float(image):
         return False
-    axes = draft.constant("".join(mean.input[1:]))
+    axes = op.weight(given)
     return mean.op_type != "ReduceMean" or (axes is not None and sorted(axes % 4) == [2, 3])

@@ -7,41 +7,41 @@ and the products. After the node itself it copies every head.
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import NodeProto
 
-from trtforge.compiler.graph.walk import attribute
-from trtforge.compiler.rewrites.attention import Product, same_heads
-from trtforge.compiler.rewrites.draft import Draft, ints
+from trtforge.compiler.graph.observed_editor import ObservedEditor
+from trtforge.compiler.graph.values import Node, Value, attribute, padded
+from trtforge.compiler.rewrites import rewrite
+from trtforge.compiler.rewrites.attention import Site, lowest_fill, same_heads
 
 
-def spell_attention(draft: Draft) -> None:
-    """Scale the query alone, and turn the key with one Transpose."""
-    for site in fused_products(draft):
+@rewrite("heads", order=220, size_sensitive=True)
+def spell_attention(op: ObservedEditor) -> None:
+    """Spell Attention out, with a scale on the query alone and one Transpose of the key."""
+    for site in fused_sites(op):
         query, key, value = site.operands
-        if same_heads([draft.shapes[name] for name in site.operands]):
-            query = draft.add("Mul", query, np.array(site.scale, "f"))
-            scores = draft.add("MatMul", query, draft.add("Transpose", key, perm=[0, 1, 3, 2]))
-            attend(draft, site.last, scores, value)
-            draft.replace(site.last)
+        if same_heads([op.shapes[x] for x in site.operands]):
+            scores = op.MatMul(op.Mul(query, site.scale), op.Transpose(key, perm=[0, 1, 3, 2]))
+            op.replace(site.last, attend(op, site.last, scores, value))
 
 
-def fused_products(draft: Draft) -> Iterator[Product]:
-    """The Attention nodes that have no more than a scale and a mask to add."""
-    for node in draft.nodes("Attention"):
-        only_scale = [item.name for item in node.attribute] in ([], ["scale"])
-        floats = all(draft.is_float(name) for name in node.input if name)
-        if len(node.input) <= 4 and len(node.output) == 1 and only_scale and floats:
-            scale = attribute(node, "scale", draft.shapes[node.input[0]][-1] ** -0.5)
-            yield Product(node, node, tuple(node.input[:3]), scale)
+def fused_sites(op: ObservedEditor) -> Iterator[Site]:
+    """Yield the Attention nodes that have no more than a scale and a mask to add."""
+    for node in op.nodes("Attention"):
+        only_scale = {*node.attributes} <= {"scale"}
+        floats = all(op.is_float(x) for x in node.inputs if x)
+        if len(node.inputs) <= 4 and len(node.outputs) == 1 and only_scale and floats:
+            scale = attribute(node, "scale", op.shapes[node.inputs[0]][-1] ** -0.5)
+            yield Site(node, node, tuple(node.inputs[:3]), scale)
 
 
-def attend(draft: Draft, node: NodeProto, scores: str, value: str) -> None:
-    """Where a mask hides a whole row with minus infinity, Softmax gives NaN and Attention zeros."""
-    mask, hidden, zero = "".join(node.input[3:]), None, np.zeros((), "f")
-    if mask and draft.lowest_fill(mask) == -np.inf:
-        hidden = draft.add("Equal", draft.add("ReduceMax", mask, ints(-1)), np.array(-np.inf, "f"))
-        mask = draft.add("Where", hidden, zero, mask)
-    scores = draft.add("Add", scores, mask) if mask else scores
-    heads = draft.add("MatMul", draft.add("Softmax", scores, axis=-1), value, name=node.name)
-    if hidden:
-        draft.add("Where", hidden, zero, heads)
+def attend(op: ObservedEditor, node: Node, scores: Value, value: Value) -> Value:
+    """Stage what an Attention node does with its scores: the mask, the softmax and the matmul.
+
+    Where a mask hides a whole row with minus infinity, Softmax gives NaN and Attention zeros.
+    """
+    mask, hidden = padded(node.inputs, 4)[3], None
+    if mask and lowest_fill(op, mask) == -np.inf:
+        hidden = op.Equal(op.ReduceMax(mask, [-1]), -np.inf)
+        mask = op.Where(hidden, 0.0, mask)
+    heads = op.MatMul(op.Softmax(op.plus(scores, mask), axis=-1), value, name=node.name)
+    return op.Where(hidden, 0.0, heads) if hidden else heads

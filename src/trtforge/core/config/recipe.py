@@ -9,11 +9,6 @@ from trtforge.core.config.fields import AnyCase, Names, Positive, Section, as_li
 from trtforge.core.errors import nearest
 from trtforge.core.precisions import QUANTIZED, SIXTEEN_BIT
 
-Rewrite = Literal[
-    "constants", "layernorm", "gelu", "tanh", "pointwise", "scales", "gates", "vectors",
-    "attention", "groups", "tokens", "patches", "stem", "taps", "diagonal", "subpixel", "pairs",
-    "channels", "shortcuts", "split", "projections", "heads", "rows", "feedforward",
-]  # fmt: skip
 RECIPE_PRECISIONS = ("tf32", *SIXTEEN_BIT, *QUANTIZED)
 Calibration = Literal["max", "entropy"]
 InputType = Literal["float16", "uint8"]
@@ -32,7 +27,8 @@ class Recipe(Section):
     """One way to make an engine: what `auto` searches for."""
 
     precision: Annotated[str, _one_of(*RECIPE_PRECISIONS), AnyCase] = "fp16"
-    rewrites: list[Annotated[Rewrite, AnyCase]] = []
+    rewrites: list[Annotated[str, AnyCase]] = []
+    """The names of rewrites, which are checked where `params.yaml` is read."""
     skip: Annotated[list[Annotated[str, AnyCase]], BeforeValidator(as_list)] = []
     """Places where a rewrite is left out, such as `split 7x7`."""
     calibration: Annotated[Calibration, AnyCase] | None = None
@@ -46,6 +42,8 @@ class Recipe(Section):
 
 
 class Auto(Section):
+    """How long the search for a recipe may take, and which precisions it tries."""
+
     seconds: Positive = 150
     precisions: Annotated[
         list[Annotated[str, _one_of(*SIXTEEN_BIT, *QUANTIZED), AnyCase]],

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Protocol
 
-from trtforge.core.config.recipe import Recipe, Rewrite
+from trtforge.core.config.recipe import Recipe
 from trtforge.core.logs import log
 from trtforge.core.precisions import QUANTIZED
 from trtforge.core.records.search import Search, Trial
@@ -46,7 +46,7 @@ class Trials(Protocol):
     def race(self, recipes: Sequence[Recipe]) -> list[list[float]] | None:
         """For each recipe, its time in every round. None if they cannot run side by side."""
 
-    def rewrites(self) -> list[Rewrite]:
+    def rewrites(self) -> list[str]:
         """Those that apply to the model."""
 
     def places(self) -> list[str]:
@@ -243,7 +243,7 @@ def _changed(recipe: Recipe, **changes: Any) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-def _combined(centre: Recipe, neighbours: Sequence[Recipe], order: Sequence[Rewrite]) -> Recipe:
+def _combined(centre: Recipe, neighbours: Sequence[Recipe], order: Sequence[str]) -> Recipe:
     """`centre`, with the change that each of its neighbours makes."""
     changed = {name for each in neighbours for name in {*each.rewrites} ^ {*centre.rewrites}}
     changes = {key: v for each in neighbours for key, v in each if v != getattr(centre, key)}

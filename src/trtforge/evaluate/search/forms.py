@@ -7,8 +7,7 @@ from typing import Literal
 from onnx import ModelProto, NodeProto
 
 from trtforge.compiler.graph import edit
-from trtforge.compiler.graph.spellings import SPELLINGS, respelled
-from trtforge.compiler.graph.unfused import with_unfused
+from trtforge.compiler.graph.spellings import SPELLINGS, respelled, with_unfused
 from trtforge.compiler.graph.widen import EXACT, FLOAT, HALVES, cast
 from trtforge.compiler.precision.quantizers import unquantize
 from trtforge.core.errors import listed

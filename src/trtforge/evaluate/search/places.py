@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from trtforge.core.config.recipe import Recipe, Rewrite
+from trtforge.core.config.recipe import Recipe
 
 
 def toggled(
-    recipe: Recipe, chosen: Collection[str], places: Sequence[str], order: Sequence[Rewrite]
+    recipe: Recipe, chosen: Collection[str], places: Sequence[str], order: Sequence[str]
 ) -> Recipe:
     """With each of the chosen places turned off if it was on, and on if it was off."""
     owners = {place: place.split()[0] for place in places}

@@ -12,10 +12,11 @@ from trtforge.compiler.graph.crossings import fitted
 from trtforge.compiler.graph.observe import Observed
 from trtforge.compiler.precision.lower import Lowered, Lowering
 from trtforge.compiler.precision.quantizers import quantized_nodes, quantized_types
-from trtforge.compiler.rewrites.apply import REWRITES, rewritten
+from trtforge.compiler.rewrites import all_rewrites
+from trtforge.compiler.rewrites.apply import in_order, rewritten
 from trtforge.compiler.rewrites.interface import with_input_type
 from trtforge.core.batching import Interface, join
-from trtforge.core.config.recipe import InputType, Recipe, Rewrite
+from trtforge.core.config.recipe import InputType, Recipe
 from trtforge.core.errors import GraphError, UnsupportedError, listed
 from trtforge.core.precisions import CALIBRATED
 from trtforge.core.records.dataset import CalibrationInfo
@@ -43,9 +44,9 @@ class GraphFromRecipe:
         self.plain, self._support, self._input_type = plain, support, input_type
         self._slow_8_bits = slow_8_bits
         self._growth = batch / plain.batch
-        self._proved: frozenset[Rewrite] = frozenset()
+        self._proved: frozenset[str] = frozenset()
         """The rewrites that have been seen to keep the outputs."""
-        self._asked: tuple[list[Rewrite], list[str]] = [], []
+        self._asked: tuple[list[str], list[str]] = [], []
         self._idle: list[str] = []
         self._places: dict[str, None] = {}
         self._graph = plain.source
@@ -76,7 +77,7 @@ class GraphFromRecipe:
         plain, samples = self.plain, samples or self.plain.calibration
         if (recipe.rewrites, recipe.skip) != self._asked:
             graph, idle, met = self._source, list[str](), dict[str, None]()
-            for name in (name for name in REWRITES if name in recipe.rewrites):
+            for name in in_order(recipe.rewrites):
                 if new := self._rewritten(graph, name, recipe.skip, met):
                     graph = new
                 else:
@@ -100,10 +101,10 @@ class GraphFromRecipe:
         return self._lowerings[key]
 
     @cached_property
-    def applicable(self) -> list[Rewrite]:
+    def applicable(self) -> list[str]:
         """The rewrites that change the graph and keep its outputs, when applied in turn."""
-        graph, found = self._source, list[Rewrite]()
-        for name in () if quantized_types(graph.model) else REWRITES:
+        graph, found = self._source, list[str]()
+        for name in () if quantized_types(graph.model) else all_rewrites():
             try:
                 if new := self._rewritten(graph, name, (), self._places):
                     graph, found = new, [*found, name]
@@ -175,7 +176,7 @@ class GraphFromRecipe:
         self._asked = recipe.rewrites, recipe.skip
 
     def _rewritten(
-        self, graph: Observed, name: Rewrite, skip: Collection[str], met: dict[str, None]
+        self, graph: Observed, name: str, skip: Collection[str], met: dict[str, None]
     ) -> Observed | None:
         plain, using = self.plain, self.plain.settings.runtime
         if name == "attention" and using and lacks(using, "Attention"):

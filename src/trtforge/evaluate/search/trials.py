@@ -11,7 +11,7 @@ from pathlib import Path
 from trtforge.compiler.build.program import build_model
 from trtforge.compiler.graph import files
 from trtforge.compiler.precision.emulate import emulator
-from trtforge.core.config.recipe import Recipe, Rewrite
+from trtforge.core.config.recipe import Recipe
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.errors import GraphError, UnsupportedError
 from trtforge.core.isolation import CrashError, HangError, Isolated
@@ -151,7 +151,7 @@ class ParallelTrials:
             return None
         return [[ms for rounds in own for ms in rounds] for own in zip(*loads, strict=True)]
 
-    def rewrites(self) -> list[Rewrite]:
+    def rewrites(self) -> list[str]:
         """Those that apply to the model."""
         return self._workshop.graphs.applicable
 

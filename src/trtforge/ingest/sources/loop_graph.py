@@ -1,12 +1,13 @@
 """The one graph of a model that generates: how it is put together, and cut into engines."""
 
 from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import ModelProto, helper
 
 from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.editor import Editor, edit_in_place
+from trtforge.compiler.graph.values import FLOAT, INT64, Value, made_by
 from trtforge.compiler.graph.walk import producers
 from trtforge.runtime.drivers.loop import record as names
 from trtforge.runtime.drivers.loop.record import Loop
@@ -19,7 +20,7 @@ def joined(pieces: Mapping[str, ModelProto]) -> ModelProto:
     graph.name = "generation"
     for prefix, piece in pieces.items():
         _multiply_outer_products(piece)
-        _share_embedding(piece.graph)
+        edit_in_place(piece, _share_embedding)
         ports = {value.name for value in (*piece.graph.input, *piece.graph.output)}
         inner = [*producers(piece.graph), *(tensor.name for tensor in piece.graph.initializer)]
         edit.rename(piece.graph, {name: prefix + name for name in inner if name not in ports})
@@ -47,79 +48,48 @@ def _multiply_outer_products(model: ModelProto) -> None:
             node.op_type = "Mul" if len(dims) > 1 and dims[-2].dim_value == 1 else "MatMul"
 
 
-def _share_embedding(graph: GraphProto) -> None:
-    """A table that is also the head's weights becomes its left operand.
+def _share_embedding(op: Editor) -> None:
+    """Make an embedding table that is also the head's weights the head's left operand.
 
     Otherwise ONNX Runtime transposes it in every step, and TensorRT keeps a second copy.
     """
-    made_by, nodes = producers(graph), []
-    tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
-    tables &= {tensor.name for tensor in graph.initializer}
-    for node in graph.node:
-        turned = made_by.get(node.input[1]) if node.op_type == "MatMul" else None
-        if not (turned and turned.op_type == "Transpose" and turned.input[0] in tables):
-            nodes.append(node)
-            continue
-        rest, rows, columns, product, flat, front, shape = (f"{node.name}/{n}" for n in range(7))
-        graph.initializer.append(numpy_helper.from_array(np.array([-1]), rest))
-        nodes += [
-            helper.make_node("Flatten", node.input[:1], [rows], rows, axis=2),
-            helper.make_node("Transpose", [rows], [columns], columns, perm=[1, 0]),
-            helper.make_node("MatMul", [turned.input[0], columns], [product], node.name),
-            helper.make_node("Transpose", [product], [flat], flat, perm=[1, 0]),
-            helper.make_node("Shape", node.input[:1], [front], front, end=2),
-            helper.make_node("Concat", [front, rest], [shape], shape, axis=0),
-            helper.make_node("Reshape", [flat, shape], node.output, f"{node.name}/Reshape"),
-        ]
-    edit.set_nodes(graph, nodes)
-    edit.prune(graph)
+    tables = {node.inputs[0] for node in op.nodes("Gather")} & {*op.graph.initializers.values()}
+    for node in op.nodes("MatMul"):
+        x, turned = node.inputs[0], made_by(node.inputs[1], "Transpose")
+        if turned and turned.inputs[0] in tables:
+            op.visit(node)
+            columns = op.Transpose(op.Flatten(x, axis=2), perm=[1, 0])
+            rows = op.Transpose(op.like(node, turned.inputs[0], columns), perm=[1, 0])
+            shape = op.Concat(op.Shape(x, end=2), [-1], axis=0)
+            op.replace(node, op.Reshape(rows, shape, name=f"{node.name}/Reshape"))
 
 
 def opening(loop: Loop, given: str, opset: int) -> ModelProto:
-    """The state in which one step reads the prompt and all but the last of the forced tokens."""
-    nodes, length = list[NodeProto](), loop.prompt + loop.output
-    constants: dict[str, np.ndarray] = {}
+    """Return the graph of the state in which one step reads the prompt and the forced tokens.
 
-    def add(operator: str, *inputs: object, into: str = "", **attributes: Any) -> str:
-        read = []
-        for each in inputs:
-            if not isinstance(each, str):
-                constants[f"constant_{len(constants)}"] = np.asarray(each)
-            read.append(each if isinstance(each, str) else next(reversed(constants)))
-        into = into or f"{operator}_{len(nodes)}"
-        nodes.append(helper.make_node(operator, read, [into], into, **attributes))
-        return into
+    The step leaves out the last forced token. The caller declares the inputs, of which `given` is
+    one that has a row for each sample.
+    """
+    op, length = Editor.blank("opening", opset), loop.prompt + loop.output
+    rows = op.Shape(ir.val(given), end=1)
 
-    rows = add("Shape", given, end=1)
-
-    def filled(value: object, *shape: int, into: str = "") -> str:
-        return add(
-            "Expand", value, add("Concat", rows, shape, axis=0) if shape else rows, into=into
-        )
+    def filled(value: Value, *shape: int, into: str | None = None) -> Value:
+        return op.Expand(value, op.Concat(rows, shape, axis=0) if shape else rows, into=into)
 
     if loop.start_token is None:
-        prompt = names.IDS
-        add("Sub", loop.prompt, add("ReduceSum", names.MASK, [1], keepdims=0), into=names.PADS)
+        prompt, count = ir.val(names.IDS), op.ReduceSum(ir.val(names.MASK), [1], keepdims=0)
+        pads = op.Sub(loop.prompt, count, into=names.PADS)
     else:
-        prompt = filled(loop.start_token, 1)
-        filled(0, into=names.PADS)
+        prompt, pads = filled(loop.start_token, 1), filled(0, into=names.PADS)
     rest = filled(names.NO_TOKEN, loop.places + 2 - length)
-    history = add("Concat", prompt, names.FORCED, rest, axis=1)
-    add("Slice", history, [0], [loop.places + 1], [1], into=names.HISTORY)
+    tokens = op.Concat(prompt, ir.val(names.FORCED), rest, axis=1)
+    history = op.Slice(tokens, [0], [loop.places + 1], [1], into=names.HISTORY)
     # No size here is a constant, since a rewrite that knew it would build it into the step.
-    first = add("ReduceMin", names.PADS, keepdims=0)
-    add("Range", first, length - 1, 1, into=names.SLOTS)
-    add("Range", add("Add", add("Mul", first, 0), loop.output - 1), -1, -1, into=names.BACK)
+    first = op.ReduceMin(pads, keepdims=0)
+    slots = op.Range(first, length - 1, 1, into=names.SLOTS)
+    back = op.Range(op.Add(op.Mul(first, 0), loop.output - 1), -1, -1, into=names.BACK)
+    for value, rank in ((slots, 1), (history, 2), (pads, 1), (back, 1)):
+        op.add_output(value, INT64, rank)
     for name, shape in loop.caches.items():
-        filled(np.float32(0), *shape[1:], into=name)
-    ranks = {names.SLOTS: 1, names.HISTORY: 2, names.PADS: 1, names.BACK: 1}
-    outputs = [
-        helper.make_tensor_value_info(n, TensorProto.INT64, [None] * r) for n, r in ranks.items()
-    ]
-    outputs += [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * len(shape))
-        for name, shape in loop.caches.items()
-    ]
-    weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
-    graph = helper.make_graph(nodes, "opening", [], outputs, weights)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+        op.add_output(filled(0.0, *shape[1:], into=name), FLOAT, len(shape))
+    return op.finish()

@@ -69,6 +69,14 @@ def _known_task(value: str) -> str:
     return name
 
 
+def _known_rewrite(name: str) -> str:
+    from trtforge.compiler.rewrites import all_rewrites  # It loads ONNX, which takes time.
+
+    if name not in all_rewrites():
+        raise ValueError(f'"{name}" is not a rewrite. {nearest(name, all_rewrites())}')
+    return name
+
+
 def _whole_number(value: Any) -> Any:
     # DVC puts the value into paths as it stands, so 8.0 and true are not 8 and 1.
     if isinstance(value, str) and value.isdecimal() and value == str(int(value)):
@@ -100,6 +108,12 @@ def _as_torch_input(value: Any) -> Any:
 PrecisionKey = Annotated[str, AfterValidator(_known_precision), AnyCase]
 
 
+class PinnedRecipe(Recipe):
+    """A recipe that the user gives, whose rewrites must exist."""
+
+    rewrites: list[Annotated[str, AfterValidator(_known_rewrite), AnyCase]] = []
+
+
 class Model(Section):
     source: str
     data: str
@@ -125,7 +139,7 @@ class Model(Section):
     keep_fp32: Names = []
     keep_16bit: Names = []
 
-    recipes: dict[Count, Recipe] = {}
+    recipes: dict[Count, PinnedRecipe] = {}
     input_type: Annotated[InputType, AnyCase] | None = None
     task: Annotated[str, AfterValidator(_known_task), AnyCase] | None = None
     metric: str | None = None

@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-import onnx
-import onnx_ir as ir
 from onnx import ModelProto
 
-from trtforge.compiler.graph import files
+from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions import (  # noqa: F401 - importing one registers its expansions
     forms,
     functions,
@@ -19,7 +17,8 @@ from trtforge.compiler.graph.expansions import (  # noqa: F401 - importing one r
     sequences,
     signals,
 )
-from trtforge.compiler.graph.expansions.builder import Builder, Expansion, Registry, made_by
+from trtforge.compiler.graph.expansions.registry import Expansion, Registry
+from trtforge.compiler.graph.values import Node
 from trtforge.compiler.graph.walk import nodes
 
 
@@ -41,42 +40,28 @@ def expanded(
 
 
 def expanded_once(
-    model: ModelProto, expansions_for: Callable[[ir.Node], Iterable[Expansion]]
+    model: ModelProto, expansions_for: Callable[[Node], Iterable[Expansion]]
 ) -> tuple[ModelProto, list[str]]:
-    """The graph after one pass over its nodes, and the operator of each that was expanded."""
-    bare, large = files.skeleton(model)
-    files.mark_as_external(bare, large)
-    tree = ir.from_proto(onnx.shape_inference.infer_shapes(bare, data_prop=True))
-    taken = {output.name for node in tree.graph.all_nodes() for output in node.outputs}
-    taken |= {name for graph in tree.graphs() for name in graph.initializers}
-    found = [
-        node.op_type
-        for node in list(tree.graph.all_nodes())
-        for expansion in expansions_for(node)
-        if node.graph is not None and _replace(Builder(node, tree, large, taken), expansion)
-    ]
-    return files.with_weights(ir.to_proto(tree), large) if found else model, found
+    """Visit each node once. Return the graph, and the operator of each node that was expanded."""
+    found = []
+
+    def expand(op: Editor) -> None:
+        for node in op.nodes(nested=True):
+            if any(_replaces(op, node, expansion) for expansion in expansions_for(node)):
+                found.append(node.op_type)
+
+    return edited(model, expand, infer=True), found
 
 
-def _replace(op: Builder, expansion: Expansion) -> bool:
-    node, graph = op.node, op.node.graph
-    results = expansion(op, *node.inputs) if op.wants(*range(len(node.outputs))) else None
-    pairs = zip(node.outputs, results if isinstance(results, tuple) else [results], strict=False)
-    if results is None or graph is None:
-        for unused in op.nodes:
-            for index in range(len(unused.inputs)):
-                unused.replace_input_with(index, None)
+def _replaces(op: Editor, node: Node, expansion: Expansion) -> bool:
+    op.visit(node)
+    results = expansion(op, *node.inputs) if any(map(op.is_used, node.outputs)) else None
+    if results is None:
         return False
-    old, new = [], list[ir.Value]()
-    for number, (output, result) in enumerate(pairs):
-        if op.wants(number):
-            value = op.tensor(result)
-            is_own = value.producer() in op.nodes and value not in new
-            is_own &= not (made_by(value, "Constant") and output.is_graph_output())
-            old.append(output)
-            new.append(value if is_own else op.Identity(value))
+    made = op.replace(node, *(results if isinstance(results, tuple) else [results]))
     # keep_fp32 and the report know the node by its name, so that goes to its likeliest heir.
-    heirs = [each for each in op.nodes if each.op_type in (node.op_type, "Conv", "MatMul")]
-    (heirs or op.nodes[-1:])[0].name = node.name
-    ir.convenience.replace_nodes_and_values(graph, node, [node], op.nodes, old, new)
+    heirs = [each for each in made if each.op_type in (node.op_type, "Conv", "MatMul")]
+    for heir in heirs[:1] or made[-1:]:
+        heir.name = node.name
+    op.commit()  # The expansion of a later node looks at what this one made.
     return True

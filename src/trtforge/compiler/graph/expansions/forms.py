@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from trtforge.compiler.graph.expansions.builder import (
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.values import (
     BOOL,
     END,
     FLOAT,
     INT32,
-    Builder,
     Value,
-    expands,
     fixed_shape,
     made_by,
     sizes,
@@ -28,7 +28,7 @@ COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 @expands("TopK")
-def top_in_rounds(op: Builder, x: Value, k: Value) -> Value:
+def top_in_rounds(op: Editor, x: Value, k: Value) -> Value:
     """Each round takes as many as TensorRT allows, and hides them from the next."""
     count, axis = op.constant(k), op.attribute("axis", -1)
     if count is None or count.item() <= MOST_OF_TOP or x.dtype != FLOAT:
@@ -46,9 +46,9 @@ def top_in_rounds(op: Builder, x: Value, k: Value) -> Value:
     return op.GatherElements(x, indices, axis=axis), indices
 
 
-def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
+def _window(op: Editor) -> tuple[Array, Array, Array, Array] | None:
     """A pool's reach, strides, and pads before and after. In ceil mode more is added after."""
-    if op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.wants(1):
+    if op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.needs_output(1):
         return None
     kernel = np.array(op.attribute("kernel_shape"))
     reach = (kernel - 1) * np.array(op.attribute("dilations", 1)) + 1
@@ -56,17 +56,17 @@ def _window(op: Builder) -> tuple[Array, Array, Array, Array] | None:
     return reach, np.array(op.attribute("strides", [1] * len(kernel))), before, after
 
 
-def _ceil_pads(op: Builder, reach: Array, strides: Array, after: Array) -> Array:
+def _ceil_pads(op: Editor, reach: Array, strides: Array, after: Array) -> Array:
     """A last window may overhang, but must start inside the input."""
     return np.minimum(after + strides - 1, reach - 1) if op.attribute("ceil_mode") else after
 
 
-def _pad(op: Builder, x: Value, before: Array, after: Array, value: float = 0.0) -> Value:
+def _pad(op: Editor, x: Value, before: Array, after: Array, value: float = 0.0) -> Value:
     return op.Pad(x, [0, 0, *before, 0, 0, *after], value) if (before + after).any() else x
 
 
 @expands("AveragePool", "MaxPool")
-def pool_in_floor_mode(op: Builder, x: Value) -> Value:
+def pool_in_floor_mode(op: Editor, x: Value) -> Value:
     """In ceil mode TensorRT keeps a last window that starts in the padding."""
     if not op.attribute("ceil_mode") or not (window := _window(op)):
         return None
@@ -81,7 +81,7 @@ def pool_in_floor_mode(op: Builder, x: Value) -> Value:
 
 
 @expands("AveragePool", "MaxPool")
-def dilated_pool(op: Builder, x: Value) -> Value:
+def dilated_pool(op: Editor, x: Value) -> Value:
     """One strided slice for each place in the window."""
     dilations = op.attribute("dilations", [1])
     is_large = math.prod(op.attribute("kernel_shape")) > MOST_SLICES
@@ -106,7 +106,7 @@ def dilated_pool(op: Builder, x: Value) -> Value:
 
 
 @expands("SpaceToDepth")
-def channels_before_blocks(op: Builder, x: Value) -> Value:
+def channels_before_blocks(op: Editor, x: Value) -> Value:
     """TensorRT ignores the mode, so its order of channels is changed afterwards."""
     if op.attribute("mode") != "CRD":
         return None
@@ -116,11 +116,11 @@ def channels_before_blocks(op: Builder, x: Value) -> Value:
 
 
 @expands("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "MaxPool", *COMPARISONS)
-def on_bytes(op: Builder, *inputs: Value) -> Value:
+def on_bytes(op: Editor, *inputs: Value) -> Value:
     """TensorRT can only cast uint8, to and from floats, and clips int8 wrongly."""
     kind, operator = inputs[0].dtype, op.node.op_type
     is_narrow = kind == TensorProto.UINT8 or (kind == TensorProto.INT8 and operator == "Clip")
-    if not is_narrow or op.wants(1):
+    if not is_narrow or op.needs_output(1):
         return None
     weights = [op.constant(each) for each in inputs]
     floats = [
@@ -135,7 +135,7 @@ def on_bytes(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("Add")
-def filled_term(op: Builder, *terms: Value) -> Value:
+def filled_term(op: Editor, *terms: Value) -> Value:
     """TensorRT-RTX takes a filled tensor that is added to a convolution for its bias, and fails."""
     for product, term in (terms, terms[::-1]):
         if made_by(product, "Conv", "ConvTranspose") and (fill := made_by(term, "ConstantOfShape")):
@@ -146,7 +146,7 @@ def filled_term(op: Builder, *terms: Value) -> Value:
 
 
 @expands("AffineGrid")
-def affine_grid(op: Builder, theta: Value, size: Value) -> Value:
+def affine_grid(op: Editor, theta: Value, size: Value) -> Value:
     """ONNX's own definition branches on the number of axes, which TensorRT cannot follow."""
     if not (length := fixed_shape(size)):
         return None
@@ -163,7 +163,7 @@ def affine_grid(op: Builder, theta: Value, size: Value) -> Value:
 
 
 @expands("ReduceMax", "ReduceMin")
-def any_or_all(op: Builder, x: Value, *rest: Value) -> Value:
+def any_or_all(op: Editor, x: Value, *rest: Value) -> Value:
     """Of booleans, by way of integers."""
     if x.dtype != BOOL:
         return None
@@ -172,7 +172,7 @@ def any_or_all(op: Builder, x: Value, *rest: Value) -> Value:
 
 
 @expands("TensorScatter")
-def cache_update(op: Builder, cache: Value, update: Value, starts: Value = None) -> Value:
+def cache_update(op: Editor, cache: Value, update: Value, starts: Value = None) -> Value:
     """TensorRT would write in place, which needs an input and an output to share their memory."""
     if (shape := sizes(cache)) is None:
         return None

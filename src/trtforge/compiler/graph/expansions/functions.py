@@ -5,15 +5,9 @@ from typing import Any
 import onnx_ir as ir
 from onnx import FunctionProto, TypeProto, defs
 
-from trtforge.compiler.graph.expansions.builder import (
-    BOOL,
-    Builder,
-    Value,
-    expands,
-    made_by,
-    padded,
-    sizes,
-)
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.values import BOOL, Value, made_by, padded, sizes
 
 LOCAL = "trtforge.expanded"
 LACKED = (
@@ -24,7 +18,7 @@ LACKED = (
 
 @expands(*LACKED)
 @expands("FlexAttention", domain="ai.onnx.preview")
-def by_its_body(op: Builder, *inputs: Value) -> Value:
+def by_its_body(op: Editor, *inputs: Value) -> Value:
     """A call of the operator's own definition, which tidying the graph then inlines."""
     node, imports = op.node, op.model.opset_imports
     schema: Any = defs.get_schema(node.op_type, imports[node.domain], node.domain)
@@ -52,7 +46,7 @@ def by_its_body(op: Builder, *inputs: Value) -> Value:
     op.model.functions[function.identifier()], imports[LOCAL] = function, 1
     for inner in function.all_nodes():
         inner.name = f"{node.name}/{inner.outputs[0].name}"
-    defaults = {
+    defaults: dict[str, Any] = {
         name: ir.serde.deserialize_attribute(each.default_value)
         for name, each in schema.attributes.items()
         if each.default_value.name
@@ -71,13 +65,13 @@ def by_its_body(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("LayerNormalization")
-def layer_norm_with_statistics(op: Builder, *inputs: Value) -> Value:
+def layer_norm_with_statistics(op: Editor, *inputs: Value) -> Value:
     """TensorRT gives only the first output."""
-    return by_its_body(op, *inputs) if op.wants(1, 2) else None
+    return by_its_body(op, *inputs) if op.needs_output(1, 2) else None
 
 
 @expands("Attention")
-def unusual_attention(op: Builder, *inputs: Value) -> Value:
+def unusual_attention(op: Editor, *inputs: Value) -> Value:
     """TensorRT keeps the plain form, for which it has fused kernels."""
     query, key, value, mask, *cache = padded(inputs, 7)
     shapes = [sizes(each) or [] for each in (query, key, value)]

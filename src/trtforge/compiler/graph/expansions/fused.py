@@ -4,31 +4,22 @@ import math
 
 import numpy as np
 
-from trtforge.compiler.graph.expansions.builder import (
-    END,
-    FLOAT,
-    FUSED,
-    INT32,
-    INT64,
-    Builder,
-    Value,
-    expands,
-    padded,
-    sizes,
-)
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import FUSED, expands
+from trtforge.compiler.graph.values import END, FLOAT, INT32, INT64, Value, padded, sizes
 
 TINY_EPSILON = 1e-12
 
 
 @expands("Gelu", "BiasGelu", domain=FUSED)
-def gelu(op: Builder, x: Value, bias: Value = None) -> Value:
+def gelu(op: Editor, x: Value, bias: Value = None) -> Value:
     """By the error function."""
     x = op.plus(x, bias)
     return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
 
 
 @expands("FastGelu", domain=FUSED)
-def fast_gelu(op: Builder, x: Value, bias: Value = None) -> Value:
+def fast_gelu(op: Editor, x: Value, bias: Value = None) -> Value:
     """By the tanh formula."""
     x = op.plus(x, bias)
     inner = op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
@@ -36,13 +27,13 @@ def fast_gelu(op: Builder, x: Value, bias: Value = None) -> Value:
 
 
 @expands("QuickGelu", domain=FUSED)
-def quick_gelu(op: Builder, x: Value) -> Value:
+def quick_gelu(op: Editor, x: Value) -> Value:
     """By a sigmoid."""
     return op.Mul(x, op.Sigmoid(op.Mul(x, op.attribute("alpha", 1.702))))
 
 
 @expands("GatherND", "GridSample", "LayerNormalization", "Range", "Trilu", domain=FUSED)
-def since_standardised(op: Builder, *inputs: Value) -> Value:
+def since_standardised(op: Editor, *inputs: Value) -> Value:
     """ONNX has taken these over as they were."""
     own = op.attributes()
     if op.node.op_type == "GridSample" and op.model.opset_imports[""] >= 20:
@@ -50,26 +41,26 @@ def since_standardised(op: Builder, *inputs: Value) -> Value:
     return op.make(op.node.op_type, *inputs, outputs=len(op.node.outputs), **own)
 
 
-def _by_root_mean_square(op: Builder, x: Value, gain: Value, epsilon: float) -> Value:
+def _by_root_mean_square(op: Editor, x: Value, gain: Value, epsilon: float) -> Value:
     power = op.ReduceMean(op.Mul(x, x), [-1])
     return op.Mul(op.Div(x, op.Sqrt(op.Add(power, op.attribute("epsilon", epsilon)))), gain)
 
 
-def _layer_norm(op: Builder, x: Value, gain: Value, bias: Value) -> Value:
+def _layer_norm(op: Editor, x: Value, gain: Value, bias: Value) -> Value:
     return op.LayerNormalization(x, gain, bias, epsilon=op.attribute("epsilon", TINY_EPSILON))
 
 
 @expands("SimplifiedLayerNormalization", domain=FUSED)
-def rms_norm(op: Builder, x: Value, gain: Value) -> Value:
+def rms_norm(op: Editor, x: Value, gain: Value) -> Value:
     """Over the last axis."""
     is_last = op.attribute("axis", -1) in (-1, len(sizes(x) or ()) - 1)
-    return _by_root_mean_square(op, x, gain, 1e-5) if is_last and not op.wants(1) else None
+    return _by_root_mean_square(op, x, gain, 1e-5) if is_last and not op.needs_output(1) else None
 
 
 @expands("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=FUSED)
-def norm_of_a_sum(op: Builder, x: Value, skip: Value, gain: Value, *rest: Value) -> Value:
+def norm_of_a_sum(op: Editor, x: Value, skip: Value, gain: Value, *rest: Value) -> Value:
     """Its fourth output is the sum."""
-    if op.wants(1, 2):
+    if op.needs_output(1, 2):
         return None
     if "Simplified" in op.node.op_type:
         total = op.plus(x, *rest, skip)
@@ -80,7 +71,7 @@ def norm_of_a_sum(op: Builder, x: Value, skip: Value, gain: Value, *rest: Value)
 
 
 @expands("EmbedLayerNormalization", domain=FUSED)
-def embeddings(op: Builder, *inputs: Value) -> Value:
+def embeddings(op: Editor, *inputs: Value) -> Value:
     """Its second output is the length of each row's text."""
     ids, segments, words, places, kinds, gain, bias, mask, positions = padded(inputs, 9)
     total = op.plus(
@@ -92,7 +83,7 @@ def embeddings(op: Builder, *inputs: Value) -> Value:
     return _layer_norm(op, total, gain, bias), lengths, total
 
 
-def activated(op: Builder, x: Value) -> Value:
+def activated(op: Editor, x: Value) -> Value:
     """Through the activation that a fused product names."""
     name, given = op.attribute("activation"), op.attribute("activation_params", ())
     if name == "Clip":
@@ -103,7 +94,7 @@ def activated(op: Builder, x: Value) -> Value:
 
 
 @expands("FusedConv", "FusedGemm", domain=FUSED)
-def product_and_activation(op: Builder, *inputs: Value) -> Value:
+def product_and_activation(op: Editor, *inputs: Value) -> Value:
     """A convolution may also add a fourth input."""
     own = {k: v for k, v in op.attributes().items() if not k.startswith("activation")}
     product = op.make(op.node.op_type.removeprefix("Fused"), *inputs[:3], **own)
@@ -111,7 +102,7 @@ def product_and_activation(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("FusedMatMul", "TransposeMatMul", domain=FUSED)
-def transposed_product(op: Builder, *operands: Value) -> Value:
+def transposed_product(op: Editor, *operands: Value) -> Value:
     """Each operand may have its last two axes swapped, and its first moved behind the batch's."""
     turned = []
     for side, x in zip("AB", operands, strict=True):
@@ -126,10 +117,10 @@ def transposed_product(op: Builder, *operands: Value) -> Value:
     return op.MatMul(*turned) if alpha == 1 else op.Mul(op.MatMul(*turned), alpha)
 
 
-def _attend(op: Builder, parts: list[Value], mask: Value, bias: Value) -> Value:
+def _attend(op: Editor, parts: list[Value], mask: Value, bias: Value) -> Value:
     """Each part is [batch, tokens, width]. A mask holds lengths, or ones and zeros."""
     rank = len(sizes(mask) or ())
-    if op.wants(1, 2, 3) or op.attribute("do_rotary") or (mask and rank not in (1, 2, 3)):
+    if op.needs_output(1, 2, 3) or op.attribute("do_rotary") or (mask and rank not in (1, 2, 3)):
         return None
     query, key, value = (op.Reshape(x, [0, 0, op.attribute("num_heads"), -1]) for x in parts)
     scale = op.attribute("scale") or op.Pow(op.Cast(op.size(query, 3), to=FLOAT), -0.5)
@@ -149,7 +140,7 @@ def _attend(op: Builder, parts: list[Value], mask: Value, bias: Value) -> Value:
 
 
 @expands("Attention", domain=FUSED)
-def attention_with_projections(op: Builder, *inputs: Value) -> Value:
+def attention_with_projections(op: Editor, *inputs: Value) -> Value:
     """Its weights are those of the query, the key and the value, side by side."""
     x, weights, shifts, mask, past, bias = padded(inputs, 6)
     matrix, vector = op.constant(weights), op.constant(shifts)
@@ -162,7 +153,7 @@ def attention_with_projections(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("MultiHeadAttention", domain=FUSED)
-def attention(op: Builder, *inputs: Value) -> Value:
+def attention(op: Editor, *inputs: Value) -> Value:
     """Its one bias is that of the query, the key and the value, end to end."""
     query, key, value, shifts, mask, bias, past = padded(inputs, 7)
     parts = [query, key, value]

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from trtforge.compiler.graph.expansions.builder import BOOL, Builder, Value, expands, made_by, sizes
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.values import BOOL, Value, made_by, sizes
 
 # Each value of the result depends only on the same place in the inputs.
 BY_ELEMENT = {
@@ -31,7 +33,7 @@ def _mask_behind(indices: Value) -> Value:
 
 
 @expands("ScatterND")
-def masked_update(op: Builder, data: Value, indices: Value, updates: Value) -> Value:
+def masked_update(op: Editor, data: Value, indices: Value, updates: Value) -> Value:
     """The rows that the mask leaves out are computed too, and then not used."""
     mask, shape = _mask_behind(indices), sizes(data)
     if not (mask and shape and sizes(mask)) or op.attribute("reduction", "none") != "none":
@@ -71,13 +73,13 @@ def masked_update(op: Builder, data: Value, indices: Value, updates: Value) -> V
     return op.Where(chosen, op.Reshape(rows, op.Shape(data)), data)
 
 
-def _keeps_rows(op: Builder, node: Any) -> bool:
+def _keeps_rows(op: Editor, node: Any) -> bool:
     has_weights = all(op.constant(each) is not None for each in node.inputs[1:] if each)
     own = node.attributes
     return has_weights and own.get_int("axis", -1) in (-1, 1) and not own.get_int("transA", 0)
 
 
-def _only_flattens(op: Builder, node: Any, indices: Value) -> bool:
+def _only_flattens(op: Editor, node: Any, indices: Value) -> bool:
     """PyTorch flattens the updates, and cuts them to the number of indices, which they have."""
     if node.op_type == "Reshape":
         return (target := op.constant(node.inputs[1])) is not None and target.tolist() == [-1]

@@ -10,18 +10,9 @@ import ml_dtypes
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from trtforge.compiler.graph.expansions.builder import (
-    FLOAT,
-    FUSED,
-    INT32,
-    TO_FLOATS,
-    Builder,
-    Value,
-    expands,
-    made_by,
-    padded,
-    sizes,
-)
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import FUSED, TO_FLOATS, expands
+from trtforge.compiler.graph.values import FLOAT, INT32, Value, made_by, padded, sizes
 from trtforge.compiler.graph.walk import graphs, nodes
 from trtforge.core.tensors import Array
 
@@ -63,12 +54,12 @@ def goes_back_to_floats(model: ModelProto) -> bool:
     return any(map(is_foreign, nodes(model.graph))) or (on_codes and len(model.graph.node) > 1)
 
 
-def _floats(op: Builder, x: Value) -> Value:
+def _floats(op: Editor, x: Value) -> Value:
     weight = op.constant(x)
     return op.Cast(x, to=FLOAT) if weight is None else weight.astype(np.float32)
 
 
-def _aligned(op: Builder, factor: Value, x: Value, node: Any) -> Value:
+def _aligned(op: Editor, factor: Value, x: Value, node: Any) -> Value:
     """A scale or a zero point as floats that broadcast over `x`. None if that cannot be told."""
     values, shape = _floats(op, 0 if factor is None else factor), sizes(x)
     axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
@@ -87,7 +78,7 @@ def _aligned(op: Builder, factor: Value, x: Value, node: Any) -> Value:
     return op.Reshape(values, [-1, *[1] * (len(shape) - 1 - axis % len(shape))])
 
 
-def _scale_and_zero(op: Builder, node: Any) -> tuple[Value, Value] | None:
+def _scale_and_zero(op: Editor, node: Any) -> tuple[Value, Value] | None:
     x, *factors = padded(node.inputs, 3)
     scale, zero = (_aligned(op, each, x, node) for each in factors)
     return None if scale is None or zero is None else (scale, zero)
@@ -98,14 +89,14 @@ def _code_range(quantize: Any) -> tuple[float, float]:
     return float(limits.min), float(limits.max)
 
 
-def _decoded(op: Builder, codes: Value, scale: Value, zero: Value) -> Value:
+def _decoded(op: Editor, codes: Value, scale: Value, zero: Value) -> Value:
     codes = _floats(op, codes)
     if all(isinstance(each, np.ndarray) for each in (codes, scale, zero)):
         return (codes - zero) * scale
     return op.Mul(op.Sub(codes, zero), scale)
 
 
-def _unrounded(op: Builder, codes: Value, scale: Value, zero: Value) -> Value:
+def _unrounded(op: Editor, codes: Value, scale: Value, zero: Value) -> Value:
     """What the codes stand for, from the floats that they were made of."""
     quantize = made_by(codes, "QuantizeLinear")
     if quantize and codes.dtype in INTEGERS and (own := _scale_and_zero(op, quantize)):
@@ -128,13 +119,13 @@ def _unrounded(op: Builder, codes: Value, scale: Value, zero: Value) -> Value:
 
 
 @expands("DequantizeLinear", into=TO_FLOATS)
-def without_rounding(op: Builder, codes: Value, *_: Value) -> Value:
+def without_rounding(op: Editor, codes: Value, *_: Value) -> Value:
     """With the QuantizeLinear before it, if there is one."""
     own = _scale_and_zero(op, op.node) if codes.dtype else None
     return own and _unrounded(op, codes, *own)
 
 
-def _is_taken(op: Builder, kind: Any, zero: Value) -> bool:
+def _is_taken(op: Editor, kind: Any, zero: Value) -> bool:
     if kind not in (*INTEGERS, INT32):
         return True
     values = op.constant(0 if zero is None else zero)
@@ -142,7 +133,7 @@ def _is_taken(op: Builder, kind: Any, zero: Value) -> bool:
 
 
 @expands("DequantizeLinear")
-def dequantize(op: Builder, codes: Value, scale: Value, zero: Value = None) -> Value:
+def dequantize(op: Editor, codes: Value, scale: Value, zero: Value = None) -> Value:
     """Of weights or of an input, in a type or with a zero point that TensorRT does not take."""
     if _is_taken(op, codes.dtype, zero) or not (own := _scale_and_zero(op, op.node)):
         return None
@@ -151,7 +142,7 @@ def dequantize(op: Builder, codes: Value, scale: Value, zero: Value = None) -> V
 
 
 @expands("QuantizeLinear")
-def quantize(op: Builder, x: Value, scale: Value, zero: Value = None) -> Value:
+def quantize(op: Editor, x: Value, scale: Value, zero: Value = None) -> Value:
     """Of an output, likewise."""
     kind = op.node.outputs[0].dtype
     if _is_taken(op, kind, zero) or not (own := _scale_and_zero(op, op.node)):
@@ -160,7 +151,7 @@ def quantize(op: Builder, x: Value, scale: Value, zero: Value = None) -> Value:
     return op.Cast(op.Clip(codes, *_code_range(op.node)), to=kind)
 
 
-def _weights(op: Builder, codes: Value, scale: Value, zero: Value, axis: int) -> Value:
+def _weights(op: Editor, codes: Value, scale: Value, zero: Value, axis: int) -> Value:
     """Dequantised, with one scale for all or one for each index of `axis`."""
     array, rank = op.constant(codes), len(sizes(codes) or ())
     factors = [_floats(op, 0 if each is None else each) for each in (scale, zero)]
@@ -171,14 +162,14 @@ def _weights(op: Builder, codes: Value, scale: Value, zero: Value, axis: int) ->
     return _decoded(op, codes, *(op.Reshape(each, shape) for each in factors))
 
 
-def _dynamic_operand(op: Builder, codes: Value, scale: Value, zero: Value, axis: int) -> Value:
+def _dynamic_operand(op: Editor, codes: Value, scale: Value, zero: Value, axis: int) -> Value:
     if dynamic := made_by(codes, "DynamicQuantizeLinear"):
         return dynamic.inputs[0]
     return _weights(op, codes, scale, zero, axis)
 
 
 @expands("Mul", into=TO_FLOATS)
-def integer_product(op: Builder, *operands: Value) -> Value:
+def integer_product(op: Editor, *operands: Value) -> Value:
     """ONNX Runtime's dynamic quantiser ends each product with a Cast and a Mul by two scales."""
     for sums, factor in (operands, operands[::-1]):
         cast, both = made_by(sums, "Cast"), made_by(factor, "Mul")
@@ -196,14 +187,14 @@ def integer_product(op: Builder, *operands: Value) -> Value:
 
 
 @expands("DynamicQuantizeMatMul", domain=FUSED, into=TO_FLOATS)
-def dynamic_product(op: Builder, *inputs: Value) -> Value:
+def dynamic_product(op: Editor, *inputs: Value) -> Value:
     """The same, fused."""
     x, w, scale, zero, bias = padded(inputs, 5)
     return op.plus(op.MatMul(x, _weights(op, w, scale, zero, -1)), bias)
 
 
 @expands("MatMulIntegerToFloat", domain=FUSED, into=TO_FLOATS)
-def shared_dynamic_product(op: Builder, *inputs: Value) -> Value:
+def shared_dynamic_product(op: Editor, *inputs: Value) -> Value:
     """The same, where several products share one quantised input."""
     x, w, x_scale, w_scale, x_zero, w_zero, bias = padded(inputs, 7)
     x = _dynamic_operand(op, x, x_scale, x_zero, -1)
@@ -211,7 +202,7 @@ def shared_dynamic_product(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("QAttention", domain=FUSED, into=TO_FLOATS)
-def dynamic_attention(op: Builder, *inputs: Value) -> Value:
+def dynamic_attention(op: Editor, *inputs: Value) -> Value:
     """As the fused operator in floats, which is expanded in its turn."""
     x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = padded(inputs, 9)
     x, w = _dynamic_operand(op, x, x_scale, x_zero, -1), _weights(op, w, w_scale, w_zero, -1)
@@ -220,7 +211,7 @@ def dynamic_attention(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("DynamicQuantizeLSTM", domain=FUSED, into=TO_FLOATS)
-def dynamic_lstm(op: Builder, x: Value, *rest: Value) -> Value:
+def dynamic_lstm(op: Editor, x: Value, *rest: Value) -> Value:
     """Its weights are stored transposed, with scales for each direction or each column."""
     matrices: list[Array] = []
     for codes, scale, zero in ((rest[0], *rest[7:9]), (rest[1], *rest[9:11])):
@@ -232,7 +223,7 @@ def dynamic_lstm(op: Builder, x: Value, *rest: Value) -> Value:
 
 
 @expands("MatMulInteger", "ConvInteger")
-def lone_integer_product(op: Builder, *inputs: Value) -> Value:
+def lone_integer_product(op: Editor, *inputs: Value) -> Value:
     """In floats, which hold its sums exactly up to 16 million."""
     x, w, x_zero, w_zero = padded(inputs, 4)
     is_conv = op.node.op_type == "ConvInteger"
@@ -243,7 +234,7 @@ def lone_integer_product(op: Builder, *inputs: Value) -> Value:
     )
 
 
-def _bias(op: Builder, codes: Value, x_scale: Value, w_scale: Value) -> Value:
+def _bias(op: Editor, codes: Value, x_scale: Value, w_scale: Value) -> Value:
     scales = [op.constant(each) for each in (x_scale, w_scale)]
     known = scales[0] is not None and scales[1] is not None
     scale = np.multiply(*scales) if known else op.Mul(x_scale, w_scale)  # type: ignore[arg-type]
@@ -252,7 +243,7 @@ def _bias(op: Builder, codes: Value, x_scale: Value, w_scale: Value) -> Value:
 
 @expands("QLinearConv", "QLinearMatMul", into=TO_FLOATS)
 @expands("QLinearConv", "QLinearMatMul")
-def product_of_codes(op: Builder, *inputs: Value) -> Value:
+def product_of_codes(op: Editor, *inputs: Value) -> Value:
     """As the float operator, between a DequantizeLinear and a QuantizeLinear."""
     operator = op.node.op_type.removeprefix("QLinear")
     codes, scale, zero = inputs[3:6]
@@ -265,7 +256,7 @@ def product_of_codes(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("QGemm", domain=FUSED, into=TO_FLOATS)
-def gemm_of_codes(op: Builder, *inputs: Value) -> Value:
+def gemm_of_codes(op: Editor, *inputs: Value) -> Value:
     """Its `alpha` scales the bias too."""
     codes, scale, zero = padded(inputs[6:], 3)
     w = _weights(op, inputs[3], inputs[4], inputs[5], 0 if op.attribute("transB") else 1)
@@ -275,7 +266,7 @@ def gemm_of_codes(op: Builder, *inputs: Value) -> Value:
 
 
 @expands(*(f"QLinear{name}" for name in (*ON_CODES, "Concat")), domain=FUSED, into=TO_FLOATS)
-def operator_on_codes(op: Builder, *inputs: Value) -> Value:
+def operator_on_codes(op: Editor, *inputs: Value) -> Value:
     """Each operand comes with its scale and zero point, and so does the result."""
     operator = op.node.op_type.removeprefix("QLinear")
     if op.attribute("channels_last"):
@@ -291,7 +282,7 @@ def operator_on_codes(op: Builder, *inputs: Value) -> Value:
 
 @expands(*PAIR, domain=FUSED, into=TO_FLOATS)
 @expands(*PAIR, domain=FUSED)
-def standard_pair(op: Builder, *inputs: Value) -> Value:
+def standard_pair(op: Editor, *inputs: Value) -> Value:
     """ONNX Runtime has its own copies of the two."""
     return op.make(op.node.op_type, *inputs, **op.attributes())
 
@@ -302,7 +293,7 @@ def _unpacked(packed: Array, bits: int) -> Array:
 
 
 @expands("MatMulNBits", domain=FUSED)
-def packed_product(op: Builder, *inputs: Value) -> Value:
+def packed_product(op: Editor, *inputs: Value) -> Value:
     """Weights of 2, 4 or 8 bits, with a scale for each block of a column."""
     x, *weights, order, bias = padded(inputs, 6)
     packed, scales, zeros = map(op.constant, weights)

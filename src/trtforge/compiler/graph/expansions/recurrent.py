@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.compiler.graph.expansions.builder import INT64, Builder, Value, expands, padded, sizes
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.values import INT64, Value, padded, sizes
 
 LEAST_UNITS = 8
 BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 @expands("GRU", "LSTM", "RNN")
-def time_first(op: Builder, *inputs: Value) -> Value:
+def time_first(op: Editor, *inputs: Value) -> Value:
     """TensorRT ignores `layout`, which puts the batch first."""
     if not op.attribute("layout"):
         return None
@@ -26,14 +28,14 @@ def time_first(op: Builder, *inputs: Value) -> Value:
 
 
 @expands("GRU", "LSTM", "RNN")
-def masked_by_lengths(op: Builder, x: Value, *inputs: Value) -> Value:
+def masked_by_lengths(op: Editor, x: Value, *inputs: Value) -> Value:
     """Each direction runs forwards over every step, and what follows a row's end is dropped.
 
     An LSTM's last cell state cannot be had that way.
     """
     w, r, bias, lengths, *more = padded(inputs, 7)
     has_options = any(map(op.attribute, ("layout", "activation_alpha", "activation_beta")))
-    if lengths is None or has_options or op.wants(2):
+    if lengths is None or has_options or op.needs_output(2):
         return None
     ways = BACKWARDS[op.attribute("direction", "forward")]
     step, last = op.Unsqueeze(op.count(x, 0), [1]), op.Sub(op.Cast(lengths, to=INT64), 1)
@@ -53,7 +55,7 @@ def masked_by_lengths(op: Builder, x: Value, *inputs: Value) -> Value:
 
 
 @expands("GRU")
-def with_more_units(op: Builder, x: Value, *inputs: Value) -> Value:
+def with_more_units(op: Editor, x: Value, *inputs: Value) -> Value:
     """At batch size 1, TensorRT-RTX's builder hangs on a few units that reset before their matmul.
 
     The added units have no weights, so no other unit reads them.
@@ -87,20 +89,20 @@ def with_more_units(op: Builder, x: Value, *inputs: Value) -> Value:
     return tuple(op.Slice(each, [0], [units], [-1]) for each in results)
 
 
-def _of_one_way(op: Builder, both: Value, way: int) -> Value:
+def _of_one_way(op: Editor, both: Value, way: int) -> Value:
     if (weight := op.constant(both)) is not None:
         return weight[way : way + 1]
     return both and op.Slice(both, [way], [way + 1], [0])
 
 
-def _attributes(op: Builder, way: int, ways: int) -> dict[str, Any]:
+def _attributes(op: Editor, way: int, ways: int) -> dict[str, Any]:
     functions = list(op.attribute("activations", []))
     each = len(functions) // ways
     own = functions[way * each :][:each] or None
     return op.attributes("direction", "activations") | {"activations": own}
 
 
-def _at_steps(op: Builder, x: Value, at: Value) -> Value:
+def _at_steps(op: Editor, x: Value, at: Value) -> Value:
     """Each row at steps of its own."""
     shape = op.Concat([1, 1], op.size(x, 2), axis=0)
     return op.GatherElements(x, op.Expand(op.Unsqueeze(at, [2]), shape), axis=0)

@@ -7,7 +7,9 @@ import math
 
 import numpy as np
 
-from trtforge.compiler.graph.expansions.builder import FLOAT, Builder, Value, expands, sizes
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.values import FLOAT, Value, sizes
 
 MOST_PAIRS = 2**24
 # The operator that joins two values, the one that joins many, and the value that changes neither.
@@ -26,14 +28,14 @@ def _is_small(places: int | None, *shapes: list[int | None]) -> bool:
     return bool(places and not varies and places * math.prod(known) <= MOST_PAIRS)
 
 
-def _reduced(op: Builder, data: Value, hits: Value, updates: Value, axis: int) -> Value:
+def _reduced(op: Editor, data: Value, hits: Value, updates: Value, axis: int) -> Value:
     join, reduce, neutral = REDUCTIONS[op.attribute("reduction")]
     total = op.make(reduce, op.Where(hits, updates, neutral), [axis], keepdims=0)
     return op.make(join, data, op.Reshape(total, op.Shape(data)))
 
 
 @expands("ScatterElements")
-def scatter_elements(op: Builder, data: Value, indices: Value, updates: Value) -> Value:
+def scatter_elements(op: Editor, data: Value, indices: Value, updates: Value) -> Value:
     """Along one axis."""
     whole, part = sizes(data), sizes(updates) or sizes(indices)
     if op.attribute("reduction") not in REDUCTIONS or data.dtype != FLOAT or not (whole and part):
@@ -49,7 +51,7 @@ def scatter_elements(op: Builder, data: Value, indices: Value, updates: Value) -
 
 
 @expands("ScatterND")
-def scatter_slices(op: Builder, data: Value, indices: Value, updates: Value) -> Value:
+def scatter_slices(op: Editor, data: Value, indices: Value, updates: Value) -> Value:
     """Over the leading axes, taken as one."""
     whole, aimed, part = sizes(data), sizes(indices), sizes(updates)
     if op.attribute("reduction") not in REDUCTIONS or data.dtype != FLOAT:

@@ -5,21 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trtforge.compiler.graph.expansions.builder import (
-    Builder,
-    Value,
-    expands,
-    made_by,
-    padded,
-    sizes,
-)
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.values import Value, made_by, padded, sizes
 
 Items = list[Callable[[], Value]]
 """Each makes its tensor only if it is asked for."""
 EDITS = ("SequenceErase", "SequenceInsert")
 
 
-def _items(op: Builder, sequence: Value) -> Items | None:
+def _items(op: Editor, sequence: Value) -> Items | None:
     edits = []
     while edit := made_by(sequence, *EDITS, "Identity"):
         edits += [edit] * (edit.op_type in EDITS)
@@ -42,7 +37,7 @@ def _items(op: Builder, sequence: Value) -> Items | None:
     return items
 
 
-def _pieces(op: Builder, split: Value) -> Items | None:
+def _pieces(op: Editor, split: Value) -> Items | None:
     (x, given), axis = padded(split.inputs, 2), split.attributes.get_int("axis", 0)
     lengths, shape = op.constant(given or 1), sizes(x)
     size = shape[axis] if shape else None
@@ -58,7 +53,7 @@ def _pieces(op: Builder, split: Value) -> Items | None:
 
 
 @expands("SequenceAt")
-def item(op: Builder, sequence: Value, position: Value) -> Value:
+def item(op: Editor, sequence: Value, position: Value) -> Value:
     """One tensor of a list. A slice of a tensor can be had even if the list's length varies."""
     at, items = op.constant(position), _items(op, sequence)
     if items and at is not None:
@@ -71,14 +66,14 @@ def item(op: Builder, sequence: Value, position: Value) -> Value:
 
 
 @expands("SequenceLength")
-def length(op: Builder, sequence: Value) -> Value:
+def length(op: Editor, sequence: Value) -> Value:
     """A constant."""
     items = _items(op, sequence)
     return None if items is None else len(items)
 
 
 @expands("ConcatFromSequence")
-def joined(op: Builder, sequence: Value) -> Value:
+def joined(op: Editor, sequence: Value) -> Value:
     """A Concat, along a new axis or an old one."""
     if not (items := _items(op, sequence)):
         return None
@@ -87,7 +82,7 @@ def joined(op: Builder, sequence: Value) -> Value:
 
 
 @expands("OptionalGetElement", "OptionalHasElement")
-def optional(op: Builder, maybe: Value = None) -> Value:
+def optional(op: Editor, maybe: Value = None) -> Value:
     """Of an optional that is known to be there, or to be absent."""
     if wrapper := made_by(maybe, "Optional"):
         maybe = padded(wrapper.inputs, 1)[0]

@@ -3,19 +3,12 @@
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
 
-from trtforge.compiler.graph.expansions.builder import (
-    FLOAT,
-    Builder,
-    Value,
-    expands,
-    fixed_shape,
-    padded,
-    sizes,
-)
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.registry import expands
 from trtforge.compiler.graph.multiply_adds import RECURRENT
 from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.values import FLOAT, Value, fixed_shape, padded, sizes
 from trtforge.core.tensors import Array
 
 MOST_IN_A_MATRIX = 4096
@@ -23,7 +16,7 @@ IMAGE_RANK = 4
 CONTROL_FLOW = {*RECURRENT, "If", "Loop", "Scan"}
 
 
-def _along(op: Builder, x: Value, matrix: Array, axis: int, rank: int) -> Value:
+def _along(op: Editor, x: Value, matrix: Array, axis: int, rank: int) -> Value:
     """The product with a matrix, over one axis."""
     order = list(range(rank))
     order[axis], order[-1] = order[-1], order[axis]
@@ -31,7 +24,7 @@ def _along(op: Builder, x: Value, matrix: Array, axis: int, rank: int) -> Value:
 
 
 @expands("Resize")
-def resize_by_matrices(op: Builder, x: Value, *rest: Value) -> Value:
+def resize_by_matrices(op: Editor, x: Value, *rest: Value) -> Value:
     """Resizing is linear in each axis, so resizing an identity matrix gives its weights."""
     mode = op.attribute("coordinate_transformation_mode")
     is_lacked = op.attribute("antialias") or mode == "half_pixel_symmetric"
@@ -55,24 +48,16 @@ def resize_by_matrices(op: Builder, x: Value, *rest: Value) -> Value:
     return result
 
 
-def _resized_identity(op: Builder, before: int, after: int, factor: Any) -> Array:
-    inputs = ["eye", "", "", "to"] if factor is None else ["eye", "", "to"]
-    to = np.array([before, after]) if factor is None else np.array([1, factor], np.float32)
-    own = {name: each.value for name, each in op.attributes("axes").items()}
-    arrays = {"eye": np.eye(before, dtype=np.float32), "to": to}
-    graph = helper.make_graph(
-        [helper.make_node("Resize", inputs, ["y"], **own)],
-        "resize",
-        [],
-        [helper.make_tensor_value_info("y", FLOAT, None)],
-        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
-    )
-    opset = [helper.make_opsetid("", 19)]
-    return Session(helper.make_model(graph, opset_imports=opset, ir_version=9))({})["y"]
+def _resized_identity(op: Editor, before: int, after: int, factor: Any) -> Array:
+    alone = Editor.blank("resize", 19)
+    target = (None, [before, after]) if factor is None else ([1.0, factor],)
+    alone.add_output(alone.Resize(np.eye(before), None, *target, **op.attributes("axes")), FLOAT)
+    (matrix,) = Session(alone.finish())({}).values()
+    return matrix
 
 
 @expands("Resize")
-def resize_as_an_image(op: Builder, x: Value, *rest: Value) -> Value:
+def resize_as_an_image(op: Editor, x: Value, *rest: Value) -> Value:
     """After a loop or a branch, TensorRT-RTX resizes a tensor of open size only as an image."""
     axes, lists = op.attribute("axes"), (fixed_shape(each) for each in rest[1:])
     rank = len(sizes(x) or ()) or (not axes and sum(each[0] for each in lists if each))
@@ -96,7 +81,7 @@ def _follows(x: Value, operators: set[str]) -> bool:
 
 
 @expands("STFT")
-def signal_of_three_axes(op: Builder, x: Value, *rest: Value) -> Value:
+def signal_of_three_axes(op: Editor, x: Value, *rest: Value) -> Value:
     """PyTorch leaves out the last, and ONNX can then tell the type of nothing that follows."""
     if len(sizes(x) or ()) != 2:
         return None
@@ -104,7 +89,7 @@ def signal_of_three_axes(op: Builder, x: Value, *rest: Value) -> Value:
 
 
 @expands("DFT")
-def fourier_by_matrices(op: Builder, x: Value, length: Value = None, axis: Value = None) -> Value:
+def fourier_by_matrices(op: Editor, x: Value, length: Value = None, axis: Value = None) -> Value:
     """Products with the cosines and the sines, whose weights come from NumPy's own transform."""
     shape, is_old = sizes(x), op.model.opset_imports[""] < 20
     at = op.constant(axis or (op.attribute("axis", 1) if is_old else -2))
