@@ -16,7 +16,7 @@ from trtforge.runtime.drivers import make_driver
 
 
 def engine_graphs(model: ModelProto, interface: Interface) -> list[ModelProto]:
-    """Each graph of a lowered model. State is carried in the type that it is computed in."""
+    """Return each graph of a lowered model, with state carried in the type that computes it."""
     driver, pieces = make_driver(interface.driver), [part_graph(model, p) for p in interface.graphs]
     if not driver.carried:
         return pieces

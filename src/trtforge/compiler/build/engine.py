@@ -23,6 +23,8 @@ from trtforge.runtime.tensorrt.profiles import Shapes, open_dims
 
 
 class Built(BaseModel):
+    """The result of a build: how long it took, and the engine's outputs."""
+
     seconds: float
     outputs: dict[str, Tensor]
 
@@ -71,7 +73,7 @@ def _build_to_file(
 
 
 def build(file: Path, shapes: Shapes, settings: BuildSettings, tf32: bool = True) -> Any:
-    """The serialized engine. An axis whose min and max are equal is static in it."""
+    """Build and return a serialized engine. An axis whose min and max are equal is static in it."""
     return _build(file, [shapes], settings, tf32, alone=False)[0]
 
 

@@ -15,7 +15,10 @@ from trtforge.runtime.tensorrt import library
 
 
 def find_machine(wanted_runtime: str = "auto") -> Machine:
-    """With `auto`, a classic TensorRT that cannot use the GPU gives way to TensorRT-RTX."""
+    """Return this machine's GPU and runtime.
+
+    With `auto`, a classic TensorRT that cannot use the GPU gives way to TensorRT-RTX.
+    """
     try:
         gpu = cuda.find_gpu()
     except cuda.NoGpuError as error:
@@ -33,13 +36,13 @@ def find_machine(wanted_runtime: str = "auto") -> Machine:
 
 
 def cpu() -> str:
-    """The processor's name, and how many of its cores this process may use."""
+    """Return the processor's name, and how many of its cores this process may use."""
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{named[1] if named else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def advice(gpu: Gpu, refusing: Runtime) -> str:
-    """What to install so that this GPU runs engines."""
+    """Return what to install so that this GPU runs engines."""
     if gpu.capability < TURING:
         return "Neither TensorRT runtime supports a card older than Turing (7.5)."
     if gpu.cuda_major < 13:

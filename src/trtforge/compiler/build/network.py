@@ -20,13 +20,13 @@ Dims = Sequence[int | str | None]
 
 
 class RefusedError(UnsupportedError):
-    """The parser does not take the graph."""
+    """The error raised when TensorRT's parser does not take the graph."""
 
     nodes: list[str]
 
 
 def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, Any, Any]:
-    """The builder, network and parser for a graph whose inputs are given these sizes."""
+    """Return the builder, network and parser for a graph whose inputs are given these sizes."""
     tensorrt = library.load(target.runtime.name)
     tensorrt.load_plugins(target.plugins)
     api = tensorrt.api
@@ -73,14 +73,17 @@ def _keep_unfused(network: Any, names: set[str]) -> None:
 
 
 def shape_inputs(file: Path, target: Target, dims: Mapping[str, Dims]) -> list[str]:
-    """The inputs whose values set a shape. Raises if TensorRT cannot import the graph."""
+    """Return the inputs whose values set a shape. Raise if TensorRT cannot import the graph."""
     _builder, network, _parser = parse(file, target, dims)
     inputs = map(network.get_input, range(network.num_inputs))
     return [tensor.name for tensor in inputs if tensor.is_shape_tensor]
 
 
 def refused_nodes(file: Path, target: Target, dims: Mapping[str, Dims]) -> list[str]:
-    """The first node that the parser refuses, and its like. Later errors may follow from it."""
+    """Return the first node that the parser refuses, and others refused for the same reason.
+
+    Later errors may follow from the first, so they are left out.
+    """
     try:
         parse(file, target, dims)
     except RefusedError as refusal:

@@ -26,14 +26,14 @@ from trtforge.runtime.tensorrt.profiles import Shapes, open_dims, part_shapes
 def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
     """Write the files of each of a model's graphs into `out`, from its lowered graph."""
     interface, driver = manifest.interface, make_driver(manifest.interface.driver)
-    how, seconds = (manifest.settings, manifest.tf32), 0.0
+    options, seconds = (manifest.settings, manifest.tf32), 0.0
     if interface.graphs == [None]:  # The file is built as it is, and never loaded here.
-        return build_safely(graph, manifest.shapes, *how, out / ENGINE)
+        return build_safely(graph, manifest.shapes, *options, out / ENGINE)
     with tempfile.TemporaryDirectory() as scratch:
         engines, outputs = _write_parts(files.load(graph), manifest, Path(scratch), out)
         for number, (file, shapes) in engines.items():
             engine, further = out / manifest.engine_file(number), driver.further_profiles(shapes)
-            seconds += build_safely(file, shapes, *how, engine, *further).seconds
+            seconds += build_safely(file, shapes, *options, engine, *further).seconds
     for name, shape in driver.output_shapes.items():
         outputs[name].shape = shape
     return Built(seconds=seconds, outputs=outputs)
@@ -66,7 +66,7 @@ def _write_parts(
 def parser_refusals(
     target: Target, piece: ModelProto, interface: Interface, part: Part
 ) -> list[str]:
-    """Some of the nodes in one engine's graph that TensorRT does not take, if there are any."""
+    """Return some of the nodes in one engine's graph that TensorRT does not take."""
     sizes = (interface.only_batch or 1, interface.only_batch or 2)
     with tempfile.TemporaryDirectory() as scratch:
         job = (

@@ -40,7 +40,7 @@ def probe_support(precision: str, target: Target) -> Support:
 
 
 def tiny_graph(operator: str, precision: str, activations: bool = True) -> ModelProto:
-    """One Conv or MatMul at a precision, from `x` to `y`."""
+    """Return one Conv or MatMul at a precision, from `x` to `y`."""
     kind = COMPUTE.get(precision, TensorProto.FLOAT16)
     dtype = helper.tensor_dtype_to_np_dtype(kind)
     data_shape, weight_shape = SHAPES[operator]

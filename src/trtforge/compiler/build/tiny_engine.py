@@ -17,7 +17,7 @@ from trtforge.runtime.tensorrt.runner import Runner
 
 
 def run_tiny_engine(target: Target) -> None:
-    """Build and run one product, in fp16 as Turing needs. Call it in a process of its own."""
+    """Build and run one matmul, in fp16 as Turing needs. Call it in a process of its own."""
     library.check_driver(target.runtime, cuda.find_gpu())
     shape, settings = SHAPES["MatMul"][0], BuildSettings(target=target)
     with (

@@ -37,7 +37,7 @@ def following_the_batch(
     native: int,
     libraries: Sequence[str],
 ) -> tuple[ModelProto, list[str]] | None:
-    """A copy that runs at other batch sizes, and the nodes changed. None if one cannot be."""
+    """Return a copy that runs at other batch sizes and the nodes changed, or None on failure."""
     rows = [samples[number % len(samples)] for number in range(2 * native)]
     feeds = [join(inputs, part) for part in (rows[:native], rows[native:], rows)]
     name, axis = next((n, p.batch_axis) for n, p in inputs.items() if p.batch_axis is not None)

@@ -14,14 +14,14 @@ SAME_INTEGERS = 0.99
 
 
 class MixedSamples(Exception):
-    """An output for one sample changes with the other samples in the batch."""
+    """The error raised when an output for one sample changes with the others in the batch."""
 
     def __init__(self, output: str) -> None:
         self.output = output
 
 
 def alike(actual: Array, expected: Array, tolerance: float = SAME) -> bool:
-    """Whether two fp32 runs gave the same output, but for the order of their sums."""
+    """Return whether two fp32 runs gave the same output, but for the order of their sums."""
     if is_float(expected.dtype):
         return relative_error(actual, expected) <= tolerance
     if actual.shape != expected.shape:
@@ -36,7 +36,7 @@ def find_outputs(
     ragged: set[str],
     tolerance: float = SAME,
 ) -> dict[str, Output]:
-    """Compare batches of 2 and of 5 with the same samples run one at a time."""
+    """Find each output's batch axis, by comparing batches of 2 and 5 with single samples."""
     rows = [samples[index % len(samples)] for index in range(5)]
     alone = [infer(join(inputs, [row])) for row in rows]
     batches = {size: infer(join(inputs, rows[:size])) for size in (2, 5)}
@@ -71,7 +71,7 @@ def find_outputs_at(
     batch: int,
     ragged: set[str],
 ) -> dict[str, Output]:
-    """For a graph that runs at one batch size: compare a batch with batches of copies."""
+    """Find each output's batch axis at a fixed batch size, by comparing with batches of copies."""
     rows = [samples[index % len(samples)] for index in range(batch)]
     mixed = infer(join(inputs, rows))
     copies = {row: infer(join(inputs, [rows[row]], batch)) for row in {0, 1, batch - 1}}

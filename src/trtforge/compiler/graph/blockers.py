@@ -13,7 +13,7 @@ from trtforge.core.errors import TrtforgeError, nearest
 
 
 class Named(Settings):
-    """What `params.yaml` refers to by its name in the graph."""
+    """The settings in `params.yaml` that refer to parts of the graph by name."""
 
     shapes: list[str] = []
     batch_axis: list[str] = []
@@ -24,7 +24,7 @@ class Named(Settings):
 
 
 def axis_keys(inputs: Mapping[str, Declared]) -> dict[str, list[tuple[str, int]]]:
-    """An open axis goes by its name in the graph, and by INPUT:AXIS."""
+    """Return the dynamic axes by each key that names them: the graph's name, and INPUT:AXIS."""
     keys: dict[str, list[tuple[str, int]]] = {}
     for name, port in inputs.items():
         for axis, dim in enumerate(port.dims or ()):
@@ -35,7 +35,7 @@ def axis_keys(inputs: Mapping[str, Declared]) -> dict[str, list[tuple[str, int]]
 
 
 def blockers(model: ModelProto, named: Named) -> Iterator[str]:
-    """A line for each, with its way out. The graph is a normalised one."""
+    """Yield a line for each problem that stops a normalised graph, with its way out."""
     graph, ports = model.graph, {}
     for value in (*graph.input, *graph.output):
         try:

@@ -22,7 +22,7 @@ ZERO_POINT_OF_RESULT = {"QGemm": 8, "QLinearConcat": 1, "QuantizeLinear": 2}
 
 
 def name_outputs_apart(model: ModelProto) -> list[str]:
-    """TensorRT binds by name, so an input that is passed through needs another as an output."""
+    """Rename each output that is also an input, since TensorRT binds by name. Return notes."""
     inputs, notes = {value.name for value in model.graph.input}, []
     for output in model.graph.output:
         if (name := output.name) in inputs:
@@ -96,7 +96,10 @@ def give_subgraphs_weights(op: Editor) -> None:
 
 
 def type_custom_results(model: ModelProto, recorded: dict[str, int]) -> None:
-    """Type inference stops at an unknown operator. Unless recorded, it has its input's type."""
+    """Declare the output types of custom operators, at which type inference stops.
+
+    An output whose type was not `recorded` usually gets that of the first input.
+    """
     types: dict[str, int] = {}
     for node in (node for node in model.graph.node if not is_standard(node)):
         first = next(iter(node.input), "")
@@ -115,7 +118,7 @@ def type_custom_results(model: ModelProto, recorded: dict[str, int]) -> None:
 
 
 def rehouse_fused_operators(model: ModelProto) -> None:
-    """ONNX Runtime puts a few of its own among ONNX's, where other tools then trip on them."""
+    """Move ONNX Runtime's own operators out of ONNX's domain, where other tools trip on them."""
     version = opset(model)
     for node in nodes(model.graph):
         if not node.domain and version < STRAYS.get(node.op_type, 0):

@@ -17,7 +17,7 @@ HEADROOM = 2
 
 
 def fitted(sample: Arrays, inputs: Mapping[str, Input], end: str) -> Arrays:
-    """A sample cut or repeated to `min_shape` or `max_shape`."""
+    """Return a sample cut or repeated to `min_shape` or `max_shape`."""
     arrays = dict(sample)
     for name, port in inputs.items():
         for axis, size in enumerate(getattr(port, end)):
@@ -26,7 +26,7 @@ def fitted(sample: Arrays, inputs: Mapping[str, Input], end: str) -> Arrays:
 
 
 class Observer:
-    """Runs the samples, and one of them at each end of the shape ranges and at two batch sizes."""
+    """Measures tensors on the samples, at each end of the shape ranges, and at two batch sizes."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Observer:
         self._ends *= 3 // len(self._ends)
 
     def ragged_axes(self, name: str) -> list[int]:
-        """Those seen to vary. If none was, the first whose size the graph does not fix."""
+        """Return the axes seen to vary or, if none did, the first that the graph does not fix."""
         seen = [each[name] for each in self.usual]
         if varying := [
             axis for axis, sizes in enumerate(zip(*seen, strict=False)) if len({*sizes}) > 1
@@ -73,7 +73,10 @@ class Observer:
         return (unknown or [0])[: min(1, len(seen[0]))]
 
     def crossings(self, names: Sequence[str], ragged: set[str]) -> dict[str, Crossing]:
-        """For one engine's inputs. Sizes that the data decides keep their proportions."""
+        """Return the shape ranges of one engine's inputs.
+
+        Sizes that the data decides keep their proportions.
+        """
         chosen = {
             (name, axis): max(1, *(each[name][axis] for each in self.usual))
             for name in names

@@ -14,7 +14,7 @@ COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def find_origins(model: ModelProto) -> dict[str, Origin]:
-    """One for each output that is not a float, or is a float only by a last cast."""
+    """Return the origin of each output that is not a float, or is one only by a last cast."""
     graph, types = model.graph, edit.element_types(model)
     floats = {name for name, kind in types.items() if kind in (FLOAT, *OTHER_FLOATS)}
     inexact = downstream(graph, floats & activations(graph), stop_at=("Shape", "Size"))

@@ -12,7 +12,7 @@ from trtforge.core.tensors import Arrays
 
 
 def copy(model: ModelProto) -> ModelProto:
-    """A model that shares nothing with this one."""
+    """Return a model that shares nothing with this one."""
     duplicate = ModelProto()
     duplicate.CopyFrom(model)
     return duplicate
@@ -96,7 +96,7 @@ def add_outputs(model: ModelProto, names: Iterable[str]) -> None:
 
 
 def inferred(model: ModelProto) -> dict[str, ValueInfoProto]:
-    """The type and shape of every tensor for which ONNX can work them out."""
+    """Return the type and shape of every tensor for which ONNX can work them out."""
     bare = onnx.shape_inference.infer_shapes(skeleton(model)[0], data_prop=True)
     found: dict[str, ValueInfoProto] = {}
     for graph in graphs(bare.graph):
@@ -109,12 +109,12 @@ def inferred(model: ModelProto) -> dict[str, ValueInfoProto]:
 
 
 def element_types(model: ModelProto) -> dict[str, int]:
-    """Each tensor's ONNX element type, where it can be worked out."""
+    """Return each tensor's ONNX element type, where it can be worked out."""
     return {name: value.type.tensor_type.elem_type for name, value in inferred(model).items()}
 
 
 def with_opset(model: ModelProto, version: int) -> ModelProto:
-    """A copy, converted to an opset."""
+    """Return a copy, converted to an opset."""
     bare, large = skeleton(model)
     way_out = f"Export the model again at opset {version} or later."
     what = f"cannot convert the graph from opset {opset(model)} to {version}."

@@ -36,7 +36,7 @@ def load(file: Path, weights: bool = True) -> ModelProto:
 
 
 def load_lean(file: Path) -> ModelProto:
-    """One of our own files, with its large fp32 weights left on disk, so that copies are cheap.
+    """Read one of our own files, and leave its large fp32 weights on disk so that copies are cheap.
 
     Only `values` and `save` can read those weights.
     """
@@ -50,10 +50,10 @@ def load_lean(file: Path) -> ModelProto:
 
 
 def values(tensor: TensorProto) -> Array:
-    """A weight, whether it is in memory or was left on disk."""
-    if (place := _left_at(tensor)) is None:
+    """Return a weight, whether it is in memory or was left on disk."""
+    if (location := _left_at(tensor)) is None:
         return numpy_helper.to_array(tensor)
-    return np.fromfile(place[0], np.float32, math.prod(tensor.dims), offset=place[1]).reshape(
+    return np.fromfile(location[0], np.float32, math.prod(tensor.dims), offset=location[1]).reshape(
         tensor.dims
     )
 
@@ -65,14 +65,14 @@ def _left_at(tensor: TensorProto) -> tuple[str, int] | None:
 
 
 def weight_files(file: Path) -> list[Path]:
-    """The files that hold a model's external weights."""
-    places = {
+    """Return the files that hold a model's external weights."""
+    locations = {
         entry.value
         for tensor in tensors(load(file, weights=False))
         for entry in tensor.external_data
         if entry.key == "location"
     }
-    return [file.parent / place for place in sorted(places)]
+    return [file.parent / location for location in sorted(locations)]
 
 
 def save(model: ModelProto, folder: Path) -> Path:
@@ -93,7 +93,7 @@ def save(model: ModelProto, folder: Path) -> Path:
 
 
 def skeleton(model: ModelProto) -> tuple[ModelProto, dict[str, TensorProto]]:
-    """A copy whose large weights have a type and shape but no values, and those weights."""
+    """Return a copy whose large weights have a type and shape but no values, and those weights."""
     bare, large = ModelProto(), {}
     _copy_fields(model, bare, skip="graph")
     _copy_fields(model.graph, bare.graph, skip="initializer")
@@ -129,7 +129,7 @@ def with_weights(bare: ModelProto, large: dict[str, TensorProto]) -> ModelProto:
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every stored tensor: weights, and those in attributes."""
+    """Yield every stored tensor: weights, and those in attributes."""
     for graph in graphs(model.graph):
         yield from graph.initializer
     for node in nodes(model.graph):
@@ -142,14 +142,14 @@ def _load_weights(model: ModelProto, folder: Path, lean: bool = False) -> None:
         if tensor.data_location != TensorProto.EXTERNAL or (lean and _left_at(tensor)):
             continue
         entry = {item.key: item.value for item in tensor.external_data}
-        place, length = Path(entry["location"]), int(entry.get("length", -1))
-        if place.is_absolute() or ".." in place.parts:
-            raise ValueError(f"{place} is outside the model's folder")
-        with (folder / place).open("rb") as file:
+        location, length = Path(entry["location"]), int(entry.get("length", -1))
+        if location.is_absolute() or ".." in location.parts:
+            raise ValueError(f"{location} is outside the model's folder")
+        with (folder / location).open("rb") as file:
             file.seek(int(entry.get("offset", 0)))
             content = file.read(length)
         if len(content) < length:
-            raise ValueError(f"{place} is cut short")
+            raise ValueError(f"{location} is cut short")
         tensor.raw_data = content
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")

@@ -17,14 +17,15 @@ MULTIPLIERS = {*TENSOR_CORE_OPS, *RECURRENT, "Attention", "DeformConv"}
 def count_multiply_adds(
     model: ModelProto, feed: Arrays, libraries: Sequence[str] = ()
 ) -> dict[str, int]:
-    """Per node, from the shapes that one run gives. Nodes inside If and Loop are not counted.
+    """Count each node's multiply-adds, from the shapes that one run gives.
 
-    A custom operator with a matrix among its weights is taken to multiply each row by that.
+    Nodes inside If and Loop are not counted. A custom operator with a matrix among its weights is
+    taken to multiply each row by that.
     """
     matrices = {t.name: math.prod(t.dims) for t in model.graph.initializer if len(t.dims) > 1}
-    products = [n for n in model.graph.node if n.op_type in MULTIPLIERS and is_standard(n)]
+    matmuls = [n for n in model.graph.node if n.op_type in MULTIPLIERS and is_standard(n)]
     custom = [n for n in model.graph.node if not is_standard(n) and matrices.keys() & {*n.input}]
-    names = {name for node in products for name in (*node.input[:3], node.output[0]) if name}
+    names = {name for node in matmuls for name in (*node.input[:3], node.output[0]) if name}
     if not (names := names | {node.input[0] for node in custom}):
         return {}
     shapes = shapes_of(model, names, feed, libraries)
@@ -33,7 +34,7 @@ def count_multiply_adds(
         * max(matrices.get(n, 0) for n in node.input)
         for node in custom
     }
-    return {node.name: _multiply_adds(node, shapes) for node in products} | guessed
+    return {node.name: _multiply_adds(node, shapes) for node in matmuls} | guessed
 
 
 def _multiply_adds(node: NodeProto, shapes: Mapping[str, Shape]) -> int:

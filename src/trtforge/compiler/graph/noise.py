@@ -17,7 +17,10 @@ MOST_DRAWN = 262_139
 
 
 def with_noise_inputs(model: ModelProto) -> tuple[ModelProto, dict[str, Noise], list[str]]:
-    """The graph, the kind of each new input, and notes. An input has a row for each sample."""
+    """Return a graph that takes its random numbers as inputs, the kind of each, and notes.
+
+    A new input has a row for each sample.
+    """
     if not any(node.op_type in RANDOM for node in model.graph.node):
         return model, {}, []
     kinds: dict[str, Noise] = {}

@@ -23,7 +23,7 @@ RANDOM = {
 
 
 def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
-    """A copy that computes in fp32 at a recent opset with every node named, and what changed."""
+    """Return a copy that computes in fp32 at a recent opset with every node named, and notes."""
     plain, notes = at_a_recent_opset(model)
     if found := float_types(plain):
         wide = widened(plain)
@@ -49,7 +49,7 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
 
 
 def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
-    """A tidy copy, converted if it is older than `MIN_OPSET`, and a note if so."""
+    """Return a tidy copy, converted if it is older than `MIN_OPSET`, and a note if so."""
     for value in (*model.graph.input, *model.graph.output):
         if any(t.HasField("map_type") for t in (value.type, value.type.sequence_type.elem_type)):
             raise TrtforgeError(
@@ -68,7 +68,10 @@ def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
 
 
 def tidied(model: ModelProto) -> ModelProto:
-    """Sorted, inlined and uniquely named, with constants as weights and nothing unused."""
+    """Return a sorted, inlined and uniquely named copy.
+
+    Its constants are weights, and it holds nothing that is unused.
+    """
     bare, large = files.skeleton(model)
     files.mark_as_external(bare, large)
     edit.forget_shapes(bare)
@@ -96,7 +99,7 @@ def tidied(model: ModelProto) -> ModelProto:
 
 
 def random_nodes(model: ModelProto) -> list[NodeProto]:
-    """The nodes that draw random numbers."""
+    """Return the nodes that draw random numbers."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def is_training(node: NodeProto) -> bool:

@@ -15,14 +15,14 @@ from trtforge.core.tensors import Arrays, Shape
 def values_of(
     model: ModelProto, names: Iterable[str], feed: Arrays, libraries: Sequence[str] = ()
 ) -> Arrays:
-    """The values of some tensors in one run."""
+    """Return the values of some tensors in one run."""
     return _run(widened(model), list(names), feed, libraries)
 
 
 def shapes_of(
     model: ModelProto, names: Iterable[str], feed: Arrays, libraries: Sequence[str] = ()
 ) -> dict[str, Shape]:
-    """The shapes of some tensors in one run."""
+    """Return the shapes of some tensors in one run."""
     return _observed(model, names, [], feed, libraries)[0]
 
 
@@ -53,7 +53,7 @@ class Observed:
         return self._found[1]
 
     def values(self, names: Iterable[str]) -> Arrays:
-        """Some tensors' values, from a further run."""
+        """Return some tensors' values, from a further run."""
         return values_of(self.model, names, self.feed, self.libraries)
 
     @cached_property

@@ -9,7 +9,7 @@ from trtforge.core.batching import Interface, Part
 
 
 def part_nodes(model: ModelProto, part: Part) -> set[str]:
-    """The names of the nodes that lead from a part's inputs to its outputs."""
+    """Return the names of the nodes that lead from a part's inputs to its outputs."""
     made_by, found = producers(model.graph), set[str]()
     seen, pending = {*part.inputs}, [*part.outputs]
     while pending:
@@ -21,7 +21,7 @@ def part_nodes(model: ModelProto, part: Part) -> set[str]:
 
 
 def host_nodes(model: ModelProto, interface: Interface) -> set[str]:
-    """The nodes that stay in fp32: ONNX Runtime's, and those whose work the driver does itself."""
+    """Return the nodes that ONNX Runtime or the driver computes, which stay in fp32."""
     outside = {node.name for node in model.graph.node}
     for part in interface.graphs:
         outside = outside - part_nodes(model, part) if part else set()
@@ -30,7 +30,10 @@ def host_nodes(model: ModelProto, interface: Interface) -> set[str]:
 
 
 def part_graph(model: ModelProto, part: Part | None) -> ModelProto:
-    """What passes between parts is an output of the whole graph, so lowering keeps it as it is."""
+    """Return the graph of one part of a model, or the whole model for None.
+
+    What passes between parts is an output of the whole graph, so lowering keeps it as it is.
+    """
     if part is None:
         return model
     own, whole = part_nodes(model, part), model.graph
@@ -46,7 +49,7 @@ def part_graph(model: ModelProto, part: Part | None) -> ModelProto:
 
 
 def branches(model: ModelProto, part: Part) -> list[Part]:
-    """A host part in pieces that share no selection, such as one for each image of a batch."""
+    """Split a host part into pieces that share no selection, such as one for each image."""
     selectors, groups = trace_flow(model).selectors, list[tuple[set[str], list[str]]]()
     for name in part.outputs:
         own = part_nodes(model, part.model_copy(update={"outputs": [name]})) & selectors

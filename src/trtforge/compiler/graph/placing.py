@@ -20,9 +20,10 @@ COST_OF_A_TENSOR, COST_ON_THE_HOST = 2**16, 2
 
 
 class Placing:
-    """Nodes that only work out or change a shape belong to no part: each has its own copy.
+    """The assignment of a graph's nodes to engines and to the host.
 
-    So no engine gives one tensor twice, under two shapes.
+    Nodes that only work out or change a shape belong to no part: each has its own copy. So no
+    engine gives one tensor twice, under two shapes.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Placing:
     def parts(
         self, sizes_of: Callable[[list[str]], Mapping[str, int]], allowed: float
     ) -> list[Part]:
-        """`sizes_of` gives the number of values in some tensors."""
+        """Return the parts in running order. `sizes_of` counts some tensors' values."""
         cores = self.heavy or {
             name
             for name in self.nodes.keys() - self.on_host
@@ -63,7 +64,7 @@ class Placing:
         }
         before, after = (self._reach(cores, way, self.on_host) for way in (self._up, self._down))
         fixed = {name for name in before | after if not self._is_ragged(name)}
-        # Where the data decides sizes, an engine is kept as small as its products allow.
+        # Where the data decides sizes, an engine is kept as small as its matmuls allow.
         device = (before & after) | (before & fixed)
         device |= self._worth_keeping(fixed - device, device, sizes_of)
         while True:
@@ -123,7 +124,7 @@ class Placing:
     def _worth_keeping(
         self, free: set[str], device: set[str], sizes_of: Callable[[list[str]], Mapping[str, int]]
     ) -> set[str]:
-        """Of the nodes after an engine's last product, those on its side of the cheapest cut."""
+        """Of the nodes after an engine's last matmul, those on its side of the cheapest cut."""
         import networkx
 
         def point(name: str) -> str:

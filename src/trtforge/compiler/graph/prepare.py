@@ -27,6 +27,8 @@ from trtforge.core.tensors import Arrays
 
 @dataclass
 class Prepared:
+    """The graph that engines are made from, how it is called, and notes on what was changed."""
+
     model: ModelProto
     interface: Interface
     notes: list[str]
@@ -40,7 +42,7 @@ def prepare(
     libraries: Sequence[str] = (),
     split: Callable[[ModelProto, Interface], list[str]] = lambda model, interface: [],
 ) -> Prepared:
-    """The graph that engines are made from. `split` may change it, and returns notes."""
+    """Return the graph that engines are made from. `split` may change it, and returns notes."""
     model, notes = normalized(source)
     frozen = _freeze(model, shape_inputs, inputs, samples)
     if frozen:
@@ -62,7 +64,7 @@ def prepare(
 
 
 def native_batch(model: ModelProto, inputs: Mapping[str, Input]) -> int | None:
-    """The batch size written into the graph's inputs, if one is."""
+    """Return the batch size written into the graph's inputs, if one is."""
     for name, port in declared_inputs(model).items():
         axis = inputs[name].batch_axis
         if axis is not None and port.dims and isinstance(size := port.dims[axis], int):
@@ -159,7 +161,7 @@ def outputs_at(
     batch: int,
     libraries: Sequence[str],
 ) -> dict[str, Output]:
-    """How the outputs split at one batch size. At size 1 a sample has each of them whole."""
+    """Return how the outputs split into samples at one batch size. At size 1 each is whole."""
     if batch == 1:
         return {output.name: Output(batch_axis=None) for output in model.graph.output}
     try:

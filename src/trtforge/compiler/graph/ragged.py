@@ -27,6 +27,8 @@ SCATTERS = {"ScatterElements", "ScatterND"}
 
 @dataclass
 class Flow:
+    """Which of a graph's tensors depend on the data, in their values or in their sizes."""
+
     values: set[str]
     """The tensors that depend on the inputs' values, and not merely on some shape."""
     ragged: set[str] = field(default_factory=set)
@@ -35,12 +37,12 @@ class Flow:
 
 
 def with_bodies(node: NodeProto) -> list[NodeProto]:
-    """A node, and those in its loop or its branches."""
+    """Return a node, and those in its loop or its branches."""
     return [node, *(inner for body in subgraphs(node) for inner in nodes(body))]
 
 
 def reshapes_by_step(node: NodeProto) -> bool:
-    """Whether this is a loop in which the step's number, or its state, sets a shape."""
+    """Return whether a node is a loop in which the step's number, or its state, sets a shape."""
     for body in subgraphs(node):  # A branch has no inputs.
         moving = activations(body)
         if any(_setters(inner) & moving for inner in nodes(body)):
@@ -49,12 +51,12 @@ def reshapes_by_step(node: NodeProto) -> bool:
 
 
 def _setters(node: NodeProto) -> set[str]:
-    places = SHAPE_SETTERS.get(node.op_type, ())
-    return {name for place, name in enumerate(node.input) if place in places}
+    positions = SHAPE_SETTERS.get(node.op_type, ())
+    return {name for position, name in enumerate(node.input) if position in positions}
 
 
 def trace_flow(model: ModelProto, opaque: Collection[str] = ()) -> Flow:
-    """The results of the nodes in `opaque` count as values, whatever they are made from."""
+    """Trace which tensors depend on the data. The results of `opaque` nodes always do."""
     graph, shapes = model.graph, edit.inferred(model)
     flow, counts = Flow({value.name for value in graph.input}), set[str]()
     named = {dim.dim_param for v in graph.input for dim in v.type.tensor_type.shape.dim} - {""}
@@ -85,7 +87,7 @@ def trace_flow(model: ModelProto, opaque: Collection[str] = ()) -> Flow:
 
 
 def selected_outputs(model: ModelProto, flow: Flow) -> set[str]:
-    """The outputs that are ragged, or that hold what suppression left, though padded to a size."""
+    """Return the outputs that are ragged, or that hold what suppression left, padded to a size."""
     kept = (
         name
         for node in model.graph.node

@@ -50,14 +50,14 @@ class Session:
 
 @dataclass
 class SessionBackend:
-    """The parts of a graph in memory, each in a session of its own."""
+    """The backend that runs each part of a graph in memory in an ONNX Runtime session."""
 
     model: ModelProto
     libraries: Sequence[str] = ()
     optimize: bool = False
 
     def load(self, number: int, part: Part | None) -> Graph:
-        """As `Backend` says."""
+        """Open a session for one part, or for the whole graph if `part` is None."""
         piece = part_graph(self.model, part)
         session = Session(piece, self.libraries, self.optimize)
         return Graph(list(declared_inputs(piece)), lambda feed, _: session(feed))
@@ -66,6 +66,6 @@ class SessionBackend:
 def host_program(
     model: ModelProto, interface: Interface, libraries: Sequence[str] = (), optimize: bool = False
 ) -> Program:
-    """An fp32 model under its driver, in ONNX Runtime."""
+    """Return an fp32 model under its driver, in ONNX Runtime."""
     unsplit = make_driver(interface.driver).unsplit(interface)
     return Program(unsplit, SessionBackend(model, libraries, optimize))

@@ -16,7 +16,7 @@ MOST_COPIES = 64
 
 
 def convolution_as_matmul(op: Editor, x: Value, weight: Value, bias: Value = None) -> Value:
-    """A convolution whose kernel is its stride, as a matmul over patches."""
+    """Write a convolution whose kernel is its stride as a matmul over patches."""
     kernel, shape = (sizes(weight) or [None])[2:], sizes(x)
     is_plain = op.attribute("group", 1) == 1 and not any(op.attribute("pads", []))
     is_plain &= op.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
@@ -32,12 +32,12 @@ def convolution_as_matmul(op: Editor, x: Value, weight: Value, bias: Value = Non
     rows, columns = (shape[2] or 0) // high, (shape[3] or 0) // wide
     apart = op.Reshape(x, [0, 0, rows, high, columns, wide])
     patches = op.Reshape(op.Transpose(apart, perm=[0, 2, 4, 1, 3, 5]), [0, 0, 0, -1])
-    product = op.MatMul(patches, op.Transpose(op.Flatten(weight, axis=1), perm=[1, 0]))
-    return op.Transpose(op.plus(product, bias), perm=[0, 3, 1, 2])
+    matmul = op.MatMul(patches, op.Transpose(op.Flatten(weight, axis=1), perm=[1, 0]))
+    return op.Transpose(op.plus(matmul, bias), perm=[0, 3, 1, 2])
 
 
 def convolution_in_halves(op: Editor, x: Value, weight: Value, bias: Value = None) -> Value:
-    """Two convolutions, each with about half of the filters."""
+    """Write a convolution as two, each with about half of the filters."""
     filters = (sizes(weight) or [None])[0]
     if op.attribute("group", 1) != 1 or not filters or filters < 2:
         return None
@@ -50,15 +50,15 @@ def convolution_in_halves(op: Editor, x: Value, weight: Value, bias: Value = Non
 
 
 def matmul_of_matrices(op: Editor, x: Value, weight: Value) -> Value:
-    """A matmul over several leading axes, as one over a single long axis."""
+    """Write a matmul over several leading axes as one over a single long axis."""
     if len(sizes(weight) or ()) != 2 or len(sizes(x) or ()) < 3:
         return None
-    product = op.MatMul(op.Flatten(x, axis=-1), weight)
-    return op.Reshape(product, op.Concat(op.Shape(x, end=-1), op.size(weight, 1), axis=0))
+    matmul = op.MatMul(op.Flatten(x, axis=-1), weight)
+    return op.Reshape(matmul, op.Concat(op.Shape(x, end=-1), op.size(weight, 1), axis=0))
 
 
 def matmul_transposed(op: Editor, left: Value, right: Value) -> Value:
-    """The transpose of the product of the transposes."""
+    """Write a matmul as the transpose of the matmul of the transposes."""
     ranks = [len(sizes(each) or ()) for each in (left, right)]
     if min(ranks) < 2:
         return None
@@ -66,19 +66,19 @@ def matmul_transposed(op: Editor, left: Value, right: Value) -> Value:
     def transposed(x: Value, rank: int) -> Value:
         return op.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
-    product = op.MatMul(transposed(right, ranks[1]), transposed(left, ranks[0]))
-    return transposed(product, max(ranks))
+    matmul = op.MatMul(transposed(right, ranks[1]), transposed(left, ranks[0]))
+    return transposed(matmul, max(ranks))
 
 
 def softmax_spelled_out(op: Editor, x: Value) -> Value:
-    """Softmax in elementary operators, in fp32."""
+    """Write Softmax in elementary operators, in fp32."""
     wide, axes = op.Cast(x, to=FLOAT), [op.attribute("axis", -1)]
     powers = op.Exp(op.Sub(wide, op.ReduceMax(wide, axes)))
     return op.CastLike(op.Div(powers, op.ReduceSum(powers, axes)), x)
 
 
 def layer_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value = None) -> Value:
-    """LayerNormalization in elementary operators, in fp32."""
+    """Write LayerNormalization in elementary operators, in fp32."""
     if op.needs_output(1, 2) or (shape := sizes(x)) is None:
         return None
     wide, axes = (
@@ -92,7 +92,7 @@ def layer_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value = Non
 
 
 def operands_expanded(op: Editor, left: Value, right: Value) -> Value:
-    """An operator that broadcasts, with both operands expanded first."""
+    """Write an operator that broadcasts with both operands expanded first."""
     if (shape := sizes(left)) is not None and None not in shape and shape == sizes(right):
         return None
     wide = op.Expand(left, op.Shape(right))
@@ -100,19 +100,19 @@ def operands_expanded(op: Editor, left: Value, right: Value) -> Value:
 
 
 def tile_as_gathers(op: Editor, x: Value, repeats: Value) -> Value:
-    """A Tile as one Gather for each axis that it may repeat."""
+    """Write a Tile as one Gather for each axis that it may repeat."""
     if (shape := sizes(x)) is None:
         return None
     counts, tiled = op.constant(repeats), x
     for axis in (axis for axis in range(len(shape)) if counts is None or counts[axis] != 1):
         size = op.Squeeze(op.size(x, axis))
-        places = op.Range(0, op.Mul(size, op.Gather(repeats, axis)), 1)
-        tiled = op.Gather(tiled, op.Mod(places, size), axis=axis)
+        positions = op.Range(0, op.Mul(size, op.Gather(repeats, axis)), 1)
+        tiled = op.Gather(tiled, op.Mod(positions, size), axis=axis)
     return None if tiled is x else tiled
 
 
 def tile_as_concat(op: Editor, x: Value, repeats: Value) -> Value:
-    """A Tile of fixed counts as one Concat for each axis that it repeats."""
+    """Write a Tile of fixed counts as one Concat for each axis that it repeats."""
     counts = op.constant(repeats)
     if counts is None or counts.min() < 1 or not 1 < math.prod(counts) <= MOST_COPIES:
         return None
@@ -122,7 +122,7 @@ def tile_as_concat(op: Editor, x: Value, repeats: Value) -> Value:
 
 
 def respelled(model: ModelProto, spellings: Mapping[str, Sequence[Expansion]]) -> ModelProto | None:
-    """A copy in which each named node has the first of its spellings that applies, if any does."""
+    """Give each named node the first of its spellings that applies. Return None if none does."""
     new, found = expanded_once(model, lambda node: spellings.get(node.name or "", ()))
     return tidied(new) if found else None
 

@@ -34,7 +34,7 @@ Refusals = Callable[[ModelProto, Interface, Part], Sequence[str]]
 
 
 def known_refusals(model: ModelProto) -> set[str]:
-    """The nodes that TensorRT would import and not build, or not name, or crash on."""
+    """Return the nodes that TensorRT would import and not build, or not name, or crash on."""
     foreign = {
         name
         for name, value in edit.inferred(model).items()
@@ -59,6 +59,8 @@ def known_refusals(model: ModelProto) -> set[str]:
 
 @dataclass
 class Splitter:
+    """Splits a graph that TensorRT cannot run whole into engines and parts for the host."""
+
     model: ModelProto
     interface: Interface
     samples: Sequence[Arrays]
@@ -102,7 +104,7 @@ class Splitter:
             for node in self.model.graph.node
             if node.name in on_host and any(n.op_type in MULTIPLIERS for n in with_bodies(node)[1:])
         ]:
-            notes.append(f"Those shares leave out the host's products inside {listed(uncounted)}.")
+            notes.append(f"Those shares leave out the host's matmuls inside {listed(uncounted)}.")
         return notes
 
     def _fold_constants(self, feed: Arrays) -> None:

@@ -6,5 +6,5 @@ from trtforge.core.tensors import UNFUSED
 
 
 def unfused_tensors(model: ModelProto) -> set[str]:
-    """The names of the tensors that are marked."""
+    """Return the names of the tensors that are marked."""
     return {name for node in model.graph.node for name in node.output if name.startswith(UNFUSED)}

@@ -26,7 +26,7 @@ class Declared:
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """A graph, and every graph nested in it."""
+    """Yield a graph, and every graph nested in it."""
     yield graph
     for node in graph.node:
         for child in subgraphs(node):
@@ -34,29 +34,29 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
-    """The bodies of a loop, or the branches of an If."""
+    """Return the bodies of a loop, or the branches of an If."""
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    """Every node, nested ones too."""
+    """Yield every node, nested ones too."""
     return (node for each in graphs(graph) for node in each.node)
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The tensors that a node uses, through its subgraphs too."""
+    """Return the tensors that a node uses, through its subgraphs too."""
     inner = [name for child in subgraphs(node) for each in nodes(child) for name in each.input]
     inner += [output.name for child in subgraphs(node) for output in child.output]
     return [name for name in (*node.input, *inner) if name]
 
 
 def producers(graph: GraphProto) -> dict[str, NodeProto]:
-    """For each tensor, the node that makes it."""
+    """Return, for each tensor, the node that makes it."""
     return {name: node for node in graph.node for name in node.output if name}
 
 
 def consumers(graph: GraphProto) -> dict[str, list[NodeProto]]:
-    """For each tensor, the nodes that read it."""
+    """Return, for each tensor, the nodes that read it."""
     found = defaultdict(list)
     for node in graph.node:
         for name in reads(node):
@@ -65,7 +65,7 @@ def consumers(graph: GraphProto) -> dict[str, list[NodeProto]]:
 
 
 def downstream(graph: GraphProto, start: Iterable[str], stop_at: Iterable[str] = ()) -> set[str]:
-    """The tensors computed from `start`, not through the operators in `stop_at`."""
+    """Return the tensors computed from `start`, not through the operators in `stop_at`."""
     reached, barriers = set(start), set(stop_at)
     for node in graph.node:
         if node.op_type not in barriers and reached.intersection(reads(node)):
@@ -74,38 +74,38 @@ def downstream(graph: GraphProto, start: Iterable[str], stop_at: Iterable[str] =
 
 
 def activations(graph: GraphProto) -> set[str]:
-    """The tensors that depend on the values of the inputs, not merely on their shapes."""
+    """Return the tensors that depend on the values of the inputs, not merely on their shapes."""
     return downstream(graph, (value.name for value in graph.input), SHAPE_READERS)
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """The value of a node's attribute."""
+    """Return the value of a node's attribute."""
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
 def opset(model: ModelProto) -> int:
-    """The version of ONNX's own operators that a model uses, or 0 for none."""
+    """Return the version of ONNX's own operators that a model uses, or 0 for none."""
     return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
 
 
 def is_standard(node: NodeProto) -> bool:
-    """Whether a node is one of ONNX's own operators."""
+    """Return whether a node is one of ONNX's own operators."""
     return node.domain in ("", "ai.onnx") and defs.has(node.op_type)
 
 
 def describe(node: NodeProto) -> str:
-    """A node as messages name it."""
+    """Return a node's name and operator, as messages give them."""
     return f'"{node.name or node.output[0]}" ({node.op_type})'
 
 
 def declared_inputs(model: ModelProto) -> dict[str, Declared]:
-    """The inputs that a caller must give, which leaves out weights that are listed as inputs."""
+    """Return the inputs that a caller must give, without weights that are listed as inputs."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return {v.name: declared(v) for v in model.graph.input if v.name not in weights}
 
 
 def declared(value: ValueInfoProto) -> Declared:
-    """A tensor's type and shape. What is no tensor of real numbers is refused."""
+    """Return a tensor's type and shape. Raise for anything but a tensor of real numbers."""
     tensor = value.type.tensor_type
     if not tensor.elem_type or helper.tensor_dtype_to_np_dtype(tensor.elem_type).kind in "Oc":
         raise TrtforgeError(

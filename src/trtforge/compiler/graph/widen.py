@@ -19,7 +19,7 @@ EXACT = {
 
 
 def widened(model: ModelProto, rounding: bool = False) -> ModelProto:
-    """A copy in which every float tensor is fp32, the inputs and outputs too.
+    """Return a copy in which every float tensor is fp32, the inputs and outputs too.
 
     With `rounding`, a tensor that was fp16 or bf16 is cast to that type and back.
     """
@@ -46,12 +46,12 @@ def widened(model: ModelProto, rounding: bool = False) -> ModelProto:
 
 
 def float_types(model: ModelProto) -> set[int]:
-    """Which of fp16, bf16 and float64 occur in the graph."""
+    """Return which of fp16, bf16 and float64 occur in the graph."""
     return set(edit.element_types(model).values()).intersection(OTHER_FLOATS)
 
 
 def cast(source: str, target: str, to: int) -> NodeProto:
-    """A Cast node, named after its output."""
+    """Return a Cast node, named after its output."""
     return helper.make_node("Cast", [source], [target], f"{target}/cast", to=to)
 
 

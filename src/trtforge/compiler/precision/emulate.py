@@ -19,12 +19,12 @@ WEIGHT_OPS = {"Cast", "DequantizeLinear", "QuantizeLinear", "Transpose"}
 
 
 def emulator(model: ModelProto, tf32: bool = False, libraries: Sequence[str] = ()) -> Session:
-    """A callable that runs a lowered graph with its rounding."""
+    """Return a callable that runs a lowered graph with its rounding."""
     return Session(emulated(model, tf32), libraries)
 
 
 def emulated(model: ModelProto, tf32: bool = False) -> ModelProto:
-    """The fp32 graph that rounds as a lowered one would."""
+    """Return the fp32 graph that rounds as a lowered one would."""
     wide = widened(model, rounding=True)
     if tf32:
         types = edit.element_types(model)

@@ -30,11 +30,11 @@ ARITHMETIC = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqr
 INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 ROOTS = {"ReduceMean", "Add", "Sqrt", "Reciprocal"}
 SAMPLERS = {"GridSample", "RoiAlign"}
-MOST_AXES = 4  # A product over so few values turns or projects points.
+MOST_AXES = 4  # A matmul over so few values turns or projects points.
 
 
 def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> list[str]:
-    """The nodes that read or write values which the 16-bit type cannot hold."""
+    """Return the nodes that read or write values which the 16-bit type cannot hold."""
     graph, types, moving = model.graph, edit.element_types(model), activations(model.graph)
     least, most = SAFE_RANGE[half]
     unsafe = {n for n, peak in peaks.items() if peak > most or (0 < peak < least and n in moving)}
@@ -61,7 +61,7 @@ def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> li
 
 
 def mean_squares(model: ModelProto) -> list[str]:
-    """The nodes of each RMS normalisation up to its root, as transformers computes them.
+    """Return the nodes of each RMS normalisation up to its root, as transformers computes them.
 
     A language model's states have outliers on rare tokens, whose squares no calibration foresees.
     """
@@ -75,14 +75,17 @@ def mean_squares(model: ModelProto) -> list[str]:
 
 
 def untyped(model: ModelProto, known: Mapping[str, ValueInfoProto]) -> list[str]:
-    """The nodes whose results ONNX cannot give a type, because one of them breaks its schema."""
+    """Return the nodes whose results ONNX cannot type, because one of them breaks its schema."""
     typed = {name for name, value in known.items() if value.type.tensor_type.elem_type}
     return [n.name for n in model.graph.node if not typed.issuperset(filter(None, n.output))]
 
 
 def never_lowered(model: ModelProto) -> list[str]:
-    """Arithmetic on shapes, which 16 bits would round; operators of unknown types; loops and
-    branches, whose bodies stay as they are; and the statistics that a rewrite has spelled out."""
+    """Return the nodes that stay in fp32 whatever their values.
+
+    They are arithmetic on shapes, which 16 bits would round; operators of unknown types; loops and
+    branches, whose bodies stay as they are; and the statistics that a rewrite has spelled out.
+    """
     graph = model.graph
     sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
     derived = downstream(graph, sizes) - activations(graph)
@@ -99,9 +102,9 @@ def never_lowered(model: ModelProto) -> list[str]:
 def coordinates(
     model: ModelProto, known: Mapping[str, ValueInfoProto], handoffs: Collection[str]
 ) -> list[str]:
-    """The nodes that sample at coordinates, and those between the last product and any place.
+    """Return the nodes that sample at coordinates, and those from the last matmul to a position.
 
-    A place is a coordinate, a float that becomes an index, or what the host selects by. In fp16
+    A position is a coordinate, a float that becomes an index, or what the host selects by. In fp16
     the steps between numbers past 2,048, or near 1 in a frame that wide, are whole pixels.
     """
     graph, made_by = model.graph, producers(model.graph)

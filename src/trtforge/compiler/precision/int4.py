@@ -1,4 +1,4 @@
-"""4-bit weights for matrix products, with one scale for each block along the summed axis.
+"""4-bit weights for matmuls, with one scale for each block along the summed axis.
 
 ModelOpt's int4 mode always blocks along the first axis, which is wrong for a transposed Gemm,
 and takes sizes that TensorRT refuses.

@@ -25,7 +25,7 @@ ON_A_MASK = {*ELEMENTWISE, "And", "Equal", "Expand", "Not", "Reshape", "Unsqueez
 
 
 def transposed_matmuls_after_attention(model: ModelProto) -> Iterator[NodeProto]:
-    """Each matmul whose result is turned channels first, somewhere after heads are merged.
+    """Yield each matmul whose result is turned channels first, somewhere after heads are merged.
 
     TensorRT-RTX keeps the merged rows in (token, sample) order. It fuses such a matmul with its
     Transpose, and that kernel reads them in (sample, token) order. SegFormer has several.
@@ -47,7 +47,7 @@ def transposed_matmuls_after_attention(model: ModelProto) -> Iterator[NodeProto]
 
 
 def tiled_attention_masks(model: ModelProto) -> Iterator[NodeProto]:
-    """Each Tile that makes a mask. TensorRT-RTX drops it, and reads past the mask's end."""
+    """Yield each Tile that makes a mask. TensorRT-RTX drops it, and reads past the mask's end."""
     made_by = producers(model.graph)
     for reader in model.graph.node:
         masks = {"Softmax": reader.input[:1], "Attention": reader.input[3:4]}
@@ -56,7 +56,7 @@ def tiled_attention_masks(model: ModelProto) -> Iterator[NodeProto]:
 
 
 def broadcast_convolutions(model: ModelProto) -> Iterator[NodeProto]:
-    """Each operator that spreads a convolution of one filter over a constant's channels."""
+    """Yield each operator that spreads a convolution of one filter over a constant's channels."""
     graph, made_by = model.graph, producers(model.graph)
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     narrow = {
@@ -86,7 +86,7 @@ KNOWN_FAULTS: dict[Finder, Sequence[Expansion]] = {
 
 
 def without_known_faults(model: ModelProto) -> tuple[ModelProto, list[str]]:
-    """A lowered graph with those patterns respelled, and the names of the nodes that were."""
+    """Respell those patterns in a lowered graph. Return it, and the nodes that were respelled."""
     found = {node.name: ways for finder, ways in KNOWN_FAULTS.items() for node in finder(model)}
     new = spellings.respelled(model, found) if found else None
     return (new, list(found)) if new else (model, [])

@@ -1,6 +1,6 @@
 """Sums that an fp32 engine must take in short parts to stay exact.
 
-TensorRT-RTX adds fp32 products on tensor cores, which round towards zero. So a sum comes out small
+TensorRT-RTX adds fp32 terms on tensor cores, which round towards zero. So a sum comes out small
 by a share that grows with its length. Most models do not notice, and some magnify it.
 """
 
@@ -28,7 +28,7 @@ LIMIT = PRECISIONS["fp32"].relative_error
 # Of a part, in terms. The shortest is too short for tensor cores, and so loses nothing.
 LENGTHS = (math.inf, 512, 128, 32, 4)
 ALLOWANCE = LIMIT / 20  # For the sums at each length but the shortest.
-MOST_MATMULS = 8  # For a product of two activations, whose every part is a node.
+MOST_MATMULS = 8  # For a matmul of two activations, whose every part is a node.
 
 Sums = Sequence[tuple[Node, int]]
 """Nodes in their order, each with its number of terms."""
@@ -41,7 +41,10 @@ def with_short_sums(
     kept: Collection[str] = (),
     libraries: Sequence[str] = (),
 ) -> ModelProto | None:
-    """None unless the loss would show in `outputs`. The nodes in `kept` stay as they are."""
+    """Return a graph whose long sums are in parts, or None if no loss would show in `outputs`.
+
+    The nodes in `kept` stay as they are.
+    """
     short = ObservedEditor(Observed(model, feed, libraries))
     sums = [
         (node, terms)

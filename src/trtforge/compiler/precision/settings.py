@@ -6,6 +6,8 @@ from trtforge.core.records.hardware import Runtime
 
 
 class LowerSettings(GraphSettings):
+    """The settings that a lowered graph depends on."""
+
     precision: str
     runtime: Runtime | None = None
     """Set where the graph depends on which one builds it."""

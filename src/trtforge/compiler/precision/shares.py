@@ -19,7 +19,10 @@ LAYOUT_OPS = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 def measure_shares(
     model: ModelProto, costs: Mapping[str, int], batch: int, tf32: bool, on_host: Collection[str]
 ) -> Shares:
-    """`costs` are those of one batch. A product is 8-bit only where both of its operands are."""
+    """Measure what share of a graph's multiply-adds and weights is in each type.
+
+    `costs` are those of one batch. A matmul is 8-bit only where both of its operands are.
+    """
     types = edit.element_types(model)
     made_by = {name: node for node in nodes(model.graph) for name in node.output}
     sizes = {t.name: math.prod(t.dims) for graph in graphs(model.graph) for t in graph.initializer}
@@ -41,7 +44,7 @@ def measure_shares(
         return name if name in sizes else None
 
     work: Counter[str] = Counter()
-    products = {}
+    matmuls = {}
     weights: dict[tuple[str, str], int] = {}
     multiplied: dict[str, float] = {}
     for node in nodes(model.graph):
@@ -51,8 +54,8 @@ def measure_shares(
             kinds = {stored_as(name) for name in operands}
             kind = kinds.pop() if len(kinds) == 1 else type_of(node.input[0])
             kind = "tf32" if tf32 and kind == "fp32" else kind
-            products[node.name] = "host" if node.name in on_host else kind
-            work[products[node.name]] += costs.get(node.name, 0)
+            matmuls[node.name] = "host" if node.name in on_host else kind
+            work[matmuls[node.name]] += costs.get(node.name, 0)
         elif node.name in on_host:
             work["host"] += costs.get(node.name, 0)
         elif node.op_type == "Gather" and node.input[1] in moving:
@@ -71,7 +74,7 @@ def measure_shares(
     return Shares(
         multiply_adds=_fractions(work),
         weights=_fractions(held),
-        products=products,
+        products=matmuls,
         nodes=dict(results),
         work=work.total() / batch,
         product_bytes=sum(multiplied.values()),

@@ -1,4 +1,4 @@
-"""A product and its bias as a product alone, over an input that is made ready for it.
+"""A matmul and its bias as a matmul alone, over an input that is made ready for it.
 
 Normalised values sum to zero, so with one added to each they sum to their count. A bias divided by
 that count, and added to every row of the weights, then does its work. Any other input gets columns

@@ -1,7 +1,7 @@
-"""An Attention node as the products and softmax around which TensorRT copies least.
+"""An Attention node as the matmuls and softmax around which TensorRT copies least.
 
 It lets grouped heads share their keys and values only if nothing but a turn lies between those
-and the products. After the node itself it copies every head.
+and the matmuls. After the node itself it copies every head.
 """
 
 from collections.abc import Iterator

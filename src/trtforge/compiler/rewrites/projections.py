@@ -1,6 +1,6 @@
 """Attention in the form that TensorRT runs with no copies in between.
 
-Its attention kernel reads queries, keys and values where their product left them only if no bias
+Its attention kernel reads queries, keys and values where their matmul left them only if no bias
 is added on the way.
 """
 

@@ -1,4 +1,4 @@
-"""A gain and a shift for each channel, folded into the weights of the product before them."""
+"""A gain and a shift for each channel, folded into the weights of the matmul before them."""
 
 from dataclasses import dataclass
 

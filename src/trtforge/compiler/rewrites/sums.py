@@ -1,6 +1,6 @@
-"""A product with few results and long sums keeps few of a GPU's cores busy.
+"""A matmul with few results and long sums keeps few of a GPU's cores busy.
 
-Each part of such a sum becomes a product of its own, and the parts run side by side.
+Each part of such a sum becomes a matmul of its own, and the parts run side by side.
 """
 
 import math

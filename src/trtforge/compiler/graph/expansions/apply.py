@@ -25,7 +25,7 @@ from trtforge.compiler.graph.walk import nodes
 def expanded(
     model: ModelProto, registry: Registry, tidy: Callable[[ModelProto], ModelProto]
 ) -> tuple[ModelProto, Counter[str]]:
-    """A graph in which nothing more can be expanded, and how often each operator was.
+    """Expand a graph until nothing more can be. Return it, and a count for each operator.
 
     Expanding a node shows the shapes behind it, and may itself make nodes that need expanding.
     """

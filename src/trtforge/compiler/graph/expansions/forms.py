@@ -29,7 +29,7 @@ COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 @expands("TopK")
 def top_in_rounds(op: Editor, x: Value, k: Value) -> Value:
-    """Each round takes as many as TensorRT allows, and hides them from the next."""
+    """Write a long TopK in rounds, each of which hides what it took from the next."""
     count, axis = op.constant(k), op.attribute("axis", -1)
     if count is None or count.item() <= MOST_OF_TOP or x.dtype != FLOAT:
         return None
@@ -67,7 +67,7 @@ def _pad(op: Editor, x: Value, before: Array, after: Array, value: float = 0.0) 
 
 @expands("AveragePool", "MaxPool")
 def pool_in_floor_mode(op: Editor, x: Value) -> Value:
-    """In ceil mode TensorRT keeps a last window that starts in the padding."""
+    """Write a pool in ceil mode with pads, as TensorRT keeps a window that starts in padding."""
     if not op.attribute("ceil_mode") or not (window := _window(op)):
         return None
     reach, strides, before, after = window
@@ -82,7 +82,7 @@ def pool_in_floor_mode(op: Editor, x: Value) -> Value:
 
 @expands("AveragePool", "MaxPool")
 def dilated_pool(op: Editor, x: Value) -> Value:
-    """One strided slice for each place in the window."""
+    """Write a dilated pool as one strided slice for each position in the window."""
     dilations = op.attribute("dilations", [1])
     is_large = math.prod(op.attribute("kernel_shape")) > MOST_SLICES
     if set(dilations) == {1} or is_large or x.dtype != FLOAT or not (window := _window(op)):
@@ -91,9 +91,9 @@ def dilated_pool(op: Editor, x: Value) -> Value:
     total, axes = _ceil_pads(op, reach, strides, after), list(range(2, 2 + len(reach)))
 
     def over_window(join: Any, wide: Value) -> Value:
-        places = itertools.product(*map(range, 0 * reach, reach, dilations))
+        positions = itertools.product(*map(range, 0 * reach, reach, dilations))
         ends = (
-            ([*at], [a + 1 - r or END for a, r in zip(at, reach, strict=True)]) for at in places
+            ([*at], [a + 1 - r or END for a, r in zip(at, reach, strict=True)]) for at in positions
         )
         return functools.reduce(join, (op.Slice(wide, *each, axes, strides) for each in ends))
 
@@ -107,7 +107,7 @@ def dilated_pool(op: Editor, x: Value) -> Value:
 
 @expands("SpaceToDepth")
 def channels_before_blocks(op: Editor, x: Value) -> Value:
-    """TensorRT ignores the mode, so its order of channels is changed afterwards."""
+    """Reorder the channels after a SpaceToDepth in CRD mode, since TensorRT ignores the mode."""
     if op.attribute("mode") != "CRD":
         return None
     plain, block = op.SpaceToDepth(x, **op.attributes("mode")), op.attribute("blocksize")
@@ -117,7 +117,7 @@ def channels_before_blocks(op: Editor, x: Value) -> Value:
 
 @expands("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "MaxPool", *COMPARISONS)
 def on_bytes(op: Editor, *inputs: Value) -> Value:
-    """TensorRT can only cast uint8, to and from floats, and clips int8 wrongly."""
+    """Compute on bytes in a wider type. TensorRT can only cast uint8, and clips int8 wrongly."""
     kind, operator = inputs[0].dtype, op.node.op_type
     is_narrow = kind == TensorProto.UINT8 or (kind == TensorProto.INT8 and operator == "Clip")
     if not is_narrow or op.needs_output(1):
@@ -136,18 +136,21 @@ def on_bytes(op: Editor, *inputs: Value) -> Value:
 
 @expands("Add")
 def filled_term(op: Editor, *terms: Value) -> Value:
-    """TensorRT-RTX takes a filled tensor that is added to a convolution for its bias, and fails."""
-    for product, term in (terms, terms[::-1]):
-        if made_by(product, "Conv", "ConvTranspose") and (fill := made_by(term, "ConstantOfShape")):
+    """Add a number in place of a filled tensor after a convolution.
+
+    TensorRT-RTX takes such a tensor for the convolution's bias, and fails.
+    """
+    for conv, term in (terms, terms[::-1]):
+        if made_by(conv, "Conv", "ConvTranspose") and (fill := made_by(term, "ConstantOfShape")):
             value = fill.attributes.get_tensor("value")
             number = value.numpy().reshape(()) if value else 0
-            return op.Expand(op.Add(product, number) if number else product, fill.inputs[0])
+            return op.Expand(op.Add(conv, number) if number else conv, fill.inputs[0])
     return None
 
 
 @expands("AffineGrid")
 def affine_grid(op: Editor, theta: Value, size: Value) -> Value:
-    """ONNX's own definition branches on the number of axes, which TensorRT cannot follow."""
+    """Write AffineGrid for a known rank. TensorRT cannot follow the branches of ONNX's own form."""
     if not (length := fixed_shape(size)):
         return None
     rank, aligned, terms = length[0] - 2, op.attribute("align_corners", 0), list[Value]()
@@ -156,15 +159,15 @@ def affine_grid(op: Editor, theta: Value, size: Value) -> Value:
         count = op.Gather(size, 2 + axis)
         steps, width = (op.Cast(each, to=FLOAT) for each in (op.Range(0, count, 1), count))
         span = op.Max(op.Sub(width, 1.0), 1.0) if aligned else width
-        places = op.Sub(op.Div(op.Add(op.Mul(steps, 2.0), 1.0 - aligned), span), 1.0)
-        places = op.Reshape(places, [-1] + [1] * (rank - axis))
-        terms.append(op.Mul(places, op.Gather(matrix, column, axis=-1)))
+        positions = op.Sub(op.Div(op.Add(op.Mul(steps, 2.0), 1.0 - aligned), span), 1.0)
+        positions = op.Reshape(positions, [-1] + [1] * (rank - axis))
+        terms.append(op.Mul(positions, op.Gather(matrix, column, axis=-1)))
     return op.plus(*terms, op.Gather(matrix, rank, axis=-1))
 
 
 @expands("ReduceMax", "ReduceMin")
 def any_or_all(op: Editor, x: Value, *rest: Value) -> Value:
-    """Of booleans, by way of integers."""
+    """Reduce booleans by way of integers."""
     if x.dtype != BOOL:
         return None
     reduced = op.make(op.node.op_type, op.Cast(x, to=INT32), *rest, **op.attributes())
@@ -173,15 +176,18 @@ def any_or_all(op: Editor, x: Value, *rest: Value) -> Value:
 
 @expands("TensorScatter")
 def cache_update(op: Editor, cache: Value, update: Value, starts: Value = None) -> Value:
-    """TensorRT would write in place, which needs an input and an output to share their memory."""
+    """Write TensorScatter as a Where.
+
+    TensorRT would write in place, which needs an input and an output to share their memory.
+    """
     if (shape := sizes(cache)) is None:
         return None
     rank, axis = len(shape), op.attribute("axis", -2) % len(shape)
-    places = op.Reshape(op.count(cache, axis), [-1] + [1] * (rank - axis - 1))
+    positions = op.Reshape(op.count(cache, axis), [-1] + [1] * (rank - axis - 1))
     if starts:
-        places = op.Sub(places, op.Reshape(starts, [-1] + [1] * (rank - 1)))
+        positions = op.Sub(positions, op.Reshape(starts, [-1] + [1] * (rank - 1)))
     if op.attribute("mode") == "circular":
-        places = op.Mod(places, op.size(cache, axis))
-    inside = op.Min(op.Max(places, 0), op.Sub(op.size(update, axis), 1))
+        positions = op.Mod(positions, op.size(cache, axis))
+    inside = op.Min(op.Max(positions, 0), op.Sub(op.size(update, axis), 1))
     new = op.GatherElements(update, op.Expand(inside, op.Shape(cache)), axis=axis)
-    return op.Where(op.Equal(inside, places), new, cache)
+    return op.Where(op.Equal(inside, positions), new, cache)

@@ -19,7 +19,7 @@ LACKED = (
 @expands(*LACKED)
 @expands("FlexAttention", domain="ai.onnx.preview")
 def by_its_body(op: Editor, *inputs: Value) -> Value:
-    """A call of the operator's own definition, which tidying the graph then inlines."""
+    """Call the operator's own definition, which tidying the graph then inlines."""
     node, imports = op.node, op.model.opset_imports
     schema: Any = defs.get_schema(node.op_type, imports[node.domain], node.domain)
     if schema.has_context_dependent_function:
@@ -66,13 +66,13 @@ def by_its_body(op: Editor, *inputs: Value) -> Value:
 
 @expands("LayerNormalization")
 def layer_norm_with_statistics(op: Editor, *inputs: Value) -> Value:
-    """TensorRT gives only the first output."""
+    """Write out a LayerNorm whose statistics are used, since TensorRT does not give them."""
     return by_its_body(op, *inputs) if op.needs_output(1, 2) else None
 
 
 @expands("Attention")
 def unusual_attention(op: Editor, *inputs: Value) -> Value:
-    """TensorRT keeps the plain form, for which it has fused kernels."""
+    """Write out any Attention but the plain form, for which TensorRT has fused kernels."""
     query, key, value, mask, *cache = padded(inputs, 7)
     shapes = [sizes(each) or [] for each in (query, key, value)]
     is_plain = (

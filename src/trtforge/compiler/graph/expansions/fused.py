@@ -13,14 +13,14 @@ TINY_EPSILON = 1e-12
 
 @expands("Gelu", "BiasGelu", domain=FUSED)
 def gelu(op: Editor, x: Value, bias: Value = None) -> Value:
-    """By the error function."""
+    """Write GELU by the error function."""
     x = op.plus(x, bias)
     return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
 
 
 @expands("FastGelu", domain=FUSED)
 def fast_gelu(op: Editor, x: Value, bias: Value = None) -> Value:
-    """By the tanh formula."""
+    """Write GELU by the tanh formula."""
     x = op.plus(x, bias)
     inner = op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
     return op.Mul(op.Mul(x, op.Add(op.Tanh(inner), 1.0)), 0.5)
@@ -28,13 +28,13 @@ def fast_gelu(op: Editor, x: Value, bias: Value = None) -> Value:
 
 @expands("QuickGelu", domain=FUSED)
 def quick_gelu(op: Editor, x: Value) -> Value:
-    """By a sigmoid."""
+    """Write GELU by a sigmoid."""
     return op.Mul(x, op.Sigmoid(op.Mul(x, op.attribute("alpha", 1.702))))
 
 
 @expands("GatherND", "GridSample", "LayerNormalization", "Range", "Trilu", domain=FUSED)
 def since_standardised(op: Editor, *inputs: Value) -> Value:
-    """ONNX has taken these over as they were."""
+    """Use the standard operator, for those that ONNX has taken over as they were."""
     own = op.attributes()
     if op.node.op_type == "GridSample" and op.model.opset_imports[""] >= 20:
         own["mode"] = op.attribute("mode", "bilinear").removeprefix("bi")
@@ -52,14 +52,14 @@ def _layer_norm(op: Editor, x: Value, gain: Value, bias: Value) -> Value:
 
 @expands("SimplifiedLayerNormalization", domain=FUSED)
 def rms_norm(op: Editor, x: Value, gain: Value) -> Value:
-    """Over the last axis."""
+    """Write out an RMS normalisation over the last axis."""
     is_last = op.attribute("axis", -1) in (-1, len(sizes(x) or ()) - 1)
     return _by_root_mean_square(op, x, gain, 1e-5) if is_last and not op.needs_output(1) else None
 
 
 @expands("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=FUSED)
 def norm_of_a_sum(op: Editor, x: Value, skip: Value, gain: Value, *rest: Value) -> Value:
-    """Its fourth output is the sum."""
+    """Write out the normalisation of a residual sum. Its fourth output is the sum."""
     if op.needs_output(1, 2):
         return None
     if "Simplified" in op.node.op_type:
@@ -72,11 +72,11 @@ def norm_of_a_sum(op: Editor, x: Value, skip: Value, gain: Value, *rest: Value) 
 
 @expands("EmbedLayerNormalization", domain=FUSED)
 def embeddings(op: Editor, *inputs: Value) -> Value:
-    """Its second output is the length of each row's text."""
-    ids, segments, words, places, kinds, gain, bias, mask, positions = padded(inputs, 9)
+    """Write out BERT's embeddings. The second output is the length of each row's text."""
+    ids, segments, words, table, kinds, gain, bias, mask, positions = padded(inputs, 9)
     total = op.plus(
         op.Gather(words, ids),
-        op.Gather(places, positions or op.count(ids, 1)),
+        op.Gather(table, positions or op.count(ids, 1)),
         segments and op.Gather(kinds, segments),
     )
     lengths = op.ReduceSum(op.Cast(mask or op.Sub(ids, ids), to=INT32), [1], keepdims=0)
@@ -84,7 +84,7 @@ def embeddings(op: Editor, *inputs: Value) -> Value:
 
 
 def activated(op: Editor, x: Value) -> Value:
-    """Through the activation that a fused product names."""
+    """Apply the activation that a fused convolution or Gemm names."""
     name, given = op.attribute("activation"), op.attribute("activation_params", ())
     if name == "Clip":
         return op.Clip(x, *given)
@@ -94,16 +94,19 @@ def activated(op: Editor, x: Value) -> Value:
 
 
 @expands("FusedConv", "FusedGemm", domain=FUSED)
-def product_and_activation(op: Editor, *inputs: Value) -> Value:
-    """A convolution may also add a fourth input."""
+def layer_and_activation(op: Editor, *inputs: Value) -> Value:
+    """Write a convolution or a Gemm and its activation apart. A fourth input is added to it."""
     own = {k: v for k, v in op.attributes().items() if not k.startswith("activation")}
-    product = op.make(op.node.op_type.removeprefix("Fused"), *inputs[:3], **own)
-    return activated(op, op.plus(product, *inputs[3:]))
+    layer = op.make(op.node.op_type.removeprefix("Fused"), *inputs[:3], **own)
+    return activated(op, op.plus(layer, *inputs[3:]))
 
 
 @expands("FusedMatMul", "TransposeMatMul", domain=FUSED)
-def transposed_product(op: Editor, *operands: Value) -> Value:
-    """Each operand may have its last two axes swapped, and its first moved behind the batch's."""
+def transposed_matmul(op: Editor, *operands: Value) -> Value:
+    """Write a fused matmul as Transposes, a MatMul and a scale.
+
+    Each operand may have its last two axes swapped, and its first moved behind the batch's.
+    """
     turned = []
     for side, x in zip("AB", operands, strict=True):
         swaps, moves = op.attribute(f"trans{side}"), op.attribute(f"transBatch{side}")
@@ -141,7 +144,7 @@ def _attend(op: Editor, parts: list[Value], mask: Value, bias: Value) -> Value:
 
 @expands("Attention", domain=FUSED)
 def attention_with_projections(op: Editor, *inputs: Value) -> Value:
-    """Its weights are those of the query, the key and the value, side by side."""
+    """Write out attention whose weights are the query's, the key's and the value's side by side."""
     x, weights, shifts, mask, past, bias = padded(inputs, 6)
     matrix, vector = op.constant(weights), op.constant(shifts)
     if past or matrix is None or (shifts and vector is None):
@@ -154,7 +157,7 @@ def attention_with_projections(op: Editor, *inputs: Value) -> Value:
 
 @expands("MultiHeadAttention", domain=FUSED)
 def attention(op: Editor, *inputs: Value) -> Value:
-    """Its one bias is that of the query, the key and the value, end to end."""
+    """Write out attention whose one bias is the query's, the key's and the value's end to end."""
     query, key, value, shifts, mask, bias, past = padded(inputs, 7)
     parts = [query, key, value]
     if past or any(len(sizes(each) or ()) != 3 for each in parts):

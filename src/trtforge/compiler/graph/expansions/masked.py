@@ -6,7 +6,7 @@ from trtforge.compiler.graph.editor import Editor
 from trtforge.compiler.graph.expansions.registry import expands
 from trtforge.compiler.graph.values import BOOL, Value, made_by, sizes
 
-# Each value of the result depends only on the same place in the inputs.
+# Each value of the result depends only on the same position in the inputs.
 BY_ELEMENT = {
     "Abs", "Add", "And", "Atan", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp",
     "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity",
@@ -19,7 +19,7 @@ BY_ROW = {"Gemm", "LayerNormalization", "LogSoftmax", "MatMul", "Softmax"}
 
 
 def _mask_behind(indices: Value) -> Value:
-    """The tensor whose non-zero places these indices list. PyTorch adds an idle Expand."""
+    """The tensor whose non-zero positions these indices list. PyTorch adds an idle Expand."""
     found = (
         made_by(turned.inputs[0], "NonZero") if (turned := made_by(indices, "Transpose")) else None
     )
@@ -34,7 +34,7 @@ def _mask_behind(indices: Value) -> Value:
 
 @expands("ScatterND")
 def masked_update(op: Editor, data: Value, indices: Value, updates: Value) -> Value:
-    """The rows that the mask leaves out are computed too, and then not used."""
+    """Write a masked update as a Where. The rows that the mask leaves out are computed too."""
     mask, shape = _mask_behind(indices), sizes(data)
     if not (mask and shape and sizes(mask)) or op.attribute("reduction", "none") != "none":
         return None

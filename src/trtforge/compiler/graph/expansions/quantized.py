@@ -31,7 +31,7 @@ ON_CODES = (
 
 
 def goes_back_to_floats(model: ModelProto) -> bool:
-    """Whether the graph rounds its activations in a way that TensorRT cannot."""
+    """Return whether the graph rounds its activations in a way that TensorRT cannot."""
     weights = {t.name: t for graph in graphs(model.graph) for t in graph.initializer}
     weights |= {
         n.output[0]: n.attribute[0].t for n in nodes(model.graph) if n.op_type == "Constant"
@@ -120,7 +120,7 @@ def _unrounded(op: Editor, codes: Value, scale: Value, zero: Value) -> Value:
 
 @expands("DequantizeLinear", into=TO_FLOATS)
 def without_rounding(op: Editor, codes: Value, *_: Value) -> Value:
-    """With the QuantizeLinear before it, if there is one."""
+    """Replace a DequantizeLinear, and any QuantizeLinear before it, by their clipping alone."""
     own = _scale_and_zero(op, op.node) if codes.dtype else None
     return own and _unrounded(op, codes, *own)
 
@@ -134,7 +134,7 @@ def _is_taken(op: Editor, kind: Any, zero: Value) -> bool:
 
 @expands("DequantizeLinear")
 def dequantize(op: Editor, codes: Value, scale: Value, zero: Value = None) -> Value:
-    """Of weights or of an input, in a type or with a zero point that TensorRT does not take."""
+    """Dequantise weights or an input whose type or zero point TensorRT does not take."""
     if _is_taken(op, codes.dtype, zero) or not (own := _scale_and_zero(op, op.node)):
         return None
     is_table = made_by(codes, "Gather") and op.constant(codes.producer().inputs[0]) is not None
@@ -143,7 +143,7 @@ def dequantize(op: Editor, codes: Value, scale: Value, zero: Value = None) -> Va
 
 @expands("QuantizeLinear")
 def quantize(op: Editor, x: Value, scale: Value, zero: Value = None) -> Value:
-    """Of an output, likewise."""
+    """Quantise an output whose type or zero point TensorRT does not take."""
     kind = op.node.outputs[0].dtype
     if _is_taken(op, kind, zero) or not (own := _scale_and_zero(op, op.node)):
         return None
@@ -169,33 +169,36 @@ def _dynamic_operand(op: Editor, codes: Value, scale: Value, zero: Value, axis: 
 
 
 @expands("Mul", into=TO_FLOATS)
-def integer_product(op: Editor, *operands: Value) -> Value:
-    """ONNX Runtime's dynamic quantiser ends each product with a Cast and a Mul by two scales."""
+def integer_matmul(op: Editor, *operands: Value) -> Value:
+    """Write a dynamically quantised matmul or convolution in floats.
+
+    ONNX Runtime's dynamic quantiser ends each with a Cast and a Mul by two scales.
+    """
     for sums, factor in (operands, operands[::-1]):
         cast, both = made_by(sums, "Cast"), made_by(factor, "Mul")
-        product = cast and made_by(cast.inputs[0], "MatMulInteger", "ConvInteger")
-        if not (product and both):
+        matmul = cast and made_by(cast.inputs[0], "MatMulInteger", "ConvInteger")
+        if not (matmul and both):
             continue
-        x, w, x_zero, w_zero = padded(product.inputs, 4)
+        x, w, x_zero, w_zero = padded(matmul.inputs, 4)
         first = made_by(x, "DynamicQuantizeLinear")
         scales = sorted(both.inputs, key=lambda each: not first or each is not first.outputs[1])
-        is_conv = product.op_type == "ConvInteger"
+        is_conv = matmul.op_type == "ConvInteger"
         x = _dynamic_operand(op, x, scales[0], x_zero, -1)
         w = _dynamic_operand(op, w, scales[1], w_zero, 0 if is_conv else -1)
-        return op.make("Conv" if is_conv else "MatMul", x, w, **product.attributes)
+        return op.make("Conv" if is_conv else "MatMul", x, w, **matmul.attributes)
     return None
 
 
 @expands("DynamicQuantizeMatMul", domain=FUSED, into=TO_FLOATS)
-def dynamic_product(op: Editor, *inputs: Value) -> Value:
-    """The same, fused."""
+def dynamic_matmul(op: Editor, *inputs: Value) -> Value:
+    """Write ONNX Runtime's fused, dynamically quantised matmul in floats."""
     x, w, scale, zero, bias = padded(inputs, 5)
     return op.plus(op.MatMul(x, _weights(op, w, scale, zero, -1)), bias)
 
 
 @expands("MatMulIntegerToFloat", domain=FUSED, into=TO_FLOATS)
-def shared_dynamic_product(op: Editor, *inputs: Value) -> Value:
-    """The same, where several products share one quantised input."""
+def shared_dynamic_matmul(op: Editor, *inputs: Value) -> Value:
+    """Write in floats a matmul that shares its dynamically quantised input with others."""
     x, w, x_scale, w_scale, x_zero, w_zero, bias = padded(inputs, 7)
     x = _dynamic_operand(op, x, x_scale, x_zero, -1)
     return op.plus(op.MatMul(x, _dynamic_operand(op, w, w_scale, w_zero, -1)), bias)
@@ -203,7 +206,7 @@ def shared_dynamic_product(op: Editor, *inputs: Value) -> Value:
 
 @expands("QAttention", domain=FUSED, into=TO_FLOATS)
 def dynamic_attention(op: Editor, *inputs: Value) -> Value:
-    """As the fused operator in floats, which is expanded in its turn."""
+    """Write quantised attention as the fused operator in floats, which is expanded in its turn."""
     x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = padded(inputs, 9)
     x, w = _dynamic_operand(op, x, x_scale, x_zero, -1), _weights(op, w, w_scale, w_zero, -1)
     own = {"outputs": len(op.node.outputs), "domain": FUSED, **op.attributes()}
@@ -212,7 +215,10 @@ def dynamic_attention(op: Editor, *inputs: Value) -> Value:
 
 @expands("DynamicQuantizeLSTM", domain=FUSED, into=TO_FLOATS)
 def dynamic_lstm(op: Editor, x: Value, *rest: Value) -> Value:
-    """Its weights are stored transposed, with scales for each direction or each column."""
+    """Write a quantised LSTM in floats.
+
+    Its weights are stored transposed, with scales for each direction or each column.
+    """
     matrices: list[Array] = []
     for codes, scale, zero in ((rest[0], *rest[7:9]), (rest[1], *rest[9:11])):
         codes, scale, zero = (_floats(op, each) for each in (codes, scale, zero))
@@ -223,8 +229,8 @@ def dynamic_lstm(op: Editor, x: Value, *rest: Value) -> Value:
 
 
 @expands("MatMulInteger", "ConvInteger")
-def lone_integer_product(op: Editor, *inputs: Value) -> Value:
-    """In floats, which hold its sums exactly up to 16 million."""
+def lone_integer_matmul(op: Editor, *inputs: Value) -> Value:
+    """Write an integer matmul or convolution in floats, which are exact up to 16 million."""
     x, w, x_zero, w_zero = padded(inputs, 4)
     is_conv = op.node.op_type == "ConvInteger"
     x = _weights(op, x, 1.0, x_zero, -1 if is_conv else -2)
@@ -243,8 +249,8 @@ def _bias(op: Editor, codes: Value, x_scale: Value, w_scale: Value) -> Value:
 
 @expands("QLinearConv", "QLinearMatMul", into=TO_FLOATS)
 @expands("QLinearConv", "QLinearMatMul")
-def product_of_codes(op: Editor, *inputs: Value) -> Value:
-    """As the float operator, between a DequantizeLinear and a QuantizeLinear."""
+def matmul_of_codes(op: Editor, *inputs: Value) -> Value:
+    """Write the float operator, between a DequantizeLinear and a QuantizeLinear."""
     operator = op.node.op_type.removeprefix("QLinear")
     codes, scale, zero = inputs[3:6]
     x, w = (
@@ -257,7 +263,7 @@ def product_of_codes(op: Editor, *inputs: Value) -> Value:
 
 @expands("QGemm", domain=FUSED, into=TO_FLOATS)
 def gemm_of_codes(op: Editor, *inputs: Value) -> Value:
-    """Its `alpha` scales the bias too."""
+    """Write a quantised Gemm in floats. Its `alpha` scales the bias too."""
     codes, scale, zero = padded(inputs[6:], 3)
     w = _weights(op, inputs[3], inputs[4], inputs[5], 0 if op.attribute("transB") else 1)
     bias, beta = _bias(op, codes, inputs[1], inputs[4]), op.attribute("alpha")
@@ -267,7 +273,7 @@ def gemm_of_codes(op: Editor, *inputs: Value) -> Value:
 
 @expands(*(f"QLinear{name}" for name in (*ON_CODES, "Concat")), domain=FUSED, into=TO_FLOATS)
 def operator_on_codes(op: Editor, *inputs: Value) -> Value:
-    """Each operand comes with its scale and zero point, and so does the result."""
+    """Write the float operator, with each operand dequantised and the result quantised."""
     operator = op.node.op_type.removeprefix("QLinear")
     if op.attribute("channels_last"):
         return None
@@ -283,7 +289,7 @@ def operator_on_codes(op: Editor, *inputs: Value) -> Value:
 @expands(*PAIR, domain=FUSED, into=TO_FLOATS)
 @expands(*PAIR, domain=FUSED)
 def standard_pair(op: Editor, *inputs: Value) -> Value:
-    """ONNX Runtime has its own copies of the two."""
+    """Use ONNX's QuantizeLinear or DequantizeLinear in place of ONNX Runtime's copy."""
     return op.make(op.node.op_type, *inputs, **op.attributes())
 
 
@@ -293,8 +299,8 @@ def _unpacked(packed: Array, bits: int) -> Array:
 
 
 @expands("MatMulNBits", domain=FUSED)
-def packed_product(op: Editor, *inputs: Value) -> Value:
-    """Weights of 2, 4 or 8 bits, with a scale for each block of a column."""
+def packed_matmul(op: Editor, *inputs: Value) -> Value:
+    """Unpack a matmul's weights of 2, 4 or 8 bits, with a scale for each block of a column."""
     x, *weights, order, bias = padded(inputs, 6)
     packed, scales, zeros = map(op.constant, weights)
     if packed is None or scales is None or order:

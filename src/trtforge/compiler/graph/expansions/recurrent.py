@@ -14,7 +14,7 @@ BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tru
 
 @expands("GRU", "LSTM", "RNN")
 def time_first(op: Editor, *inputs: Value) -> Value:
-    """TensorRT ignores `layout`, which puts the batch first."""
+    """Transpose a batch-first recurrent layer to time first, since TensorRT ignores `layout`."""
     if not op.attribute("layout"):
         return None
     swapped = [
@@ -29,7 +29,7 @@ def time_first(op: Editor, *inputs: Value) -> Value:
 
 @expands("GRU", "LSTM", "RNN")
 def masked_by_lengths(op: Editor, x: Value, *inputs: Value) -> Value:
-    """Each direction runs forwards over every step, and what follows a row's end is dropped.
+    """Run each direction forwards over every step, and drop what follows a row's end.
 
     An LSTM's last cell state cannot be had that way.
     """
@@ -56,9 +56,9 @@ def masked_by_lengths(op: Editor, x: Value, *inputs: Value) -> Value:
 
 @expands("GRU")
 def with_more_units(op: Editor, x: Value, *inputs: Value) -> Value:
-    """At batch size 1, TensorRT-RTX's builder hangs on a few units that reset before their matmul.
+    """Pad a small GRU with units that have no weights, so that no other unit reads them.
 
-    The added units have no weights, so no other unit reads them.
+    At batch size 1, TensorRT-RTX's builder hangs on a few units that reset before their matmul.
     """
     w, r, bias, lengths, state = padded(inputs, 5)
     units = op.attribute("hidden_size") or (sizes(r) or [None])[-1]

@@ -1,6 +1,6 @@
-"""Scatters that reduce, as a reduction over the updates that aim at each place.
+"""Scatters that reduce, as a reduction over the updates that aim at each position.
 
-That compares every update with every place, so a large one is left for the host.
+That compares every update with every position, so a large one is left for the host.
 """
 
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from trtforge.compiler.graph.editor import Editor
 from trtforge.compiler.graph.expansions.registry import expands
-from trtforge.compiler.graph.values import FLOAT, Value, sizes
+from trtforge.compiler.graph.values import FLOAT, INT64, Value, sizes
 
 MOST_PAIRS = 2**24
 # The operator that joins two values, the one that joins many, and the value that changes neither.
@@ -21,11 +21,11 @@ REDUCTIONS = {
 }
 
 
-def _is_small(places: int | None, *shapes: list[int | None]) -> bool:
+def _is_small(positions: int | None, *shapes: list[int | None]) -> bool:
     """A size that varies is taken for the batch, and only the first may."""
     known = [size or 1 for shape in shapes for size in shape]
     varies = any(None in shape[1:] for shape in shapes)
-    return bool(places and not varies and places * math.prod(known) <= MOST_PAIRS)
+    return bool(positions and not varies and positions * math.prod(known) <= MOST_PAIRS)
 
 
 def _reduced(op: Editor, data: Value, hits: Value, updates: Value, axis: int) -> Value:
@@ -36,7 +36,7 @@ def _reduced(op: Editor, data: Value, hits: Value, updates: Value, axis: int) ->
 
 @expands("ScatterElements")
 def scatter_elements(op: Editor, data: Value, indices: Value, updates: Value) -> Value:
-    """Along one axis."""
+    """Write a reducing scatter along one axis as a reduction."""
     whole, part = sizes(data), sizes(updates) or sizes(indices)
     if op.attribute("reduction") not in REDUCTIONS or data.dtype != FLOAT or not (whole and part):
         return None
@@ -44,15 +44,15 @@ def scatter_elements(op: Editor, data: Value, indices: Value, updates: Value) ->
     others = [(a, b) for n, (a, b) in enumerate(zip(whole, part, strict=True)) if n != axis]
     if not (part[axis] and _is_small(whole[axis], part)) or any(a != b for a, b in others):
         return None
-    places = np.arange(whole[axis] or 0).reshape(-1, *[1] * (len(whole) - axis))
-    aims = op.Mod(op.Cast(indices, to=7), len(places))
-    hits = op.Equal(op.Unsqueeze(aims, [axis]), places)
+    positions = np.arange(whole[axis] or 0).reshape(-1, *[1] * (len(whole) - axis))
+    aims = op.Mod(op.Cast(indices, to=INT64), len(positions))
+    hits = op.Equal(op.Unsqueeze(aims, [axis]), positions)
     return _reduced(op, data, hits, op.Unsqueeze(updates, [axis]), axis + 1)
 
 
 @expands("ScatterND")
 def scatter_slices(op: Editor, data: Value, indices: Value, updates: Value) -> Value:
-    """Over the leading axes, taken as one."""
+    """Write a reducing scatter over the leading axes, taken as one, as a reduction."""
     whole, aimed, part = sizes(data), sizes(indices), sizes(updates)
     if op.attribute("reduction") not in REDUCTIONS or data.dtype != FLOAT:
         return None

@@ -54,7 +54,7 @@ def _pieces(op: Editor, split: Value) -> Items | None:
 
 @expands("SequenceAt")
 def item(op: Editor, sequence: Value, position: Value) -> Value:
-    """One tensor of a list. A slice of a tensor can be had even if the list's length varies."""
+    """Take one tensor of a list. A slice of a tensor can be had even if the length varies."""
     at, items = op.constant(position), _items(op, sequence)
     if items and at is not None:
         return items[at.item()]()
@@ -67,14 +67,14 @@ def item(op: Editor, sequence: Value, position: Value) -> Value:
 
 @expands("SequenceLength")
 def length(op: Editor, sequence: Value) -> Value:
-    """A constant."""
+    """Write the length of a list as a constant."""
     items = _items(op, sequence)
     return None if items is None else len(items)
 
 
 @expands("ConcatFromSequence")
 def joined(op: Editor, sequence: Value) -> Value:
-    """A Concat, along a new axis or an old one."""
+    """Join a list with a Concat, along a new axis or an old one."""
     if not (items := _items(op, sequence)):
         return None
     axis, is_new = op.attribute("axis"), op.attribute("new_axis")
@@ -83,7 +83,7 @@ def joined(op: Editor, sequence: Value) -> Value:
 
 @expands("OptionalGetElement", "OptionalHasElement")
 def optional(op: Editor, maybe: Value = None) -> Value:
-    """Of an optional that is known to be there, or to be absent."""
+    """Resolve an optional that is known to be there, or to be absent."""
     if wrapper := made_by(maybe, "Optional"):
         maybe = padded(wrapper.inputs, 1)[0]
     elif maybe is not None and type(maybe.type).__name__ != "TensorType":

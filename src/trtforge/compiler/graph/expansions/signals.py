@@ -17,7 +17,7 @@ CONTROL_FLOW = {*RECURRENT, "If", "Loop", "Scan"}
 
 
 def _along(op: Editor, x: Value, matrix: Array, axis: int, rank: int) -> Value:
-    """The product with a matrix, over one axis."""
+    """Multiply by a matrix, over one axis."""
     order = list(range(rank))
     order[axis], order[-1] = order[-1], order[axis]
     return op.Transpose(op.MatMul(op.Transpose(x, perm=order), matrix), perm=order)
@@ -25,7 +25,7 @@ def _along(op: Editor, x: Value, matrix: Array, axis: int, rank: int) -> Value:
 
 @expands("Resize")
 def resize_by_matrices(op: Editor, x: Value, *rest: Value) -> Value:
-    """Resizing is linear in each axis, so resizing an identity matrix gives its weights."""
+    """Write a Resize as a matmul for each axis, whose weights are a resized identity matrix."""
     mode = op.attribute("coordinate_transformation_mode")
     is_lacked = op.attribute("antialias") or mode == "half_pixel_symmetric"
     old, new = sizes(x), sizes(op.node.outputs[0])
@@ -58,7 +58,7 @@ def _resized_identity(op: Editor, before: int, after: int, factor: Any) -> Array
 
 @expands("Resize")
 def resize_as_an_image(op: Editor, x: Value, *rest: Value) -> Value:
-    """After a loop or a branch, TensorRT-RTX resizes a tensor of open size only as an image."""
+    """Give a Resize four axes. After control flow, TensorRT-RTX needs them at dynamic sizes."""
     axes, lists = op.attribute("axes"), (fixed_shape(each) for each in rest[1:])
     rank = len(sizes(x) or ()) or (not axes and sum(each[0] for each in lists if each))
     if not 0 < rank < IMAGE_RANK or fixed_shape(x) or not _follows(x, CONTROL_FLOW):
@@ -82,7 +82,7 @@ def _follows(x: Value, operators: set[str]) -> bool:
 
 @expands("STFT")
 def signal_of_three_axes(op: Editor, x: Value, *rest: Value) -> Value:
-    """PyTorch leaves out the last, and ONNX can then tell the type of nothing that follows."""
+    """Give a signal the last axis that PyTorch leaves out, without which type inference stops."""
     if len(sizes(x) or ()) != 2:
         return None
     return op.STFT(op.Unsqueeze(x, [2]), *rest, **op.attributes())
@@ -90,7 +90,7 @@ def signal_of_three_axes(op: Editor, x: Value, *rest: Value) -> Value:
 
 @expands("DFT")
 def fourier_by_matrices(op: Editor, x: Value, length: Value = None, axis: Value = None) -> Value:
-    """Products with the cosines and the sines, whose weights come from NumPy's own transform."""
+    """Write a DFT as matmuls with the cosines and the sines, taken from NumPy's own transform."""
     shape, is_old = sizes(x), op.model.opset_imports[""] < 20
     at = op.constant(axis or (op.attribute("axis", 1) if is_old else -2))
     count = op.constant(length)
