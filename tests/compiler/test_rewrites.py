@@ -8,8 +8,9 @@ from graphs import graph, ints, normal
 from rewriting import rewritten
 
 from trtforge.compiler.graph.session import Session
-from trtforge.compiler.rewrites import Rewrite, all_rewrites
-from trtforge.core.errors import UnsupportedError
+from trtforge.compiler.rewrites import Rewrite, all_rewrites, rewrite
+from trtforge.core.errors import TrtforgeError, UnsupportedError
+from trtforge.project.params.load import checked_params
 
 
 def f32(value):
@@ -369,3 +370,23 @@ def test_a_rewrite_that_trips_over_a_graph_costs_only_itself(monkeypatch):
     model = graph("(float[batch, 8] x) => (float[batch, 8] y) { y = Relu(x) }")
     with pytest.raises(UnsupportedError, match='"gelu" does not suit'):
         rewritten(model, "gelu", {"x": normal(2, 8)})
+
+
+@pytest.mark.parametrize("name", ["gelu", "Mine", "two words"])
+def test_a_rewrite_needs_a_name_of_its_own_that_a_recipe_can_spell(name):
+    all_rewrites()
+    with pytest.raises(ValueError, match="needs a new name"):
+        rewrite(name, order=1)(print)
+
+
+def test_a_misspelled_rewrite_in_the_parameters_gets_the_nearest_name():
+    model = {
+        "source": "a.onnx",
+        "data": "a.npz",
+        "recipes": {4: {"rewrites": ["GELU", "atention"]}},
+    }
+    params = {"models": {"net": model}, "precisions": ["auto"], "batch_sizes": [4]}
+    said = 'models.net.recipes.4.rewrites.1: "atention" is not a rewrite. Did you mean "attention"?'
+    with pytest.raises(TrtforgeError) as raised:
+        checked_params(params, "params.yaml")
+    assert [line.strip() for line in str(raised.value).splitlines()[1:]] == [said]
