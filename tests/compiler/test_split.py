@@ -218,7 +218,7 @@ def test_layers_to_keep_are_not_looked_for_where_no_precision_uses_them(project)
     assert len(project.results()["notes"]) == 2
 
 
-def test_products_in_a_loop_on_the_host_are_said_to_be_uncounted(project):
+def test_matmuls_in_a_loop_on_the_host_are_said_to_be_uncounted(project):
     project.give(STEPPED, x=X).until("prepare")
     notes = project.read("prepared/net/prepared.json")["notes"]
-    assert notes[-1] == 'Those shares leave out the host\'s products inside "h_node".'
+    assert notes[-1] == 'Those shares leave out the host\'s matmuls inside "h_node".'
