@@ -17,7 +17,8 @@ def join_cache_writes(op: Editor, caches: Sequence[str]) -> None:
     """Make each layer of a decode step read its flag, which changes no value."""
     order = {node: number for number, node in enumerate(op.graph)}
     slots = op.by_name[SLOTS]
-    for layer, pair in enumerate(zip(caches[::2], caches[1::2], strict=True)):
+    # Each flag goes to the front of the graph, so the last layer's is made first.
+    for layer, pair in reversed([*enumerate(zip(caches[::2], caches[1::2], strict=True))]):
         keys, values = (_source(op.by_name[following(name)], "Where") for name in pair)
         if not (keys and values) or keys.inputs[0] is not values.inputs[0]:
             continue
