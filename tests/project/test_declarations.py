@@ -1,7 +1,9 @@
 """What follows from the declared stages."""
 
+import ast
 import importlib
 import inspect
+import re
 
 import pytest
 from projects import ROOT
@@ -61,6 +63,17 @@ def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
 )
 def test_a_module_is_in_the_keys_of_just_the_stages_that_run_it(module, stages):
     assert {name for name, s in PIPELINE.items() if LIBRARY / module in code_files(s)} == stages
+
+
+def test_only_the_adapter_names_the_files_of_dvc():
+    """The import contract holds its Python API."""
+    naming = {
+        file.parent.name
+        for file in (LIBRARY / "project").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Constant) and re.match(r"\.dvc\b|dvc\.lock", str(node.value))
+    }
+    assert naming == {"dvc_adapter"}
 
 
 def test_jobs_wait_for_what_they_read():

@@ -26,13 +26,6 @@ class Checksums:
         """One checksum for each file or folder."""
         return {str(path): self._tree(path) for path in paths}
 
-    def as_dvc(self, path: Path) -> str:
-        """With md5, the name that DVC gives a file or folder. Empty if there is none."""
-        if not path.is_dir():
-            return self.file(path)
-        listing = [{"md5": md5, "relpath": name} for name, md5 in self.listing(path).items()]
-        return f"{hashlib.md5(json.dumps(listing).encode()).hexdigest()}.dir"
-
     def listing(self, folder: Path) -> dict[str, str]:
         """Every file in a folder, by its path from there."""
         found = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}

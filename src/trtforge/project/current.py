@@ -7,9 +7,9 @@ from trtforge.core.records.hardware import Machine
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.declared import PIPELINE
+from trtforge.project.dvc_adapter.lockfile import read_entries
 from trtforge.project.keys import all_keys
-from trtforge.project.layout import LOCK, PARAMS, REPORTS
-from trtforge.project.lockfile import read_entries
+from trtforge.project.layout import PARAMS, REPORTS
 from trtforge.project.params.load import load_params
 from trtforge.report.results import Results, Row
 
@@ -46,7 +46,7 @@ def check_export_is_current(model: str) -> None:
     params, cell = load_params(PARAMS), Cell(model)
     if model not in params.models:
         raise TrtforgeError(f'params.yaml has no model "{model}".', nearest(model, params.models))
-    file, locked = cell.key("export"), (read_entries(LOCK) or {}).get(f"export@{model}")
+    file, locked = cell.key("export"), (read_entries() or {}).get(f"export@{model}")
     machine = Cell().settings("report").machine
     now = all_keys({"export": PIPELINE["export"]}, params, machine, starts_run=False)
     ran_on_it = not locked or locked.deps.get(str(file)) == Checksums("key", "md5").file(file)

@@ -4,17 +4,14 @@ A key is written before its stage runs, so it cannot hold their checksums. It ho
 instead: a name that is used only while every result that was stored under it is still right.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 
 from trtforge.core.stored import digest
 from trtforge.project.checksums import Checksums
-from trtforge.project.damaged import DvcCache
+from trtforge.project.dvc_adapter.cache import DvcCache
 from trtforge.project.reads import RECORD, Reads
 
 
@@ -24,6 +21,7 @@ class Generations:
     def __init__(self, checksums: Checksums, trusts_untraced: bool) -> None:
         """With `trusts_untraced`, a record may hold though it is not complete."""
         self._checksums, self._trusts_untraced = checksums, trusts_untraced
+        self._cache = DvcCache()
 
     def choose(self, outputs: Sequence[Path]) -> str:
         """For the key that these folders share. The present one stays while it can."""
@@ -46,19 +44,4 @@ class Generations:
         for folder in outputs:
             if (folder / RECORD).is_file():
                 yield (folder / RECORD).read_bytes()
-        if not Path(".dvc").is_dir():
-            return
-        for path, listing in self._artifacts:
-            if Path(path) in outputs:
-                with suppress(OSError, ValueError):  # What is missing or damaged is not restored.
-                    for entry in json.loads(self._cache.file(listing).read_bytes()):
-                        if entry["relpath"] == RECORD:
-                            yield self._cache.file(entry["md5"]).read_bytes()
-
-    @cached_property
-    def _cache(self) -> DvcCache:
-        return DvcCache()
-
-    @cached_property
-    def _artifacts(self) -> list[tuple[str, str]]:
-        return self._cache.artifacts()
+        yield from self._cache.versions(outputs, RECORD)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 PARAMS = Path("params.yaml")
 DVC_YAML = Path("dvc.yaml")
-LOCK = Path("dvc.lock")
 SCRIPTS = Path("stages")
 MODELS = Path("models")
 KEYS = MODELS / "keys"

@@ -1,4 +1,4 @@
-"""Proof, from `dvc.lock`, that the stored results were made from today's inputs.
+"""Proof, from DVC's record of each stage, that the stored results were made from today's inputs.
 
 A frozen stage, or a run of one target, leaves old results where the report would find them.
 """
@@ -11,19 +11,19 @@ from trtforge.core.errors import TrtforgeError
 from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.current import check_inputs
-from trtforge.project.layout import LOCK
-from trtforge.project.lockfile import read_entries
+from trtforge.project.dvc_adapter.cache import dvc_checksum
+from trtforge.project.dvc_adapter.lockfile import read_entries
 from trtforge.report.settings import ReportSettings
 
 
 def check(settings: ReportSettings) -> None:
     """Each stage behind a result has read its key, its script and what the others last made."""
-    entries, checksums = read_entries(LOCK) or {}, Checksums("lineage", "md5")
+    entries, checksums = read_entries() or {}, Checksums("lineage", "md5")
     made = {path: (name, md5) for name, each in entries.items() for path, md5 in each.outs.items()}
     cells = (Cell(*c) for c in product(settings.models, settings.precisions, settings.batch_sizes))
     results = [str(path) for c in cells for path in (c.validation, c.timing, c.baseline)]
     pending, seen = {made[path][0] for path in results if path in made}, set[str]()
-    on_disk = functools.cache(checksums.as_dvc)
+    on_disk = functools.cache(functools.partial(dvc_checksum, checksums))
     while pending:
         seen.add(name := pending.pop())
         for path, then in entries[name].deps.items():

@@ -12,8 +12,8 @@ from trtforge.compiler.build.machine import find_machine
 from trtforge.core.logs import log
 from trtforge.core.records.hardware import Machine
 from trtforge.project.cell import Cell
-from trtforge.project.damaged import drop_damaged_artifacts
 from trtforge.project.declared import PIPELINE
+from trtforge.project.dvc_adapter.damaged import drop_damaged_artifacts
 from trtforge.project.generated import check_up_to_date
 from trtforge.project.keys import all_keys, cells
 from trtforge.project.layout import KEYS, PARAMS, REPORTS, SCRATCH

@@ -17,6 +17,7 @@ from trtforge.core.stored import digest
 from trtforge.project import layout
 from trtforge.project.checksums import Checksums
 from trtforge.project.declared import PIPELINE
+from trtforge.project.dvc_adapter import repository
 from trtforge.project.stage import Place
 from trtforge.project.versions import versions
 
@@ -102,5 +103,5 @@ def _generated() -> tuple[str, ...]:
     paths = [path for stage in PIPELINE.values() for path in stage.outs(Place()) if stage.files]
     paths += [stage.folder for stage in PIPELINE.values() if not stage.files]
     paths += [layout.KEYS, layout.RESULTS, layout.SCRATCH, layout.STALE, layout.HISTORY]
-    paths += [layout.LOCK, layout.KEPT, layout.MODELS / "done.json", layout.MODELS / ".owner"]
-    return tuple(f"{path}/" for path in (*paths, ".dvc", ".git"))
+    paths += [layout.KEPT, layout.MODELS / "done.json", layout.MODELS / ".owner"]
+    return tuple(f"{path}/" for path in (*paths, repository.LOCK, repository.FOLDER, ".git"))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trtforge.core.errors import explained
 from trtforge.core.inputs import existing_file
+from trtforge.project.dvc_adapter.repository import read_at
 from trtforge.project.layout import REPORTS
 from trtforge.report.results import Results
 
@@ -14,9 +15,7 @@ def stored_results(name: str) -> Results:
         file = existing_file(name, "the results")
         with explained(f"cannot read {file}.", f"Name a copy of a {Results.FILE}."):
             return Results.parse(file.read_bytes(), name)
-    import dvc.api
-
     path = Path(REPORTS, Results.FILE).as_posix()
     way_out = f"Name a git revision in which {path} is committed, or a DVC experiment."
     with explained(f'cannot read {path} of "{name}".', way_out):
-        return Results.parse(dvc.api.read(path, rev=name, mode="rb"), f"{path} of {name}")
+        return Results.parse(read_at(name, path), f"{path} of {name}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import trtforge
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.stored import write_atomically
+from trtforge.project.dvc_adapter import repository
 from trtforge.project.generated import generated_files, is_unedited, with_own_additions
 from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS
 from trtforge.project.owner import claim_project
@@ -29,9 +30,9 @@ def init_project(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / ".git").exists():
         _run(folder, "git", "init", "--quiet")
-    if not (folder / ".dvc").exists():
+    if not (folder / repository.FOLDER).exists():
         _run(folder, sys.executable, "-m", "dvc", "init", "--quiet")
-        (folder / ".dvc/config").write_text('[cache]\n    type = "reflink,hardlink,copy"\n')
+        repository.link_to_cache(folder)
     for path, text in generated_files().items():
         write_atomically(folder / path, text.encode())
     shutil.copyfile(_example_params(), folder / PARAMS)

@@ -16,13 +16,13 @@ from trtforge.core.orphans import die_with_parent
 from trtforge.project import probe
 from trtforge.project.cell import Cell
 from trtforge.project.declared import PIPELINE, Pipeline
+from trtforge.project.dvc_adapter.ledger import DvcLedger
 from trtforge.project.generated import check_up_to_date, departures
 from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS, scratch
 from trtforge.project.owner import claim_project
 from trtforge.project.params.load import load_params
 from trtforge.project.run.cluster import Cluster
 from trtforge.project.run.coordinator import Coordinator
-from trtforge.project.run.dvc_ledger import DvcLedger
 from trtforge.project.run.jobs import plan
 from trtforge.project.run.ledger import Ledger
 from trtforge.project.script import run_script

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from trtforge.core.stored import Document
 from trtforge.project.checksums import Checksums
+from trtforge.project.dvc_adapter.cache import dvc_checksum
+from trtforge.project.dvc_adapter.lockfile import Entry
 from trtforge.project.layout import MODELS
-from trtforge.project.lockfile import Entry
 from trtforge.project.run.jobs import Job
 
 
@@ -55,7 +56,7 @@ class Ledger:
     def _entry(self, job: Job) -> Entry:
         for path in (*job.deps, *job.outs):
             if path not in self._md5:
-                self._md5[path] = self.checksums.as_dvc(path)
+                self._md5[path] = dvc_checksum(self.checksums, path)
         deps, outs = (
             {str(path): self._md5[path] for path in side} for side in (job.deps, job.outs)
         )

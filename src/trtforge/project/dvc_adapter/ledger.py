@@ -15,29 +15,29 @@ from typing import Any
 from trtforge.core.errors import explained
 from trtforge.core.logs import log
 from trtforge.core.stored import write_atomically
-from trtforge.project.damaged import DvcCache
-from trtforge.project.layout import DVC_YAML, KEYS, LOCK, PARAMS, SCRIPTS
-from trtforge.project.lockfile import Entry, read_entries
+from trtforge.project.dvc_adapter.cache import DvcCache, dvc_checksum
+from trtforge.project.dvc_adapter.lockfile import Entry, read_entries
+from trtforge.project.dvc_adapter.repository import LOCK
+from trtforge.project.layout import DVC_YAML, KEYS, PARAMS, SCRIPTS
 from trtforge.project.run.jobs import Job
 from trtforge.project.run.ledger import Ledger
 from trtforge.project.stage import COMMAND
 
 
 class DvcLedger(Ledger):
+    """The ledger of a DVC project. `dvc repro` finds nothing to do after what it records."""
+
     def __init__(self) -> None:
         super().__init__()
         self._cache, self._open = DvcCache(), ExitStack()
         self._unwritten: dict[str, Any] = {}
 
     def is_current(self, job: Job) -> bool:
-        """Whether dvc.lock says that the job's output is of its present inputs."""
+        """Return whether dvc.lock says that the job's output is of its present inputs."""
         if not super().is_current(job):
             return False
-        md5 = self.entries[job.name].outs[str(job.outs[0])]  # DVC keeps only the first.
-        if not self._cache.file(md5).exists():
-            return False
-        parts = self._cache.contents(md5) if md5.endswith(".dir") else []
-        return all(self._cache.file(part).exists() for part in parts)
+        # DVC caches only the first output.
+        return self._cache.has(self.entries[job.name].outs[str(job.outs[0])])
 
     def restore(self, job: Job) -> bool:
         """Bring the output back from DVC's cache, if these inputs have been seen before."""
@@ -75,7 +75,7 @@ class DvcLedger(Ledger):
     def record_probe(self) -> None:
         """Enter the keys in dvc.lock, as DVC does after its probe."""
         locked = self.entries.get("probe")
-        same_keys = locked and locked.outs == {str(KEYS): self.checksums.as_dvc(KEYS)}
+        same_keys = locked and locked.outs == {str(KEYS): dvc_checksum(self.checksums, KEYS)}
         # Equal keys can come from unequal files, as when a default is spelled out.
         if same_keys and LOCK.stat().st_mtime_ns > PARAMS.stat().st_mtime_ns:
             return
@@ -106,7 +106,7 @@ class DvcLedger(Ledger):
             super().close()
 
     def _read(self) -> dict[str, Entry]:
-        if (entries := read_entries(LOCK)) is None:
+        if (entries := read_entries()) is None:
             kept = shutil.move(LOCK, f"{LOCK}.damaged")
             log.warning(f"{LOCK} could not be read, and is now {kept}. The run cache replaces it.")
         return entries or {}
