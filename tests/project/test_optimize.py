@@ -125,6 +125,18 @@ def test_a_cell_that_fails_is_a_row_and_gives_no_bundle(here):
     assert [row["status"] for row in result.rows] == ["failed"]
     with pytest.raises(TrtforgeError, match=r"(?s)the gate is closed.*drops by 20, from 20"):
         result.bundle(1)
+    assert result.problems[0] == 'Model "model" has no engine to ship at batch size 1.'
+
+
+def test_an_error_of_a_stage_arrives_with_its_data_whatever_else_is_printed(here):
+    def metric(samples):
+        print("error: the gate is closed.")
+        raise ValueError("no such column")
+
+    with pytest.raises(TrtforgeError) as raised:
+        trtforge.optimize("net.onnx", "inputs.npz", precisions=["fp32"], metric=metric, jobs=1)
+    assert raised.value.summary.startswith('model "model": ')
+    assert raised.value.cause == "ValueError: no such column"
 
 
 @pytest.mark.parametrize(
@@ -136,6 +148,7 @@ def test_a_cell_that_fails_is_a_row_and_gives_no_bundle(here):
         ("net.onnx", 3, {}, "`data` is int"),
         ("net.onnx", "inputs.npz", {"shape": {}}, 'Did you mean "shapes"'),
         ("net.onnx", "inputs.npz", {"precisions": ["pf16"]}, '"pf16" is not a precision'),
+        ("net.onnx", "inputs.npz", {"jobs": -1}, "`jobs` is -1"),
         ("net.onnx", "inputs.npz", {"out": "net.onnx"}, "is a file"),
     ],
 )

@@ -21,7 +21,6 @@ from trtforge.core.orphans import die_with_parent
 T = TypeVar("T")
 CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 THREAD = "isolated"
-CALLER = "TRTFORGE_CALLER"  # The process number of a program that called `trtforge.optimize`.
 
 
 # A fork has none of its parent's threads. Collecting a dead ONNX Runtime session there would wait
@@ -150,7 +149,7 @@ def _death(what: str, code: int, log: Path) -> TrtforgeError:
         return HangError(f"{what} did not finish in time.")
     if code >= 0 or -code in CRASHES:
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return CrashError(f"{what} crashed ({how}).", last_words)
+        return CrashError(f"{what} crashed ({how}).", last_words, cause=last_words)
     return ExhaustedError(
         f"{what} was killed ({signal.Signals(-code).name}), as happens when memory runs out.",
         "Free some memory and run again.",

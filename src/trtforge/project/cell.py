@@ -88,7 +88,7 @@ class Cell(Place):
 
     def blamed(self, error: TrtforgeError) -> TrtforgeError:
         """The error, saying which model it is about."""
-        return type(error)(f'model "{self.model}": {error}') if self.model else error
+        return error.about(f'model "{self.model}"') if self.model else error
 
     def _guard(self, folder: Path, out: Path) -> AbstractContextManager[None]:
         stage = next((name for name, each in PIPELINE.items() if each.path(self) == folder), None)

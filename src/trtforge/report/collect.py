@@ -15,7 +15,7 @@ from trtforge.evaluate.validate.verdict import Validation
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
-from trtforge.report.text import REFUSED
+from trtforge.report.text import refusal
 from trtforge.runtime.manifest import ENGINE
 
 
@@ -69,7 +69,7 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
     for row in results.results:
         if row.status == "passed" and (missed := over_budget(row, settings.budgets)):
             row.refused = missed
-            row.notes.append(" ".join([REFUSED, *missed]))
+            row.notes.append(refusal(row))
     for rows in results.groups().values():
         if best := recommend(rows, settings.budgets):
             best.recommended = True

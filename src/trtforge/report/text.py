@@ -8,7 +8,6 @@ from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import ms, significant
 from trtforge.report.results import Results, Row
 
-REFUSED = "The gate refuses this engine."
 LAUNCHING = (
     "trtforge launches an engine so that no kernel starts before the last has ended, and every "
     "time here is of that launch. A plain `enqueueV3` can give wrong outputs on a busy GPU, so a "
@@ -178,6 +177,11 @@ def next_step(row: Row) -> str:
     return ""
 
 
+def refusal(row: Row) -> str:
+    """Return the note for a row that passed, and misses a budget of the gate."""
+    return " ".join(["The gate refuses this engine.", *row.refused])
+
+
 def remarks(results: Results, model: str, problems: bool) -> Iterator[tuple[str, str]]:
     """The reasons for failures, or else the notes, each once with the cells that it concerns."""
     rows = [row for row in results.results if row.model == model]
@@ -185,11 +189,11 @@ def remarks(results: Results, model: str, problems: bool) -> Iterator[tuple[str,
     for row in rows:
         if problems:
             texts = [f"{row.reason} {next_step(row)}"] if row.reason else []
-            texts += [note for note in row.notes if note.startswith(REFUSED)]
+            texts += [refusal(row)] if row.refused else []
             texts += row.accuracy.model_faults if row.accuracy and not row.refused else []
         else:
             accuracy = row.accuracy or Accuracy()
-            texts = [note for note in row.notes if not note.startswith(REFUSED)]
+            texts = [note for note in row.notes if note != refusal(row)]
             texts += [*(f"There are too few samples to decide {u}." for u in accuracy.undecided)]
             texts += [f"{text} The scores hold, and overrule that." for text in accuracy.overruled]
         for text in texts:

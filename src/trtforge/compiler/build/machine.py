@@ -66,7 +66,7 @@ def _refusal(machine: Machine, gpu: Gpu) -> str | None:
     except (UnsupportedError, NoRuntimeError, CrashError, cuda.CudaError) as error:
         return (
             f"{chosen} does not run on {gpu.name} (compute capability {gpu.compute_capability}). "
-            f"{advice(gpu, chosen)}\nIt said: {str(error).splitlines()[-1]}"
+            f"{advice(gpu, chosen)}\nIt said: {error.cause or error.summary}"
         )
     cache.write("accepted", key, b"yes")
     return None

@@ -42,8 +42,9 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
     try:
         builder = api.Builder(tensorrt.logger)
     except TypeError:  # How pybind11 says that classic TensorRT found no GPU that it can use.
-        said = str(tensorrt.failure(f"{target.runtime} does not start."))
-        raise NoRuntimeError(said, "`trtforge doctor` shows what this machine can run.") from None
+        said = tensorrt.failure(f"{target.runtime} does not start.")
+        way_out = "`trtforge doctor` shows what this machine can run."
+        raise NoRuntimeError(said.summary, said.cause, way_out, cause=said.cause) from None
     flag = getattr(api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if flag is None else 1 << int(flag))
     parser = api.OnnxParser(network, tensorrt.logger)

@@ -4,7 +4,6 @@ The graph is run at twice its own batch size. Where a node fails, each way of sc
 inputs is tried on that node alone, until one gives what two runs at the old size give.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 
@@ -45,10 +44,10 @@ def following_the_batch(
         try:
             Session(widened(model), libraries)(feeds[-1])
         except RunError as error:
-            failed = re.search(r'Node "(.*?)" \(', str(error))
+            failed = error.node
         else:
             return (model, changed) if changed else None
-        node = next((n for n in model.graph.node if failed and n.name == failed[1]), None)
+        node = next((n for n in model.graph.node if n.name == failed), None)
         if node is None or node.name in changed:
             return None
         try:

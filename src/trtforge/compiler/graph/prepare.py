@@ -111,7 +111,7 @@ def _open_batch(
                 if not native:  # It runs batches as exported, and a repair would change them.
                     break
             except RunError as error:
-                problem = problem or "\n".join(str(error).splitlines()[1:-1])
+                problem = problem or error.cause
             else:
                 if native:
                     notes.append(f"The batch size was fixed at {native}, and is now dynamic.")

@@ -51,5 +51,7 @@ class DatasetInfo(Document):
     """Set where the task's own scores judge the model."""
     classes: list[str]
     notes: list[str]
+    caveats: list[str] = []
+    """Those of the notes that warn of generated data. They name no file, so a bundle has them."""
     samples_sha256: str = ""
     """Of the evaluation samples' arrays and labels."""

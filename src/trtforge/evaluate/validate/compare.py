@@ -1,6 +1,6 @@
 """Compare a stream of outputs with the reference's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 
 import numpy as np
@@ -28,11 +28,17 @@ def compare(
     tolerance: Tolerance,
     task_metrics: bool = True,
     task: Task | None = None,
+    subjects: Mapping[str, str] = {},
 ) -> Accuracy:
     """Every check that needs the reference, which must be readable twice.
 
     Of the outputs that a `task` reads, only the part that its answers come with is compared.
+    `subjects` has what the problems call a tensor that is not an output of the model.
     """
+
+    def subject(name: str) -> str:
+        return subjects.get(name, f'Output "{name}"')
+
     scores = info.scores if task_metrics else None
     typical = _typical(reference) if info.origins or scores else []
     read = _read_by(task, info)
@@ -48,7 +54,7 @@ def compare(
     )
     accuracy = Accuracy()
     for ours, theirs in zip(actual, reference, strict=True):
-        if mismatch := _mismatch(ours, theirs, info):
+        if mismatch := _mismatch(ours, theirs, info.outputs, subject):
             accuracy.problems.append(mismatch)
             return accuracy
         pairs = {name: (ours.arrays[name], theirs.arrays[name]) for name in whole}
@@ -67,7 +73,7 @@ def compare(
         accuracy.samples += 1
     checks = floats | discrete
     for name in dict.fromkeys(name for name in (*info.outputs, *floats) if name in checks):
-        accuracy.outputs[name], problems = checks[name].finish()
+        accuracy.outputs[name], problems = checks[name].finish(subject(name))
         if problems and name in floats and name not in unread:
             floats[name].limits = widened(floats[name].limits)
             if not floats[name].finish()[1]:
@@ -123,14 +129,16 @@ def _float_limits(name: str, info: ReferenceInfo, tolerance: Tolerance) -> Limit
     return limits
 
 
-def _mismatch(ours: Sample, theirs: Sample, info: ReferenceInfo) -> str | None:
-    for name in info.outputs:
+def _mismatch(
+    ours: Sample, theirs: Sample, names: list[str], subject: Callable[[str], str]
+) -> str | None:
+    for name in names:
         if name not in ours.arrays:
-            return f'Output "{name}" is missing.'
+            return f"{subject(name)} is missing."
         got, want = ours.arrays[name], theirs.arrays[name]
         if got.shape != want.shape or is_float(got.dtype) != is_float(want.dtype):
             return (
-                f'Output "{name}" is {got.dtype} {list(got.shape)} for {theirs}, and '
+                f"{subject(name)} is {got.dtype} {list(got.shape)} for {theirs}, and "
                 f"{want.dtype} {list(want.shape)} in the reference."
             )
     return None

@@ -45,7 +45,7 @@ class DiscreteCheck:
             self.worst = (agreement, reference.holding({}))
         self.is_large = ours.size >= MANY_VALUES
 
-    def finish(self) -> tuple[OutputAccuracy, list[str]]:
+    def finish(self, subject: str = "The output") -> tuple[OutputAccuracy, list[str]]:
         """The figures, and what is wrong with them."""
         changes, (lowest, sample) = self.changes, self.worst
         # Rounded amounts and the order of a top k are on the edge in most of their values.
@@ -61,7 +61,7 @@ class DiscreteCheck:
         )
         if sample:
             found.worst_sample, found.worst_sample_name = sample.number, str(sample)
-        return found, [f'Output "{self.name}" {problem}.'] if problem else []
+        return found, [f"{subject} {problem}."] if problem else []
 
     def _margins(self, typical: Sequence[Arrays]) -> Margins:
         if not self.origin.tensors:

@@ -64,8 +64,8 @@ class FloatCheck:
             self.channels.add(*pair)
         self.distance.add(got, want)
 
-    def finish(self) -> tuple[OutputAccuracy, list[str]]:
-        """The figures, and what is wrong with them."""
+    def finish(self, subject: str = "The output") -> tuple[OutputAccuracy, list[str]]:
+        """The figures, and what is wrong with them, in sentences that start with `subject`."""
         row = dict(zip(FIGURES, np.array(self.rows).reshape(-1, len(FIGURES)).T, strict=True))
         limits, (whole, peak, around, reach) = self.limits, self._sizes(row)
         size, peak = without_offset(whole, around), without_offset(peak, reach)
@@ -86,8 +86,8 @@ class FloatCheck:
             (elements.max(), limits.worst_element_error, f"in one value of {at} an error"),
         ]
         problems = [
-            'Output "{}" has {} of {}, and the limit is {}.'.format(
-                self.name, what, *beside(value, max(limit, finest))
+            "{} has {} of {}, and the limit is {}.".format(
+                subject, what, *beside(value, max(limit, finest))
             )
             for value, limit, what in tests
             if not value <= max(limit, finest)
@@ -98,20 +98,18 @@ class FloatCheck:
             worst = min(self.non_finite, key=self.numbers.__getitem__)
             problems.insert(
                 0,
-                f'Output "{self.name}" is non-finite where the reference is not, or the reverse, '
+                f"{subject} is non-finite where the reference is not, or the reverse, "
                 f"in {len(self.non_finite)} of {len(size)} samples (first in {self.names[worst]}).",
             )
         cosine = row["cosine"]
         if limits.min_cosine is not None and cosine.min() < limits.min_cosine:
             shown, limit = beside(cosine.min(), limits.min_cosine)
             problems.append(
-                f'Output "{self.name}" has cosine {shown} to the reference in '
+                f"{subject} has cosine {shown} to the reference in "
                 f"{self.names[cosine.argmin()]}, and the limit is {limit}."
             )
         if not problems and self.channels.ignores_input(limits.relative_error):
-            problems.append(
-                f'Output "{self.name}" does not follow the input from sample to sample.'
-            )
+            problems.append(f"{subject} does not follow the input from sample to sample.")
         found = OutputAccuracy(
             worst_sample=self.numbers[worst], worst_sample_name=self.names[worst]
         )

@@ -58,10 +58,10 @@ class Replay:
         (first,) = expected.first(1)
         origins = {n: Origin(kind="opaque") for n in self.dense if not is_float(first[n].dtype)}
         info = self.info.model_copy(update={"outputs": self.dense, "origins": origins})
-        accuracy = compare(traces, expected, info, self.tolerance, task_metrics=False)
-        for name in self.interface.handoffs:
-            what = f'Output "{name}"', f'What the engine hands to the host, "{name}",'
-            accuracy.problems = [text.replace(*what) for text in accuracy.problems]
+        subjects = {
+            n: f'What the engine hands to the host, "{n}",' for n in self.interface.handoffs
+        }
+        accuracy = compare(traces, expected, info, self.tolerance, False, subjects=subjects)
         for name, (strict, tied, clear) in self.sets.items():
             accuracy.outputs[name] = found = OutputAccuracy(
                 agreement=tied.agreement, strict_agreement=strict.agreement

@@ -81,7 +81,7 @@ class ItemReader(Reader):
             try:
                 windows = self._encode(item.value, at, note)
             except TrtforgeError as error:
-                raise type(error)(f"{place}: {error}" if place else str(error)) from error
+                raise error.about(place) if place else error from error.__cause__
             own = {"id": name if item.id is None else item.id, "group": item.group}
             found.append(
                 [

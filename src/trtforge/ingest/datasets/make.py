@@ -99,10 +99,9 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
             shape = inputs[how.inputs[0]].shape
             calibration.pixels = Pictures(how, out / PREPROCESSING).pixels(shape)
     calibration.save(out / CALIBRATION)
-    notes = [*filter(None, [CAVEATS.get(settings.data)]), *reader.notes, *said]
-    notes += writer.fitters["opt"].notes
+    caveats = [*filter(None, [CAVEATS.get(settings.data)])]
     if settings.calibration_data == "sample:random":
-        notes.append("Calibration used RANDOM data.")
+        caveats.append("Calibration used RANDOM data.")
     return DatasetInfo(
         data=settings.data,
         inputs=inputs,
@@ -115,7 +114,8 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         task=calibration.task,
         scoring=scoring,
         classes=calibration.classes,
-        notes=notes,
+        notes=[*caveats, *reader.notes, *said, *writer.fitters["opt"].notes],
+        caveats=caveats,
         samples_sha256=main.checksum(),
     )
 

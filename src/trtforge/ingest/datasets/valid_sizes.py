@@ -36,7 +36,7 @@ def check_sizes(
         try:
             context.open_session()(feed)
         except RunError as error:
-            errors.append(str(error).splitlines()[1])
+            errors.append(error.cause)
             return False
         return True
 

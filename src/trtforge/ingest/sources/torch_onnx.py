@@ -99,7 +99,7 @@ def check_export(
         try:
             actual = session({name: tensor.numpy() for name, tensor in feed.items()})
         except RunError as failure:
-            why = str(failure).splitlines()[1]
+            why = failure.cause
         try:
             results = _in_framework(forward, feed)
         except TrtforgeError:

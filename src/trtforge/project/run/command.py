@@ -10,9 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from trtforge.core.errors import TrtforgeError, listed, nearest
-from trtforge.core.isolation import CALLER
 from trtforge.core.logs import log
-from trtforge.core.orphans import die_with_parent
 from trtforge.project import probe
 from trtforge.project.cell import Cell
 from trtforge.project.declared import PIPELINE, Pipeline
@@ -35,8 +33,6 @@ def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
             "this folder is no trtforge project.",
             "Run this beside its params.yaml, or make one with `trtforge init`.",
         )
-    if caller := os.environ.pop(CALLER, None):
-        die_with_parent(int(caller))
     claim_project(os.getpid())
     check_up_to_date()
     pipeline, started = PIPELINE, time.monotonic()

@@ -70,8 +70,8 @@ class Coordinator:
         finally:
             self._seats.clear()
             self.progress.close()
-        if self._failures:
-            raise TrtforgeError(*dict.fromkeys(map(str, self._failures)))
+        if messages := dict.fromkeys(map(str, self._failures)):
+            raise self._failures[0] if len(messages) == 1 else TrtforgeError(*messages)
 
     def _examine(self, job: Job) -> None:
         if job not in self.forced and self.ledger.is_current(job):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trtforge.core.config.fields import Settings
 from trtforge.core.config.release import Gate
-from trtforge.core.errors import TrtforgeError
+from trtforge.core.errors import GateClosedError
 from trtforge.core.logs import log
 from trtforge.core.stored import sha256
 from trtforge.report.gate import failures
@@ -18,6 +18,8 @@ class GateSettings(Settings):
 def run(settings: GateSettings, *, results: Path, out: Path) -> None:
     """Write the checksum of the report that passed."""
     if found := failures(Results.load(results), settings.budgets):
-        raise TrtforgeError("the gate is closed.", *found)
+        error = GateClosedError("the gate is closed.", *found)
+        error.problems = found
+        raise error
     (out / "passed").write_text(sha256(results / Results.FILE) + "\n")
     log.info("Every model has a passing engine at every batch size.")

@@ -62,8 +62,8 @@ def write_bundle(
         lines = (re.sub(r"\r\n?|\n", " ", name) + "\n" for name in classes)
         (out / LABELS).write_text("".join(lines), "utf-8")
     data = results.models[row.model].model_copy(update={"class_names": {}})
-    about_files = set(DatasetInfo.load(dataset).notes)
-    data.notes = [note for note in data.notes if note not in about_files or "RANDOM" in note]
+    about_files = {*(info := DatasetInfo.load(dataset)).notes} - {*info.caveats}
+    data.notes = [note for note in data.notes if note not in about_files]
     Record(
         result=_without_samples(row), data=data, machine=results.machine, versions=results.versions
     ).save(out)

@@ -89,7 +89,7 @@ def _against_the_cpu_graph(
     except TrtforgeError as error:
         raise CannotCheckError(
             "its outputs cannot be checked: it has no self-check, and its CPU graph cannot run.",
-            str(error).splitlines()[0],
+            error.summary,
             way_out,
         ) from error
     measured = (_record(folder)["result"].get("accuracy") or {}).get("relative_error") or 0

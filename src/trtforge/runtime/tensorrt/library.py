@@ -170,8 +170,8 @@ class TensorRT:
         said, self.errors[:] = list(dict.fromkeys(self.errors)), []
         quote = " ".join(list(filter(None, map(plain, said)))[:2])[:600]
         if any(map(is_exhaustion, said)):
-            return ExhaustedError(what, quote, FREE_UP)
-        return UnsupportedError(what, quote)
+            return ExhaustedError(what, quote, FREE_UP, cause=quote)
+        return UnsupportedError(what, quote, cause=quote)
 
 
 @functools.cache
