@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel
 
 from trtforge.core.config.recipe import Recipe
 
@@ -23,7 +23,7 @@ class Trial(BaseModel):
 
 class Search(BaseModel):
     recipe: Recipe
-    trials: list[Trial] = Field([], validation_alias=AliasChoices("trials", "attempts"))
+    trials: list[Trial] = []
     """Empty where `params.yaml` gave the recipe."""
     cut_short: bool = False
     """The time ran out before every recipe worth trying was tried."""

@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-from pydantic import AliasChoices, Field
-
 from trtforge.core.records.dataset import DatasetInfo
 from trtforge.core.records.origin import Origin
 from trtforge.core.stored import Document
@@ -14,7 +12,7 @@ class ReferenceInfo(Document):
 
     dataset: DatasetInfo
     outputs: list[str]
-    origins: dict[str, Origin] = Field({}, validation_alias=AliasChoices("origins", "witnesses"))
+    origins: dict[str, Origin] = {}
     rounding: dict[str, float] = {}
     """For each 16-bit output, the error that its type alone adds."""
     scores: str | None = None
