@@ -129,6 +129,21 @@ stages:
     outs:
       - models/lowered/${item.model}/${item.precision}
 
+  dynamic_search:
+    matrix:
+      model: ${models}
+      precision: ${precisions}
+    desc: "For auto with a dynamic profile, search once for all batch sizes. Otherwise it is idle."
+    cmd: ${run} stages/dynamic_search.py --model ${item.model} --precision ${item.precision}
+    deps:
+      - stages/dynamic_search.py
+      - models/keys/dynamic_search-${item.model}-${item.precision}.json
+      - models/prepared/${item.model}
+      - models/dataset/${item.model}/calibration
+      - models/support/${item.precision}
+    outs:
+      - models/dynamic_search/${item.model}/${item.precision}
+
   search:
     matrix:
       model: ${models}
@@ -142,21 +157,37 @@ stages:
       - models/prepared/${item.model}
       - models/dataset/${item.model}/calibration
       - models/support/${item.precision}
+      - models/dynamic_search/${item.model}/${item.precision}
     outs:
       - models/search/${item.model}/${item.precision}/${item.batch}
+
+  dynamic_build:
+    matrix:
+      model: ${models}
+      precision: ${precisions}
+    desc: "With a dynamic profile, build one engine for all batch sizes. Otherwise it is idle."
+    cmd: ${run} stages/dynamic_build.py --model ${item.model} --precision ${item.precision}
+    deps:
+      - stages/dynamic_build.py
+      - models/keys/dynamic_build-${item.model}-${item.precision}.json
+      - models/lowered/${item.model}/${item.precision}
+      - models/dynamic_search/${item.model}/${item.precision}
+    outs:
+      - models/dynamic_engines/${item.model}/${item.precision}
 
   build:
     matrix:
       model: ${models}
       precision: ${precisions}
       batch: ${batch_sizes}
-    desc: "Build one engine."
+    desc: "Build one engine, or copy the dynamic one."
     cmd: ${run} stages/build.py --model ${item.model} --precision ${item.precision} --batch ${item.batch}
     deps:
       - stages/build.py
       - models/keys/build-${item.model}-${item.precision}.json
       - models/lowered/${item.model}/${item.precision}
       - models/search/${item.model}/${item.precision}/${item.batch}
+      - models/dynamic_engines/${item.model}/${item.precision}
     outs:
       - models/engines/${item.model}/${item.precision}/${item.batch}
 
@@ -266,4 +297,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (46bfd8817aa2). `trtforge upgrade` renews it.
+# Written by trtforge (573777f85f03). `trtforge upgrade` renews it.

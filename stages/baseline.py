@@ -1,7 +1,4 @@
-"""Time the model in ONNX Runtime on the CPU.
-
-The work is in trtforge.project.steps.baseline.
-"""
+"""Time the model in ONNX Runtime on the CPU."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("baseline")
 
 
-# Written by trtforge (d622f9e2ad23). `trtforge upgrade` renews it.
+# Written by trtforge (91ea449adaa7). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Time one engine.
-
-The work is in trtforge.project.steps.benchmark.
-"""
+"""Time one engine."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("benchmark")
 
 
-# Written by trtforge (d98aa56a02f4). `trtforge upgrade` renews it.
+# Written by trtforge (03262c7be879). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Build one engine.
-
-The work is in trtforge.project.steps.build.
-"""
+"""Build one engine, or copy the dynamic one."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("build")
 
 
-# Written by trtforge (02f7e8cae5bd). `trtforge upgrade` renews it.
+# Written by trtforge (836389c084bc). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""List all that stops the model, and see whether TensorRT imports it whole.
-
-The work is in trtforge.project.steps.check.
-"""
+"""List all that stops the model, and see whether TensorRT imports it whole."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("check")
 
 
-# Written by trtforge (a304e5329b9c). `trtforge upgrade` renews it.
+# Written by trtforge (d6a040feacf5). `trtforge upgrade` renews it.

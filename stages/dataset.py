@@ -1,7 +1,4 @@
-"""Turn the data into calibration and evaluation samples.
-
-The work is in trtforge.project.steps.dataset.
-"""
+"""Turn the data into calibration and evaluation samples."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("dataset")
 
 
-# Written by trtforge (6fb1cd35be80). `trtforge upgrade` renews it.
+# Written by trtforge (85864d44cc42). `trtforge upgrade` renews it.

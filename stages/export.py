@@ -1,7 +1,4 @@
-"""Export a model to ONNX.
-
-The work is in trtforge.project.steps.export.
-"""
+"""Export a model to ONNX."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("export")
 
 
-# Written by trtforge (a41b2b51683b). `trtforge upgrade` renews it.
+# Written by trtforge (a71b65223696). `trtforge upgrade` renews it.

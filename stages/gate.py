@@ -1,7 +1,4 @@
-"""Fail unless there is an engine to ship.
-
-The work is in trtforge.project.steps.gate.
-"""
+"""Fail unless there is an engine to ship."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("gate")
 
 
-# Written by trtforge (744a0f618815). `trtforge upgrade` renews it.
+# Written by trtforge (1c4e14328811). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Lower the graph to one precision.
-
-The work is in trtforge.project.steps.lower.
-"""
+"""Lower the graph to one precision."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("lower")
 
 
-# Written by trtforge (7a9b11c0e81a). `trtforge upgrade` renews it.
+# Written by trtforge (47cef84ce439). `trtforge upgrade` renews it.

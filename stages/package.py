@@ -1,7 +1,4 @@
-"""Bundle the recommended engines.
-
-The work is in trtforge.project.steps.package.
-"""
+"""Bundle the recommended engines."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("package")
 
 
-# Written by trtforge (8dd3147bb363). `trtforge upgrade` renews it.
+# Written by trtforge (ea6bc7aa14ab). `trtforge upgrade` renews it.

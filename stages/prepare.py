@@ -1,7 +1,4 @@
-"""Convert the graph for TensorRT, find its batch axes, and split it if need be.
-
-The work is in trtforge.project.steps.prepare.
-"""
+"""Convert the graph for TensorRT, find its batch axes, and split it if need be."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("prepare")
 
 
-# Written by trtforge (c725095c8ac1). `trtforge upgrade` renews it.
+# Written by trtforge (e8c57303bb4a). `trtforge upgrade` renews it.

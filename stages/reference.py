@@ -1,7 +1,4 @@
-"""Compute the outputs that engines are compared with.
-
-The work is in trtforge.project.steps.reference.
-"""
+"""Compute the outputs that engines are compared with."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("reference")
 
 
-# Written by trtforge (46b27bb05d75). `trtforge upgrade` renews it.
+# Written by trtforge (e91295647d3e). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Write the report.
-
-The work is in trtforge.project.steps.report.
-"""
+"""Write the report."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("report")
 
 
-# Written by trtforge (9cdb79f44881). `trtforge upgrade` renews it.
+# Written by trtforge (a5caeafae401). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Try your metric on the reference, and check `scores`. With neither it is idle.
-
-The work is in trtforge.project.steps.score.
-"""
+"""Try your metric on the reference, and check `scores`. With neither it is idle."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("score")
 
 
-# Written by trtforge (17f1a559a0af). `trtforge upgrade` renews it.
+# Written by trtforge (8e4b281dee1f). `trtforge upgrade` renews it.

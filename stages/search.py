@@ -1,7 +1,4 @@
-"""For auto, find the fastest recipe that is accurate. For other precisions it is idle.
-
-The work is in trtforge.project.steps.search.
-"""
+"""For auto, find the fastest recipe that is accurate. For other precisions it is idle."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("search")
 
 
-# Written by trtforge (9205a5e8f700). `trtforge upgrade` renews it.
+# Written by trtforge (379a7dc5f9a2). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Find what this TensorRT builds at one precision.
-
-The work is in trtforge.project.steps.support.
-"""
+"""Find what this TensorRT builds at one precision."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("support")
 
 
-# Written by trtforge (a112d3a70040). `trtforge upgrade` renews it.
+# Written by trtforge (615e015780b7). `trtforge upgrade` renews it.

@@ -1,7 +1,4 @@
-"""Compare one engine with the reference.
-
-The work is in trtforge.project.steps.validate.
-"""
+"""Compare one engine with the reference."""
 
 from trtforge.project import Cell
 
@@ -10,4 +7,4 @@ def main(cell: Cell) -> None:
     cell.run("validate")
 
 
-# Written by trtforge (b4ac77746594). `trtforge upgrade` renews it.
+# Written by trtforge (b9af0d3ecbe1). `trtforge upgrade` renews it.

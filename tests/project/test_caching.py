@@ -51,7 +51,8 @@ def test_new_cells_run_alone_leave_the_report_and_come_back_from_the_cache(proje
     }
     everything = project.rows()
     assert set(everything) == {("fp32", 4), ("fp32", 2)}
-    new = cell("TF32", 2) | {"support@TF32", "lower@net-TF32"}
+    new = cell("TF32", 2) | {"support@TF32"}
+    new |= {f"{name}@net-TF32" for name in ("lower", "dynamic_search", "dynamic_build")}
     assert project.configure(precisions=["TF32"], batch_sizes=[2]).repro() == FAN_IN | new
     assert set(project.rows()) == {("tf32", 2)}
     shutil.rmtree(project.folder / "models")

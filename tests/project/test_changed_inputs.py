@@ -122,14 +122,14 @@ def test_dvc_may_link_to_a_file_in_its_cache_meanwhile(project):
 
 
 def test_work_that_a_refused_stage_kept_is_not_found_again(project):
-    project.model(plugins=["data/file"]).stage("probe")
-    before = CELL.settings("build").fingerprint
-    with writing("build"):
+    project.model(onnxruntime_ops=["data/file"]).stage("probe")
+    before = CELL.settings("validate").fingerprint
+    with writing("validate"):
         pass
-    assert CELL.settings("build").fingerprint == before
-    with pytest.raises(TrtforgeError), writing("build"), replaced(project.folder / "data/file"):
+    assert CELL.settings("validate").fingerprint == before
+    with pytest.raises(TrtforgeError), writing("validate"), replaced(project.folder / "data/file"):
         pass
-    assert CELL.settings("build").fingerprint != before
+    assert CELL.settings("validate").fingerprint != before
 
 
 def test_a_script_that_is_edited_after_the_probe_is_refused(project):

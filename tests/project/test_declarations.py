@@ -14,7 +14,7 @@ from trtforge.project.keys import LIBRARY, code_files
 from trtforge.project.params.schema import Params
 from trtforge.project.run.jobs import plan
 
-FIRST = ROOT / "tests/data/schema1"
+RELEASES = [ROOT / "tests/data/schema1", ROOT / "tests/data/schema3"]
 
 
 def test_the_committed_files_are_the_generated_ones():
@@ -24,8 +24,8 @@ def test_the_committed_files_are_the_generated_ones():
 
 
 def test_an_edit_is_told_from_what_any_release_wrote():
-    first = [file.read_text() for file in (FIRST / "dvc.yaml", *FIRST.glob("stages/*.py"))]
-    for text in (*first, *generated_files().values()):
+    old = [f.read_text() for at in RELEASES for f in (at / "dvc.yaml", *at.glob("stages/*.py"))]
+    for text in (*old, *generated_files().values()):
         assert is_unedited(text)
         assert not is_unedited(f"# mine\n{text}")
         assert not is_unedited(f"{text}# mine\n")
@@ -43,7 +43,7 @@ def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
     files = {str(file.relative_to(LIBRARY)) for file in code_files(PIPELINE[name])}
     assert {file for file in files if file.startswith("project/steps/")} == {
         "project/steps/__init__.py",
-        f"project/steps/{name}.py",
+        f"project/steps/{PIPELINE[name].step}.py",
     }
     assert not [f for f in files if f.startswith(("project/params", "project/run", "cli/"))]
 
@@ -62,7 +62,7 @@ def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
     ],
 )
 def test_a_module_is_in_the_keys_of_just_the_stages_that_run_it(module, stages):
-    assert {name for name, s in PIPELINE.items() if LIBRARY / module in code_files(s)} == stages
+    assert {s.step for s in PIPELINE.values() if LIBRARY / module in code_files(s)} == stages
 
 
 def test_only_the_adapter_names_the_files_of_dvc():

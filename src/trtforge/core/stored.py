@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -57,6 +58,12 @@ def write_atomically(file: Path, content: bytes) -> None:
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_files(folder: Path, into: Path) -> None:
+    """Copy the files that lie directly in a folder. The copies are writable."""
+    for file in folder.iterdir():
+        shutil.copyfile(file, into / file.name)
 
 
 def sha256(content: Path | bytes) -> str:

@@ -34,10 +34,7 @@ def main(cell: Cell) -> None:
     probe.run(cell)
 
 '''
-SCRIPT = '''"""{stage.summary}
-
-The work is in {stage.module}.
-"""
+SCRIPT = '''"""{stage.summary}"""
 
 from trtforge.project import Cell
 
@@ -49,7 +46,7 @@ def main(cell: Cell) -> None:
 
 
 def generated_files() -> dict[Path, str]:
-    """Each file's text, by its path in a project."""
+    """Return the text of each generated file, by its path in a project."""
     texts = {DVC_YAML: dvc_yaml(PIPELINE), SCRIPTS / "probe.py": PROBE}
     texts |= {stage.script: SCRIPT.format(stage=stage) for stage in PIPELINE.values()}
     return {
@@ -59,14 +56,14 @@ def generated_files() -> dict[Path, str]:
 
 
 def is_unedited(text: str) -> bool:
-    """Whether some release of trtforge wrote just this."""
+    """Return whether the text is exactly what some release of trtforge wrote."""
     if signed := SIGNATURE.search(text):
         return _checksum(text[: signed.start()]) == signed[1]
     return _checksum(text) in UNSIGNED
 
 
 def dvc_yaml(pipeline: Pipeline) -> str:
-    """The pipeline as DVC reads it."""
+    """Return the text of dvc.yaml for a pipeline."""
     environment = Environment(
         loader=PackageLoader("trtforge.project"),
         undefined=StrictUndefined,
@@ -101,7 +98,7 @@ def check_up_to_date() -> None:
 
 
 def with_own_additions(text: str) -> str:
-    """A new dvc.yaml, with the stages, metrics, plots and other keys that this folder's adds."""
+    """Add to a new dvc.yaml the stages, metrics, plots and other keys that the user has added."""
     round_trip = YAML()
     round_trip.preserve_quotes, round_trip.width = True, 2**20
     round_trip.indent(mapping=2, sequence=4, offset=2)
@@ -126,7 +123,7 @@ def with_own_additions(text: str) -> str:
 
 
 def departures(pipeline: Pipeline) -> tuple[list[str], list[str]]:
-    """The stages in this folder's dvc.yaml that the user has changed, and those that are added."""
+    """Return the stages in dvc.yaml that the user has changed, and those that the user added."""
     own, plain = _own(), _parsed(dvc_yaml(pipeline))
     changed = [
         name

@@ -26,12 +26,12 @@ class Place:
     batch: int = 0
 
     def along(self, axes: Iterable[str]) -> list[str]:
-        """Its value on each of these axes."""
+        """Return its value on each of these axes, as text."""
         return [str(getattr(self, axis)) for axis in axes]
 
 
 class Needs(Enum):
-    """Where a stage can run. One whose key has `uses_gpu=False` makes do with a core."""
+    """The hardware that a stage needs. One whose key has `uses_gpu=False` needs only a core."""
 
     CPU = auto()
     CPU_ALONE = auto()
@@ -59,7 +59,7 @@ class Key:
     shares_work: bool = False
     """The cells of one model and precision reuse each other's work, if on one machine."""
     commits: Mapping[str, str] = field(default_factory=dict)
-    """Of the repositories on the hub that it reads and its settings do not pin."""
+    """The commits of the repositories on the hub that it reads and its settings do not pin."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Part:
     name: str
 
     def path(self, at: Place) -> Path:
-        """The folder, for one cell."""
+        """Return the folder for one cell."""
         return self.stage.path(at) / self.name
 
 
@@ -98,6 +98,8 @@ class Stage:
     """Where the output is these files and not the whole folder. Git keeps all but the first."""
     arguments: Callable[[Any], Mapping[str, Any]] = lambda settings: {}
     """Further arguments for `run`."""
+    does_work_of: str = ""
+    """The name of another stage, whose module this one runs in place of one of its own."""
 
     # The rest only helps `trtforge run` to plan.
     needs: Needs = Needs.CPU
@@ -114,9 +116,14 @@ class Stage:
         return Part(self, name)
 
     @property
+    def step(self) -> str:
+        """The name of its module in `trtforge.project.steps`."""
+        return self.does_work_of or self.name
+
+    @property
     def module(self) -> str:
         """The name of the module that does the work."""
-        return f"trtforge.project.steps.{self.name}"
+        return f"trtforge.project.steps.{self.step}"
 
     @property
     def script(self) -> Path:
@@ -124,21 +131,21 @@ class Stage:
         return SCRIPTS / f"{self.name}.py"
 
     def path(self, at: Place) -> Path:
-        """The folder that the stage writes."""
+        """Return the folder that the stage writes."""
         return self.folder.joinpath(*at.along(self.over))
 
     def key_file(self, at: Place) -> Path:
-        """Where the probe writes the stage's key."""
+        """Return the file in which the probe writes the stage's key."""
         axes = self.over if self.key_over is None else self.key_over
         return KEYS / f"{'-'.join([self.name, *at.along(axes)])}.json"
 
     def command(self, at: Place, prefix: str = COMMAND) -> str:
-        """The line that DVC gives the shell."""
+        """Return the command line that DVC gives the shell."""
         flags = (f"--{axis} {getattr(at, axis)}" for axis in self.over)
         return " ".join([prefix, str(self.script), *flags])
 
     def deps(self, at: Place) -> list[Path]:
-        """The files and folders whose change reruns the stage."""
+        """Return the files and folders whose change reruns the stage."""
         found = [self.script, self.key_file(at)]
         for read in (*self.reads.values(), *self.also_reads):
             if isinstance(read, Stage):
@@ -148,5 +155,5 @@ class Stage:
         return found
 
     def outs(self, at: Place) -> list[Path]:
-        """What DVC tracks of the stage's output."""
+        """Return the paths of the stage's output that DVC tracks."""
         return [self.path(at) / name for name in self.files] or [self.path(at)]

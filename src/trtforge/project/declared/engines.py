@@ -1,5 +1,6 @@
 """The stages that make, validate and time each engine."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trtforge import tasks
@@ -61,7 +62,7 @@ def _goal(context: "Context") -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def lower_settings(context: "Context") -> dict[str, Any]:
-    """Each precision gets only the keys that bear on it."""
+    """Return the settings for lowering, with only the keys that bear on this precision."""
     settings, precision = context.graph | {"precision": context.precision}, context.precision
     if precision not in FULL_WIDTH:
         settings["keep_fp32"] = context.model.keep_fp32
@@ -129,23 +130,24 @@ def _search_key(context: "Context") -> Key | None:
         return Key(settings | {"pinned": model.recipes[batch]}, SEARCH_LIBRARIES, context.operators)
     settings["goal"], files = _goal(context)
     settings |= {"auto": context.params.auto, "gpu": context.machine.gpu}
-    files, gpu, dynamic = (
-        files | context.plugins,
-        bool(settings["gpu"]),
-        bool(engine["batch_range"]),
-    )
-    return Key(
-        settings, SEARCH_LIBRARIES, files, context.task_code, uses_gpu=gpu, shares_work=dynamic
-    )
+    files, gpu = files | context.plugins, bool(settings["gpu"])
+    return Key(settings, SEARCH_LIBRARIES, files, context.task_code, uses_gpu=gpu)
 
 
-SEARCH = Stage(
-    "search",
-    "For auto, find the fastest recipe that is accurate. For other precisions it is idle.",
-    over=CELL,
+def _is_dynamic(context: "Context") -> bool:
+    """DVC cannot choose stages by a setting, so those for a dynamic profile are otherwise idle."""
+    return context.params.build.profile == "dynamic" and len(context.params.batch_sizes) > 1
+
+
+DYNAMIC_SEARCH = Stage(
+    "dynamic_search",
+    "For auto with a dynamic profile, search once for all batch sizes. Otherwise it is idle.",
+    does_work_of="search",
+    over=(MODEL, PRECISION),
     reads={"prepared": PREPARE, "calibration": CALIBRATION, "support": SUPPORT},
-    folder=MODELS / "search",
-    key=_search_key,
+    folder=MODELS / "dynamic_search",
+    key=lambda context: _search_key(context) if _is_dynamic(context) else None,
+    arguments=lambda settings: {"batch": settings.build.batch_range[1], "dynamic": None},
     after=_after_the_score,
     needs=Needs.GPU_ALONE,
     cores=16,
@@ -153,23 +155,45 @@ SEARCH = Stage(
     seconds=60,
 )
 
+SEARCH = replace(
+    DYNAMIC_SEARCH,
+    name="search",
+    summary="For auto, find the fastest recipe that is accurate. For other precisions it is idle.",
+    over=CELL,
+    reads={**DYNAMIC_SEARCH.reads, "dynamic": DYNAMIC_SEARCH},
+    folder=MODELS / "search",
+    key=_search_key,
+    arguments=lambda settings: {},
+)
+
 
 def _build_key(context: "Context") -> Key:
-    engine = _engine_settings(context)
     return Key(
-        {"engine": engine, **context.graph},
+        {"engine": _engine_settings(context), **context.graph},
         ["polygraphy", "onnx"],
         context.plugins | context.operators,
         uses_gpu=bool(context.target.gpu),
-        shares_work=bool(engine["batch_range"]),
     )
 
 
+DYNAMIC_BUILD = Stage(
+    "dynamic_build",
+    "With a dynamic profile, build one engine for all batch sizes. Otherwise it is idle.",
+    does_work_of="build",
+    over=(MODEL, PRECISION),
+    reads={"lowered": LOWER, "searched": DYNAMIC_SEARCH},
+    folder=MODELS / "dynamic_engines",
+    key=lambda context: _build_key(context) if _is_dynamic(context) else None,
+    arguments=lambda settings: {"batch": settings.engine.batch_range[1], "dynamic": None},
+    after=_after_the_score,
+    needs=Needs.GPU,
+)
+
 BUILD = Stage(
     "build",
-    "Build one engine.",
+    "Build one engine, or copy the dynamic one.",
     over=CELL,
-    reads={"lowered": LOWER, "searched": SEARCH},
+    reads={"lowered": LOWER, "searched": SEARCH, "dynamic": DYNAMIC_BUILD},
     folder=MODELS / "engines",
     key=_build_key,
     after=_after_the_score,

@@ -74,7 +74,9 @@ def _run(pipeline: Pipeline, cluster: Cluster, force: bool, redo: Sequence[str])
         cluster.admit(jobs)
         ledger = opened.enter_context(closing(DvcLedger() if DVC_YAML.exists() else Ledger()))
         ledger.record_probe()
-        forced = {job for job in jobs if force or {job.name, job.stage.name} & {*redo}}
+        forced = {
+            job for job in jobs if force or {job.name, job.stage.name, job.stage.step} & {*redo}
+        }
         coordinator = Coordinator(jobs, ledger, cluster, forced)
 
         def interrupt(number: int, _: object) -> None:

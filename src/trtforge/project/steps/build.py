@@ -3,26 +3,25 @@
 from importlib import metadata
 from pathlib import Path
 
-from trtforge.compiler.build.engine import Built
 from trtforge.compiler.build.program import build_model
 from trtforge.compiler.graph import files
-from trtforge.core import cache
 from trtforge.core.config.fields import Settings
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.logs import log
 from trtforge.core.precisions import allows_tf32
 from trtforge.core.records.hardware import BuildSettings
 from trtforge.core.records.lowered import LoweredInfo, graph_folder
-from trtforge.core.stored import checksums
-from trtforge.runtime.manifest import ENGINE, Manifest
+from trtforge.core.stored import checksums, copy_files
+from trtforge.runtime.manifest import Manifest
 from trtforge.runtime.tensorrt import library
 from trtforge.runtime.tensorrt.profiles import shapes_for
 
 
 class BuildStageSettings(Settings):
+    """The builder's settings, and the operator libraries that a host part needs."""
+
     engine: BuildSettings
     onnxruntime_ops: list[str] = []
-    fingerprint: str = ""
 
 
 def run(
@@ -33,8 +32,16 @@ def run(
     lowered: Path,
     out: Path,
     searched: Path,
+    dynamic: Path | None,
 ) -> None:
-    """Write the engine, or a manifest that says why there is none."""
+    """Write the engine, or a manifest that says why there is none.
+
+    `dynamic` may hold the engine of a dynamic profile. It is copied if it serves this batch size.
+    """
+    if dynamic and (dynamic / Manifest.FILE).exists():
+        least, most = Manifest.load(dynamic).batch_range
+        if least <= batch <= most:
+            return copy_files(dynamic, out)
     lowered = graph_folder(searched, lowered)
     info = LoweredInfo.load(lowered)
     interface, recipe = info.interface.served, info.search.recipe if info.search else None
@@ -57,7 +64,7 @@ def run(
     )
     if not manifest.unsupported:
         try:
-            built = _build(manifest, lowered / files.MODEL, out, stage.fingerprint)
+            built = build_model(lowered / files.MODEL, manifest, out)
         except UnsupportedError as error:
             manifest.unsupported = str(error)
             for file in (*out.glob("*.engine"), *out.glob("*.onnx")):
@@ -68,20 +75,3 @@ def run(
     manifest.save(out)
     size = (manifest.engine_bytes or 0) / 2**20
     log.info(manifest.unsupported or f"Built {size:.1f} MiB in {manifest.build_seconds:.1f} s.")
-
-
-def _build(manifest: Manifest, graph: Path, out: Path, fingerprint: str) -> Built:
-    """A dynamic engine is built once, and the cells of its other batch sizes get its bytes."""
-    if manifest.batch_range[0] == manifest.batch_range[1] or manifest.interface.graphs != [None]:
-        return build_model(graph, manifest, out)
-    engine = out / ENGINE
-    key = [manifest.model_dump(mode="json"), fingerprint]
-    with cache.turn("dynamic engine", key):
-        if stored := cache.read("dynamic engine", key):
-            header, serialized = stored.split(b"\n", 1)
-            engine.write_bytes(serialized)
-            return Built.model_validate_json(header)
-        built = build_model(graph, manifest, out)
-        header = built.model_dump_json().encode()
-        cache.write("dynamic engine", key, header + b"\n" + engine.read_bytes())
-    return built

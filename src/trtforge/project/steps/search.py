@@ -1,6 +1,5 @@
 """The search for the fastest accurate recipe at one batch size, and the graph that it gives."""
 
-import json
 import tempfile
 import time
 from contextlib import closing
@@ -9,17 +8,16 @@ from pathlib import Path
 from trtforge.compiler.graph import files
 from trtforge.compiler.precision.lower import Lowering, open_lowering
 from trtforge.compiler.precision.settings import LowerSettings
-from trtforge.core import cache, resources
+from trtforge.core import resources
 from trtforge.core.config.fields import Settings
 from trtforge.core.config.recipe import Auto, InputType, Recipe
 from trtforge.core.errors import UnsupportedError
-from trtforge.core.inputs import files_under
 from trtforge.core.logs import log
 from trtforge.core.records.graph import Goal
 from trtforge.core.records.hardware import BuildSettings, Gpu
 from trtforge.core.records.lowered import LoweredInfo, Support
 from trtforge.core.records.search import Search
-from trtforge.core.stored import sha256
+from trtforge.core.stored import copy_files
 from trtforge.evaluate.search.auto import search
 from trtforge.evaluate.search.recipes import GraphFromRecipe
 from trtforge.evaluate.search.trials import ParallelTrials, Workshop
@@ -37,6 +35,8 @@ NONE_ACCURATE = (
 
 
 class SearchSettings(Settings):
+    """The settings for lowering and building each trial, and the goal that a recipe must meet."""
+
     lower: LowerSettings
     build: BuildSettings
     input_type: InputType | None = None
@@ -45,7 +45,6 @@ class SearchSettings(Settings):
     goal: Goal | None = None
     auto: Auto = Auto()
     gpu: Gpu | None = None
-    fingerprint: str = ""
 
 
 def run(
@@ -55,9 +54,17 @@ def run(
     prepared: Path,
     calibration: Path,
     support: Path,
+    dynamic: Path | None,
     out: Path,
 ) -> None:
-    """Write what the lower stage writes for any other precision."""
+    """Write what the lower stage writes for any other precision.
+
+    `dynamic` may hold the result for a dynamic profile. It is copied if it serves this batch size.
+    """
+    if dynamic and (dynamic / LoweredInfo.FILE).exists():
+        wanted, shared = settings.build.batch_range, LoweredInfo.load(dynamic).interface
+        if wanted and shared.batch_range(wanted, batch) == shared.batch_range(wanted, wanted[1]):
+            return copy_files(dynamic, out)
     plain = open_lowering(settings.lower, prepared, calibration, support)
     info = LoweredInfo(precision="auto", interface=plain.interface)
     if refusal := plain.interface.refusal(batch):
@@ -69,7 +76,7 @@ def run(
         info.search = Search(recipe=settings.pinned)
         notes = [f"The recipe is from params.yaml: {settings.pinned}"]
     else:
-        info.search = _shared_search(settings, graphs, batch, sizes, prepared)
+        info.search = _search(settings, graphs, sizes, prepared)
         notes = _notes(info.search, settings)
     try:
         made, info.interface = graphs.make(info.search.recipe)
@@ -87,7 +94,7 @@ def run(
 def open_recipes(
     settings: SearchSettings, plain: Lowering, support: Path, batch: int
 ) -> GraphFromRecipe:
-    """What makes the graphs of a search with these settings."""
+    """Return the object that makes each recipe's graph, for a search with these settings."""
     gpu, others = settings.gpu, Support.load(support).others
     slow_8_bits = gpu is not None and is_slower_at_8_bits(settings.build.target.runtime, gpu)
     return GraphFromRecipe(plain, others, settings.input_type, batch, slow_8_bits)
@@ -106,28 +113,6 @@ def _notes(found: Search, settings: SearchSettings) -> list[str]:
             f"{settings.auto.seconds:g}. A longer one may find a faster recipe."
         )
     return [*notes, f"The recipe is {found.recipe}"]
-
-
-def _shared_search(
-    settings: SearchSettings,
-    graphs: GraphFromRecipe,
-    batch: int,
-    sizes: tuple[int, int],
-    prepared: Path,
-) -> Search:
-    """The cells of a dynamic engine share one search. One that asks twice is being forced."""
-    if sizes[0] == sizes[1]:
-        return _search(settings, graphs, sizes, prepared)
-    read = [*files_under(prepared), *files_under(graphs.plain.calibration.folder)]
-    key = [settings.model_dump(mode="json"), list(map(sha256, read))]
-    with cache.turn("search", key):
-        stored = json.loads(cache.read("search", key) or "{}")
-        if batch in stored.get("served", [batch]):
-            found = _search(settings, graphs, sizes, prepared)
-            stored = {"served": [], "search": found.model_dump(mode="json")}
-        stored["served"].append(batch)
-        cache.write("search", key, json.dumps(stored).encode())
-    return Search.model_validate(stored["search"])
 
 
 def _search(
@@ -151,7 +136,7 @@ def _search(
 
 
 def search_width(settings: SearchSettings, weights: Path) -> int:
-    """How many trials run at once.
+    """Return how many trials run at once.
 
     Classic TensorRT has the GPU to itself as it builds. Trials side by side would only wait for
     each other, and all run out of time together.
