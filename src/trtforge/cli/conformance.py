@@ -19,7 +19,7 @@ from trtforge.project.current import check_export_is_current
 def conformance(
     model: str | None, operators: list[str], runtime: str, jobs: int, as_json: bool
 ) -> int:
-    """The number of wrong results."""
+    """Print how TensorRT does on ONNX's operator tests, and return how many results are wrong."""
     wanted = {*operators, *(_operators_of(model) if model else ())} or None
     machine = find_machine(runtime)
     cases = node_cases(wanted)

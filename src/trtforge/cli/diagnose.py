@@ -112,7 +112,7 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
             "Use a higher precision."
         )
         if precision in SIXTEEN_BIT and not settings.repair and row.fault != "tensorrt":
-            print("Or set `lower: {repair: true}`, which can also keep products out of TF32.")
+            print("Or set `lower: {repair: true}`, which can also keep matmuls out of TF32.")
 
 
 def _progress(text: str) -> None:

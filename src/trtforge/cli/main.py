@@ -51,7 +51,7 @@ def options(
         bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """The options that come before any command."""
+    """Apply the options that come before any command."""
     _set_level(quiet, verbose)
 
 
@@ -139,7 +139,7 @@ def doctor(runtime: Runtime = "auto") -> None:
 def predict(
     model: Annotated[str, Argument(help="A model's name in params.yaml, or a bundle's folder.")],
     files: Annotated[
-        list[str], Argument(help="Images, sounds or folders; or text files, or texts.")
+        list[str], Argument(help="Images, audio files or folders; or text files, or texts.")
     ],
     top: Annotated[int, Option(min=1, help="How many labels to show.")] = 5,
     as_json: Json = False,
@@ -227,7 +227,7 @@ def stage(script: Path, model: str = "", precision: str = "", batch: int = 0) ->
 
 
 def main() -> None:
-    """The `trtforge` command."""
+    """Run the `trtforge` command, and print any error as a message with no traceback."""
     # ONNX Runtime's telemetry keeps a thread, whose locks a fork could copy while they are held.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:

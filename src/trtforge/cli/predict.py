@@ -37,6 +37,8 @@ UNPROVED = ", so far validated only by emulation"
 
 @dataclass
 class Job:
+    """The loaded model, the items to give it, and the words that say where it runs."""
+
     model: Model
     items: list[Item]
     ran_on: str
@@ -74,23 +76,24 @@ def predict(
 
 
 class Outputs(Other):
-    """Stands in for a task that reads no particular output, and gives what that one prints."""
+    """A stand-in for a task that reads no particular output. Its answers are what is printed."""
 
     def __init__(self, task: Other, top: int) -> None:
         super().__init__(task.how, task.folder)
         self._task, self._top = task, top
 
     def plain(self, answer: Any) -> Any:
-        """The keys to add to an item's prediction."""
+        """Return the keys to add to an item's prediction."""
         return self._task.printed(answer, self._top)
 
 
 def _from_bundle(path: str, arguments: Sequence[str], device: str | None) -> Job:
     folder, manifest = find_model(path)
-    how = bundle.read_preprocessing(folder, manifest.interface)
+    preprocessing = bundle.read_preprocessing(folder, manifest.interface)
     if not bundle.has_preprocessing(folder):
         raise _takes_arrays(manifest.model)
-    items, model = read_items(arguments, how), bundle.open_bundle(folder, manifest, device or 0)
+    items = read_items(arguments, preprocessing)
+    model = bundle.open_bundle(folder, manifest, device or 0)
     if model.lanes.device is None:
         return Job(model, items, f"{ON_CPU}.")
     unproved = UNPROVED * (bundle.read_record(folder)["result"]["validated_on"] != "engine")
@@ -106,10 +109,10 @@ def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Jo
         )
     if not bundle.has_preprocessing(cell.dataset):
         raise _takes_arrays(name)
-    how = Preprocessing.load(folder := cell.dataset / bundle.PREPROCESSING)
+    preprocessing = Preprocessing.load(folder := cell.dataset / bundle.PREPROCESSING)
     if scores := ReferenceInfo.load(cell.reference).scores:
-        how.outputs["scores"] = scores
-    items = read_items(arguments, how)
+        preprocessing.outputs["scores"] = scores
+    items = read_items(arguments, preprocessing)
     if not Manifest.load(Path(rows[0].engine or "").parent).interface.separable:
         rows = [row for row in rows if row.batch == 1]
     if not rows:
@@ -117,8 +120,8 @@ def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Jo
             f'the outputs of "{name}" cannot be split by sample.', "Add 1 to `batch_sizes`."
         )
     row = min(rows, key=lambda row: (row.batch < len(items), abs(row.batch - len(items))))
-    lanes, ran_on = _open(row, cell, device)
-    return Job(Model(lanes, bundle.open_task(how, folder)), items, ran_on)
+    contexts, ran_on = _open(row, cell, device)
+    return Job(Model(contexts, bundle.open_task(preprocessing, folder)), items, ran_on)
 
 
 def _open(row: Row, cell: Cell, device: str | None) -> tuple[Lanes, str]:
@@ -130,12 +133,12 @@ def _open(row: Row, cell: Cell, device: str | None) -> tuple[Lanes, str]:
         )
     lack = None if device else find_machine(manifest.settings.target.runtime.name).no_gpu_reason
     if not lack and (number := gpu_number(device or 0)) is not None:
-        lanes, unproved = open_lanes(engine, manifest, number), row.validated_on != "engine"
-        return lanes, f"{cuda.find_gpu(number).name} with {row.engine}{UNPROVED * unproved}."
+        contexts, unproved = open_lanes(engine, manifest, number), row.validated_on != "engine"
+        return contexts, f"{cuda.find_gpu(number).name} with {row.engine}{UNPROVED * unproved}."
     with tempfile.TemporaryDirectory() as scratch:  # The weights stay mapped after it is removed.
         write_cpu_graph(cell.prepared, cell.settings("prepare").onnxruntime_ops, Path(scratch))
-        lanes = open_lanes(Path(scratch), manifest, "cpu")
-    return lanes, f"{ON_CPU}: {lack}" if lack else f"{ON_CPU}."
+        contexts = open_lanes(Path(scratch), manifest, "cpu")
+    return contexts, f"{ON_CPU}: {lack}" if lack else f"{ON_CPU}."
 
 
 def _takes_arrays(model: str) -> TrtforgeError:

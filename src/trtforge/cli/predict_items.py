@@ -17,15 +17,19 @@ from trtforge.tasks.readers.tables import read_rows
 from trtforge.tasks.task import Task
 
 
-def read_items(arguments: Sequence[str], how: Preprocessing) -> list[Item]:
-    """At least one."""
-    if how.kind == "text":
-        items = [item for argument in arguments for item in _texts(argument, task_class(how.task))]
+def read_items(arguments: Sequence[str], preprocessing: Preprocessing) -> list[Item]:
+    """Return the items that the arguments name. It is an error if they name none."""
+    if preprocessing.kind == "text":
+        items = [
+            item
+            for argument in arguments
+            for item in _texts(argument, task_class(preprocessing.task))
+        ]
     else:
-        suffixes = image_files.SUFFIXES if how.kind == "image" else audio.SUFFIXES
-        items = list(_files(arguments, f"the {how.kind}", suffixes))
+        suffixes = image_files.SUFFIXES if preprocessing.kind == "image" else audio.SUFFIXES
+        items = list(_files(arguments, f"the {preprocessing.kind}", suffixes))
     if not items:
-        raise TrtforgeError(f"there is no {how.kind} in {', '.join(arguments)}.")
+        raise TrtforgeError(f"there is no {preprocessing.kind} in {', '.join(arguments)}.")
     return items
 
 

@@ -11,25 +11,34 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained
-from trtforge.project.declared import PIPELINE, engines, models, release
-from trtforge.project.layout import HISTORY, PACKAGE, REPORT_FILES, REPORTS, STALE, scratch
+from trtforge.project.declared import PIPELINE, engines, models
+from trtforge.project.layout import PACKAGE, REPORT_FILES, REPORTS, STALE, scratch
 from trtforge.project.stage import Part, Place, Stage
 
-# The names by which the first release's scripts ask for folders.
+# The attributes of a cell that are folders.
 FOLDERS: dict[str, Stage | Part] = {
-    "export": models.EXPORT, "check": models.CHECK, "dataset": models.DATASET,
-    "calibration": models.CALIBRATION, "evaluation": models.EVALUATION,
-    "prepared": models.PREPARE, "reference": models.REFERENCE, "support": engines.SUPPORT,
-    "lowered": engines.LOWER, "engine": engines.BUILD, "validation": engines.VALIDATE,
-    "timing": engines.BENCHMARK, "baseline": engines.BASELINE, "reports": release.REPORT,
-    "gate": release.GATE, "package": release.BUNDLE,
+    "export": models.EXPORT, "dataset": models.DATASET, "calibration": models.CALIBRATION,
+    "evaluation": models.EVALUATION, "prepared": models.PREPARE, "reference": models.REFERENCE,
+    "support": engines.SUPPORT, "lowered": engines.LOWER, "engine": engines.BUILD,
+    "validation": engines.VALIDATE, "timing": engines.BENCHMARK, "baseline": engines.BASELINE,
 }  # fmt: skip
 
 
 class Cell(Place):
-    """A model, a precision and a batch size, of which a stage has those that it needs."""
+    """One model at one precision and one batch size. A stage script's `main` is given one.
 
-    history = HISTORY
+    A stage that does not run for each precision or batch size gets a cell without them. Paths start
+    from the project's folder, which must be the working directory.
+
+    The attributes `export`, `dataset`, `calibration`, `evaluation`, `prepared`, `reference`,
+    `support`, `lowered`, `engine`, `validation`, `timing` and `baseline` are the folders that the
+    stages write for this cell.
+
+    Args:
+        model: The model's name in `params.yaml`.
+        precision: The precision, spelled as in `params.yaml`.
+        batch: The batch size.
+    """
 
     def __getattr__(self, name: str) -> Path:
         if name not in FOLDERS:
@@ -37,7 +46,14 @@ class Cell(Place):
         return FOLDERS[name].path(self)
 
     def run(self, stage: str) -> None:
-        """Do one stage for this cell: call its function, and put its output in place."""
+        """Run one stage for this cell, and put its output in place.
+
+        Args:
+            stage: The stage's name in `dvc.yaml`, such as `"build"`.
+
+        Raises:
+            TrtforgeError: The stage failed, or one of its inputs changed while it ran.
+        """
         declared = PIPELINE[stage]
         if self.is_idle(stage):
             with self.writing(declared.path(self)) as out:
@@ -52,17 +68,25 @@ class Cell(Place):
             work(settings, **arguments, out=out)
 
     def key(self, stage: str) -> Path:
-        """The file that holds a stage's cache key."""
+        """Return the path of the file that holds the cache key of the stage with this name."""
         return PIPELINE[stage].key_file(self)
 
     def is_idle(self, stage: str) -> bool:
-        """Whether this cell has no use for the stage, as fp16 has none for a search."""
+        """Return whether the named stage has nothing to do here, as `search` has not at fp16."""
         return "idle" in self._read_key(stage)
 
     def settings(self, stage: str) -> Any:
-        """Read from the stage's cache key, so that it cannot use what the key does not cover.
+        """Read a stage's settings from its cache key, so that it cannot use any that the key lacks.
 
-        A field named `fingerprint` gets a checksum under which the stage may keep work.
+        Args:
+            stage: The name of a stage that is not idle for this cell.
+
+        Returns:
+            The settings, as the type that the stage's function takes. A field named `fingerprint`
+            gets a checksum under which the stage may keep work in the user's cache.
+
+        Raises:
+            TrtforgeError: The probe has not written the key, or another version of trtforge did.
         """
         from trtforge.project.shared_work import fingerprint
 
@@ -75,9 +99,16 @@ class Cell(Place):
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Path]:
-        """An empty folder that takes the place of `folder` only once it is whole.
+        """Open a context in which to write an output that appears whole or not at all.
 
-        A stage's output is refused if one of the stage's inputs changes meanwhile.
+        Args:
+            folder: The output's final place. Whatever is there is replaced.
+
+        Yields:
+            An empty folder, which is moved to `folder` if the context ends with no error.
+
+        Raises:
+            TrtforgeError: `folder` is a stage's output, and an input of the stage has changed.
         """
         partial = scratch() / "out"
         shutil.rmtree(partial, ignore_errors=True)
@@ -87,7 +118,7 @@ class Cell(Place):
         put_in_place(partial, folder)
 
     def blamed(self, error: TrtforgeError) -> TrtforgeError:
-        """The error, saying which model it is about."""
+        """Return the error with the name of this cell's model in front, if the cell has one."""
         return error.about(f'model "{self.model}"') if self.model else error
 
     def _guard(self, folder: Path, out: Path) -> AbstractContextManager[None]:

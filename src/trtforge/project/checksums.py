@@ -15,7 +15,7 @@ SETTLED_NS = 2 * 10**9
 
 
 class Checksums:
-    """Remembers each file's checksum under its inode, size and change time."""
+    """A cache of checksums, which knows each file by its inode, size and change time."""
 
     def __init__(self, purpose: str, algorithm: str = "sha256") -> None:
         self._algorithm, self._slot = algorithm, [str(Path.cwd()), purpose]
@@ -23,11 +23,11 @@ class Checksums:
         self._used: dict[str, str] = {}
 
     def of(self, paths: Iterable[Path]) -> dict[str, str]:
-        """One checksum for each file or folder."""
+        """Return one checksum for each file or folder."""
         return {str(path): self._tree(path) for path in paths}
 
     def listing(self, folder: Path) -> dict[str, str]:
-        """Every file in a folder, by its path from there."""
+        """Return the checksum of every file in a folder, by its path from there."""
         found = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}
         return {name: self.file(found[name]) for name in sorted(found)}
 
@@ -43,7 +43,7 @@ class Checksums:
         return total.hexdigest()
 
     def file(self, file: Path) -> str:
-        """One file's checksum."""
+        """Return a file's checksum, or "" if there is no such file."""
         if not file.is_file():  # A broken link, which the stage that reads it reports.
             return ""
         status = file.stat()

@@ -27,7 +27,7 @@ class Context:
     checksums: Checksums
     at: Place
     earlier_keys: dict[str, Any]
-    """Those of the stages declared before this one, by file."""
+    """The keys of the stages declared before this one, by file."""
     functions: dict[str, Any] = field(default_factory=dict)
     """What the key holds of each function that `code` has been asked about."""
 
@@ -38,7 +38,7 @@ class Context:
 
     @property
     def precision(self) -> str:
-        """In lower case, however the user spelled it."""
+        """This cell's precision in lower case, however the user spelled it."""
         return self.at.precision.lower()
 
     @property
@@ -58,7 +58,7 @@ class Context:
 
     @property
     def target(self) -> Target:
-        """What the model's engines are built with."""
+        """The runtime, GPU and plugins that the model's engines are built with."""
         return self.machine.target(list(self.plugins))
 
     @property
@@ -71,15 +71,15 @@ class Context:
 
     @property
     def has_budget(self) -> bool:
-        """Whether any of those limits is the user's."""
+        """Whether the user has set any accuracy limit for this model and precision."""
         budgets = (*self._budgets(), *self.model.outputs.values())
         return bool(self.model.scores) or any(each != Budget() for each in budgets)
 
     @property
     def asked(self) -> list[dict[str, Any]]:
-        """Where in `params.yaml` each of the user's limits stands."""
+        """The path in `params.yaml` of each limit that the user has set."""
         for_precision, for_model = self._budgets()
-        places: list[tuple[str, Budget, dict[str, Any]]] = [
+        blocks: list[tuple[str, Budget, dict[str, Any]]] = [
             (
                 f"validate.tolerances.{self.precision}",
                 for_precision,
@@ -93,13 +93,13 @@ class Context:
         ]
         return [
             {"path": f"{path}.{key}", "key": key, **more}
-            for path, budget, more in places
+            for path, budget, more in blocks
             for key in budget.model_dump(exclude_none=True)
         ] + [{"path": f"scores.{name}", "key": "score"} for name in self.model.scores]
 
     @property
     def source(self) -> Source:
-        """Where the model comes from."""
+        """The source that the model comes from."""
         return find_source(self.model.source)
 
     @property
@@ -109,16 +109,16 @@ class Context:
 
     @property
     def task_code(self) -> list[str]:
-        """The modules of those tasks."""
+        """The modules of the tasks that the model may have."""
         return list(map(tasks.TASKS.module, self.possible_tasks))
 
     @property
     def may_read_its_own_data(self) -> bool:
-        """Whether any of them reads files of a form that only it knows."""
+        """Whether a task that the model may have reads files in a format of its own."""
         return any(tasks.task_class(name).takes for name in self.possible_tasks)
 
     def files(self, names: Iterable[str | None], what: str) -> dict[str, str]:
-        """The checksums of files that the user names as `what`."""
+        """Return the checksums of files that the user names. Errors call each one `what`."""
         return self.checksums.of(existing_file(name, what) for name in names if name)
 
     def code(self, reference: str | None) -> dict[str, str]:

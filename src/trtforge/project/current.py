@@ -15,7 +15,7 @@ from trtforge.report.results import Results, Row
 
 
 def current_results() -> Results:
-    """The report in this folder, once it is seen to describe the project as it is now."""
+    """Return this folder's results, after checking that they describe the project as it is now."""
     if not (REPORTS / Results.FILE).exists():
         where = "" if PARAMS.exists() else " in a project's folder, and then this command there"
         raise TrtforgeError("there is no current report here.", f"Run `dvc repro`{where}.")
@@ -35,7 +35,7 @@ def check_inputs(machine: Machine, inputs_digest: str, subject: str) -> None:
 
 
 def rows_of(results: Results, model: str) -> list[Row]:
-    """One model's rows."""
+    """Return one model's rows. It is an error if the report has no such model."""
     if model not in results.models:
         raise TrtforgeError(f'the report has no model "{model}".', nearest(model, results.models))
     return [row for row in results.results if row.model == model]

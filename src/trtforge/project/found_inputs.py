@@ -41,12 +41,12 @@ CODE_SUFFIXES = (".py", ".pyc", ".so")
 
 
 def written_paths(accesses: Sequence[Access]) -> set[Path]:
-    """The real paths that were opened for writing, made, moved or removed."""
+    """Return the real paths that were opened for writing, made, moved or removed."""
     return {Path(each.path).resolve() for each in accesses if each.kind in (UPDATE, WRITE, APPEND)}
 
 
 class FoundInputs:
-    """Makes a stage's record of reads from its accesses, once the stage has finished."""
+    """The inputs of a finished stage, as found from the files that it accessed."""
 
     def __init__(self, key: dict[str, Any], accesses: Sequence[Access]) -> None:
         self._key, self._accesses = key, accesses
@@ -60,7 +60,7 @@ class FoundInputs:
         self._caches = tuple(f"{each}/" for each in caches if not Path.cwd().is_relative_to(each))
 
     def record(self) -> Reads:
-        """Raises ChangedError if something else has changed an input since it was read."""
+        """Return the record, or raise ChangedError if an input has changed since it was read."""
         uses: dict[Path, list[Access]] = defaultdict(list)
         for access in self._accesses:
             if access.kind != UNTRACED and (path := self._users_path(access)):

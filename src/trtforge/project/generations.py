@@ -16,7 +16,7 @@ from trtforge.project.reads import RECORD, Reads
 
 
 class Generations:
-    """Chooses from the records in the stages' folders, and in all that DVC could restore."""
+    """A chooser of generations, from the records of reads on disk and in DVC's cache."""
 
     def __init__(self, checksums: Checksums, trusts_untraced: bool) -> None:
         """With `trusts_untraced`, a record may hold though it is not complete."""
@@ -24,7 +24,7 @@ class Generations:
         self._cache = DvcCache()
 
     def choose(self, outputs: Sequence[Path]) -> str:
-        """For the key that these folders share. The present one stays while it can."""
+        """Return the generation for the key of these folders. The present one stays while valid."""
         records: dict[str, list[Reads]] = defaultdict(list)
         for content in dict.fromkeys(self._stored(outputs)):
             if record := Reads.parse(content):

@@ -12,7 +12,7 @@ FACADES = ("trtforge", "trtforge.project")
 
 
 def imported_files(module: str, root: Path, installed: bool = False) -> list[Path]:
-    """A module's file under `root`, and the files there that it imports, however indirectly.
+    """Return a module's file under `root`, and the files there that it imports, transitively.
 
     Beside an installed package lies every other, so then only its own files count.
     """
@@ -66,7 +66,7 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def imported_names(file: Path) -> list[str]:
-    """The modules that a file imports by their full names, or names to `importlib`."""
+    """Return the modules that a file imports by their full names, or names to `importlib`."""
     source = file.read_bytes()
     by_name = re.findall(rb"""(?:import_module|__import__)\(\s*["'](\w[\w.]*)""", source)
     absolute = [name for level, name in _parse(source) if not level]

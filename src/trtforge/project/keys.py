@@ -26,11 +26,11 @@ from trtforge.runtime.drivers import DRIVERS
 
 LIBRARY = Path(trtforge.__file__).parent
 Keys = dict[str, dict[str, Any]]
-"""By the path of each key's file."""
+"""Cache keys, by the path of each key's file."""
 
 
 def cells(params: Params, axes: Sequence[str]) -> Iterator[Cell]:
-    """Every combination along these axes."""
+    """Yield a cell for every combination of values along these axes."""
     values: dict[str, Any] = {
         MODEL: params.models,
         PRECISION: params.precisions,
@@ -41,7 +41,7 @@ def cells(params: Params, axes: Sequence[str]) -> Iterator[Cell]:
 
 
 def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: bool = True) -> Keys:
-    """The key of every stage, for this machine and the files as they are now.
+    """Return the key of every stage, for this machine and the files as they are now.
 
     A stage whose function cannot be traced gets a new key whenever this `starts_run`.
     """
@@ -69,7 +69,7 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: b
 
 
 def code_files(stage: Stage, others: Sequence[str] = ()) -> list[Path]:
-    """The files of trtforge's that a stage runs."""
+    """Return the files of trtforge that a stage runs."""
     found: set[Path] = set()
     for name in (stage.module, *others):
         if "/" in name:

@@ -1,4 +1,4 @@
-"""The places in a project that belong to no one stage."""
+"""The paths in a project that belong to no one stage."""
 
 import os
 from pathlib import Path
@@ -22,7 +22,7 @@ REPORT_FILES = (
 
 
 def scratch() -> Path:
-    """This process's own folder, on the same disk as the artifacts."""
+    """Return this process's own temporary folder, on the same disk as the artifacts."""
     folder = SCRATCH.resolve() / str(os.getpid())
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -17,7 +17,7 @@ from trtforge.report.settings import ReportSettings
 
 
 def check(settings: ReportSettings) -> None:
-    """Each stage behind a result has read its key, its script and what the others last made."""
+    """Raise unless each stage behind a result ran on today's key, script and inputs."""
     entries, checksums = read_entries() or {}, Checksums("lineage", "md5")
     made = {path: (name, md5) for name, each in entries.items() for path, md5 in each.outs.items()}
     cells = (Cell(*c) for c in product(settings.models, settings.precisions, settings.batch_sizes))

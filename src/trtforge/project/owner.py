@@ -38,7 +38,10 @@ def refuse_if_owned(project: Path, ours: int = 0) -> None:
 
 
 def serve_dvc() -> int | None:
-    """In a stage that DVC started: claim the project for DVC, end when it does, and name it."""
+    """Claim the project for the DVC process that started this stage, and end when it does.
+
+    Return that process's id, or None if DVC did not start this one.
+    """
     if "DVC_ROOT" not in os.environ:
         return None
     parent = dvc = psutil.Process(os.getppid())
@@ -64,7 +67,10 @@ def serve_dvc() -> int | None:
 
 
 def identity(pid: int, project: Path = Path()) -> str:
-    """A live process, told apart from a later one of its number, and from a copy of its project."""
+    """Return a name for a live process, or "" if it has ended.
+
+    The name differs for a later process with the same id, and in a copy of the project.
+    """
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

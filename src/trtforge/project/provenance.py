@@ -13,7 +13,7 @@ SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def declared_source(context: "Context", model: str) -> dict[str, Any]:
-    """From the key of the model's export. A folder there is listed file by file."""
+    """Return a model's source, revision and files, from the key of its export."""
     from trtforge.project import Cell
 
     key = context.earlier_keys[str(Cell(model).key("export"))]
@@ -24,7 +24,7 @@ def declared_source(context: "Context", model: str) -> dict[str, Any]:
 
 
 def files_read_by_export(model: str) -> dict[str, str]:
-    """The checksums of those that a `module:function` opened as it made the model."""
+    """Return the checksums of the files that a `module:function` read to make the model."""
     from trtforge.project import Cell
     from trtforge.project.reads import RECORD, Reads
 

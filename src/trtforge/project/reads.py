@@ -27,32 +27,35 @@ MISSING, FOLDER = "missing", "folder"
 
 @dataclass
 class Reads:
-    """Paths start from the project's folder, but for those far from it."""
+    """The files, folders and libraries that the user's functions read in one stage.
+
+    Paths start from the project's folder, except for those far from it.
+    """
 
     paths: dict[str, str] = field(default_factory=dict)
     """What was at each path that was read or asked about: see `state_of`."""
     listings: dict[str, str] = field(default_factory=dict)
     """The checksum of the names in each folder that was listed."""
     libraries: dict[str, str] = field(default_factory=dict)
-    """The versions of those that the user's modules import."""
+    """The versions of the libraries that the user's modules import."""
     is_complete: bool = True
     """False if the function could not be traced, so that it may have read anything."""
     generation: str = ""
-    """That of the key under which the stage ran: see `trtforge.project.generations`."""
+    """The generation of the key under which the stage ran: see `trtforge.project.generations`."""
 
     @classmethod
     def parse(cls, content: bytes) -> Self | None:
-        """None if the record is damaged, in which case its stage's output is made again."""
+        """Read a record. Return None if it is damaged, so that its stage runs again."""
         with suppress(ValueError, TypeError):
             return cls(**json.loads(content))
         return None
 
     def to_bytes(self) -> bytes:
-        """The record as its file holds it."""
+        """Return the record as its file holds it."""
         return (json.dumps(asdict(self), indent=1, sort_keys=True) + "\n").encode()
 
     def now(self, checksums: Checksums) -> "Reads":
-        """The same paths, folders and libraries as they are today."""
+        """Return a record of the same paths, folders and libraries as they are today."""
         return Reads(
             {name: state_of(Path(name), checksums) for name in self.paths},
             {name: digest(names_in(Path(name))) for name in self.listings},
@@ -70,7 +73,7 @@ class Reads:
 
 
 def state_of(path: Path, checksums: Checksums) -> str:
-    """A file's checksum, or a word for whatever else is at a path."""
+    """Return a file's checksum, or a word for whatever else is at a path."""
     try:
         if path.is_dir():
             return f"link to {path.readlink()}" if path.is_symlink() else FOLDER
@@ -80,21 +83,21 @@ def state_of(path: Path, checksums: Checksums) -> str:
 
 
 def names_in(folder: Path) -> list[str] | None:
-    """Those that count, in order. None if the folder cannot be listed."""
+    """Return the sorted names that count in a folder, or None if it cannot be listed."""
     with suppress(OSError):
         return sorted(names_that_count(folder, (entry.name for entry in folder.iterdir())))
     return None
 
 
 def names_that_count(folder: Path, names: Iterable[str]) -> Iterator[str]:
-    """As in a folder of data, hidden files do not. Nor does what a run itself writes."""
+    """Yield the names that are neither hidden nor written by a run itself."""
     for name in names:
         if not (name.startswith(".") or name in JUNK or is_generated(folder / name)):
             yield name
 
 
 def is_generated(path: Path) -> bool:
-    """Whether trtforge, DVC or git writes there. Users may have files of their own in models/."""
+    """Return whether trtforge, DVC or git writes at a path. Users may have files in models/ too."""
     return path in (layout.MODELS, layout.REPORTS) or f"{path}/".startswith(_generated())
 
 

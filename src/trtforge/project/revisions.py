@@ -10,7 +10,7 @@ from trtforge.report.results import Results
 
 
 def stored_results(name: str) -> Results:
-    """From a file whose name ends in .json, or else from the revision of that name."""
+    """Read results from a file whose name ends in .json, or else from a revision of that name."""
     if name.lower().endswith(".json"):
         file = existing_file(name, "the results")
         with explained(f"cannot read {file}.", f"Name a copy of a {Results.FILE}."):

@@ -16,7 +16,7 @@ KIND = "shared work"
 
 
 def fingerprint(key: dict[str, Any]) -> str:
-    """The key's checksum, joined with the generation of the work that is kept under it."""
+    """Return a checksum of the key and of the generation of the work that is kept under it."""
     return digest([key, _reads_behind_work(key).generation])
 
 

@@ -26,7 +26,7 @@ class ChangedError(TrtforgeError):
 
 
 def changed(name: object) -> ChangedError:
-    """The error for one input."""
+    """Return the error for an input that changed during the run."""
     return ChangedError(
         f"{name} changed during the run, so this stage's result is not kept.",
         "Run again once nothing is writing to it.",
@@ -91,7 +91,7 @@ def check_libraries(key: dict[str, Any], key_file: Path) -> None:
 
 
 def may_only_be_linked(file: Path, before: list[int] | None, now: list[int] | None) -> bool:
-    """Whether a read-only file has a new change time and is otherwise the same.
+    """Return whether a read-only file has a new change time and is otherwise the same.
 
     That happens to a file in DVC's cache whenever DVC stores an output with the same content.
     """

@@ -16,14 +16,17 @@ from trtforge.project.libraries import imported_libraries, versions_with_delegat
 
 
 def project_modules(reference: str) -> list[Path]:
-    """The function's module and those that it imports, as far as they are in the project."""
+    """Return the files in the project of the function's module, and of those that it imports."""
     if not usercode.is_reference(reference):
         raise TrtforgeError(f'"{reference}" is not of the form module:function.')
     return imported_files(reference.split(":")[0], Path())
 
 
 def outside_code(reference: str, checksums: Checksums) -> dict[str, str]:
-    """The versions of the libraries that it imports, and its own checksum if it is installed."""
+    """Return the versions of the libraries that a function imports.
+
+    If the function is itself installed, the checksum of its code is added.
+    """
     if files := project_modules(reference):
         return library_versions(files)
     module = reference.split(":")[0]
@@ -39,5 +42,5 @@ def outside_code(reference: str, checksums: Checksums) -> dict[str, str]:
 
 
 def library_versions(files: Sequence[Path]) -> dict[str, str]:
-    """Of the libraries that these modules of the user's import."""
+    """Return the versions of the libraries that these modules of the user's import."""
     return versions_with_delegates(imported_libraries(files, [file.stem for file in files]))

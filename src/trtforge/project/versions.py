@@ -6,7 +6,7 @@ from importlib import metadata
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
-    """Of those that are installed."""
+    """Return the version of each of these libraries that is installed."""
     return {name: version for name in names if (version := _version(name))}
 
 

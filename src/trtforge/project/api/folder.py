@@ -57,7 +57,10 @@ def sole_use(folder: Path) -> Iterator[None]:
 
 
 def write_project(folder: Path, model: Any, data: Any, given: dict[str, Any]) -> None:
-    """`given` holds keys of the model and of the project, which share no name."""
+    """Write the parameters, data and stage scripts for one call of `optimize`.
+
+    `given` holds keys of the model and of the project, which share no name.
+    """
     sections = {field.alias or name for name, field in Params.model_fields.items()} - {"models"}
     for key in given.keys() - sections - (Model.model_fields.keys() - {"source", "data"}):
         known = sorted([*sections, *Model.model_fields])

@@ -11,7 +11,7 @@ from trtforge.report.results import Results
 
 
 def keep_result(project: Path) -> Path:
-    """A folder with the report, the engines and the package, laid out as in the project.
+    """Return a new folder with the report, engines and package, laid out as in the project.
 
     It is named for the report, so calls that give the same one share it. Its engines and bundles
     are hard links where the disk has them: a run replaces files, and never writes into one.

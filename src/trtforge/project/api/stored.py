@@ -10,17 +10,17 @@ METRIC = "data/metric.pickle"
 
 
 def data() -> Iterator[Any]:
-    """The items of the iterable that was given as `data`."""
+    """Yield the items of the iterable that was given as `data`."""
     return _items(SAMPLES["data"])
 
 
 def calibration_data() -> Iterator[Any]:
-    """The items of the iterable that was given as `calibration_data`."""
+    """Yield the items of the iterable that was given as `calibration_data`."""
     return _items(SAMPLES["calibration_data"])
 
 
 def metric(samples: Any) -> Any:
-    """The function that was given as `metric`."""
+    """Call the function that was given as `metric`."""
     return next(_items(METRIC))(samples)
 
 

@@ -27,7 +27,10 @@ GIVE_INPUTS = 'Give `inputs`, such as inputs={"image": ["batch", 3, 224, 224]}.'
 
 
 def export_once(module: Any, model: Model, opset: int, example: Any, file: Path) -> None:
-    """`example` is the data's first item, or the name of the data. The module is not changed."""
+    """Export a copy of the module to `file`, unless that already holds the same export.
+
+    `example` is the data's first item, or the name of the data.
+    """
     if not isinstance(module, torch.nn.Module):
         raise TrtforgeError(
             f"the model is {type(module).__name__}.", "Give a `source`, or a torch.nn.Module."

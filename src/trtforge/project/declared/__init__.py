@@ -4,7 +4,7 @@ from trtforge.project.declared import engines, models, release
 from trtforge.project.stage import Stage
 
 Pipeline = dict[str, Stage]
-"""By name, each after those that it reads."""
+"""The stages by name, each after those that it reads."""
 
 PIPELINE: Pipeline = {
     stage.name: stage

@@ -14,7 +14,7 @@ from trtforge.project.params.schema import Model, Params
 
 
 def idle_settings(params: Params, machine: Machine) -> list[str]:
-    """A sentence for each. A setting that is at its default asks for nothing, and is left out."""
+    """Return a sentence for each setting that has no effect and is not at its default."""
     found = list(_project(params, machine.gpu is not None))
     if not machine.runtime.has_levels:
         why = "TensorRT-RTX builds the same engine at every level"

@@ -20,7 +20,7 @@ def load_params(file: Path) -> Params:
 
 
 def checked_params(document: Any, name: str) -> Params:
-    """Parameters from plain values. An error lists every problem, under `name`."""
+    """Return parameters made from plain values. An error lists every problem, under `name`."""
     try:
         return Params.model_validate(document)
     except ValidationError as error:

@@ -101,6 +101,8 @@ PrecisionKey = Annotated[str, AfterValidator(_known_precision), AnyCase]
 
 
 class Model(Section):
+    """One model's block under `models`."""
+
     source: str
     data: str
     revision: str | None = None
@@ -135,15 +137,21 @@ class Model(Section):
 
 
 class Export(Section):
+    """The `export` block, for models that are exported from a framework."""
+
     opset: Annotated[int, Field(ge=18, le=23)] = 20
 
 
 class Lower(Section):
+    """The `lower` block, which says how a graph gets to a lower precision."""
+
     calibration: Annotated[Calibration, AnyCase] = "max"
     repair: bool | None = None
 
 
 class Build(Section):
+    """The `build` block, which says how TensorRT builds each engine."""
+
     runtime: Annotated[Literal["auto"] | RuntimeName, AnyCase] = "auto"
     profile: Annotated[Literal["static", "dynamic"], AnyCase] = "static"
     optimization_level: Annotated[int, Field(ge=0, le=5)] = 3
@@ -152,6 +160,8 @@ class Build(Section):
 
 
 class Validate(Section):
+    """The `validate` block, which says how engines are compared with the reference."""
+
     tolerances: dict[PrecisionKey, Budget] = {}
     always_emulate: bool = False
     runs_under_load: Count = 3000
@@ -159,6 +169,8 @@ class Validate(Section):
 
 
 class Params(Section):
+    """The whole of `params.yaml`."""
+
     models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], Model], Field(min_length=1)]
     precisions: Annotated[
         list[Annotated[str, AfterValidator(_known_precision)]],

@@ -14,11 +14,13 @@ UNUSED_S = 6 * 3600
 
 
 class Blobs:
+    """A folder of read-only files, each named by its checksum."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def lacking(self, checksums: Iterable[str]) -> list[str]:
-        """Those that must be sent. Files that no job has wanted for hours are dropped."""
+        """Return the checksums that must be sent, and drop files that were not used for hours."""
         wanted = set(checksums)
         for file in (file for file in self.folder.iterdir() if file.is_file()):
             if file.name in wanted:
@@ -38,7 +40,7 @@ class Blobs:
             self._keep(partial, md5)
 
     def read(self, md5: str, offset: int) -> bytes:
-        """A part of a file. A short part is its last."""
+        """Return a part of a file. A short part is its last."""
         with (self.folder / md5).open("rb") as file:
             file.seek(offset)
             return file.read(CHUNK_BYTES)
@@ -64,6 +66,6 @@ class Blobs:
 
 
 def md5_of(file: Path) -> str:
-    """The checksum by which DVC, too, knows a file."""
+    """Return a file's md5 checksum, in hex."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "md5").hexdigest()

@@ -40,7 +40,7 @@ class Cluster:
         self._listeners: dict[str, Say] = {}
 
     def find_machine(self, wanted_runtime: str) -> Machine:
-        """The hardware that the probe writes into the keys."""
+        """Return the hardware that the probe writes into the keys."""
         self.machine = find_machine(wanted_runtime)
         return self.machine
 
@@ -53,7 +53,7 @@ class Cluster:
         """Turn away the machines that cannot do these jobs as their keys say."""
 
     def members(self) -> list[Member]:
-        """Those that are there now."""
+        """Return the machines that are in the cluster now."""
         return [self.home]
 
     def warm(self, imports: tuple[str, ...]) -> None:
@@ -73,7 +73,7 @@ class Cluster:
 
     @property
     def client(self) -> Any:
-        """Dask's, started when the first job is."""
+        """The Dask client, which starts when the first job does."""
         with self._starting:
             return self._client
 
@@ -81,7 +81,7 @@ class Cluster:
     def _client(self) -> Any:
         configure_dask(scratch())
         client = self._connect()
-        client.subscribe_topic(host.TOPIC, self._hear)
+        client.subscribe_topic(host.TOPIC, self._on_event)
         return client
 
     def _connect(self) -> Any:
@@ -99,7 +99,7 @@ class Cluster:
         self._open.enter_context(cluster)
         return self._open.enter_context(Client(cluster, set_as_default=False))
 
-    def _hear(self, event: tuple[float, dict[str, Any]]) -> None:
+    def _on_event(self, event: tuple[float, dict[str, Any]]) -> None:
         if say := self._listeners.get(event[1].get("task", "")):
             say(event[1]["line"])
 
@@ -108,17 +108,17 @@ class Cluster:
     ) -> Delivery | None:
         from distributed import KilledWorker
 
-        job, task, heard = (
+        job, task, received = (
             seat.demand.job,
             f"{seat.demand.job.name}-{uuid.uuid4().hex}",
             list[str](),
         )
 
-        def hear(line: str) -> None:
-            heard.append(line)
+        def on_line(line: str) -> None:
+            received.append(line)
             say(line)
 
-        self._listeners[task] = hear
+        self._listeners[task] = on_line
         work = (host.do, order, job.name, files, job.stage.path(job.cell))
         future = self.client.submit(*work, key=task, workers=seat.member.address)
         # On a busy machine Dask's own timeout can end in an error that is no timeout.
@@ -134,7 +134,7 @@ class Cluster:
         finally:
             del self._listeners[task]
             future.release()
-        for line in outcome.lines[len(heard) :]:  # The result can overtake the last of them.
+        for line in outcome.lines[len(received) :]:  # The result can overtake the last of them.
             say(line)
         if outcome.error:
             raise outcome.error

@@ -30,6 +30,8 @@ WEIGHT_FILES = ("weights.bin", "model.engine")
 
 
 class Coordinator:
+    """The scheduler of one run. It gives each job to a machine once its inputs are ready."""
+
     def __init__(
         self, jobs: Sequence[Job], ledger: Ledger, cluster: Cluster, forced: Collection[Job]
     ) -> None:
@@ -51,7 +53,7 @@ class Coordinator:
         self._busy_at = time.monotonic()
 
     def run(self) -> None:
-        """After a failure nothing new starts, and what is running is finished and kept."""
+        """Run the jobs. After a failure none starts, and those that are running finish."""
         try:
             while self._seats or ((self._unexamined or self._ready) and not self._failures):
                 while self._unexamined and not (self._failures or self.interrupted):

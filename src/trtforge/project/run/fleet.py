@@ -49,7 +49,7 @@ class Fleet(Cluster):
         self._sending: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def find_machine(self, wanted_runtime: str) -> Machine:
-        """Rows compete, so one kind of GPU measures them all: the kind that there is most of."""
+        """Return the kind of machine with the most GPUs, since rows must be timed on one kind."""
         self._runtime, self.home = wanted_runtime, Member(HOST.offer(find_machine()))
         self._wait_for_workers()
         return self._choose()
@@ -59,12 +59,12 @@ class Fleet(Cluster):
         named = {name for job in jobs for name in job.key.get("versions", ())}
         self._libraries = sorted({*named, self.machine.runtime.name})
         for address in list(self._members):
-            self._interview(address)
+            self._check_worker(address)
         if not any(each.offer.machine.gpu == self.machine.gpu for each in self._members.values()):
             raise self._none_fit()
 
     def members(self) -> list[Member]:
-        """The workers that are there now. A newcomer is interviewed first."""
+        """Return the workers that are connected now. A new one's versions are checked first."""
         if time.monotonic() > self._looked + LOOK_S:
             with explained(f"the scheduler at {self.address} has gone.", "Run this again."):
                 self._present = list(self.client.nthreads())
@@ -73,11 +73,11 @@ class Fleet(Cluster):
                 log.warning(f"the worker {self._members.pop(address).offer.name} has gone.")
             for address in self._present:
                 if address not in self._members and address not in self._refusals:
-                    self._interview(address)
+                    self._check_worker(address)
         return list(self._members.values())
 
     def warm(self, imports: tuple[str, ...]) -> None:
-        """Each worker does that for itself."""
+        """Do nothing, because each worker does its own imports."""
 
     def do(self, seat: Seat, order: Order, say: Say, wanted: Wanted) -> Path | None:
         """Send a worker the files that it lacks, and fetch the job's output."""
@@ -153,7 +153,7 @@ class Fleet(Cluster):
             self._remark_on_gpu(member)
         return self.machine
 
-    def _interview(self, address: str) -> None:
+    def _check_worker(self, address: str) -> None:
         """Admit a worker, or refuse it by name."""
         known, name = self._members.pop(address, None), address
         try:

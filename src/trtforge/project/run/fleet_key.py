@@ -24,14 +24,14 @@ VALID_UNTIL = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 
 
 def key_file() -> Path:
-    """Where this user's key is. Unlike the cache, it is not safe to delete."""
+    """Return the path of this user's key. Unlike the cache, it is not safe to delete."""
     if named := os.environ.get(VARIABLE):
         return Path(named).expanduser().absolute()
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "trtforge/fleet.pem"
 
 
 def security(*roles: str) -> Any:
-    """Dask's settings for these roles: the certificates that Dask is set up with, or our key."""
+    """Return Dask's TLS settings for these roles, with the user's certificates or else our key."""
     from distributed import Security
 
     if has_own_certificates():
@@ -45,14 +45,14 @@ def security(*roles: str) -> Any:
 
 
 def has_own_certificates() -> bool:
-    """Whether the user has set up Dask's TLS, which then takes the key's place."""
+    """Return whether the user has set up Dask's TLS, which then takes the key's place."""
     import dask.config
 
     return bool(dask.config.get("distributed.comm.tls.ca-file", None))
 
 
 def how_to_match() -> str:
-    """The way out when two ends do not accept each other."""
+    """Return the advice for when two ends do not accept each other."""
     if has_own_certificates():
         return "Both ends need the same certificates in Dask's `distributed.comm.tls` settings."
     file = shlex.quote(str(key_file()))
@@ -64,7 +64,7 @@ def how_to_match() -> str:
 
 
 def make_key_if_missing() -> None:
-    """Only the project's machine does this, since a second key would match nothing."""
+    """Make the key. Only the project's machine does, since a second key would match nothing."""
     file = key_file()
     if has_own_certificates() or file.exists():
         return

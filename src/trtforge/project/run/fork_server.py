@@ -18,7 +18,7 @@ from trtforge.project.run.forks import END, POLL_S, Order
 
 
 def serve() -> None:
-    """The server's whole life. It ends, with its jobs, when the socket to its owner closes."""
+    """Run the server. It ends, with its jobs, when the socket to its owner closes."""
     control = given_socket()
     end_when(_has_closed(control))
 
@@ -30,7 +30,7 @@ def serve() -> None:
 
 
 def given_socket() -> socket.socket:
-    """In a server, the one that `start_server` was given."""
+    """Return, in a server, the socket that `start_server` was given."""
     given = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     return given

@@ -35,6 +35,8 @@ class Order:
 
 
 class ForkServer:
+    """A handle on a process that has done some imports, and forks for each job."""
+
     def __init__(self, imports: Sequence[str]) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -42,7 +44,7 @@ class ForkServer:
 
     @property
     def is_alive(self) -> bool:
-        """False once it has been killed, as when memory runs out."""
+        """Whether the server still runs. It may be killed when memory runs out."""
         return self._process.poll() is None
 
     def run(self, order: Order, say: Callable[[str], None], wanted: Callable[[], bool]) -> None:
@@ -70,7 +72,7 @@ class ForkServer:
 def start_server(
     module: str, given: socket.socket, *words: str, holding: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
-    """A process that calls the module's `serve`, with the socket as its standard input.
+    """Start a process that calls the module's `serve`, with the socket as its standard input.
 
     It keeps the descriptors in `holding` open for as long as it lives.
     """

@@ -32,7 +32,7 @@ SHARED_LIBRARIES = ("dask", "distributed", "numpy", "pydantic")
 
 @dataclass
 class Offer:
-    """What a machine has."""
+    """The cores, memory and GPUs that a machine offers to a run."""
 
     name: str
     cores: int
@@ -44,7 +44,7 @@ class Offer:
 
 @dataclass
 class Delivery:
-    """What a job left on a machine that shares no disk with the project."""
+    """The files and timings that a job left on a machine that shares no disk with the project."""
 
     files: dict[str, str]
     history: list[list[str]]
@@ -52,7 +52,7 @@ class Delivery:
 
 @dataclass
 class Outcome:
-    """How a job ended."""
+    """The lines that a job printed, with its error or its output."""
 
     lines: list[str] = field(default_factory=list)
     error: TrtforgeError | None = None
@@ -60,6 +60,8 @@ class Outcome:
 
 
 class Host:
+    """This machine as a worker, with its fork servers and its store of files."""
+
     def __init__(self) -> None:
         self.name, self.cores = platform.node(), 0
         self.blobs: Blobs | None = None
@@ -68,13 +70,13 @@ class Host:
         self._lock = threading.Lock()
 
     def offer(self, machine: Machine) -> Offer:
-        """This machine's cores, memory and GPUs."""
+        """Return this machine's cores, memory and GPUs."""
         gpus = gpus_like_the_first() if machine.gpu else []
         cores = self.cores or resources.cores()
         return Offer(self.name, cores, resources.free_memory(), machine, gpus)
 
     def warm(self, imports: tuple[str, ...] = ()) -> ForkServer:
-        """The server that has these imports besides the usual ones. Asking starts it."""
+        """Return the server with these imports besides the usual ones, started if need be."""
         with self._lock:
             if imports not in self._servers or not self._servers[imports].is_alive:
                 self._servers[imports] = ForkServer(imports)
@@ -103,7 +105,7 @@ async def answer(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def software(libraries: list[str]) -> dict[str, str]:
-    """The versions of Python and of these libraries, and the checksum of trtforge's own code."""
+    """Return the versions of Python and these libraries, and the checksum of trtforge's code."""
     if HOST.started_with not in ("", installed_state()):
         raise TrtforgeError("its libraries have changed since it started. Start it again.")
     runtimes = {name: library.installed(name) for name in get_args(RuntimeName)}
@@ -114,7 +116,7 @@ def software(libraries: list[str]) -> dict[str, str]:
 
 
 def installed_state() -> str:
-    """Changes when any library is installed, upgraded or removed, or trtforge is edited."""
+    """Return a checksum that changes when any library, or trtforge's own code, does."""
     records = (each.name for folder in sys.path for each in Path(folder).glob("*.dist-info"))
     return digest([_own_code(), sorted(records)])
 
@@ -124,7 +126,7 @@ def _own_code() -> str:
 
 
 def offer(wanted_runtime: str) -> Offer:
-    """What this worker has."""
+    """Return this worker's cores, memory and GPUs."""
     if HOST.blobs is None:
         raise TrtforgeError("it was not started by `trtforge worker`.")
     return HOST.offer(find_machine(wanted_runtime))

@@ -15,6 +15,8 @@ from trtforge.project.stage import Needs, Stage
 
 @dataclass(eq=False)
 class Job:
+    """One stage for one cell, with the jobs before and after it."""
+
     stage: Stage
     cell: Cell
     heavy_imports: tuple[str, ...] = ()
@@ -23,54 +25,54 @@ class Job:
 
     @cached_property
     def name(self) -> str:
-        """As DVC names it."""
+        """The name that DVC gives the job, such as `build@net-fp16-8`."""
         at = "-".join(self.cell.along(self.stage.over))
         return f"{self.stage.name}@{at}" if at else self.stage.name
 
     @property
     def command(self) -> str:
-        """As DVC would run it."""
+        """The command line with which DVC would run the job."""
         return self.stage.command(self.cell)
 
     @cached_property
     def deps(self) -> list[Path]:
-        """What it reads, the user's own files aside."""
+        """The paths that the job reads, apart from the user's own files."""
         return self.stage.deps(self.cell)
 
     @cached_property
     def outs(self) -> list[Path]:
-        """What it writes."""
+        """The paths that the job writes."""
         return self.stage.outs(self.cell)
 
     @cached_property
     def key(self) -> dict[str, Any]:
-        """As the probe wrote it."""
+        """The job's cache key, as the probe wrote it."""
         return json.loads(self.stage.key_file(self.cell).read_bytes())
 
     @property
     def is_idle(self) -> bool:
-        """Whether its cell has no use for the stage."""
+        """Whether the job's cell has no use for the stage."""
         return "idle" in self.key
 
     @property
     def needs(self) -> Needs:
-        """Where it can run."""
+        """The kind of hardware that the job needs."""
         could_use_gpu = self.stage.needs in (Needs.GPU, Needs.GPU_ALONE)
         return Needs.CPU if could_use_gpu and not self.key.get("uses_gpu") else self.stage.needs
 
     @property
     def functions(self) -> list[str]:
-        """The `module:function` of each of the user's that it calls."""
+        """The `module:function` of each function of the user's that the job calls."""
         return list(self.key.get("functions", ()))
 
     @property
     def user_files(self) -> list[Path]:
-        """The files and folders of the user's that it reads."""
+        """The files and folders of the user's that the job reads."""
         return [Path(name) for name in self.key.get("files", ()) if Path(name).exists()]
 
 
 def plan(pipeline: Pipeline, params: Params) -> list[Job]:
-    """Each job after those that it waits for. As in DVC, paths say which those are."""
+    """Return the jobs, each after those that it waits for. As in DVC, paths say which those are."""
     jobs, writers = [], dict[Path, Job]()
     for stage in pipeline.values():
         for cell in cells(params, stage.over):

@@ -12,13 +12,15 @@ from trtforge.project.run.jobs import Job
 
 
 class Done(Document):
+    """The file in which a ledger keeps each finished job's entry."""
+
     FILE: ClassVar[str] = "done.json"
 
     entries: dict[str, Entry] = {}
 
 
 class Ledger:
-    """A job is current if all that it read and wrote is as it was when it ran."""
+    """The record of finished jobs. One is current if all that it read and wrote is unchanged."""
 
     def __init__(self) -> None:
         self.checksums = Checksums("artifacts", "md5")
@@ -26,7 +28,7 @@ class Ledger:
         self._md5: dict[Path, str] = {}
 
     def is_current(self, job: Job) -> bool:
-        """Ask only once the jobs that it waits for are done."""
+        """Return whether a job need not run. The jobs that it waits for must be done."""
         return self.entries.get(job.name) == self._entry(job)
 
     def restore(self, job: Job) -> bool:

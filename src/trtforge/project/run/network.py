@@ -39,7 +39,7 @@ def configure_dask(folder: Path) -> None:
 
 
 def full_address(given: str) -> str:
-    """`8786`, `:8786`, `HOST` or `HOST:PORT` in full. It is for TLS, even if it says `tcp://`."""
+    """Expand `8786`, `:8786`, `HOST` or `HOST:PORT` to a TLS address, even if it says `tcp://`."""
     text = f":{given}" if given.isdecimal() else given
     try:
         parts = urlsplit(text if "://" in text else f"tcp://{text}")
@@ -52,7 +52,7 @@ def full_address(given: str) -> str:
 
 
 def route_to(address: str) -> str | None:
-    """This machine's own address on the way to another. None if nothing listens there."""
+    """Return this machine's address on the way to another, or None if nothing listens there."""
     parts = urlsplit(address)
     try:
         with socket.create_connection((parts.hostname, parts.port or 0), timeout=5) as connection:

@@ -16,7 +16,7 @@ GPU_COPIES = 3
 
 @dataclass(eq=False)
 class Demand:
-    """What a job asks of a machine."""
+    """The resources that a job asks of a machine."""
 
     job: Job
     weights: int
@@ -29,7 +29,7 @@ class Demand:
 
     @property
     def memory(self) -> float:
-        """An estimate, in bytes."""
+        """An estimate of the job's memory, in bytes."""
         return (
             BASE_BYTES * (3 if self.job.heavy_imports else 1) + self.job.stage.copies * self.weights
         )
@@ -51,7 +51,7 @@ class Member:
 
 @dataclass(eq=False)
 class Seat:
-    """A job's place on a machine."""
+    """The cores and the GPU that a job holds on a machine."""
 
     demand: Demand
     member: Member
@@ -61,14 +61,14 @@ class Seat:
 
 
 def suits(member: Member, job: Job, machine: Machine) -> bool:
-    """Whether it has the GPU, or the CPU, that the job's key names."""
+    """Return whether a machine has the GPU, or the CPU, that the job's key names."""
     if job.needs in (Needs.GPU, Needs.GPU_ALONE):
         return member.offer.machine.gpu == machine.gpu
     return job.needs is not Needs.CPU_ALONE or member.offer.machine.cpu == machine.cpu
 
 
 def take_seat(demand: Demand, members: Sequence[Member]) -> Seat | None:
-    """A seat on one of these, if any has room now. Machines with no GPU fill up first."""
+    """Reserve a seat on one of these machines, if any has room. Those with no GPU fill up first."""
     for member in sorted(members, key=lambda m: (bool(m.offer.gpus), len(m.seats) / m.offer.cores)):
         if seat := _seat(demand, member):
             member.seats.append(seat)

@@ -19,7 +19,7 @@ from trtforge.project.stage import Needs
 
 
 class Progress:
-    """A line for each job that runs and, on a terminal, a bar below them."""
+    """The display of a run: a line for each job and, on a terminal, a bar below them."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._left, self._total = dict.fromkeys(jobs), len(jobs)
@@ -30,7 +30,7 @@ class Progress:
         self._members: Collection[Member] = ()
 
     def paths(self) -> dict[Job, float]:
-        """For each job that is left, the seconds from now to the end by its longest path."""
+        """Return the seconds of the critical path from each job that is left to the run's end."""
         found: dict[Job, float] = {}
         for job in reversed(self._left):
             later = (found.get(each, 0) for each in job.followers)
@@ -38,7 +38,7 @@ class Progress:
         return found
 
     def seconds_left(self) -> float:
-        """The longest path, or all the work on every core, or the timings in turn."""
+        """Estimate the time left, from the critical path, the total work and the serial timings."""
         cores = sum(member.offer.cores for member in self._members) or 1
         gpus = sum(len(member.offer.gpus) for member in self._members) or 1
         work: dict[Needs, float] = defaultdict(float)
@@ -51,16 +51,16 @@ class Progress:
         return max(longest, timings, sum(work.values()) / cores) + alone
 
     def start(self, job: Job, where: str) -> None:
-        """A job has been handed to a machine."""
+        """Note that a job has been handed to a machine."""
         self._started[job] = time.monotonic()
         log.info(f"Running stage '{job.name}'{where}.")
 
     def stop(self, job: Job) -> None:
-        """A job has ended undone."""
+        """Note that a job has ended without a result."""
         self._started.pop(job, None)
 
     def finish(self, job: Job) -> None:
-        """A job is done, or had no need to run."""
+        """Note that a job is done, or had no need to run."""
         del self._left[job]
         if (started := self._started.pop(job, None)) is not None:
             seconds = self._past[job.name] = time.monotonic() - started

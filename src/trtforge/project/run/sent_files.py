@@ -13,7 +13,7 @@ from trtforge.project.run.placement import Demand
 
 
 def files_to_send(demand: Demand) -> Iterator[Path]:
-    """Those that the job is known to read and, if it needs them, all others of the user's."""
+    """Yield the files that a job is known to read and, if it needs them, all the user's others."""
     for path in (*demand.job.deps, *demand.job.user_files):
         yield from files_under(path)
     if demand.needs_whole_project:

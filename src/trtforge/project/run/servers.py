@@ -11,8 +11,8 @@ class _NoWebServer:
 
 
 class Scheduler(_NoWebServer, distributed.Scheduler):
-    """Give it `dashboard=False`."""
+    """Dask's scheduler with no web server. Give it `dashboard=False`."""
 
 
 class Worker(_NoWebServer, distributed.Worker):
-    """Give it `dashboard=False`."""
+    """Dask's worker with no web server. Give it `dashboard=False`."""

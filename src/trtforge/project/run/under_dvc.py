@@ -23,7 +23,7 @@ STAGE = "DVC_STAGE"
 
 
 def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
-    """False if the caller must run the stage itself."""
+    """Run a stage in the fork server. Return False if the caller must run it itself."""
     if script.stem == "probe" or not (run := _run_of(dvc)):
         return False
     variables = {name: value for name, value in os.environ.items() if name != STAGE}
@@ -46,7 +46,7 @@ def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
 
 
 def serve() -> None:
-    """The server's whole life."""
+    """Run the server until the DVC run that it belongs to ends."""
     listener, dvc, run = fork_server.given_socket(), int(sys.argv[1]), sys.argv[2]
 
     def is_over() -> bool:

@@ -16,6 +16,8 @@ from trtforge.evaluate.benchmark.statistics import Timing, summarize
 
 
 class BaselineSettings(GraphSettings):
+    """The timing method, and the CPU that the baseline is timed on."""
+
     method: Benchmark = Benchmark()
     cpu: str
 

@@ -14,6 +14,8 @@ from trtforge.runtime.manifest import ENGINE, Manifest
 
 
 class BenchmarkSettings(Settings):
+    """The timing method, and the GPU that engines are timed on."""
+
     method: Benchmark = Benchmark()
     gpu: Gpu | None = None
 

@@ -20,6 +20,8 @@ from trtforge.runtime.gpu.lock import HANG_S
 
 
 class CheckSettings(Settings):
+    """The TensorRT to check against, and the names that `params.yaml` expects in the graph."""
+
     target: Target
     named: Named
 

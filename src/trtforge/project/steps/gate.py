@@ -12,6 +12,8 @@ from trtforge.report.results import Results
 
 
 class GateSettings(Settings):
+    """The budgets that an engine must meet to ship."""
+
     budgets: Gate
 
 

@@ -23,26 +23,28 @@ EMULATED = (
 
 
 class PackageSettings(Settings):
+    """The `package` block of `params.yaml`."""
+
     package: Package
 
 
 class CellFolders(Protocol):
-    """Where the stages before this one left their results."""
+    """The folders in which earlier stages left a cell's results."""
 
     @property
     def validation(self) -> Path:
-        """The one with the cell's verdict and its self-check."""
+        """The folder with the cell's verdict and its self-check."""
 
     @property
     def dataset(self) -> Path:
-        """The one with the model's preprocessing and class names."""
+        """The folder with the model's preprocessing and class names."""
 
     @property
     def prepared(self) -> Path:
-        """The one with the graph that its engines were made from."""
+        """The folder with the graph that the model's engines were made from."""
 
     def settings(self, stage: str) -> Any:
-        """Those of one of its stages."""
+        """Return the settings of one of the cell's stages."""
 
 
 def run(

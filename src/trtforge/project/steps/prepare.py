@@ -23,6 +23,8 @@ from trtforge.runtime.drivers import make_driver
 
 
 class PrepareSettings(GraphSettings):
+    """The TensorRT to prepare the graph for, and the share of work that may stay on the host."""
+
     target: Target
     max_host_share: float
 

@@ -14,6 +14,8 @@ from trtforge.tasks import task_class
 
 
 class ScoreSettings(Settings):
+    """The user's metric, and the limits on scores."""
+
     metric: str | None = None
     scores: dict[str, ScoreLimits] = {}
 

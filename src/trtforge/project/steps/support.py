@@ -9,12 +9,14 @@ from trtforge.core.records.lowered import Support
 
 
 class SupportSettings(Settings):
+    """The precision to probe, and the TensorRT to probe it with."""
+
     precision: str
     target: Target
 
 
 def run(settings: SupportSettings, *, out: Path) -> None:
-    """Only quantising has a choice to make. For the rest, the build itself tells."""
+    """Write which operators can be quantised. At other precisions, the build itself tells."""
     support = Support()
     if settings.precision in (*QUANTIZED, "auto"):
         from trtforge.compiler.build.support import probe_support

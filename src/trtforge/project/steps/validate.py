@@ -29,7 +29,7 @@ NO_SELF_CHECK = (
 def open_validator(
     settings: ValidateSettings, batch: int, dataset: Path, prepared: Path, reference: Path
 ) -> Validator:
-    """The checks for one batch size, on the evaluation samples."""
+    """Return the validator for one batch size, on the evaluation samples."""
     interface = PreparedInfo.load(prepared).interface
     graph = PreparedReference(prepared / "model.onnx", settings.onnxruntime_ops)
     return Validator(
@@ -115,8 +115,8 @@ def run(
     if not result.workaround:
         mark_as_unused(cell.rebuilt)
     result.save(out)
-    how = f" on {result.validated_on}" if result.validated_on else ""
-    log.info(f"{result.status}{how}. {result.reason or ''}".strip())
+    where = f" on {result.validated_on}" if result.validated_on else ""
+    log.info(f"{result.status}{where}. {result.reason or ''}".strip())
 
 
 @dataclass
