@@ -13,7 +13,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.project.params.load import load_params
 from trtforge.report import regressions
 from trtforge.report.package.bundle import Record
-from trtforge.report.results import Results
+from trtforge.report.results import Results, Row
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.manifest import Manifest
 
@@ -57,9 +57,18 @@ def test_parameters_and_results_open_whole(release):
     assert holds(params, YAML(typ="safe").load(release / "params.yaml"))
     results = Results.load(file := release / "reports/results.json")
     assert holds(results.model_dump(mode="json"), stored_in(file))
-    assert all(row.driver == DRIVERS[row.model] for row in results.results)
     compared = regressions.compare(results, results, 0)
     assert (compared.cells, compared.regressions) == (len(results.results), [])
+
+
+def test_a_stored_row_gets_the_driver_that_its_parts_or_its_timing_show():
+    """Only a GPU times a loop, and a row that was not timed has no sign of one."""
+    rows = stored_in(SECOND / "reports/results.json")["results"]
+    rows[2]["loop"] = {"first_token_ms": 1.5, "tokens_per_second": 900.0}
+    for stored in rows:
+        row = Row.model_validate(stored)
+        assert row.driver == DRIVERS[row.model]
+        assert holds(row.model_dump(mode="json"), stored)
 
 
 @pytest.mark.parametrize("model", DRIVERS)
