@@ -103,8 +103,8 @@ def test_the_cells_of_a_dynamic_engine_share_one_search_until_it_is_forced(proje
         assert printed.count('Tried {"precision": "fp16"}') == 1, printed
     assert len({row["engine"] for row in project.rows().values()}) == 1
     # DVC keeps them, so a new batch size within the range needs no cache of the user's.
-    ran = project.configure(batch_sizes=[1, 2, 4]).repro(XDG_CACHE_HOME=str(project.folder / ".c"))
-    assert {name for name in ran - FAN_IN if not name.endswith("-2")} == {"probe"}
+    ran = project.configure(batch_sizes=[1, 2, 4]).fast(XDG_CACHE_HOME=str(project.folder / ".c"))
+    assert {name for name in ran - FAN_IN if not name.endswith("-2")} == set()
     assert len({row["engine_sha256"] for row in project.rows().values()}) == 1
 
 
