@@ -1,11 +1,10 @@
-"""The places in a project that belong to no one stage."""
+"""The paths in a project that belong to no one stage."""
 
 import os
 from pathlib import Path
 
 PARAMS = Path("params.yaml")
 DVC_YAML = Path("dvc.yaml")
-LOCK = Path("dvc.lock")
 SCRIPTS = Path("stages")
 MODELS = Path("models")
 KEYS = MODELS / "keys"
@@ -23,7 +22,7 @@ REPORT_FILES = (
 
 
 def scratch() -> Path:
-    """This process's own folder, on the same disk as the artifacts."""
+    """Return this process's own temporary folder, on the same disk as the artifacts."""
     folder = SCRATCH.resolve() / str(os.getpid())
     folder.mkdir(parents=True, exist_ok=True)
     return folder

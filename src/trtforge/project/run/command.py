@@ -10,19 +10,17 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from trtforge.core.errors import TrtforgeError, listed, nearest
-from trtforge.core.isolation import CALLER
 from trtforge.core.logs import log
-from trtforge.core.orphans import die_with_parent
 from trtforge.project import probe
 from trtforge.project.cell import Cell
 from trtforge.project.declared import PIPELINE, Pipeline
+from trtforge.project.dvc_adapter.ledger import DvcLedger
 from trtforge.project.generated import check_up_to_date, departures
 from trtforge.project.layout import DVC_YAML, PARAMS, SCRIPTS, scratch
 from trtforge.project.owner import claim_project
 from trtforge.project.params.load import load_params
 from trtforge.project.run.cluster import Cluster
 from trtforge.project.run.coordinator import Coordinator
-from trtforge.project.run.dvc_ledger import DvcLedger
 from trtforge.project.run.jobs import plan
 from trtforge.project.run.ledger import Ledger
 from trtforge.project.script import run_script
@@ -35,8 +33,6 @@ def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
             "this folder is no trtforge project.",
             "Run this beside its params.yaml, or make one with `trtforge init`.",
         )
-    if caller := os.environ.pop(CALLER, None):
-        die_with_parent(int(caller))
     claim_project(os.getpid())
     check_up_to_date()
     pipeline, started = PIPELINE, time.monotonic()
@@ -78,7 +74,9 @@ def _run(pipeline: Pipeline, cluster: Cluster, force: bool, redo: Sequence[str])
         cluster.admit(jobs)
         ledger = opened.enter_context(closing(DvcLedger() if DVC_YAML.exists() else Ledger()))
         ledger.record_probe()
-        forced = {job for job in jobs if force or {job.name, job.stage.name} & {*redo}}
+        forced = {
+            job for job in jobs if force or {job.name, job.stage.name, job.stage.step} & {*redo}
+        }
         coordinator = Coordinator(jobs, ledger, cluster, forced)
 
         def interrupt(number: int, _: object) -> None:

@@ -5,19 +5,22 @@ from typing import ClassVar
 
 from trtforge.core.stored import Document
 from trtforge.project.checksums import Checksums
+from trtforge.project.dvc_adapter.cache import dvc_checksum
+from trtforge.project.dvc_adapter.lockfile import Entry
 from trtforge.project.layout import MODELS
-from trtforge.project.lockfile import Entry
 from trtforge.project.run.jobs import Job
 
 
 class Done(Document):
+    """The file in which a ledger keeps each finished job's entry."""
+
     FILE: ClassVar[str] = "done.json"
 
     entries: dict[str, Entry] = {}
 
 
 class Ledger:
-    """A job is current if all that it read and wrote is as it was when it ran."""
+    """The record of finished jobs. One is current if all that it read and wrote is unchanged."""
 
     def __init__(self) -> None:
         self.checksums = Checksums("artifacts", "md5")
@@ -25,7 +28,7 @@ class Ledger:
         self._md5: dict[Path, str] = {}
 
     def is_current(self, job: Job) -> bool:
-        """Ask only once the jobs that it waits for are done."""
+        """Return whether a job need not run. The jobs that it waits for must be done."""
         return self.entries.get(job.name) == self._entry(job)
 
     def restore(self, job: Job) -> bool:
@@ -55,7 +58,7 @@ class Ledger:
     def _entry(self, job: Job) -> Entry:
         for path in (*job.deps, *job.outs):
             if path not in self._md5:
-                self._md5[path] = self.checksums.as_dvc(path)
+                self._md5[path] = dvc_checksum(self.checksums, path)
         deps, outs = (
             {str(path): self._md5[path] for path in side} for side in (job.deps, job.outs)
         )
