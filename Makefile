@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install repro generate test test-unit lint
+.PHONY: install repro generate test test-quick lint
 
 install: .venv/installed
 
@@ -12,8 +12,8 @@ repro: install
 generate: install
 	$(BIN)/trtforge upgrade
 
-test-unit: install
-	$(BIN)/pytest tests/unit
+test-quick: install
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"
 
 test: install
 	$(BIN)/python -m compileall -q src

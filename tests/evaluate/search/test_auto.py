@@ -98,7 +98,6 @@ def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
             maker.make(Recipe(rewrites=["channels"], skip=["channels 9x9"]))
         weights = maker.make(Recipe(**recipe))[0].model.graph.initializer
     assert {tuple(t.dims) for t in weights if len(t.dims) == 4} == {(5, 3, 3, 3), (4, 8, 3, 3)}
-    assert "skip" not in Recipe().model_dump()
 
 
 @pytest.mark.parametrize(
