@@ -58,8 +58,8 @@ def wait_for(file: Path) -> None:
 
 
 def texts(built: Built) -> None:
-    how = Preprocessing.load(built.dataset / "preprocessing")
-    task = task_class(how.task)(how, built.dataset / "preprocessing")
+    preprocessing = Preprocessing.load(built.dataset / "preprocessing")
+    task = task_class(preprocessing.task)(preprocessing, built.dataset / "preprocessing")
     items = read_raw(built.dataset / "items")
     prepared = built.folder / "models/prepared" / built.name / "prepared.json"
     most = json.loads(prepared.read_text())["interface"]["loop"]["output"]

@@ -47,7 +47,7 @@ class Subject:
     task, kind, classes, outputs, found, postprocess = None, "text", [], {}, {}, {}
     group_size = 1
 
-    def how(self):
+    def preprocessing(self):
         return Preprocessing(
             kind=self.kind,
             inputs=["x"],
@@ -132,7 +132,9 @@ class Detector(Subject):
     def unpacked(self, outputs):
         from trtforge.tasks.detection.layouts import candidates
 
-        boxes, scores, labels, extras = candidates(task_class(self.task)(self.how()), outputs)
+        boxes, scores, labels, extras = candidates(
+            task_class(self.task)(self.preprocessing()), outputs
+        )
         if labels is not None:
             scores = np.where(labels[:, None] == np.arange(3), scores, 1e-5)
         return (
@@ -340,14 +342,14 @@ class Case:
         self.random = np.random.default_rng([seed, count])
         items = [subject.item(self.random) for _ in range(count)]
         self.expected, self.abouts = ([item[side] for item in items] for side in (0, 1))
-        self.actual, self.how = copy.deepcopy(self.expected), subject.how()
+        self.actual, self.preprocessing = copy.deepcopy(self.expected), subject.preprocessing()
         (folder / "preprocessing").mkdir(parents=True, exist_ok=True)
         if words := getattr(subject, "words", None):
             vocabulary = {word: number for number, word in enumerate(words)}
             Tokenizer(models.WordLevel(vocabulary, "end")).save(
                 f"{folder}/preprocessing/tokenizer.json"
             )
-        self.task = task_class(subject.task)(self.how, folder / "preprocessing")
+        self.task = task_class(subject.task)(self.preprocessing, folder / "preprocessing")
         has_labels = right is not None and subject.task not in ("embedding", "other")
         self.labels = [self._label(at, right) if has_labels else None for at in range(count)]
 
@@ -393,8 +395,8 @@ class Case:
             calibration_samples=0,
             labelled=self.labels[0] is not None,
             task=self.subject.task,
-            scoring=self.how if self.how.outputs else None,
-            classes=self.how.classes,
+            scoring=self.preprocessing if self.preprocessing.outputs else None,
+            classes=self.preprocessing.classes,
             notes=[],
         )
         outputs = dict.fromkeys(self.expected[0], Output(batch_axis=0))

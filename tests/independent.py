@@ -26,7 +26,7 @@ def table(file):
 
 
 @torch.no_grad()
-def _pictures(source, files, step, **options):
+def _images(source, files, step, **options):
     model, processor = load(source), transformers.AutoImageProcessor.from_pretrained(source)
     post_process, found = getattr(processor, f"post_process_{step}"), []
     for file in files:
@@ -39,7 +39,7 @@ def _pictures(source, files, step, **options):
 def boxes(source, files):
     """For each image, rows of four corners, a score and a class. No box leaves its image."""
     rows = []
-    found = _pictures(source, files, "object_detection", threshold=0.001)
+    found = _images(source, files, "object_detection", threshold=0.001)
     for file, each in zip(files, found, strict=True):
         corners = each["boxes"].numpy().clip(0, Image.open(file).size * 2)
         rows.append(np.column_stack([corners, each["scores"], each["labels"]]))
@@ -74,7 +74,7 @@ def detection(source, data, labels):
 
 
 def masks(source, files):
-    return [mask.numpy() for mask in _pictures(source, files, "semantic_segmentation")]
+    return [mask.numpy() for mask in _images(source, files, "semantic_segmentation")]
 
 
 def segmentation(source, data, labels):

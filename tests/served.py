@@ -166,8 +166,8 @@ def scored(project, run=None):
     """The raw items, and the answers that validation reads from the reference or from `run`."""
     dataset = project / "models/dataset/net"
     main = json.loads((dataset / "dataset.json").read_text())["sets"][0]
-    how = Preprocessing.load(dataset / "preprocessing")
-    task = task_class(how.task)(how, dataset / "preprocessing")
+    preprocessing = Preprocessing.load(dataset / "preprocessing")
+    task = task_class(preprocessing.task)(preprocessing, dataset / "preprocessing")
     outputs = SampleSet(project / "models/reference/net" / main)
     if run:
         ports = Manifest.load(project / BUNDLE).interface

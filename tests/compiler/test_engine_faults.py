@@ -53,7 +53,7 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
     def all_but_the_wide_product(model):
         others = edit.copy(model)
         quantizers.unquantize(others, lambda node, _: node.name == "wide_node")
-        return quantizers.integer_products(others)
+        return quantizers.integer_matmuls(others)
 
     text = """(float[batch, 32, 768] x) => (float[batch, 32, 64] y) {
         squashed = Tanh(x)

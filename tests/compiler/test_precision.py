@@ -13,7 +13,7 @@ from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.hazards import untyped
 from trtforge.compiler.precision.operands import of_plain_layers
-from trtforge.compiler.precision.quantizers import integer_products, store_lone_weights, unquantize
+from trtforge.compiler.precision.quantizers import integer_matmuls, store_lone_weights, unquantize
 from trtforge.compiler.precision.sixteen_bit import to_half
 from trtforge.core.records.hardware import BuildSettings, Target
 from trtforge.core.records.lowered import Support
@@ -111,7 +111,7 @@ def test_int8_products_have_fp32_results(project):
     lower(project.give(mlp(), x=normal(20, 16)), "int8", MatMul="full")
     model = files.load(project.folder / "models/lowered/net/int8/model.onnx")
     products = [
-        n for n in model.graph.node if n.op_type == "MatMul" and n.name in integer_products(model)
+        n for n in model.graph.node if n.op_type == "MatMul" and n.name in integer_matmuls(model)
     ]
     assert [element_types(model)[node.output[0]] for node in products] == [1, 1]
 

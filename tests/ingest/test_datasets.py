@@ -16,7 +16,7 @@ from trtforge.ingest.datasets.labels import number_labels
 from trtforge.ingest.datasets.text import text_rows
 from trtforge.tasks.modalities import image_files
 from trtforge.tasks.modalities.image_files import open_image
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 X = normal(20, 16)
 NAMES = [f"café {n}.PNG" for n in range(12)]
@@ -192,11 +192,11 @@ def test_every_image_mode_and_exif_rotation_gives_the_upright_pixels(tmp_path):
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "16.png")
     for mode in ("L", "RGB", "RGBA", "CMYK", "P"):
         upright.convert(mode).save(tmp_path / f"{mode}.tiff")
-    how = Preprocessing(
+    preprocessing = Preprocessing(
         kind="image", inputs=["x"], image=ImagePreprocess(scale=1), channels_last=True
     )
     for file in tmp_path.iterdir():
-        pixels = Pictures(how, tmp_path).arrays(open_image(file), 6, 8)["x"]
+        pixels = ImageEncoder(preprocessing, tmp_path).arrays(open_image(file), 6, 8)["x"]
         np.testing.assert_array_equal(pixels[0], np.dstack([grey] * 3), file.name)
 
 

@@ -141,9 +141,11 @@ def data(project):
 
 def answers(project):
     """The reference's, for the first sample."""
-    how = Preprocessing.load(project.folder / "models/dataset/net/preprocessing")
+    preprocessing = Preprocessing.load(project.folder / "models/dataset/net/preprocessing")
     first = next(iter(SampleSet(project.folder / "models/reference/net/evaluation")))
-    return task_class(how.task)(how).decode([first.arrays], [first.about]).tolist()
+    return (
+        task_class(preprocessing.task)(preprocessing).decode([first.arrays], [first.about]).tolist()
+    )
 
 
 def engines(project):

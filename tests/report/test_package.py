@@ -21,7 +21,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.report.package import triton
 from trtforge.runtime.checks.integrity import check_bundle
 from trtforge.runtime.manifest import Manifest
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 BUNDLE = "models/package/bundles/net_batch_4"
 SERVING_ONLY = """import sys
@@ -147,7 +147,7 @@ def test_a_uint8_bundles_preprocessing_stops_at_pixels(copy, processor):
         copy.model(preprocess={"mean": [0.5, 0.4, 0.3], "std": 0.2})
     package(copy.configure(precisions=["auto"]).model(input_type="uint8", recipes={4: {}}))
     folder, picture = copy.folder / BUNDLE / "preprocessing", Image.new("RGB", (9, 9), (9, 99, 199))
-    (pixels,) = Pictures(Preprocessing.load(folder), folder).arrays(picture, 8, 8).values()
+    (pixels,) = ImageEncoder(Preprocessing.load(folder), folder).arrays(picture, 8, 8).values()
     assert pixels[0, :, 4, 4].tolist() == [9, 99, 199]
 
 

@@ -91,7 +91,7 @@ def test_the_first_call_and_one_on_device_tensors_are_graph_launches(built):
     for x in (np.ones((4, 16), "f"), torch.ones(4, 16).cuda()):
         engine = Engine.load(built[0])
         engine.run(x)
-        assert engine._lanes.program.exposed.launcher.uses_graph
+        assert engine._contexts.program.exposed.launcher.uses_graph
 
 
 def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
@@ -170,7 +170,7 @@ def test_an_output_can_be_allocated_as_the_engine_runs(tmp_path):
 
 
 def test_poison_shows_in_an_output_that_is_not_written(built):
-    runner = Engine.load(built[0])._lanes.program.exposed
+    runner = Engine.load(built[0])._contexts.program.exposed
     runner.run({"x": normal(4, 16)})
     elsewhere = type(runner.outputs["y"].device)(1024)
     runner.context.set_tensor_address("y", elsewhere.address)

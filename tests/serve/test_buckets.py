@@ -17,7 +17,7 @@ from trtforge.core.samples import SampleSet
 from trtforge.evaluate.benchmark.items import time_items
 from trtforge.ingest.datasets.buckets import choose
 from trtforge.ingest.datasets.raw import read_raw
-from trtforge.runtime.engine import find_model, open_lanes
+from trtforge.runtime.engine import find_model, open_contexts
 
 
 def lengths_in(project, name="own_sizes"):
@@ -83,11 +83,11 @@ def test_texts_that_are_tokenized_together_keep_their_own_answers_and_errors(tmp
 
 def test_the_gain_is_timed_against_padding_to_the_longest(tmp_path):
     bucketed(tmp_path)
-    lanes, warnings, seen = open_lanes(*find_model(tmp_path / BUNDLE), "cpu"), [], []
-    run = lanes.run
-    lanes.run = lambda feed: seen.append(feed["input_ids"].shape[1]) or run(feed)
+    contexts, warnings, seen = open_contexts(*find_model(tmp_path / BUNDLE), "cpu"), [], []
+    run = contexts.run
+    contexts.run = lambda feed: seen.append(feed["input_ids"].shape[1]) or run(feed)
     items = tmp_path / "models/dataset/net/items"
-    (rate,) = time_items(lanes, 4, items, Benchmark(**QUICK), warnings)
+    (rate,) = time_items(contexts, 4, items, Benchmark(**QUICK), warnings)
     assert rate.without_buckets > 0
     assert not warnings
     assert len(read_raw(items)) == 24

@@ -19,7 +19,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.serve.bundle import open_task
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tasks.modalities import decoded_size as expansion
-from trtforge.tasks.modalities.audio import open_sound
+from trtforge.tasks.modalities.audio import open_audio
 from trtforge.tasks.modalities.image_files import open_image
 
 STATE = """import csv, gc, json, logging, os, random, signal, sys, warnings
@@ -151,13 +151,13 @@ def test_a_sound_with_a_false_rate_is_refused(tmp_path, rate, message):
     soundfile.write(file := tmp_path / "a.wav", wave := normal(15_000, scale=0.1), rate)
     for form in (file, file.read_bytes(), (wave, rate)):
         with pytest.raises(TrtforgeError, match=message):
-            open_sound(form, 16_000, print)
+            open_audio(form, 16_000, print)
 
 
 @pytest.mark.parametrize("rate", [0, -8000, np.nan, "16000", None])
 def test_a_rate_that_is_no_rate_is_refused(rate):
     with pytest.raises(TrtforgeError, match="Give it its true sample rate"):
-        open_sound((normal(99), rate), 16_000, print)
+        open_audio((normal(99), rate), 16_000, print)
 
 
 def test_hours_of_compressed_silence_are_refused_before_they_are_decoded(tmp_path):
@@ -165,7 +165,7 @@ def test_hours_of_compressed_silence_are_refused_before_they_are_decoded(tmp_pat
 
     def refused():
         with pytest.raises(TrtforgeError, match=r"a\.flac lasts 3,000 s(.|\n)*Cut it into parts"):
-            open_sound(file, 16_000, print)
+            open_audio(file, 16_000, print)
 
     assert peak_bytes(refused) < 3_000_000
 

@@ -12,7 +12,7 @@ from served import BUNDLE, LOOSE, packaged
 from trtforge import Predictor, TrtforgeError
 from trtforge.runtime.manifest import Manifest
 from trtforge.serve.bundle import read_preprocessing
-from trtforge.tasks.modalities.audio import open_sound
+from trtforge.tasks.modalities.audio import open_audio
 from trtforge.tasks.modalities.image_files import image_size, open_image
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
@@ -97,7 +97,7 @@ def test_a_sound_has_the_same_samples_in_every_form(tmp_path):
     soundfile.write(file := tmp_path / "a.wav", normal(4410, 2, scale=0.1), 44_100)
     wave, rate = soundfile.read(file)
     for form in (file.read_bytes(), (wave, rate), (wave.T, rate), (wave.astype("f"), 44_100.0)):
-        np.testing.assert_array_equal(*(open_sound(each, 16_000, print) for each in (form, file)))
+        np.testing.assert_array_equal(*(open_audio(each, 16_000, print) for each in (form, file)))
 
 
 def test_a_dict_may_name_its_two_texts_as_a_table_does(tmp_path_factory):

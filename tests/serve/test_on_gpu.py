@@ -20,9 +20,9 @@ from trtforge.runtime.gpu import cuda, nvjpeg
 from trtforge.runtime.gpu.resize import Picture, Resizer, load_kernels
 from trtforge.runtime.manifest import Manifest
 from trtforge.runtime.tensorrt.runner import Buffer
-from trtforge.serve.gpu_pictures import style_of
+from trtforge.serve.gpu_images import style_of
 from trtforge.serve.jpeg_files import plain_jpeg
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 pytestmark = pytest.mark.gpu
 
@@ -71,13 +71,13 @@ def test_each_bucket_keeps_its_lane_and_gives_the_answers_that_validation_scored
         items, expected = scored(tmp_path, engine.run)
     with Predictor.load(tmp_path / BUNDLE) as predictor:
         assert [predictor([item])[0] for item in items * 2] == like(expected * 2)
-        lanes = predictor._flow.model.lanes._idle
-        assert len({lane.inputs["input_ids"].shape for lane in lanes}) == len(lanes) > 1
-        assert all(lane.launcher.uses_graph for lane in lanes)
+        contexts = predictor._flow.model.contexts._idle
+        assert len({context.inputs["input_ids"].shape for context in contexts}) == len(contexts) > 1
+        assert all(context.launcher.uses_graph for context in contexts)
 
 
 def test_the_gpu_resizes_as_pillow_does(classifier):
-    how = Preprocessing.load(classifier / BUNDLE / "preprocessing")
+    preprocessing = Preprocessing.load(classifier / BUNDLE / "preprocessing")
     port = Manifest.load(classifier / BUNDLE).interface.inputs["image"]
     cuda.activate()
     pixels, stream = (
@@ -87,11 +87,11 @@ def test_the_gpu_resizes_as_pillow_does(classifier):
     source, target = cuda.DeviceMemory(pixels.nbytes), Buffer(np.dtype("f"))
     target.reshape((2, 3, 32, 32))
     stream.copy(source.address, pixels.ctypes.data, pixels.nbytes)
-    window = Pictures(how, None).window(Image.fromarray(pixels), lambda _: None)
+    window = ImageEncoder(preprocessing, None).window(Image.fromarray(pixels), lambda _: None)
     picture = Picture(
         source.address, (141, 90), 1, window.about.size, window.about.corner, range(2)
     )
-    resizer = Resizer(load_kernels(0), style_of(how, port), stream)
+    resizer = Resizer(load_kernels(0), style_of(preprocessing, port), stream)
     resizer.fill([picture], target)
     stream.copy(target.host.address, target.device.address, target.size)
     stream.wait()
@@ -103,20 +103,20 @@ def test_the_gpu_resizes_as_pillow_does(classifier):
 def test_files_that_the_gpu_decodes_give_pillows_answers(classifier, monkeypatch, hardware):
     if not hardware:
         monkeypatch.setattr(nvjpeg.JpegDecoder, "backends", (nvjpeg.BACKEND_DEFAULT,))
-    monkeypatch.setattr("trtforge.serve.gpu_pictures.AT_ONCE_BYTES", 100_000)
+    monkeypatch.setattr("trtforge.serve.gpu_images.AT_ONCE_BYTES", 100_000)
     files = [jpeg(photo(n), n) for n in range(1, 9)] + [jpeg(photo(9).convert("L"))]
     files += [jpeg(photo(10 + n, (333, 201)), subsampling=n) for n in range(3)]
     files += [jpeg(photo(13), progressive=True), jpeg(photo(14).convert("CMYK"))]
     # The second gets past the look at its header, so that the decoder has to refuse it.
     broken = [files[0][:-300], files[0][:40]]
     monkeypatch.setattr(
-        "trtforge.serve.gpu_pictures.plain_jpeg",
+        "trtforge.serve.gpu_images.plain_jpeg",
         lambda item: nvjpeg.Jpeg(item, 64, 64, 1) if item is broken[1] else plain_jpeg(item),
     )
     with Predictor.load(classifier / BUNDLE, gpu_decoding=False) as predictor:
         expected = chances(predictor(files))
     with Predictor.load(classifier / BUNDLE) as predictor:
-        assert predictor._flow.model.pictures
+        assert predictor._flow.model.images
         found = predictor([*files[:2], *broken, *files[2:]], errors="return")
         alone = chances([predictor([file])[0] for file in files])
     assert ["cannot read the image" in str(found.pop(2)) for _ in broken] == [True, True]
@@ -146,7 +146,7 @@ def test_decoding_that_lost_accuracy_is_not_shipped(classifier, tmp_path, monkey
     (bundle / integrity.CHECKSUMS).unlink()
     integrity.write_checksums(bundle)
     with Predictor.load(bundle) as predictor:
-        assert predictor._flow.model.pictures is None
+        assert predictor._flow.model.images is None
 
 
 def test_many_batches_at_once_give_what_each_gives_alone(classifier):
@@ -155,7 +155,7 @@ def test_many_batches_at_once_give_what_each_gives_alone(classifier):
         alone = np.concatenate([engine.run(images[n : n + 4])["logits"] for n in range(0, 1001, 4)])
         for found in pool.map(engine.run, [images] * 8):
             assert np.array_equal(found["logits"], alone)
-        assert len(engine._lanes._idle) > 1
+        assert len(engine._contexts._idle) > 1
 
 
 @pytest.mark.parametrize("own", [False, True])

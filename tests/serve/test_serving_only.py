@@ -17,7 +17,7 @@ from trtforge import Engine
 from trtforge.ingest.datasets.raw import read_raw
 
 ANSWER = """import importlib.util, json, pathlib, sys, numpy, trtforge, trtforge.runtime.gpu.dlpack
-import trtforge.serve.gpu_pictures
+import trtforge.serve.gpu_images
 assert numpy.__version__.startswith("1.26") and trtforge.__file__.startswith(sys.prefix)
 assert not any(map(importlib.util.find_spec, ["torch", "transformers", "onnx", "dvc"]))
 import pkgutil, trtforge.serve.command

@@ -12,7 +12,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet
 from trtforge.project import Cell
 from trtforge.project.steps.validate import open_validator
-from trtforge.tasks.modalities.texts import Texts
+from trtforge.tasks.modalities.texts import TextEncoder
 
 
 def texts(folder, task, lengths):
@@ -48,7 +48,7 @@ def test_a_fault_at_a_length_that_holds_no_answer_fails(tmp_path, monkeypatch):
 
 def test_a_text_with_no_tokens_gets_no_answer(tmp_path):
     tokenizer().save_pretrained(tmp_path)
-    encoder = Texts(Preprocessing(kind="text", inputs=["input_ids"]), tmp_path)
+    encoder = TextEncoder(Preprocessing(kind="text", inputs=["input_ids"]), tmp_path)
     with pytest.raises(TrtforgeError, match="no tokens"):
         encoder.cut("", None, 8, print)
 

@@ -8,7 +8,7 @@ from tiny_tasks import tones
 from trtforge.core.config.data import AudioPreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks import task_class
-from trtforge.tasks.modalities.audio import open_sound
+from trtforge.tasks.modalities.audio import open_audio
 
 example, project = fixtures("speech")
 
@@ -28,7 +28,7 @@ def test_frames_in_reverse_fail(example):
 def test_a_file_at_any_rate_and_in_stereo_gives_the_same_sound(tmp_path, name, rate):
     wave, notes = tones(1, rate=rate), []
     soundfile.write(tmp_path / name, np.column_stack([1.5 * wave, 0.5 * wave]), rate)
-    ours, true = open_sound(tmp_path / name, 16_000, notes.append), tones(1)
+    ours, true = open_audio(tmp_path / name, 16_000, notes.append), tones(1)
     assert (len(ours), len(notes)) == (16_000, 2)
     spectra = [np.abs(np.fft.rfft(each.reshape(10, -1))) for each in (ours, true)]
     assert spectra[0].argmax(1).tolist() == spectra[1].argmax(1).tolist()
@@ -38,7 +38,7 @@ def test_a_file_at_any_rate_and_in_stereo_gives_the_same_sound(tmp_path, name, r
 def test_a_long_sound_is_transcribed_whole():
     """Each of this sound's values is the token that its frame should give."""
     letters, notes = "a|bb|cab|ba|" * 9, []
-    how = Preprocessing(
+    preprocessing = Preprocessing(
         kind="audio",
         inputs=["x"],
         sizes=[Range(min=10, opt=50, max=90)],
@@ -46,8 +46,8 @@ def test_a_long_sound_is_transcribed_whole():
         classes=["<blank>", *"|abc"],
         outputs={"logits": "y"},
     )
-    wave = np.ravel([[how.classes.index(each)] * 3 + [0] for each in letters]).astype("f")
-    task = task_class("speech-recognition")(how)
+    wave = np.ravel([[preprocessing.classes.index(each)] * 3 + [0] for each in letters]).astype("f")
+    task = task_class("speech-recognition")(preprocessing)
     windows = task.encode(wave, notes.append)
     outputs = [{"y": np.eye(5)[each.arrays["x"].astype(int)]} for each in windows]
     answer = task.decode(outputs, [each.about for each in windows])

@@ -46,8 +46,10 @@ def test_a_words_first_token_is_the_one_that_training_labels(tmp_path, kind):
     tokenizer.train_from_iterator(["ax ab ax ab"] * 3, show_progress=False)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     words = ["b", "ax", "xb", "abx", "b"]
-    how = Preprocessing(kind="text", inputs=["input_ids"], sizes=[Range(min=1, opt=8, max=64)])
-    (window,) = task_class("token-classification")(how, tmp_path).encode(words, print)
+    preprocessing = Preprocessing(
+        kind="text", inputs=["input_ids"], sizes=[Range(min=1, opt=8, max=64)]
+    )
+    (window,) = task_class("token-classification")(preprocessing, tmp_path).encode(words, print)
     theirs = tokenizer.encode(words, is_pretokenized=True)
     assert window.arrays["input_ids"].tolist() == [theirs.ids]
     assert [word[0] for word in window.about["words"]] == list(map(theirs.word_ids.index, range(5)))

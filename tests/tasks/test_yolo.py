@@ -140,10 +140,12 @@ OUTPUTS = {
 @pytest.mark.parametrize("layout", OUTPUTS)
 def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     outputs, picture = {n: a[None] for n, a in OUTPUTS[layout].items()}, Image.new("RGB", (128, 64))
-    how = Preprocessing(kind="image", inputs=["x"], sizes=[Range.only(64)] * 2, classes=CLASSES)
-    how.image, source = ImagePreprocess(resize="stretch"), TaskData(*[None] * 8)
+    preprocessing = Preprocessing(
+        kind="image", inputs=["x"], sizes=[Range.only(64)] * 2, classes=CLASSES
+    )
+    preprocessing.image, source = ImagePreprocess(resize="stretch"), TaskData(*[None] * 8)
     source.run, source.note, source.guess_preprocess = lambda _: outputs, print, dict
-    layouts.inspect(task := Detection(how), source, picture, None)
+    layouts.inspect(task := Detection(preprocessing), source, picture, None)
     answer = task.plain(task.decode([outputs], [task.encode(picture, print)[0].about]))
     assert (task.options.layout, [box["label"] for box in answer]) == (
         layout,

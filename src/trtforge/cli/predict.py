@@ -20,8 +20,8 @@ from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
 from trtforge.report.package.cpu_graph import write_cpu_graph
 from trtforge.report.results import Row
-from trtforge.runtime.contexts import Lanes
-from trtforge.runtime.engine import find_model, gpu_number, open_lanes
+from trtforge.runtime.contexts import ContextPool
+from trtforge.runtime.engine import find_model, gpu_number, open_contexts
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.serve import bundle
@@ -79,7 +79,7 @@ class Outputs(Other):
     """A stand-in for a task that reads no particular output. Its answers are what is printed."""
 
     def __init__(self, task: Other, top: int) -> None:
-        super().__init__(task.how, task.folder)
+        super().__init__(task.preprocessing, task.folder)
         self._task, self._top = task, top
 
     def plain(self, answer: Any) -> Any:
@@ -94,10 +94,12 @@ def _from_bundle(path: str, arguments: Sequence[str], device: str | None) -> Job
         raise _takes_arrays(manifest.model)
     items = read_items(arguments, preprocessing)
     model = bundle.open_bundle(folder, manifest, device or 0)
-    if model.lanes.device is None:
+    if model.contexts.device is None:
         return Job(model, items, f"{ON_CPU}.")
     unproved = UNPROVED * (bundle.read_record(folder)["result"]["validated_on"] != "engine")
-    return Job(model, items, f"{cuda.find_gpu(model.lanes.device).name} with {folder}{unproved}.")
+    return Job(
+        model, items, f"{cuda.find_gpu(model.contexts.device).name} with {folder}{unproved}."
+    )
 
 
 def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Job:
@@ -124,7 +126,7 @@ def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Jo
     return Job(Model(contexts, bundle.open_task(preprocessing, folder)), items, ran_on)
 
 
-def _open(row: Row, cell: Cell, device: str | None) -> tuple[Lanes, str]:
+def _open(row: Row, cell: Cell, device: str | None) -> tuple[ContextPool, str]:
     """With no `device`, a machine that has no GPU uses its CPU, and says so."""
     manifest = Manifest.load(engine := Path(row.engine or "").parent)
     if manifest.sha256.get(ENGINE) != row.engine_sha256:
@@ -133,11 +135,11 @@ def _open(row: Row, cell: Cell, device: str | None) -> tuple[Lanes, str]:
         )
     lack = None if device else find_machine(manifest.settings.target.runtime.name).no_gpu_reason
     if not lack and (number := gpu_number(device or 0)) is not None:
-        contexts, unproved = open_lanes(engine, manifest, number), row.validated_on != "engine"
+        contexts, unproved = open_contexts(engine, manifest, number), row.validated_on != "engine"
         return contexts, f"{cuda.find_gpu(number).name} with {row.engine}{UNPROVED * unproved}."
     with tempfile.TemporaryDirectory() as scratch:  # The weights stay mapped after it is removed.
         write_cpu_graph(cell.prepared, cell.settings("prepare").onnxruntime_ops, Path(scratch))
-        contexts = open_lanes(Path(scratch), manifest, "cpu")
+        contexts = open_contexts(Path(scratch), manifest, "cpu")
     return contexts, f"{ON_CPU}: {lack}" if lack else f"{ON_CPU}."
 
 

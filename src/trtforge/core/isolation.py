@@ -148,8 +148,8 @@ def _death(what: str, code: int, log: Path) -> TrtforgeError:
     if -code == signal.SIGALRM:
         return HangError(f"{what} did not finish in time.")
     if code >= 0 or -code in CRASHES:
-        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return CrashError(f"{what} crashed ({how}).", last_words, cause=last_words)
+        ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        return CrashError(f"{what} crashed ({ending}).", last_words, cause=last_words)
     return ExhaustedError(
         f"{what} was killed ({signal.Signals(-code).name}), as happens when memory runs out.",
         "Free some memory and run again.",

@@ -176,8 +176,8 @@ def _errors(rows: Sequence[Row]) -> Chart:
             "size": 14,
         },
     )
-    how = ", emulated on the CPU" if rows[0].validated_on == "emulation" else ""
-    return _finish(f"Largest error by precision{how} ({KEY})", go.Figure(points), {}, axis.layout)
+    where = ", emulated on the CPU" if rows[0].validated_on == "emulation" else ""
+    return _finish(f"Largest error by precision{where} ({KEY})", go.Figure(points), {}, axis.layout)
 
 
 def _baseline(results: Results, model: str) -> Chart:

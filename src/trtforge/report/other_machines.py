@@ -35,6 +35,6 @@ def _cell(row: Row | None) -> str:
     if row is None or row.status == "unsupported":
         return row.status if row else ""
     time = f"{ms(row.latency_ms.median)} ms, " if row.latency_ms else ""
-    how = " in emulation" if row.validated_on == "emulation" else ""
-    text = f"{time}{row.verdict}{how}{' *' if row.recommended else ''}"
+    where = " in emulation" if row.validated_on == "emulation" else ""
+    text = f"{time}{row.verdict}{where}{' *' if row.recommended else ''}"
     return Figure(text, row.latency_ms.median) if row.latency_ms else text

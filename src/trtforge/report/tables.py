@@ -66,7 +66,7 @@ def results_table(results: Results, model: str) -> Table:
 
 
 def layer_table(row: Row) -> Table:
-    """An engine's layers with their times or, where none was timed, the graph's products."""
+    """An engine's layers with their times or, where none was timed, the graph's matmuls."""
     if row.layers[0].ms is None:
         return Table(["Node", "Multiplies in"], [[x.name, x.input_types] for x in row.layers])
     lines = [[figure(1000 * (x.ms or 0)), x.kind, x.input_types, x.name] for x in row.layers]

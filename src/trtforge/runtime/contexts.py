@@ -1,6 +1,6 @@
-"""Several batches at once: a lane is an execution context with its stream and pinned buffers.
+"""Several batches at once: a context is an execution context with its stream and pinned buffers.
 
-While one lane computes, others copy. Each is opened when it is first needed.
+While one context computes, others copy. Each is opened when it is first needed.
 """
 
 import os
@@ -17,8 +17,8 @@ from trtforge.runtime.program import Program
 from trtforge.runtime.tensorrt.runner import Runner
 
 # Each copies its inputs on one core, so large inputs need many.
-MOST_LANES = 12
-# A further lane is opened only while the GPU has this many times the lanes' memory free.
+MAX_CONTEXTS = 12
+# A further context is opened only while the GPU has this many times the contexts' memory free.
 SPARE = 4
 
 
@@ -27,7 +27,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-class Lanes:
+class ContextPool:
     """Lends a program's execution contexts to the threads that call it."""
 
     def __init__(self, program: Program, sizes: tuple[int, int]) -> None:
@@ -38,7 +38,7 @@ class Lanes:
         self.sizes, first = sizes, program.exposed
         if device is None and self.interface.separable and not self.interface.only_batch:
             self.sizes = 1, self.sizes[1]  # The CPU's graph needs no padding.
-        self.width = min(MOST_LANES, max(2, cores())) if first else 1
+        self.width = min(MAX_CONTEXTS, max(2, cores())) if first else 1
         self._first, self._lock = first, threading.Lock()
         self._idle, self._unopened = [first] if first else [], self.width - 1
         self._for_shapes = 0
@@ -52,7 +52,7 @@ class Lanes:
         return self._first is not None
 
     def keep_shapes(self, count: int) -> None:
-        """For a model that runs at so many shapes: let each keep a lane, and so its CUDA graph."""
+        """Let each of this many shapes keep an execution context, and so its CUDA graph."""
         with self._lock:
             self._unopened += count - self._for_shapes
             self._for_shapes = count
@@ -80,12 +80,12 @@ class Lanes:
             yield
 
     def map(self, work: Callable[[Any], Any], things: Iterable[Any]) -> Iterable[Any]:
-        """Work that calls `run`, on as many threads as there are lanes."""
+        """Work that calls `run`, on as many threads as there are contexts."""
         return self._pool.map(work, things) if self.width > 1 else map(work, things)
 
     @contextmanager
     def runner(self, shapes: Mapping[str, Shape]) -> Iterator[Runner]:
-        """A lane to oneself, and by preference one that last ran these shapes."""
+        """A context to oneself, and by preference one that last ran these shapes."""
         with self._using:
             runner = self._take(shapes)
             try:
@@ -111,7 +111,7 @@ class Lanes:
                 return opened
 
     def _open(self) -> Runner | None:
-        """None where memory is short. The lanes that there are then do the work."""
+        """None where memory is short. The contexts that there are then do the work."""
         assert self._first
         try:
             taken = (self.width + self._for_shapes - self._unopened) * self._first.device_bytes

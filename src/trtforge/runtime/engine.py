@@ -14,7 +14,7 @@ from trtforge.runtime.backends.onnxruntime import open_on_cpu
 from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.checks.first_load import check_first_load
-from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.runtime.rows import check_feed, run_in_batches
@@ -49,24 +49,24 @@ def gpu_number(device: Device) -> int | None:
     return int(found[1] or cuda.DEVICE)
 
 
-def open_lanes(folder: Path, manifest: Manifest, device: Device) -> Lanes:
+def open_contexts(folder: Path, manifest: Manifest, device: Device) -> ContextPool:
     """A model on a GPU or on the CPU. The calling thread keeps the GPU that it worked on."""
     if (number := gpu_number(device)) is None:
-        return Lanes(open_on_cpu(folder, manifest), manifest.batch_range)
+        return ContextPool(open_on_cpu(folder, manifest), manifest.batch_range)
     with ExitStack() as held:
         with suppress(cuda.NoGpuError):  # Opening says so, once it has checked the files.
             held.enter_context(cuda.Using(number))
         loaded = open_model(folder, manifest, device=number)
         check_first_load(folder, manifest, loaded)
-        return Lanes(loaded, manifest.batch_range)
+        return ContextPool(loaded, manifest.batch_range)
 
 
 class Engine:
     """A TensorRT engine that trtforge built. Calls from several threads run together."""
 
-    def __init__(self, lanes: Lanes, seed: int | None = 0) -> None:
-        self._lanes: Lanes | None = lanes
-        self._interface, self._random = lanes.interface, np.random.default_rng(seed)
+    def __init__(self, contexts: ContextPool, seed: int | None = 0) -> None:
+        self._contexts: ContextPool | None = contexts
+        self._interface, self._random = contexts.interface, np.random.default_rng(seed)
         self._given = list(self._interface.given)
         self._last: tuple[Any, int] = None, 0
         """The shapes of a feed that was seen to fit, and its number of samples."""
@@ -85,7 +85,7 @@ class Engine:
         Raises:
             TrtforgeError: If the files are damaged, or cannot run rightly on this machine.
         """
-        return cls(open_lanes(*find_model(path), device), seed)
+        return cls(open_contexts(*find_model(path), device), seed)
 
     @property
     def input_names(self) -> list[str]:
@@ -107,17 +107,17 @@ class Engine:
             The outputs by name. NumPy arrays give NumPy arrays, and DLPack tensors on the GPU give
             DLPack tensors there.
         """
-        interface, lanes, on_gpu = self._interface, self._lanes, False
+        interface, contexts, on_gpu = self._interface, self._contexts, False
         feed = dict(inputs) if isinstance(inputs, Mapping) else {self._given[0]: inputs}
         for name, value in feed.items():
             if type(value) is not np.ndarray and _on_gpu(value):
                 on_gpu = True
             else:
                 feed[name] = np.asarray(value)
-        if lanes is None:
+        if contexts is None:
             raise TrtforgeError("the engine is closed.", "Load it again.")
-        if on_gpu and not (lanes.has_runners and not interface.draws_noise):
-            what = "this model" if lanes.device is None else "part of this model"
+        if on_gpu and not (contexts.has_runners and not interface.draws_noise):
+            what = "this model" if contexts.device is None else "part of this model"
             raise TrtforgeError(f"{what} runs on the host.", "Give it NumPy arrays.")
         if len(self._given) < len(interface.inputs):
             feed = interface.with_noise(feed, self._random)
@@ -125,17 +125,17 @@ class Engine:
         if interface.frozen or shapes != checked:
             self._last = shapes, (rows := check_feed(feed, interface))
         if not on_gpu:
-            return run_in_batches(lanes.run, feed, rows, interface, lanes.sizes, lanes.map)
+            return run_in_batches(contexts.run, feed, rows, interface, contexts.sizes, contexts.map)
         from trtforge.runtime.gpu.dlpack import run_on_device
 
-        with lanes.runner({}) as runner:
-            return run_on_device(runner, feed, rows, interface, lanes.sizes)
+        with contexts.runner({}) as runner:
+            return run_on_device(runner, feed, rows, interface, contexts.sizes)
 
     def close(self) -> None:
         """Free the engine's GPU memory, as soon as no call is running."""
-        if self._lanes:
-            with self._lanes.on_device():
-                self._lanes = None
+        if self._contexts:
+            with self._contexts.on_device():
+                self._contexts = None
 
     def __enter__(self) -> Self:
         return self

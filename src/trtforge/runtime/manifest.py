@@ -50,7 +50,7 @@ class Manifest(Document):
     recipe: Recipe | None = None
     """What `auto` chose."""
     tf32: bool = True
-    """Whether products of fp32 tensors may round their operands to TF32."""
+    """Whether matmuls of fp32 tensors may round their operands to TF32."""
     environment: dict[str, str] = {}
     """Variables to set in a program that loads the engine without trtforge."""
     input_sha256: dict[str, str] = {}

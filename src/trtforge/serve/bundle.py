@@ -9,7 +9,7 @@ from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.runtime.checks.integrity import RECORD
-from trtforge.runtime.engine import Device, open_lanes
+from trtforge.runtime.engine import Device, open_contexts
 from trtforge.runtime.manifest import Manifest
 from trtforge.serve.model import Model
 from trtforge.tasks import TASKS, task_class
@@ -28,10 +28,13 @@ def open_bundle(
 ) -> Model:
     """The GPU decodes JPEG files only if that passed the bundle's validation."""
     task = open_task(read_preprocessing(folder, manifest.interface), folder / PREPROCESSING)
-    lanes, ports = open_lanes(folder, manifest, device), _given_ports(manifest.interface.served)
-    model = Model(lanes, task, ports, takes_arrays=not has_preprocessing(folder), seed=seed)
+    contexts, ports = (
+        open_contexts(folder, manifest, device),
+        _given_ports(manifest.interface.served),
+    )
+    model = Model(contexts, task, ports, takes_arrays=not has_preprocessing(folder), seed=seed)
     verdict = read_record(folder)["result"].get("gpu_decoding")
-    if gpu_decoding and verdict and verdict["passed"] and lanes.device is not None:
+    if gpu_decoding and verdict and verdict["passed"] and contexts.device is not None:
         model.prefer_gpu_decoding()
     return model
 
@@ -47,7 +50,7 @@ def read_record(bundle: Path) -> dict[str, Any]:
 
 
 def has_preprocessing(bundle: Path) -> bool:
-    """Whether its items are images, texts or sounds, rather than arrays."""
+    """Whether its items are images, texts or audio clips, rather than arrays."""
     return (bundle / PREPROCESSING / Preprocessing.FILE).exists()
 
 
@@ -55,25 +58,29 @@ def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
     """Earlier releases kept the sizes, the task and the classes elsewhere in the bundle."""
     task = read_record(bundle)["data"]["task"]
     if has_preprocessing(bundle):
-        how = Preprocessing.load(bundle / PREPROCESSING)
-        how.task = how.task or task
-        how.sizes = how.sizes or _sizes(how, interface.inputs[how.inputs[0]])
+        preprocessing = Preprocessing.load(bundle / PREPROCESSING)
+        preprocessing.task = preprocessing.task or task
+        preprocessing.sizes = preprocessing.sizes or _sizes(
+            preprocessing, interface.inputs[preprocessing.inputs[0]]
+        )
     else:
         # Only a task that reads its answers from the outputs alone can serve arrays.
         task = task if task in TASKS and task_class(task).takes is None else None
-        how = Preprocessing(kind="image", inputs=list(interface.given), task=task)
-    if not how.classes and (bundle / LABELS).exists():
-        how.classes = (bundle / LABELS).read_text("utf-8").removesuffix("\n").split("\n")
-    return how
+        preprocessing = Preprocessing(kind="image", inputs=list(interface.given), task=task)
+    if not preprocessing.classes and (bundle / LABELS).exists():
+        preprocessing.classes = (bundle / LABELS).read_text("utf-8").removesuffix("\n").split("\n")
+    return preprocessing
 
 
-def open_task(how: Preprocessing, folder: Path) -> Task:
+def open_task(preprocessing: Preprocessing, folder: Path) -> Task:
     """`folder` holds the tokenizer or the processor, if there is one."""
-    if (how.task or "other") not in TASKS:
-        raise TrtforgeError(f'this trtforge has no task "{how.task}".', "Upgrade trtforge.")
+    if (preprocessing.task or "other") not in TASKS:
+        raise TrtforgeError(
+            f'this trtforge has no task "{preprocessing.task}".', "Upgrade trtforge."
+        )
     way_out = "Install trtforge-serving with the extra for its items: images, text or audio."
-    with explained(f"cannot load the task {how.task}.", way_out):
-        return task_class(how.task)(how, folder)
+    with explained(f"cannot load the task {preprocessing.task}.", way_out):
+        return task_class(preprocessing.task)(preprocessing, folder)
 
 
 def _given_ports(interface: Interface) -> dict[str, Input]:
@@ -85,6 +92,8 @@ def _given_ports(interface: Interface) -> dict[str, Input]:
     }
 
 
-def _sizes(how: Preprocessing, port: Input) -> list[Range]:
-    axes = (1,) if how.kind != "image" else (1, 2) if how.channels_last else (2, 3)
+def _sizes(preprocessing: Preprocessing, port: Input) -> list[Range]:
+    axes = (
+        (1,) if preprocessing.kind != "image" else (1, 2) if preprocessing.channels_last else (2, 3)
+    )
     return [Range(min=port.min_shape[a], opt=port.shape[a], max=port.max_shape[a]) for a in axes]

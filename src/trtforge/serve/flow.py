@@ -82,7 +82,7 @@ class Flow:
         self.model, self._warns, self._process = model, warns, os.getpid()
         self.workers = min(cores(), MOST_WORKERS)
         self.ahead = max(64, 2 * (model.width + 1) * model.batch, 4 * self.workers)
-        """How many items a caller starts, so that each lane finds a batch and every core works."""
+        """How many items a caller starts, so that every context and every core has work."""
         self._batcher = Batcher(model.batch, wait_ms / 1000, self.ahead // 2)
         self._noted, self._lock = Counter[str](), threading.Lock()
         self._pool = ThreadPoolExecutor(2 * self.workers, "trtforge-items")

@@ -18,7 +18,7 @@ def text_pieces(model: Model, item: Any) -> Iterator[str]:
     """They join to the item's answer. A bad item is refused at once."""
     windows = model.encode(item, lambda said: log.warning(said.replace("{}", "this item")))
     feeds = (join(model.ports, [window.arrays], model.size_for(1)) for window in windows)
-    streams = [model.lanes.program.driver.stream(feed) for feed in feeds]
+    streams = [model.contexts.program.driver.stream(feed) for feed in feeds]
     return _ahead(lambda: _pieces(model, streams))
 
 
@@ -30,7 +30,7 @@ def _pieces(model: Model, streams: Sequence[Generator[Array, None, None]]) -> It
     for steps in streams:
         tokens = []
         sent = text = before
-        with model.lanes.turn(), closing(steps):
+        with model.contexts.turn(), closing(steps):
             for chosen in steps:
                 tokens.append(int(chosen[0]))
                 text = task.join([before, task.text_of(tokens)])

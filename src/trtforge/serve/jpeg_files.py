@@ -88,6 +88,6 @@ def _parse(content: bytes) -> Jpeg | None:
 
 
 def _orientation(content: bytes) -> int:
-    with Image.open(io.BytesIO(content)) as picture:
-        found = picture.getexif().get(ExifTags.Base.Orientation, 1)
+    with Image.open(io.BytesIO(content)) as image:
+        found = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(found) if found in range(2, 9) else 1

@@ -9,13 +9,13 @@ from trtforge.core.batching import Input, join, split
 from trtforge.core.errors import TrtforgeError, explained, listed
 from trtforge.core.logs import log
 from trtforge.core.tensors import Arrays, cast_exactly, is_float
-from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.rows import check_feed
 from trtforge.tasks.item import Note, Window
 from trtforge.tasks.task import Task
 
 if TYPE_CHECKING:
-    from trtforge.serve.gpu_pictures import GpuPictures
+    from trtforge.serve.gpu_images import GpuImageEncoder
 
 MOST_AT_ONCE = 6
 MASKED = -1e4  # What validation scores in place of minus infinity.
@@ -30,7 +30,7 @@ class Model:
 
     def __init__(
         self,
-        lanes: Lanes,
+        contexts: ContextPool,
         task: Task,
         ports: Mapping[str, Input] | None = None,
         *,
@@ -38,15 +38,15 @@ class Model:
         seed: int | None = 0,
     ) -> None:
         """`ports` say how the task's arrays become the engine's, if not as in validation."""
-        self.lanes, self.task, self._interface = lanes, task, lanes.interface
+        self.contexts, self.task, self._interface = contexts, task, contexts.interface
         self.ports = self._interface.given if ports is None else ports
-        self.pictures: GpuPictures | None = None
+        self.images: GpuImageEncoder | None = None
         """Set where JPEG files are decoded on the GPU."""
         self._takes_arrays, self._random = takes_arrays, np.random.default_rng(seed)
         self._given = self._interface.model_copy(update={"inputs": self._interface.given})
-        self._least, self.batch = lanes.sizes
-        if task.how.buckets:
-            lanes.keep_shapes(len(task.how.buckets))
+        self._least, self.batch = contexts.sizes
+        if task.preprocessing.buckets:
+            contexts.keep_shapes(len(task.preprocessing.buckets))
         if not self._interface.separable:
             if self._least > 1:
                 raise TrtforgeError(
@@ -56,20 +56,20 @@ class Model:
                 )
             self.batch = 1
         # Raw outputs are passed on as they are. An answer that is read from them must be sound.
-        read = task.how.outputs.values() or self._interface.outputs
+        read = task.preprocessing.outputs.values() or self._interface.outputs
         self._read = [name for name in self._interface.outputs if name in read and not task.is_raw]
 
     @property
     def width(self) -> int:
         """How many batches are best run at once."""
-        return self.pictures.width if self.pictures else min(self.lanes.width, MOST_AT_ONCE)
+        return self.images.width if self.images else min(self.contexts.width, MOST_AT_ONCE)
 
     def decode_on_gpu(self) -> None:
         """From now on, have the GPU decode and resize JPEG files."""
         with explained("the GPU cannot decode.", "Install trtforge-serving's extra: images."):
-            from trtforge.serve.gpu_pictures import GpuPictures
+            from trtforge.serve.gpu_images import GpuImageEncoder
 
-            self.pictures = GpuPictures(self.lanes, self.task, self.ports)
+            self.images = GpuImageEncoder(self.contexts, self.task, self.ports)
 
     def prefer_gpu_decoding(self) -> None:
         """The same if this machine can, and else a warning."""
@@ -82,7 +82,7 @@ class Model:
         """An item's windows, in the engine's types. One that the GPU decodes has no arrays yet."""
         if self._takes_arrays:
             return [Window(self._sample(item))]
-        if self.pictures and not on_cpu and (window := self.pictures.window(item, note)):
+        if self.images and not on_cpu and (window := self.images.window(item, note)):
             return [window]
         return [
             Window({n: port.typed(each.arrays[n]) for n, port in self.ports.items()}, each.about)
@@ -101,11 +101,11 @@ class Model:
     def run(self, windows: Sequence[Window]) -> Sequence[Arrays | None]:
         """The outputs of one batch of a kind. None for a file that the GPU could not decode."""
         size, decoded = self.size_for(len(windows)), [True] * len(windows)
-        if self.pictures and not windows[0].arrays:
-            found, decoded = self.pictures.run(windows, size)
+        if self.images and not windows[0].arrays:
+            found, decoded = self.images.run(windows, size)
         else:
             feed = join(self.ports, [window.arrays for window in windows], size)
-            found = self.lanes.run(self._interface.with_noise(feed, self._random))
+            found = self.contexts.run(self._interface.with_noise(feed, self._random))
         if not found:
             return [None] * len(windows)
         outputs = {name: found[name] for name in self._interface.outputs}
@@ -121,7 +121,7 @@ class Model:
 
     def size_for(self, count: int) -> int:
         """A dynamic engine compiles kernels for each batch size that it sees, so it gets few."""
-        size = count if self.lanes.device is None else 1 << (count - 1).bit_length()
+        size = count if self.contexts.device is None else 1 << (count - 1).bit_length()
         return min(max(size, self._least), self.batch)
 
     def _is_finite(self, outputs: Arrays) -> bool:

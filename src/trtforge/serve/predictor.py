@@ -58,7 +58,7 @@ class Predictor:
             raise TrtforgeError(f"max_wait_ms is {max_wait_ms!r}.", "Give 0 or more milliseconds.")
         model = open_bundle(*find_model(path), device, gpu_decoding, seed)
         if temperature is not None or top_p is not None:
-            model.lanes.program.driver.sample(temperature, top_p, seed)
+            model.contexts.program.driver.sample(temperature, top_p, seed)
         return cls(Flow(model, max_wait_ms))
 
     def __call__(self, items: Iterable[Any], *, errors: Errors = "raise") -> list[Any]:
@@ -109,7 +109,7 @@ class Predictor:
         flow, self._flow = self._flow, None
         if flow:
             flow.close()
-            with flow.model.lanes.on_device():
+            with flow.model.contexts.on_device():
                 del flow.model
 
     def __enter__(self) -> Self:

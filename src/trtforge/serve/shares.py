@@ -35,20 +35,20 @@ class Shares:
         """With `here`, this thread does a share, unless enough others are at work."""
         with self._lock:
             self._waiting += things
-            hired = self._hire()
-        self._start(hired - here)
-        if here and hired:
+            reserved = self._reserve_workers()
+        self._start(reserved - here)
+        if here and reserved:
             self._work_off(once=True)
 
     @property
     def _is_light(self) -> bool:
         return self._seconds < LIGHT_S * self._things
 
-    def _hire(self) -> int:
+    def _reserve_workers(self) -> int:
         free = (1 if self._is_light else self._threads) - self._working
-        hired = max(0, min(free, math.ceil(len(self._waiting) / self.size)))
-        self._working += hired
-        return hired
+        reserved = max(0, min(free, math.ceil(len(self._waiting) / self.size)))
+        self._working += reserved
+        return reserved
 
     def _start(self, threads: int) -> None:
         for _ in range(threads):
@@ -58,7 +58,7 @@ class Shares:
                 self._work_off()
 
     def _work_off(self, once: bool = False) -> None:
-        """As one of the threads that were hired. It stays on only if it is hired again."""
+        """As one of the threads that were reserved. It stays on only if it is reserved again."""
         stays = True
         while stays:
             with self._lock:
@@ -74,6 +74,6 @@ class Shares:
                         self._seconds = MEMORY * self._seconds + time.thread_time() - started
                         self._things = MEMORY * self._things + len(share)
                     self._working -= 1
-                    hired = self._hire()
-                stays = stays and hired > 0
-                self._start(hired - stays)
+                    reserved = self._reserve_workers()
+                stays = stays and reserved > 0
+                self._start(reserved - stays)

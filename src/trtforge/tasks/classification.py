@@ -43,17 +43,22 @@ class Classification(Other):
 
     def printed(self, outputs: Arrays, top: int) -> dict[str, Any]:
         """The best classes with their numbers."""
-        if not (self.how.outputs.get("scores") or class_scores(outputs, len(self.how.classes))):
+        if not (
+            self.preprocessing.outputs.get("scores")
+            or class_scores(outputs, len(self.preprocessing.classes))
+        ):
             return super().printed(outputs, top)
-        name = self.class_name if self.how.classes else "class {}".format
+        name = self.class_name if self.preprocessing.classes else "class {}".format
         (best,) = self._best([outputs], top)
         return {"top": [{"class": n, "label": name(n), "confidence": score} for n, score in best]}
 
     def _best(self, items: Sequence[Arrays], top: int) -> list[Iterable[tuple[int, float]]]:
-        name = self._found = self.how.outputs.get("scores") or self._found or self._find(items[0])
+        name = self._found = (
+            self.preprocessing.outputs.get("scores") or self._found or self._find(items[0])
+        )
         scores = np.array([each[name].ravel() for each in items]).astype(np.float64)
-        are_chances = (scores.min(1) >= 0) & (abs(scores.sum(1) - 1) < 1e-2)
-        scores = np.where(are_chances[:, None], scores, softmax(scores))
+        are_probabilities = (scores.min(1) >= 0) & (abs(scores.sum(1) - 1) < 1e-2)
+        scores = np.where(are_probabilities[:, None], scores, softmax(scores))
         top = min(scores.shape[1], top)
         least = np.partition(scores, -top)[:, -top, None]
         rows, near = np.nonzero(~(scores < least))  # With any NaN.
@@ -63,4 +68,4 @@ class Classification(Other):
         return list(map(zip, best.tolist(), probabilities))
 
     def _find(self, outputs: Arrays) -> str:
-        return class_scores(outputs, len(self.how.classes)) or next(iter(outputs))
+        return class_scores(outputs, len(self.preprocessing.classes)) or next(iter(outputs))

@@ -12,7 +12,7 @@ from trtforge.core.tensors import Array, Arrays
 from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS, TOKENS, answer_length
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Window
-from trtforge.tasks.modalities.texts import Texts
+from trtforge.tasks.modalities.texts import TextEncoder
 from trtforge.tasks.task import Answer, Task, TaskMetadata, Used
 
 BANDS = 4
@@ -28,8 +28,8 @@ class Written:
     tokens: list[Array]
     choices: list[Array]
     """In validation: what each step chose, after the reference's tokens."""
-    chances: list[Array]
-    """In validation: the logs of those tokens' chances."""
+    probabilities: list[Array]
+    """In validation: the logs of those tokens' probabilities."""
 
 
 class LoopMetadata(TaskMetadata):
@@ -53,9 +53,9 @@ class Generated(Task):
     decides, decides_classes = "the tokens", True
 
     @cached_property
-    def texts(self) -> Texts:
+    def texts(self) -> TextEncoder:
         """The tokenizer."""
-        return Texts(self.how, self.folder)
+        return TextEncoder(self.preprocessing, self.folder)
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """Without the tokenizer's own marks."""
@@ -84,7 +84,7 @@ class Generated(Task):
 
     def name_outputs(self) -> None:
         """For `read` to call."""
-        self.how.outputs |= {name: name for name in (TOKENS, LOGITS, CHOICES)}
+        self.preprocessing.outputs |= {name: name for name in (TOKENS, LOGITS, CHOICES)}
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """Every step's logits, in bands, so that good steps cannot hide a few bad ones."""
@@ -137,12 +137,15 @@ class Generated(Task):
         """
         if not isinstance(label, Written):
             return [0, 0, 0]
-        same = count = surprise = 0.0
-        windows = zip(label.tokens, answer.choices, answer.chances, strict=True)
-        for wanted, choices, chances in windows:
+        same = count = negative_log_likelihood = 0.0
+        windows = zip(label.tokens, answer.choices, answer.probabilities, strict=True)
+        for wanted, choices, probabilities in windows:
             same += np.sum(choices[: len(wanted)] == wanted)
-            count, surprise = count + len(wanted), surprise - float(chances[: len(wanted)].sum())
-        return [same, count, surprise]
+            count, negative_log_likelihood = (
+                count + len(wanted),
+                negative_log_likelihood - float(probabilities[: len(wanted)].sum()),
+            )
+        return [same, count, negative_log_likelihood]
 
     def disagreement(self, tallies: Any) -> float | None:
         """The share of steps that chose another token. A tally starts with what `steps` gives."""

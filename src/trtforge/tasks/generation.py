@@ -21,7 +21,7 @@ COLUMNS = {
     "target": ("target", "reference", "translation", "summary", "completion", "output", "label"),
     "id": ("id",),
 }
-MOST_SURPRISE = 700  # Past this, perplexity is no float.
+MAX_NEGATIVE_LOG_LIKELIHOOD = 700  # Past this, perplexity is no float.
 
 
 class Generation(Generated):
@@ -40,7 +40,7 @@ class Generation(Generated):
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A prompt. No part of it may be dropped, so one that is too long is refused."""
         text, second = text_pair(item, COLUMNS["text"], ["text_pair"])
-        most = self.how.sizes[0].max
+        most = self.preprocessing.sizes[0].max
         ids = self.texts.cut(text, None, most + 1, lambda _: None).ids
         if second or not text or not ids:
             raise TrtforgeError("a prompt is one text, and is not empty.")
@@ -58,7 +58,7 @@ class Generation(Generated):
         """A table with a row for each prompt, or a text file with a line for each."""
         from trtforge.tasks.readers.tables import SUFFIXES, read_lines, read_rows
 
-        if "end_tokens" not in self.how.metadata:
+        if "end_tokens" not in self.preprocessing.metadata:
             raise TrtforgeError(
                 "the task is generation, and the model has no loop.",
                 "Give the model as `source: hf:...`. For a single step, set `task: other`.",
@@ -82,10 +82,14 @@ class Generation(Generated):
 
     def score(self, tallies: Any) -> dict[str, float]:
         """Over all items together. Perplexity is that of the reference's answers."""
-        _, count, surprise, *counts = tallies.sum(0).tolist()
+        _, count, negative_log_likelihood, *counts = tallies.sum(0).tolist()
         if counts:
             return {"chrf": self._chrf._compute_score_from_stats(counts).score / 100}
-        return {"perplexity": math.exp(min(surprise / count, MOST_SURPRISE))}
+        return {
+            "perplexity": math.exp(
+                min(negative_log_likelihood / count, MAX_NEGATIVE_LOG_LIKELIHOOD)
+            )
+        }
 
     @cached_property
     def _chrf(self) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trtforge.core.tensors import Arrays, portable
 from trtforge.tasks.item import Note, Window
-from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts, text_pair
+from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, TextEncoder, text_pair
 from trtforge.tasks.task import Answer, Task
 
 
@@ -17,20 +17,20 @@ class Other(Task):
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A text is cut to the longest length that the model takes."""
-        if self.how.kind == "image":
+        if self.preprocessing.kind == "image":
             from trtforge.tasks.modalities.image_files import open_image
 
             return [self._encoder.window(open_image(item, note), note)]
         text, pair = text_pair(item, TEXT_HEADINGS, PAIR_HEADINGS)
-        tokens = self._encoder.cut(text, pair or None, self.how.sizes[0].max, note)
+        tokens = self._encoder.cut(text, pair or None, self.preprocessing.sizes[0].max, note)
         # Validation pads these texts to `opt`, which matters to a model that has no mask.
-        least = 0 if self.how.mask else self.how.sizes[0].opt
-        length = max(least, self.how.padded_length(len(tokens.ids)))
+        least = 0 if self.preprocessing.mask else self.preprocessing.sizes[0].opt
+        length = max(least, self.preprocessing.padded_length(len(tokens.ids)))
         return [Window(self._encoder.arrays(tokens, length))]
 
     def look_ahead(self, items: Sequence[Any]) -> None:
         """Texts are tokenized together."""
-        if self.how.kind == "text":
+        if self.preprocessing.kind == "text":
             self._encoder.look_ahead(items)
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
@@ -49,8 +49,8 @@ class Other(Task):
 
     @cached_property
     def _encoder(self) -> Any:
-        if self.how.kind == "image":
-            from trtforge.tasks.modalities.images import Pictures
+        if self.preprocessing.kind == "image":
+            from trtforge.tasks.modalities.images import ImageEncoder
 
-            return Pictures(self.how, self.folder)
-        return Texts(self.how, self.folder)
+            return ImageEncoder(self.preprocessing, self.folder)
+        return TextEncoder(self.preprocessing, self.folder)

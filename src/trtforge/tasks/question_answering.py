@@ -16,7 +16,7 @@ from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, NOTHING, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.texts import Texts, text_pair
+from trtforge.tasks.modalities.texts import TextEncoder, text_pair
 from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, Used, softmax
 
 # As in the scripts that these models are trained and scored with.
@@ -64,23 +64,26 @@ class QuestionAnswering(Task):
     decides, decides_classes = "the questions", False
 
     @cached_property
-    def texts(self) -> Texts:
+    def texts(self) -> TextEncoder:
         """The encoder."""
-        return Texts(self.how, self.folder)
+        return TextEncoder(self.preprocessing, self.folder)
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A question and a context. Every window holds the question."""
         question, context = text_pair(item, COLUMNS["question"], COLUMNS["context"])
         if not (context and context.strip()):
             raise TrtforgeError("a question needs its context.", "Give (question, context).")
-        tokens, most = self.texts.tokens(question.strip(), context), self.how.sizes[0].max // 2
-        if len(tokens.span(0)) > most and len(tokens.ids) > self.how.sizes[0].max:
+        tokens, most = (
+            self.texts.tokens(question.strip(), context),
+            self.preprocessing.sizes[0].max // 2,
+        )
+        if len(tokens.span(0)) > most and len(tokens.ids) > self.preprocessing.sizes[0].max:
             note(f"The question was cut to {most} tokens in {{}}.")
             tokens = tokens.keeping(0, 0, most)
         pieces = [piece for _, piece in self.texts.windows(tokens, 1, OVERLAP)]
         if pieces[1:]:
             note("The context is longer than `shapes` allows, and was run in windows, in {}.")
-        length, windows = self.how.padded_length(len(pieces[0].ids)), list[Window]()
+        length, windows = self.preprocessing.padded_length(len(pieces[0].ids)), list[Window]()
         for piece in pieces:
             span, start = piece.span(1), self.texts.start(piece, length)
             about = {
@@ -127,7 +130,7 @@ class QuestionAnswering(Task):
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """Neither the padding nor the question."""
         return {
-            self.how.outputs[role]: (
+            self.preprocessing.outputs[role]: (
                 self._logits(role, actual, about),
                 self._logits(role, expected, about),
             )

@@ -15,7 +15,7 @@ from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.texts import Texts, text_pair
+from trtforge.tasks.modalities.texts import TextEncoder, text_pair
 from trtforge.tasks.task import Answer, Scale, Task
 
 COLUMNS = {
@@ -40,17 +40,17 @@ class Ranking(Task):
     decides, decides_classes = "the places in the order", False
 
     @cached_property
-    def texts(self) -> Texts:
+    def texts(self) -> TextEncoder:
         """The encoder."""
-        return Texts(self.how, self.folder)
+        return TextEncoder(self.preprocessing, self.folder)
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A query and a passage."""
         query, passage = text_pair(item, COLUMNS["text"], COLUMNS["text_pair"])
         if passage is None:
             raise TrtforgeError("a ranker takes two texts.", "Give (query, passage).")
-        tokens = self.texts.cut(query, passage, self.how.sizes[0].max, note)
-        arrays = self.texts.arrays(tokens, self.how.padded_length(len(tokens.ids)))
+        tokens = self.texts.cut(query, passage, self.preprocessing.sizes[0].max, note)
+        arrays = self.texts.arrays(tokens, self.preprocessing.padded_length(len(tokens.ids)))
         return [Window(arrays, passage[:SHOWN_CHARACTERS])]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:

@@ -25,7 +25,7 @@ from trtforge.tasks.modalities.image_files import (
     open_image,
     opened,
 )
-from trtforge.tasks.modalities.images import Frame, Pictures
+from trtforge.tasks.modalities.images import Frame, ImageEncoder
 from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, TaskOptions, Used
 
 IGNORED = 255
@@ -68,27 +68,27 @@ class Segmentation(Task):
     decides = "the pixels"
 
     @cached_property
-    def pictures(self) -> Pictures:
+    def images(self) -> ImageEncoder:
         """The encoder."""
-        return Pictures(self.how, self.folder)
+        return ImageEncoder(self.preprocessing, self.folder)
 
     @classmethod
     def exported(cls, result: Any, names: Sequence[str]) -> tuple[Any, ...]:
-        """A model that gives a mask for each query has them added up, by their classes' chances."""
+        """A mask for each query is added up, weighted by its classes' probabilities."""
         if (masks := getattr(result, "masks_queries_logits", None)) is None:
             return (result.logits,)
-        chances = result.class_queries_logits.softmax(-1)[..., :-1].transpose(1, 2)
-        return ((chances @ masks.sigmoid().flatten(2)).unflatten(2, masks.shape[2:]),)
+        probabilities = result.class_queries_logits.softmax(-1)[..., :-1].transpose(1, 2)
+        return ((probabilities @ masks.sigmoid().flatten(2)).unflatten(2, masks.shape[2:]),)
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """An image."""
-        return [self.pictures.window(open_image(item, note, SEGMENTED_PIXEL_BYTES), note)]
+        return [self.images.window(open_image(item, note, SEGMENTED_PIXEL_BYTES), note)]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The best class at each of the image's own pixels, with the scores resized bilinearly."""
         frame, planes = Frame(*abouts[0]), self._planes(outputs[0])
-        across, down = (_places(frame, axis, planes.shape[2 - axis]) for axis in (0, 1))
-        classes = np.empty(frame.picture[::-1], np.uint16)
+        across, down = (_positions(frame, axis, planes.shape[2 - axis]) for axis in (0, 1))
+        classes = np.empty(frame.image[::-1], np.uint16)
         for top, left in product(range(0, len(down), TILE), range(0, len(across), TILE)):
             rows, columns = slice(top, top + TILE), slice(left, left + TILE)
             classes[rows, columns] = self._classes_at(planes, across[columns], down[rows])
@@ -126,11 +126,11 @@ class Segmentation(Task):
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """Not the letterbox's bars. Class numbers are judged like any integer output."""
         ours, theirs, frame = self._planes(actual), self._planes(expected), Frame(*about)
-        across, down = (_places(frame, axis, theirs.shape[2 - axis]) for axis in (0, 1))
+        across, down = (_positions(frame, axis, theirs.shape[2 - axis]) for axis in (0, 1))
         inside = np.s_[
             None, :, int(down[0]) : int(down[-1]) + 2, int(across[0]) : int(across[-1]) + 2
         ]
-        name = self.how.outputs["logits"]
+        name = self.preprocessing.outputs["logits"]
         return {name: (ours[inside], theirs[inside])} if is_float(theirs.dtype) else {}
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:
@@ -166,8 +166,8 @@ class Segmentation(Task):
 
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Image.Image:
         """The image, with a colour for each class."""
-        picture = self.pictures.seen(windows[0].arrays, Frame(*windows[0].about), SIDE)
-        return tinted(picture, answers[0])
+        image = self.images.seen(windows[0].arrays, Frame(*windows[0].about), SIDE)
+        return tinted(image, answers[0])
 
     def _classes_at(self, planes: Array, across: Array, down: Array) -> Array:
         """The class at each point of a grid, whose lines are positions in the planes."""
@@ -199,11 +199,15 @@ class Segmentation(Task):
 
     def _inspect(self, item: Item, data: TaskData) -> None:
         data.guess_preprocess(resize="stretch")
-        outputs, found, names = data.run(item.value), self.metadata, self.how.classes
+        outputs, found, names = data.run(item.value), self.metadata, self.preprocessing.classes
         array = self.find("logits", outputs, lambda a: a.ndim in (3, 4), ["out", "mask"])
         ends = array.shape[1], array.shape[-1]
         is_named = [size == len(names) for size in ends]
-        last = is_named[1] if sum(is_named) == 1 else self.how.channels_last and ends[1] < ends[0]
+        last = (
+            is_named[1]
+            if sum(is_named) == 1
+            else self.preprocessing.channels_last and ends[1] < ends[0]
+        )
         found.channels_last = last or (array.ndim == 4 and ends[1] == 1)
         planes = self._planes(outputs)
         found.count = max(2, len(planes)) if is_float(planes.dtype) else len(names) or IGNORED
@@ -236,9 +240,9 @@ class Segmentation(Task):
         return numbers
 
 
-def _places(frame: Frame, axis: int, size: int) -> Array:
+def _positions(frame: Frame, axis: int, size: int) -> Array:
     """Where the centres of the image's pixels lie in an output of this size."""
-    centres = (np.arange(frame.picture[axis]) + 0.5) * frame.size[axis] / frame.picture[axis]
+    centres = (np.arange(frame.image[axis]) + 0.5) * frame.size[axis] / frame.image[axis]
     return ((centres + frame.corner[axis]) * size / frame.input[axis] - 0.5).clip(0, size - 1)
 
 
@@ -250,20 +254,20 @@ def _resized(plane: Array, across: Array, down: Array) -> Array:
     return plane
 
 
-def _open_mask(file: Path, image: Item, data: TaskData) -> Array:
+def _open_mask(file: Path, item: Item, data: TaskData) -> Array:
     """The upright mask of an image. One that is larger than its image is never decoded."""
-    size = image_size(image.value, SEGMENTED_PIXEL_BYTES)
-    with opened(file, str(file)) as picture:
-        if sorted(picture.size) == sorted(size):
-            note_further_frames(picture, lambda said: data.note(said.replace("{}", "some masks")))
-            ImageOps.exif_transpose(picture, in_place=True)
-        if picture.size != size:
+    size = image_size(item.value, SEGMENTED_PIXEL_BYTES)
+    with opened(file, str(file)) as image:
+        if sorted(image.size) == sorted(size):
+            note_further_frames(image, lambda said: data.note(said.replace("{}", "some masks")))
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.size != size:
             raise TrtforgeError(
-                f"{file} is {picture.width} x {picture.height}, and its image is {size[0]} x "
+                f"{file} is {image.width} x {image.height}, and its image is {size[0]} x "
                 f"{size[1]} when upright.",
                 "Give it the image's size.",
             )
-        mask = np.asarray(picture)
+        mask = np.asarray(image)
     if is_float(mask.dtype) and not np.array_equal(mask, np.rint(mask)):
         raise TrtforgeError(f"{file} holds fractions.", "Save whole class numbers in it.")
     if mask.ndim == 3:

@@ -1,4 +1,4 @@
-"""The words in a sound, judged by their error rate."""
+"""The words in an audio clip, judged by their error rate."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import NOTHING, Compared, Decisions
 from trtforge.tasks.generated import Generated
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.audio import SUFFIXES, Sounds, open_sound
+from trtforge.tasks.modalities.audio import SUFFIXES, AudioEncoder, open_audio
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum, stretches
 from trtforge.tasks.task import Answer, Scale, Task, Used
 
@@ -45,17 +45,17 @@ class SpeechRecognition(Task):
     scales = {"wer": Scale(0.01, lower_is_better=True)}
     decides, decides_classes = "the words", False
 
-    def __new__(cls, how: Preprocessing, *_: Path) -> "SpeechRecognition":
+    def __new__(cls, preprocessing: Preprocessing, *_: Path) -> "SpeechRecognition":
         """This class decodes CTC. A model with a loop gets the other."""
-        return object.__new__(LoopedSpeech if "end_tokens" in how.metadata else cls)
+        return object.__new__(LoopedSpeech if "end_tokens" in preprocessing.metadata else cls)
 
     @cached_property
-    def sounds(self) -> Sounds:
+    def sounds(self) -> AudioEncoder:
         """The encoder."""
-        return Sounds(self.how, self.folder)
+        return AudioEncoder(self.preprocessing, self.folder)
 
     def encode(self, item: Any, note: Note) -> list[Window]:
-        """A sound of any length."""
+        """An audio clip of any length."""
         return self.sounds.windows(item, note)
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
@@ -66,7 +66,7 @@ class SpeechRecognition(Task):
         return {"text": " ".join(self._words(best))}
 
     def read(self, data: TaskData) -> Iterator[Item]:
-        """A folder of sounds, with their transcripts in a table."""
+        """A folder of audio clips, with their transcripts in a table."""
         from trtforge.tasks.readers.folders import files_in, labels_by_file
 
         names = files_in(data.path, SUFFIXES, "sounds", data.note, TABLES)
@@ -85,7 +85,7 @@ class SpeechRecognition(Task):
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The frames that are the window's own, and not its padding or its context."""
-        name = self.how.outputs["logits"]
+        name = self.preprocessing.outputs["logits"]
         return {name: (self._frames(actual, about), self._frames(expected, about))}
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:
@@ -131,9 +131,12 @@ class SpeechRecognition(Task):
     def _inspect(self, data: TaskData, sound: Path) -> None:
         outputs = data.run(sound)
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3, ["prob"])
-        if not self.how.classes or logits.shape[2] - len(self.how.classes) not in (0, 1):
+        if not self.preprocessing.classes or logits.shape[2] - len(
+            self.preprocessing.classes
+        ) not in (0, 1):
             raise TrtforgeError(
-                f"the model has {logits.shape[2]} tokens, and {len(self.how.classes)} are named.",
+                f"the model has {logits.shape[2]} tokens, and "
+                f"{len(self.preprocessing.classes)} are named.",
                 "List them under `classes` in the order of its output, with | for the space and "
                 "<blank> for CTC's blank.",
             )
@@ -149,22 +152,22 @@ class SpeechRecognition(Task):
     @cached_property
     def _pieces(self) -> list[str]:
         """What each token writes. One past those that are named is the blank, as in NeMo."""
-        names = [name.lower() for name in self.how.classes]
+        names = [name.lower() for name in self.preprocessing.classes]
         blank = next((names.index(name) for name in BLANKS if name in names), None)
         spaces = {"|": " ", "<space>": " "}
         return [
             spaces.get(name, "" if at == blank or MARK.fullmatch(name) else name.replace("▁", " "))
-            for at, name in enumerate([*self.how.classes, ""])
+            for at, name in enumerate([*self.preprocessing.classes, ""])
         ]
 
 
 class LoopedSpeech(Generated, SpeechRecognition):
-    """A model that hears a stretch of sound, and then writes its words token by token."""
+    """A model that reads a stretch of sound, and then writes its words token by token."""
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """Each window says how many seconds it holds."""
         rate, length = self.sounds.audio.sample_rate, self.metadata.window
-        pieces = list(stretches(open_sound(item, rate, note), length))
+        pieces = list(stretches(open_audio(item, rate, note), length))
         if pieces[1:]:
             note(f"The sound is over {length / rate:g} s long, and was parted at pauses, in {{}}.")
         return [Window(self._arrays(piece, length, note), len(piece) / rate) for piece in pieces]
@@ -188,7 +191,7 @@ class LoopedSpeech(Generated, SpeechRecognition):
     def _arrays(self, wave: Array, length: int, note: Note) -> Arrays:
         if self.metadata.hop is None:
             return self.sounds.windows(wave, note)[0].arrays
-        return {self.how.inputs[0]: self._spectrum(wave, length)[None]}
+        return {self.preprocessing.inputs[0]: self._spectrum(wave, length)[None]}
 
     @cached_property
     def _spectrum(self) -> Spectrum:

@@ -81,10 +81,10 @@ class Task:
     decides_classes: ClassVar[bool] = True
     """Whether a decision chooses a class, so that each class can be judged alone."""
 
-    def __init__(self, how: Preprocessing, processor_folder: Path = Path()) -> None:
-        self.how, self.folder = how, processor_folder
-        self.options = self.Options.model_validate(how.postprocess)
-        self.metadata = self.Metadata.model_validate(how.metadata)
+    def __init__(self, preprocessing: Preprocessing, processor_folder: Path = Path()) -> None:
+        self.preprocessing, self.folder = preprocessing, processor_folder
+        self.options = self.Options.model_validate(preprocessing.postprocess)
+        self.metadata = self.Metadata.model_validate(preprocessing.metadata)
 
     # Serving.
 
@@ -145,14 +145,16 @@ class Task:
 
     def record_findings(self) -> None:
         """Put the options and metadata that `read` settled into the record that bundles keep."""
-        self.how.postprocess = self.options.model_dump(exclude_none=True)
-        self.how.metadata = self.metadata.model_dump()
+        self.preprocessing.postprocess = self.options.model_dump(exclude_none=True)
+        self.preprocessing.metadata = self.metadata.model_dump()
 
     # Validation.
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The part of a window's outputs that its answer depends on."""
-        return {name: (actual[name], expected[name]) for name in self.how.outputs.values()}
+        return {
+            name: (actual[name], expected[name]) for name in self.preprocessing.outputs.values()
+        }
 
     def unread(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """Rows that come with the answers and count in no score, so that none can excuse them."""
@@ -195,36 +197,44 @@ class Task:
         return label
 
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Any:
-        """A group's answers for the report, as a text or a picture. Each has its first window."""
+        """A group's answers for the report, as a text or an image. Each has its first window."""
         raise NotImplementedError
 
     # For the tasks' own use.
 
     def class_name(self, number: int) -> str:
         """With no names, the number."""
-        return self.how.classes[number] if 0 <= number < len(self.how.classes) else str(number)
+        return (
+            self.preprocessing.classes[number]
+            if 0 <= number < len(self.preprocessing.classes)
+            else str(number)
+        )
 
     def output(self, role: str, outputs: Arrays) -> Array:
         """The output that holds something. Floats come as fp32, whatever the engine gave."""
-        array = outputs[self.how.outputs[role]]
+        array = outputs[self.preprocessing.outputs[role]]
         return array.astype(np.float32, copy=False) if is_float(array.dtype) else array
 
     def find(
         self, role: str, outputs: Arrays, fits: Callable[[Array], bool], words: Sequence[str] = ()
     ) -> Array:
         """Record which output holds something: the one that fits, by its name if several do."""
-        free = [n for n, a in outputs.items() if n not in self.how.outputs.values() and fits(a)]
+        free = [
+            n
+            for n, a in outputs.items()
+            if n not in self.preprocessing.outputs.values() and fits(a)
+        ]
         named = [name for word in (role, *words) for name in free if word in name.lower()]
         if not free:
             raise self.misfit(f"no output has the shape of the {role}", outputs)
-        self.how.outputs[role] = (named or free)[0]
+        self.preprocessing.outputs[role] = (named or free)[0]
         return self.output(role, outputs)
 
     def misfit(self, what: str, outputs: Arrays) -> TrtforgeError:
         """The error for a model whose outputs are not this task's."""
         shapes = listed(f"{name} {list(array.shape)}" for name, array in outputs.items())
         return TrtforgeError(
-            f"the task is {self.how.task}, and {what}. The model gives {shapes}.",
+            f"the task is {self.preprocessing.task}, and {what}. The model gives {shapes}.",
             "See docs/tasks.md for the outputs that it takes, or set `task: other`.",
         )
 
@@ -235,7 +245,7 @@ def is_texts(value: Any) -> bool:
 
 
 def softmax(scores: Array, axis: int = -1) -> Array:
-    """Chances from logits."""
+    """Probabilities from logits."""
     raised = np.exp(scores - scores.max(axis, keepdims=True))
     return raised / raised.sum(axis, keepdims=True)
 

@@ -15,7 +15,7 @@ from trtforge.core.tensors import Arrays, is_float
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.texts import Texts
+from trtforge.tasks.modalities.texts import TextEncoder
 from trtforge.tasks.tags import tag_parts, tagged_entities
 from trtforge.tasks.task import Answer, Scale, Task, Used, is_texts, softmax
 
@@ -33,9 +33,9 @@ class TokenClassification(Task):
     decides = "the tagged words"
 
     @cached_property
-    def texts(self) -> Texts:
+    def texts(self) -> TextEncoder:
         """The encoder."""
-        return Texts(self.how, self.folder)
+        return TextEncoder(self.preprocessing, self.folder)
 
     @classmethod
     def typed_item(cls, text: str) -> Any:
@@ -65,7 +65,7 @@ class TokenClassification(Task):
         pieces = list(self.texts.windows(tokens, 0, OVERLAP))
         if pieces[1:]:
             note("The text is longer than `shapes` allows, and was run in windows, in {}.")
-        length, windows = self.how.padded_length(len(pieces[0][1].ids)), list[Window]()
+        length, windows = self.preprocessing.padded_length(len(pieces[0][1].ids)), list[Window]()
         joins = [(a + len(piece.span(0)) + b) // 2 for (a, piece), (b, _) in pairwise(pieces)]
         for (start, piece), low, high in zip(pieces, [0, *joins], [*joins, len(ends)], strict=True):
             shift = self.texts.start(piece, length) + piece.span(0).start - start
@@ -81,12 +81,12 @@ class TokenClassification(Task):
         is_open = False
         for found, about in zip(outputs, abouts, strict=True):
             rows = softmax(self._rows(found, about))
-            for chances, (_, start, end) in zip(rows, about["words"], strict=True):
-                mark, kind = tag_parts(self.class_name(int(chances.argmax())))
+            for probabilities, (_, start, end) in zip(rows, about["words"], strict=True):
+                mark, kind = tag_parts(self.class_name(int(probabilities.argmax())))
                 if kind and not (is_open and mark in "IE" and entities[-1]["label"] == kind):
                     entities.append({"label": kind, "score": [], "start": start})
                 if kind:
-                    entities[-1]["score"].append(float(chances.max()))
+                    entities[-1]["score"].append(float(probabilities.max()))
                     entities[-1]["end"] = end
                 is_open = mark in "BI"
         return [each | {"score": float(np.mean(each["score"]))} for each in entities]
@@ -97,12 +97,13 @@ class TokenClassification(Task):
 
         outputs = data.run("a text")
         logits = self.find("logits", outputs, lambda a: is_float(a.dtype) and a.ndim == 3)
-        if len(self.how.classes) != logits.shape[2]:
+        if len(self.preprocessing.classes) != logits.shape[2]:
             raise TrtforgeError(
-                f"the model has {logits.shape[2]} tags, and {len(self.how.classes)} are named.",
+                f"the model has {logits.shape[2]} tags, and "
+                f"{len(self.preprocessing.classes)} are named.",
                 "List them under `classes` in the order of its output, such as [O, B-PER, I-PER].",
             )
-        file, known = data.file(), {tag_parts(tag)[1] for tag in self.how.classes} - {""}
+        file, known = data.file(), {tag_parts(tag)[1] for tag in self.preprocessing.classes} - {""}
         seen = set[str]()
         for line, words, tags, name in read_sentences(file, known, data.unused):
             place, label = f"line {line} of {file}", None
@@ -118,14 +119,17 @@ class TokenClassification(Task):
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """The first token of each word."""
         return {
-            self.how.outputs["logits"]: (self._rows(actual, about), self._rows(expected, about))
+            self.preprocessing.outputs["logits"]: (
+                self._rows(actual, about),
+                self._rows(expected, about),
+            )
         }
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:
         """The tag of each word."""
         ours = np.concatenate([self._rows(each.actual, each.about) for each in windows])
         theirs = np.concatenate([self._rows(each.expected, each.about) for each in windows])
-        outside = [at for at, tag in enumerate(self.how.classes) if not tag_parts(tag)[1]]
+        outside = [at for at, tag in enumerate(self.preprocessing.classes) if not tag_parts(tag)[1]]
         return Decisions.of_best(ours, theirs, outside)
 
     def as_labels(self, answers: Callable[[], Iterable[Answer]]) -> Iterable[Any]:
@@ -161,11 +165,12 @@ class TokenClassification(Task):
     def _tag(self, tag: Any, place: str) -> str:
         if isinstance(tag, str) and tag.strip():
             return tag.strip()
-        if not (isinstance(tag, int) and 0 <= tag < len(self.how.classes)):
+        if not (isinstance(tag, int) and 0 <= tag < len(self.preprocessing.classes)):
             raise TrtforgeError(
-                f"{place} has the tag {tag!r}.", f"Give one of {listed(self.how.classes)}."
+                f"{place} has the tag {tag!r}.",
+                f"Give one of {listed(self.preprocessing.classes)}.",
             )
-        return self.how.classes[tag]
+        return self.preprocessing.classes[tag]
 
 
 def _plain(answer: Answer) -> set[tuple[Any, ...]]:

@@ -44,8 +44,8 @@ def texts(file):
 
 
 def predicted(task, *arguments):
-    how = Preprocessing(kind="text", inputs=[], task=task)
-    return [item.value for item in read_items(list(map(str, arguments)), how)]
+    preprocessing = Preprocessing(kind="text", inputs=[], task=task)
+    return [item.value for item in read_items(list(map(str, arguments)), preprocessing)]
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])

@@ -21,7 +21,7 @@ class ObservedEditor(Editor):
         seen: The graph and its run.
         opset: A graph with an older opset is converted to this one.
         growth: How many times larger the engine's batch is than the run's.
-        skipped: The places at which `wants` says no.
+        skipped: The positions at which `wants` says no.
     """
 
     def __init__(
@@ -29,8 +29,8 @@ class ObservedEditor(Editor):
     ) -> None:
         super().__init__(seen.model, opset)
         self.seen, self.growth, self.skipped = seen, growth, skipped
-        self.places: dict[str, None] = {}
-        """The places that `wants` was asked about."""
+        self.positions: dict[str, None] = {}
+        """The positions that `wants` was asked about."""
         self.name_with("rewritten/", first=1)
 
     @cached_property
@@ -56,13 +56,14 @@ class ObservedEditor(Editor):
         return {wanted[name]: array for name, array in found.items()}
 
     def wants(self, node: Node) -> bool:
-        """Return whether to rewrite at this node, which the search decides for each place.
+        """Return whether to rewrite at this node, which the search decides for each position.
 
-        A place is the size of the node's output image, or else a sample's whole shape.
+        A position is the size of the node's output image, or else a sample's whole shape.
         """
         shape = self.shapes[node.outputs[0]]
-        self.places[place := "x".join(map(str, shape[2:] if len(shape) > 3 else shape[1:]))] = None
-        return place not in self.skipped
+        position = "x".join(map(str, shape[2:] if len(shape) > 3 else shape[1:]))
+        self.positions[position] = None
+        return position not in self.skipped
 
     def source(self, value: Value, *operators: str) -> Node | None:
         """Return the node that makes a tensor, if it has one of these operators.

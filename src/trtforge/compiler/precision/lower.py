@@ -23,7 +23,7 @@ from trtforge.compiler.precision.long_sums import with_short_sums
 from trtforge.compiler.precision.masks import FILL, with_small_fills
 from trtforge.compiler.precision.operands import FAMILY, Operand
 from trtforge.compiler.precision.quantizers import (
-    integer_products,
+    integer_matmuls,
     quantized_nodes,
     quantized_types,
     store_lone_weights,
@@ -51,6 +51,8 @@ FEW_FEEDS = 4
 
 @dataclass
 class Lowered:
+    """A graph at one precision, with what the lowering did to it."""
+
     model: ModelProto
     shares: Shares
     notes: list[str] = field(default_factory=list)
@@ -124,7 +126,7 @@ class Lowering:
 
     @cached_property
     def costs(self) -> dict[str, int]:
-        """Each product's multiply-adds."""
+        """Each matmul's multiply-adds."""
         return count_multiply_adds(self.source, next(self.feeds()), self.settings.onnxruntime_ops)
 
     @cached_property
@@ -277,7 +279,7 @@ class Lowering:
             notes += said
             never = hazards.never_lowered(model)
             if self.precision == "int8" and not self._is_classic:
-                full.update(integer_products(model))
+                full.update(integer_matmuls(model))
         full.update(never)
         model = to_half(model, self.half, full)
         if self.precision in CALIBRATED:

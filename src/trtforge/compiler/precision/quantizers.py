@@ -55,7 +55,7 @@ def unquantize(model: ModelProto, chosen: Callable[[NodeProto, bool], bool]) -> 
     edit.prune(model.graph)
 
 
-def integer_products(model: ModelProto) -> list[str]:
+def integer_matmuls(model: ModelProto) -> list[str]:
     """Each MatMul or Gemm of two quantised operands, with the Q/DQ pairs that feed it.
 
     Their results must be typed fp32. TensorRT-RTX stores the raw integer sums in the result's
@@ -72,11 +72,11 @@ def integer_products(model: ModelProto) -> list[str]:
 
 
 def store_lone_weights(model: ModelProto) -> None:
-    """Where only a product's weights are in 8 bits, hold them so, with no QuantizeLinear.
+    """Where only a matmul's weights are in 8 bits, hold them so, with no QuantizeLinear.
 
     TensorRT would fold such a pair away, and build a 16-bit engine from the rounded values.
     """
-    made_by, both = producers(model.graph), {*integer_products(model)}
+    made_by, both = producers(model.graph), {*integer_matmuls(model)}
     weights, stored = {tensor.name: tensor for tensor in model.graph.initializer}, set[str]()
     for node in quantized_nodes(model):
         is_lone = node.op_type in ("Gemm", "MatMul") and node.name not in both

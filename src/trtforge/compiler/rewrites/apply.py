@@ -37,8 +37,8 @@ def rewritten(
         name: The rewrite's name.
         growth: How many times larger the engine's batch is than the run's.
         proved: Whether the outputs have been checked before, and so need not be again.
-        skip: The places to leave out, each as the rewrite's name and a size.
-        met: It gains every place at which the rewrite could be left out.
+        skip: The positions to leave out, each as the rewrite's name and a size.
+        met: It gains every position at which the rewrite could be left out.
         ends: Feeds at the ends of the shapes' ranges.
     """
     rewrite = all_rewrites()[name]
@@ -49,7 +49,7 @@ def rewritten(
         if op.changed and opset(seen.model) < rewrite.opset:
             rewrite.run(op := ObservedEditor(seen, rewrite.opset, growth, skipped))
         if met is not None:
-            met |= {f"{name} {place}": None for place in op.places}
+            met |= {f"{name} {position}": None for position in op.positions}
         if not op.changed:
             return None
         model = tidied(op.finish())

@@ -32,14 +32,14 @@ class Shares(BaseModel):
     work: float = 0
     """One sample's multiply-adds."""
     product_bytes: float = 0
-    """The size of the weights that products read."""
+    """The size of the weights that matmuls read."""
 
     def work_of(self, batch: int) -> dict[str, float]:
         """A batch's multiply-adds, by type."""
         return {kind: batch * self.work * part for kind, part in self.multiply_adds.items()}
 
     def has(self, precision: str) -> bool:
-        """Whether any product or weight or, with none at all, any node is in this precision."""
+        """Whether any matmul or weight or, with none at all, any node is in this precision."""
         if self.multiply_adds or self.weights:
             return precision in self.multiply_adds or precision in self.weights
         return precision in self.nodes
@@ -55,7 +55,7 @@ class LoweredInfo(Document):
     shares: Shares = Shares()
     notes: list[str] = []
     tf32: bool = True
-    """Whether products that are kept in fp32 may use TF32."""
+    """Whether matmuls that are kept in fp32 may use TF32."""
     repaired: bool = False
     """Layers were kept by what the calibration samples showed, so those cannot judge the graph."""
     unsupported: str | None = None

@@ -62,7 +62,7 @@ class Preprocessing(Document):
 
     @property
     def mask(self) -> str:
-        """The input that marks the padding of a text or a sound, if there is one."""
+        """The input that marks the padding of a text or an audio clip, if there is one."""
         if self.kind == "audio":
             return "".join(self.inputs[1:2])
         return MASK if MASK in self.inputs else ""

@@ -21,7 +21,7 @@ from trtforge.evaluate.benchmark.streams import sweep_streams
 from trtforge.evaluate.benchmark.trace import TIMES
 from trtforge.evaluate.gpu_work import expected_gpu, on_gpu
 from trtforge.runtime.backends.tensorrt import open_model
-from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.engine import Engine
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
@@ -68,13 +68,13 @@ def _measure(
         loaded = open_model(engine, manifest)
         loaded.run(feed)
         load_seconds, used = time.perf_counter() - started, free - cuda.free_bytes()
-        served = Engine(lanes := Lanes(loaded, manifest.batch_range))
+        served = Engine(contexts := ContextPool(loaded, manifest.batch_range))
         given = {name: feed[name] for name in interface.given}
         if not (runner := loaded.exposed):
             timing = time_program(loaded, rows, method)
             if not timing.driver_figures:  # A driver that has its own decides how long a run is.
                 timing.end_to_end_ms = summarize(time_calls(lambda: served.run(given), shorter))
-                timing.item_rates = time_items(lanes, batch, items, shorter, timing.warnings)
+                timing.item_rates = time_items(contexts, batch, items, shorter, timing.warnings)
             timing.gpu, timing.load_seconds = name, load_seconds
             timing.device_memory_bytes = max(used, sum(r.device_bytes for r in loaded.runners))
             loaded.keep_kernels()
@@ -91,7 +91,7 @@ def _measure(
             others = _medians_of_other_loads(engine, manifest, feed, method)
         else:
             others, warnings = [], [*warnings, ONE_LOAD]
-        item_rates = time_items(lanes, batch, items, shorter, warnings)
+        item_rates = time_items(contexts, batch, items, shorter, warnings)
     runner.plan.keep_kernels()
     if method.export_times:
         trace.export(out / TIMES)

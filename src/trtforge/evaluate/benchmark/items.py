@@ -14,7 +14,7 @@ from trtforge.core.errors import ExhaustedError, TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.evaluate.benchmark.statistics import ItemRate
 from trtforge.ingest.datasets.raw import read_raw
-from trtforge.runtime.contexts import Lanes, cores
+from trtforge.runtime.contexts import ContextPool, cores
 from trtforge.serve.bundle import PREPROCESSING, open_task
 from trtforge.serve.flow import Flow
 from trtforge.serve.model import Model
@@ -26,22 +26,22 @@ KEPT_BATCHES, LEAST_KEPT = 4, 32  # Of items whose windows and outputs are held 
 
 
 def time_items(
-    lanes: Lanes, batch: int, folder: Path | None, method: Benchmark, warnings: list[str]
+    contexts: ContextPool, batch: int, folder: Path | None, method: Benchmark, warnings: list[str]
 ) -> list[ItemRate]:
     """Nothing where the data is arrays. What goes wrong here is a warning, and fails no engine."""
     items, rates = list(read_raw(folder).values()) if folder else [], []
-    if not (folder and items and (batch == 1 or lanes.interface.separable)):
+    if not (folder and items and (batch == 1 or contexts.interface.separable)):
         return []
     try:
-        how = Preprocessing.load(folder / PREPROCESSING)
-        model = Model(lanes, open_task(how, folder / PREPROCESSING))
+        preprocessing = Preprocessing.load(folder / PREPROCESSING)
+        model = Model(contexts, open_task(preprocessing, folder / PREPROCESSING))
         model.batch = min(model.batch, batch)
         rates.append(_rate(model, items, method))
-        if how.buckets:
-            padded = Model(lanes, open_task(how.pinned("max"), folder / PREPROCESSING))
+        if preprocessing.buckets:
+            padded = Model(contexts, open_task(preprocessing.pinned("max"), folder / PREPROCESSING))
             padded.batch = model.batch
             rates[0].without_buckets = _whole_way(padded, items, method)
-        if how.kind == "image" and _decodes_on_gpu(model, items):
+        if preprocessing.kind == "image" and _decodes_on_gpu(model, items):
             rates.append(_rate(model, items, method))
     except ExhaustedError:
         raise
@@ -91,14 +91,14 @@ def _decodes_on_gpu(model: Model, items: Sequence[Any]) -> bool:
             model.decode_on_gpu()
     except TrtforgeError:  # Validation gives the reason.
         return False
-    return model.pictures is not None
+    return model.images is not None
 
 
 def _rate(model: Model, items: Sequence[Any], method: Benchmark) -> ItemRate:
     alone = _each_alone(model, items[: _kept(model)], method.duration_s * ALONE_SHARE)
     return ItemRate(
         items_per_second=_whole_way(model, items, method),
-        decoded_on="gpu" if model.pictures else "cpu",
+        decoded_on="gpu" if model.images else "cpu",
         alone=alone,
         bottleneck=min(alone, key=alone.__getitem__),
     )
@@ -110,8 +110,8 @@ def _kept(model: Model) -> int:
 
 def _whole_way(model: Model, items: Sequence[Any], method: Benchmark) -> float:
     with Predictor(Flow(model, warns=False)) as predictor:
-        # Time to open every lane, and for each to meet every shape.
-        least = len(items) if model.task.how.buckets else min(len(items), _kept(model))
+        # Time to open every context, and for each to meet every shape.
+        least = len(items) if model.task.preprocessing.buckets else min(len(items), _kept(model))
         items_per_second(predictor, items, method.duration_s * ALONE_SHARE, least)
         return items_per_second(predictor, items, method.duration_s, method.iterations)
 
@@ -129,8 +129,8 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
 
     def prepare(batch: Sequence[Any]) -> None:
         files = [window for item in batch for window in encode(item) if not window.arrays]
-        for alike in _batches(model, files) if model.pictures else ():
-            model.pictures.run(alike, model.size_for(len(alike)), engine=False)  # type: ignore[union-attr]
+        for alike in _batches(model, files) if model.images else ():
+            model.images.run(alike, model.size_for(len(alike)), engine=False)  # type: ignore[union-attr]
 
     with ThreadPoolExecutor(cores()) as pool:
         encoded = list(pool.map(on_cpu, items))
@@ -142,9 +142,9 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
         for window, row in zip(batch, rows, strict=True)
     }
     answers = [([outputs[id(w)] for w in own], [w.about for w in own]) for own in encoded]
-    shares = list(chunks(items, model.batch if model.pictures else 1))
+    shares = list(chunks(items, model.batch if model.images else 1))
     rate_alone(prepare, shares, width, seconds / 2)
-    preparing = best(prepare, shares, width if model.pictures else cores())
+    preparing = best(prepare, shares, width if model.images else cores())
     groups = list(chunks(answers, model.batch))
     answering = best(model.answers, groups, cores())
     return {
@@ -160,12 +160,12 @@ def _engine_alone(model: Model, batches: Sequence[Sequence[Window]], seconds: fl
     def in_place(windows: Sequence[Window]) -> None:
         size = model.size_for(len(windows))
         shapes = {n: model.ports[n].batched(a.shape, size) for n, a in windows[0].arrays.items()}
-        with model.lanes.runner(shapes) as runner:
+        with model.contexts.runner(shapes) as runner:
             runner.bind(shapes)
             runner.launch(transfers=False)
             runner.fetch()
 
-    work = in_place if model.pictures else model.run
+    work = in_place if model.images else model.run
     rate_alone(work, batches, model.width, seconds / 2)
     return rate_alone(work, batches, model.width, seconds)
 

@@ -15,7 +15,7 @@ from trtforge.core.logs import log
 from trtforge.core.precisions import QUANTIZED
 from trtforge.core.records.search import Search, Trial
 from trtforge.evaluate.benchmark.statistics import NOISE
-from trtforge.evaluate.search.places import toggled
+from trtforge.evaluate.search.positions import toggled
 
 FINALISTS = 3
 HIGHEST_LEVEL = 5
@@ -49,7 +49,7 @@ class Trials(Protocol):
     def rewrites(self) -> list[str]:
         """Those that apply to the model."""
 
-    def places(self) -> list[str]:
+    def positions(self) -> list[str]:
         """Where a rewrite that applies in several can be left out, such as `split 7x7`."""
 
     def groups(self, recipe: Recipe) -> list[list[str]]:
@@ -149,7 +149,7 @@ class _Run:
             self.try_all(together)
             centre = self._fastest(lambda precision: precision not in QUANTIZED)
             others = self.try_all(self.neighbours(centre.recipe, halves))
-        leader = self._place_by_place(leader)
+        leader = self._position_by_position(leader)
         around = "fp16" if "fp16" in halves else leader.recipe.precision
         for precision in quantized:
             self._quantize(_changed(leader.recipe, precision=precision), around)
@@ -164,13 +164,15 @@ class _Run:
             *(_changed(recipe, optimization_level=level) for level in levels),
         ]
 
-    def _place_by_place(self, leader: Trial) -> Trial:
-        """Each place alone is turned on or off, and then all those at which that gained."""
-        places, order = self.trials.places(), self.trials.rewrites()
-        alone = self.try_all([toggled(leader.recipe, [place], places, order) for place in places])
-        pairs = zip(places, alone, strict=True)
+    def _position_by_position(self, leader: Trial) -> Trial:
+        """Each position alone is turned on or off, and then all those at which that gained."""
+        positions, order = self.trials.positions(), self.trials.rewrites()
+        alone = self.try_all(
+            [toggled(leader.recipe, [position], positions, order) for position in positions]
+        )
+        pairs = zip(positions, alone, strict=True)
         if gains := [p for p, each in pairs if each.fate == "slower" and _beaten(leader, each)]:
-            self.try_all([toggled(leader.recipe, gains, places, order)])
+            self.try_all([toggled(leader.recipe, gains, positions, order)])
         return self._fastest(lambda precision: precision not in QUANTIZED)
 
     def _quantize(self, whole: Recipe, around: str) -> None:

@@ -26,7 +26,7 @@ from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.tensorrt.library import lacks
 
 MOST_GROUPS = 4
-MOST_PLACES = 6
+MAX_POSITIONS = 6
 NEARLY_ALL = 0.95
 
 
@@ -48,7 +48,7 @@ class GraphFromRecipe:
         """The rewrites that have been seen to keep the outputs."""
         self._asked: tuple[list[str], list[str]] = [], []
         self._idle: list[str] = []
-        self._places: dict[str, None] = {}
+        self._positions: dict[str, None] = {}
         self._graph = plain.source
         self._lowerings: dict[tuple[str, str, Path], Lowering] = {}
 
@@ -82,7 +82,7 @@ class GraphFromRecipe:
                     graph = new
                 else:
                     idle.append(name)
-            if unknown := [place for place in recipe.skip if place not in met]:
+            if unknown := [position for position in recipe.skip if position not in met]:
                 raise UnsupportedError(
                     f"The recipe's rewrites have no place {listed(unknown)} to skip.",
                     f"They have {listed(met)}." if met else "Remove `skip`.",
@@ -106,7 +106,7 @@ class GraphFromRecipe:
         graph, found = self._source, list[str]()
         for name in () if quantized_types(graph.model) else all_rewrites():
             try:
-                if new := self._rewritten(graph, name, (), self._places):
+                if new := self._rewritten(graph, name, (), self._positions):
                     graph, found = new, [*found, name]
             except UnsupportedError:
                 continue
@@ -114,10 +114,10 @@ class GraphFromRecipe:
         return found
 
     @property
-    def places(self) -> list[str]:
-        """Where each rewrite that applies in several places can be left out."""
-        found = ([p for p in self._places if p.split()[0] == name] for name in self.applicable)
-        return [place for own in found if 1 < len(own) <= MOST_PLACES for place in own]
+    def positions(self) -> list[str]:
+        """Where each rewrite that applies in several positions can be left out."""
+        found = ([p for p in self._positions if p.split()[0] == name] for name in self.applicable)
+        return [position for own in found if 1 < len(own) <= MAX_POSITIONS for position in own]
 
     def cannot_gain(self, recipe: Recipe) -> str | None:
         """Why 8 bits are not worth a trial, where the runtime has no faster kernel for them."""
@@ -136,7 +136,7 @@ class GraphFromRecipe:
         return f"This runtime has no {recipe.precision} convolution, and the model has little else."
 
     def groups(self, recipe: Recipe, samples: SampleSet | None = None) -> list[list[str]]:
-        """Whether 8 bits pay depends on a product's shape, so like shapes go together.
+        """Whether 8 bits pay depends on a matmul's shape, so like shapes go together.
 
         Nodes with no weights, and the shapes with the least work, make up the last group.
         """

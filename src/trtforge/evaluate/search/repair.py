@@ -78,7 +78,7 @@ def _repair(lowering: Lowering, held_out: HeldOut) -> tuple[Lowering, Kept] | No
         errors[each] = math.inf if accuracy.broken else accuracy.relative_error or 0
     best = min(errors, key=lambda each: errors[each])
     judge = functools.partial(emulated_accuracy, best, validator)
-    # TF32 has no more digits than fp16, so a model that it spoils needs its products in full.
+    # TF32 has no more digits than fp16, so a model that it spoils needs its matmuls in full.
     if best.precision in SIXTEEN_BIT and judge(best.source).problems:
         best.tf32 = False
     kept = layers_to_keep(best, judge)

@@ -155,9 +155,9 @@ class ParallelTrials:
         """Those that apply to the model."""
         return self._workshop.graphs.applicable
 
-    def places(self) -> list[str]:
+    def positions(self) -> list[str]:
         """Where a rewrite can be left out."""
-        return self._workshop.graphs.places
+        return self._workshop.graphs.positions
 
     def groups(self, recipe: Recipe) -> list[list[str]]:
         """The quantised layers, in groups of like shape."""

@@ -33,7 +33,7 @@ class Workaround(Generic[T]):
 
     model: ModelProto
     forms: list[Form] = field(default_factory=list)
-    places: list[list[str]] = field(default_factory=list)
+    positions: list[list[str]] = field(default_factory=list)
     """The layers of each fault that was found."""
     passed: T | None = None
     """What validating the changed model gave, if it passed."""
@@ -42,8 +42,10 @@ class Workaround(Generic[T]):
     @property
     def note(self) -> str:
         """What was wrong and what was done about it, for the report."""
-        spans = (" to ".join(dict.fromkeys(f'"{p[end]}"' for end in (0, -1))) for p in self.places)
-        where = f"TensorRT miscomputes the layers {', and '.join(spans)}" if self.places else ""
+        spans = (
+            " to ".join(dict.fromkeys(f'"{p[end]}"' for end in (0, -1))) for p in self.positions
+        )
+        where = f"TensorRT miscomputes the layers {', and '.join(spans)}" if self.positions else ""
         if self.passed is not None:
             return f"{where}. In this engine {', and '.join(map(str, self.forms))}."
         return f"{where and where + '. '}No workaround was found: {self.obstacle}."
@@ -74,15 +76,15 @@ class WorkaroundSearch(Generic[T]):
         return found
 
     def _cure_a_fault(self, found: Workaround[T]) -> None:
-        how = self._measure, self.tolerance, self.width, self.say, FEW_LAYERS
+        arguments = self._measure, self.tolerance, self.width, self.say, FEW_LAYERS
         for cutter in self.cutters(found.model):
-            if piece := cutter.smallest_wrong_piece(*how):
+            if piece := cutter.smallest_wrong_piece(*arguments):
                 break
         else:
-            more = "other " * bool(found.places)
+            more = "other " * bool(found.positions)
             found.obstacle = f"no {more}piece of the graph is wrong when it is built alone"
             return
-        found.places.append(piece.layers)
+        found.positions.append(piece.layers)
         layers = [node for node in cutter.layers if node.name in piece.layers]
         if not (cures := self._cures(piece, forms_of(layers))[:MOST_CURES]):
             found.obstacle = "no equivalent form of those layers is right"

@@ -1,4 +1,4 @@
-"""An answer that changed, as the report shows it: two pictures, or a text with its changes."""
+"""An answer that changed, as the report shows it: two images, or a text with its changes."""
 
 import base64
 import io
@@ -32,9 +32,9 @@ def changed_answer(
     return found
 
 
-def jpeg(picture: Image.Image) -> str:
+def jpeg(image: Image.Image) -> str:
     """In base 64."""
-    picture.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    image.save(encoded := io.BytesIO(), "JPEG", quality=80)
     return base64.b64encode(encoded.getvalue()).decode()
 
 

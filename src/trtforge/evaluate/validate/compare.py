@@ -90,7 +90,7 @@ def compare(
 
 def _read_by(task: Task | None, info: ReferenceInfo) -> list[str]:
     """Outputs that are all integers have no error to measure in part, and are judged whole."""
-    names = list(task.how.outputs.values()) if task else []
+    names = list(task.preprocessing.outputs.values()) if task else []
     is_plain = {*names} <= {*info.outputs} and not {*names} <= {*info.origins}
     return names if is_plain else []
 

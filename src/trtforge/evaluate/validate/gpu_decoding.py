@@ -25,7 +25,7 @@ from trtforge.evaluate.validate.judge import Judge
 from trtforge.evaluate.validate.validator import Validator
 from trtforge.ingest.datasets.raw import read_raw
 from trtforge.runtime.backends.tensorrt import open_model
-from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
 from trtforge.runtime.manifest import Manifest
@@ -94,8 +94,8 @@ def _record(validator: Validator, engine: Path, files: Mapping[int, Path], out: 
     manifest, folder = Manifest.load(engine), validator.dataset / PREPROCESSING
     samples = validator.inputs(validator.info.dataset.sets[0], validator.reference)
     with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(files)):
-        lanes = Lanes(open_model(engine, manifest), manifest.batch_range)
-        model = Model(lanes, open_task(Preprocessing.load(folder), folder))
+        contexts = ContextPool(open_model(engine, manifest), manifest.batch_range)
+        model = Model(contexts, open_task(Preprocessing.load(folder), folder))
         model.batch = min(model.batch, validator.batch)
         model.decode_on_gpu()
         out.write(_outputs(model, (each for each in samples if each.number in files), files))

@@ -56,7 +56,7 @@ class Judge:
                 accuracy.agreement = min(changes.strict_agreement, 1 - (scored.disagreement or 0))
             is_enough = rule.are_enough(scored.items, changes.total if changes else 0)
             if is_enough and rule.are_evidence(scored.scores, self._scales(self.task)):
-                vouched.update(self.task.how.outputs.values())
+                vouched.update(self.task.preprocessing.outputs.values())
         elif self.info.scores and (limited := self._limited(accuracy, "top1", "top5")):
             scores = {name: accuracy.scores[name] for name in limited}
             is_enough = rule.are_enough(accuracy.samples, accuracy.samples)
@@ -92,7 +92,7 @@ class Judge:
         self, task: Task, accuracy: Accuracy, margins: rule.Margins | None = None
     ) -> rule.Changes | None:
         """None where the outputs are decisions already, which their own checks have judged."""
-        read = {*task.how.outputs.values()}
+        read = {*task.preprocessing.outputs.values()}
         is_plain = read <= {*self.info.outputs} and not read <= {*self.info.origins}
         if accuracy.broken or not is_plain:
             return None
@@ -102,7 +102,7 @@ class Judge:
             values += found[0].gaps.size if found[0].scores is None else found[0].scores.size
             if len(typical) == TYPICAL_SAMPLES or values > TYPICAL_VALUES:
                 break
-        limits = self.tolerance.of(next(iter(task.how.outputs.values())))
+        limits = self.tolerance.of(next(iter(task.preprocessing.outputs.values())))
         margins = margins or rule.margins_of([decisions for decisions, _ in typical], limits)
         class_name = task.class_name if task.decides_classes else None
         changes = rule.Changes(margins, self._least_agreement(task), task.decides, class_name)

@@ -1,4 +1,4 @@
-"""Small pictures of the samples whose prediction changed, as the model saw them."""
+"""Small images of the samples whose prediction changed, as the model saw them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,15 +7,15 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet
 from trtforge.evaluate.validate.changes import jpeg
 from trtforge.evaluate.validate.findings import ChangedSample
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 SIDE = 72
 
 
 def add_thumbnails(changed: Sequence[ChangedSample], samples: SampleSet, folder: Path) -> None:
     """`folder` holds the preprocessing. Only images get any."""
-    how, wanted = Preprocessing.load(folder), {sample.index: sample for sample in changed}
-    for sample in samples if how.kind == "image" else ():
+    preprocessing, wanted = Preprocessing.load(folder), {sample.index: sample for sample in changed}
+    for sample in samples if preprocessing.kind == "image" else ():
         if sample.number in wanted:
-            picture = Pictures(how, folder).seen(sample.arrays, None, SIDE)
-            wanted[sample.number].thumbnail = jpeg(picture)
+            image = ImageEncoder(preprocessing, folder).seen(sample.arrays, None, SIDE)
+            wanted[sample.number].thumbnail = jpeg(image)

@@ -76,8 +76,11 @@ class Validator:
     @property
     def task(self) -> Task | None:
         """Where its own scores judge the model."""
-        how, folder = self.info.dataset.scoring, self.preprocessing or self.dataset / PREPROCESSING
-        return task_class(how.task)(how, folder) if how else None
+        preprocessing, folder = (
+            self.info.dataset.scoring,
+            self.preprocessing or self.dataset / PREPROCESSING,
+        )
+        return task_class(preprocessing.task)(preprocessing, folder) if preprocessing else None
 
     def for_recipe(self, precision: str) -> "Validator":
         """The same checks, with the limits for an engine that a search made at this precision."""

@@ -59,13 +59,17 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
     options = {name: _layouts(name, shapes[key], context, file) for name, key in keys.items()}
 
     def take(layouts: Mapping[str, Layout], index: int) -> Arrays:
-        return {name: how.take(_open(stored[keys[name]]), index) for name, how in layouts.items()}
+        return {
+            name: layout.take(_open(stored[keys[name]]), index) for name, layout in layouts.items()
+        }
 
     candidates = []
     for choice in islice(product(*options.values()), 4096):
         layouts = dict(zip(options, choice, strict=True))
         counts = {
-            shapes[keys[name]][how.axis] for name, how in layouts.items() if how.axis is not None
+            shapes[keys[name]][layout.axis]
+            for name, layout in layouts.items()
+            if layout.axis is not None
         }
         if len(counts) == 1:
             candidates.append((layouts, counts.pop()))
@@ -83,7 +87,7 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
         )
     check_count(count, file)
     _refuse_uneven(layouts, {name: shapes[key] for name, key in keys.items()}, count, context, file)
-    for name in (name for name, how in layouts.items() if how.axis is None and count > 1):
+    for name in (name for name, layout in layouts.items() if layout.axis is None and count > 1):
         context.note(f'"{name}" has no batch axis, so its one value serves every sample.')
     labelled &= label_key is not None
     ids = _open(stored[id_key]) if id_key and shapes[id_key] == (count,) else None
@@ -114,7 +118,7 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
         text = as_written(labels[index]) if labels else None
         return Sample(arrays, f"sample {index}", label, written=text, **own)
 
-    axes = {name: how.batch_axis for name, how in layouts.items()}
+    axes = {name: layout.batch_axis for name, layout in layouts.items()}
     return Reader(count, read, axes, classes=labelling.classes, notes=labelling.notes)
 
 
@@ -136,7 +140,7 @@ def _refuse_uneven(
         if named_batch_axis(name, context) is None and name not in context.settings.batch_axis
         if shape and not isinstance((context.inputs[name].dims or [None])[0], int)
     }
-    rows |= {name: count for name, how in layouts.items() if how.axis == 0}
+    rows |= {name: count for name, layout in layouts.items() if layout.axis == 0}
     odd = [name for name in rows if layouts[name].axis != 0]
     if odd and any(
         0 < abs(rows[name] - n) <= max(2, n // 5) for name in odd for n in rows.values()
@@ -235,11 +239,15 @@ def _layouts(name: str, shape: Shape, context: Context, file: Path) -> list[Layo
 
 def _independent(layouts: Mapping[str, Layout], rows: list[Arrays], context: Context) -> bool:
     """Whether the model treats these as separate samples. Only running it can tell."""
-    if context.noise or len(rows) < 2 or all(how.batch_axis is None for how in layouts.values()):
+    if (
+        context.noise
+        or len(rows) < 2
+        or all(layout.batch_axis is None for layout in layouts.values())
+    ):
         return False
     inputs = {
-        name: Input(dtype="", batch_axis=how.batch_axis, min_shape=(), shape=(), max_shape=())
-        for name, how in layouts.items()
+        name: Input(dtype="", batch_axis=layout.batch_axis, min_shape=(), shape=(), max_shape=())
+        for name, layout in layouts.items()
     }
     try:
         find_outputs(context.open_session(), inputs, rows, set())

@@ -60,7 +60,7 @@ def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis,
         ranges |= dict.fromkeys(keys.get(key, ()), span)
     along = [(name, 1) for name, port in inputs.items() if (port.dims or ())[1:]]
     along = [axis for axis in along if not isinstance((inputs[axis[0]].dims or ())[1], int)]
-    if lengths:  # The inputs of a text or a sound all have its length.
+    if lengths:  # The inputs of a text or an audio clip all have its length.
         own = lengths.within(info.size_limits.get("sequence", lengths.max))
         ranges |= dict.fromkeys(along, next((ranges[a] for a in along if a in ranges), own))
     return ranges

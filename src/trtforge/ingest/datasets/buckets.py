@@ -1,4 +1,4 @@
-"""The few lengths to which texts or sounds are padded, chosen from the data's own lengths."""
+"""The few lengths to which texts or audio clips are padded, chosen from the data's own lengths."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,39 +19,42 @@ SAME = 1e-3
 
 def add_buckets(context: Context, parts: Parts, count: int) -> None:
     """Record the buckets in the preprocessing, and widen the input's range down to the first."""
-    reader, how = parts.reader, parts.reader.preprocessing
-    if (cause := _obstacle(context, how)) or not how:
+    reader, preprocessing = parts.reader, parts.reader.preprocessing
+    if (cause := _obstacle(context, preprocessing)) or not preprocessing:
         raise TrtforgeError(f"`buckets` cannot be used: {cause}.", "Remove `buckets`.")
-    span, sizes = how.sizes[0], {axis: each.max for axis, each in context.ranges.items()}
+    span, sizes = preprocessing.sizes[0], {axis: each.max for axis, each in context.ranges.items()}
     found = [
-        (int(each.arrays[how.mask].sum()), place)
+        (int(each.arrays[preprocessing.mask].sum()), place)
         for place in parts.unseen
         for each in reader.samples(place, sizes, None)
     ]
     lengths, shortest = [length for length, _ in found], min(found)[1]
     least, own = span.min if span.min < span.max else 1, None
     while own is None:
-        how.buckets = choose(lengths, count, least, span.max)
+        preprocessing.buckets = choose(lengths, count, least, span.max)
         sample = reader.samples(shortest, sizes, None)[0].arrays
         try:
             own = context.run(sample)
         except RunError:  # Its convolutions, say, need a longer input.
-            if how.buckets[0] == span.max:
+            if preprocessing.buckets[0] == span.max:
                 raise
-            least = how.buckets[0] + max(MULTIPLE, how.buckets[0] // 4)
-    if len(how.buckets) == 1:
+            least = preprocessing.buckets[0] + max(MULTIPLE, preprocessing.buckets[0] // 4)
+    if len(preprocessing.buckets) == 1:
         cause = "the items are that long" if least <= min(lengths) else "the model runs on no less"
         context.note(f"`buckets` had no effect: the length stays {span.max}, as {cause}.")
         return
-    how.sizes = [Range(min=min(span.min, how.buckets[0]), opt=span.opt, max=span.max)]
-    context.ranges |= {(name, 1): how.sizes[0] for name in how.inputs}
-    share = sum(map(how.padded_length, lengths)) / (len(lengths) * span.max)
+    preprocessing.sizes = [
+        Range(min=min(span.min, preprocessing.buckets[0]), opt=span.opt, max=span.max)
+    ]
+    context.ranges |= {(name, 1): preprocessing.sizes[0] for name in preprocessing.inputs}
+    share = sum(map(preprocessing.padded_length, lengths)) / (len(lengths) * span.max)
     context.note(
-        f"Items are padded to the next of these lengths: {', '.join(map(str, how.buckets))}. On "
+        f"Items are padded to the next of these lengths: "
+        f"{', '.join(map(str, preprocessing.buckets))}. On "
         f"this data that leaves {share:.0%} of the length of padding them all to {span.max}."
     )
     longest = context.run(reader.samples(shortest, sizes, "max")[0].arrays)
-    _compare_paddings(context, own, longest, sample[how.mask][0])
+    _compare_paddings(context, own, longest, sample[preprocessing.mask][0])
 
 
 def _compare_paddings(context: Context, own: Arrays, longest: Arrays, mask: Array) -> None:
@@ -90,13 +93,15 @@ def choose(lengths: Sequence[int], count: int, least: int, most: int) -> list[in
     return best[most][1]
 
 
-def _obstacle(context: Context, how: Preprocessing | None) -> str:
-    if not how or how.kind == "image":
+def _obstacle(context: Context, preprocessing: Preprocessing | None) -> str:
+    if not preprocessing or preprocessing.kind == "image":
         return "the data is not text or sound"
     if make_driver(context.info.driver).owns_shapes:
         return "a model that generates has lengths of its own"
-    if not how.mask:
+    if not preprocessing.mask:
         return "the model takes no mask, which for text is an input named attention_mask"
-    if any(isinstance((context.inputs[name].dims or (0, 0))[1], int) for name in how.inputs):
+    if any(
+        isinstance((context.inputs[name].dims or (0, 0))[1], int) for name in preprocessing.inputs
+    ):
         return "the graph was exported for one length, and not for a dynamic one"
     return ""

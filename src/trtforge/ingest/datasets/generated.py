@@ -9,7 +9,7 @@ import numpy as np
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Array, is_float, portable
 from trtforge.ingest.datasets.axes import likely_batch_axis, size_of
-from trtforge.ingest.datasets.images import Picture, image_reader
+from trtforge.ingest.datasets.images import LabelledImage, image_reader
 from trtforge.ingest.datasets.kinds import PHOTOS_LIBRARY
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes
 from trtforge.tasks.modalities.image_files import open_image
@@ -30,19 +30,19 @@ def read_photos(part: str, count: int, context: Context) -> Reader:
     return image_reader(count, crops(part, context), context)
 
 
-def crops(part: str, context: Context) -> Callable[[int], Picture]:
+def crops(part: str, context: Context) -> Callable[[int], LabelledImage]:
     """Seeded crops. No photo serves both calibration and evaluation."""
     folder = Path(str(metadata.distribution(PHOTOS_LIBRARY).locate_file("skimage/data")))
     photos = [(name, open_image(folder / name)) for name in PHOTOS[part]]
 
-    def picture(index: int) -> Picture:
+    def image(index: int) -> LabelledImage:
         name, photo = photos[index % len(photos)]
         random = np.random.default_rng([context.settings.sampling.seed, index])
         side = int(min(photo.size) * random.uniform(0.5, 1))
         left, top = (int(random.integers(size - side + 1)) for size in photo.size)
         return photo.crop((left, top, left + side, top + side)), f"{name} crop {index}", None, None
 
-    return picture
+    return image
 
 
 def read_random(part: str, count: int, context: Context) -> Reader:

@@ -17,7 +17,7 @@ from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_lab
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks.modalities.image_files import SUFFIXES, open_image
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 from trtforge.tasks.readers.folders import files_in, labels_by_file, printable
 
 COLUMNS = {
@@ -40,7 +40,7 @@ SPLIT = re.compile(
     re.IGNORECASE,
 )
 
-Picture = tuple[Image.Image, str, Any, Any]
+LabelledImage = tuple[Image.Image, str, Any, Any]
 """With its name, its class, and its label as written."""
 
 
@@ -53,29 +53,33 @@ def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
         names = [name for name in names if name in labels]
     labelling = read_labels(labels.values(), context)
 
-    def picture(index: int) -> Picture:
+    def read_image(index: int) -> LabelledImage:
         file, label = folder / names[index], labels.get(names[index], "")
         image = open_image(file, lambda text: context.tally(text, file))
         return image, printable(names[index]), labelling.values.get(label), as_written(label)
 
-    reader = image_reader(len(names), picture, context)
+    reader = image_reader(len(names), read_image, context)
     reader.classes, reader.raw = labelling.classes, lambda index: folder / names[index]
     reader.notes += labelling.notes
     return reader
 
 
-def image_reader(count: int, picture: Callable[[int], Picture], context: Context) -> Reader:
-    """Pictures through the model's own preprocessing."""
-    how = image_preprocessing(context)
-    guess_preprocess(how, context, resize="crop")
-    encoder, name = Pictures(how, context.export / PROCESSOR), how.inputs[0]
+def image_reader(
+    count: int, read_image: Callable[[int], LabelledImage], context: Context
+) -> Reader:
+    """Images through the model's own preprocessing."""
+    preprocessing = image_preprocessing(context)
+    guess_preprocess(preprocessing, context, resize="crop")
+    encoder, name = ImageEncoder(preprocessing, context.export / PROCESSOR), preprocessing.inputs[0]
 
     def read(index: int, sizes: Sizes) -> Sample:
-        height, width = (size_of(name, a, context.inputs[name], sizes) for a in _side_axes(how))
-        image, title, label, written = picture(index)
+        height, width = (
+            size_of(name, a, context.inputs[name], sizes) for a in _side_axes(preprocessing)
+        )
+        image, title, label, written = read_image(index)
         return Sample(encoder.arrays(image, height, width), title, label, id=title, written=written)
 
-    return Reader(count, read, {name: 0}, how, raw=lambda index: picture(index)[0])
+    return Reader(count, read, {name: 0}, preprocessing, raw=lambda index: read_image(index)[0])
 
 
 def image_preprocessing(context: Context) -> Preprocessing:
@@ -90,38 +94,46 @@ def image_preprocessing(context: Context) -> Preprocessing:
             "Images need one NCHW or NHWC input with 1 or 3 channels. Give arrays in an .npz "
             "file, or a `module:function` loader.",
         )
-    how = Preprocessing(kind="image", inputs=[name], channels_last=not first)
-    how.channels = size_of(name, 1 if first else 3, port, {})
-    how.sizes = [range_of(name, axis, context) for axis in _side_axes(how)]
-    how.image = context.settings.preprocess or info.preprocess
+    preprocessing = Preprocessing(kind="image", inputs=[name], channels_last=not first)
+    preprocessing.channels = size_of(name, 1 if first else 3, port, {})
+    preprocessing.sizes = [range_of(name, axis, context) for axis in _side_axes(preprocessing)]
+    preprocessing.image = context.settings.preprocess or info.preprocess
     if not context.settings.preprocess:
-        how.crop_rounds_down, how.edges = info.crop_rounds_down, info.edges
-    if how.image is None and info.processor != "image":
+        preprocessing.crop_rounds_down, preprocessing.edges = info.crop_rounds_down, info.edges
+    if preprocessing.image is None and info.processor != "image":
         is_raw = not is_float(context.inputs[name].dtype)
-        how.image = ImagePreprocess(scale=1) if is_raw else ImagePreprocess()
-    return how
+        preprocessing.image = ImagePreprocess(scale=1) if is_raw else ImagePreprocess()
+    return preprocessing
 
 
-def guess_preprocess(how: Preprocessing, context: Context, **guess: Any) -> None:
+def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: Any) -> None:
     """Fill in what is left open. Unless `guess` has a mean, colours are scaled as for ImageNet."""
-    info, is_raw = context.info, not is_float(context.inputs[how.inputs[0]].dtype)
-    if how.image is None:
+    info, is_raw = context.info, not is_float(context.inputs[preprocessing.inputs[0]].dtype)
+    if preprocessing.image is None:
         return
     if context.settings.preprocess or info.preprocess or is_raw:
-        how.image = how.image.model_copy(update={"resize": how.image.resize or guess["resize"]})
+        preprocessing.image = preprocessing.image.model_copy(
+            update={"resize": preprocessing.image.resize or guess["resize"]}
+        )
         return
-    usual = IMAGENET if how.channels == 3 else ImagePreprocess()
-    how.image = usual.model_copy(update=guess if how.channels == 3 else {"resize": guess["resize"]})
-    fitted = "" if how.image.resize == "crop" else f" Images were fitted by `{how.image.resize}`."
+    usual = IMAGENET if preprocessing.channels == 3 else ImagePreprocess()
+    preprocessing.image = usual.model_copy(
+        update=guess if preprocessing.channels == 3 else {"resize": guess["resize"]}
+    )
+    fitted = (
+        ""
+        if preprocessing.image.resize == "crop"
+        else f" Images were fitted by `{preprocessing.image.resize}`."
+    )
     context.note(
         "No `preprocess` is given, so pixels were scaled to 0..1"
-        + (" and normalised as for ImageNet." if how.image.mean == IMAGENET.mean else ".")
+        + (" and normalised as for ImageNet." if preprocessing.image.mean == IMAGENET.mean else ".")
         + fitted
     )
 
 
-def _side_axes(how: Preprocessing) -> tuple[int, int]:
-    return (1, 2) if how.channels_last else (2, 3)
+def _side_axes(preprocessing: Preprocessing) -> tuple[int, int]:
+    return (1, 2) if preprocessing.channels_last else (2, 3)
 
 
 def _labels(folder: Path, names: list[str], context: Context) -> dict[str, str]:

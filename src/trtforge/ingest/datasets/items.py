@@ -42,10 +42,10 @@ class ItemReader(Reader):
         self, data: str, part: str, count: int, context: Context, like: Reader | None = None
     ) -> None:
         """`count` is for generated data. Calibration data is read `like` the evaluation data."""
-        self._context, (how, folder) = context, _preprocessing(context)
+        self._context, (preprocessing, folder) = context, _preprocessing(context)
         if like and like.preprocessing:
-            how = like.preprocessing.model_copy(deep=True, update={"outputs": {}})
-        self._task: Task = task_class(context.task)(how, folder)
+            preprocessing = like.preprocessing.model_copy(deep=True, update={"outputs": {}})
+        self._task: Task = task_class(context.task)(preprocessing, folder)
         labels = context.settings.labels
         source = TaskData(
             path=Path(data).expanduser(),
@@ -53,9 +53,9 @@ class ItemReader(Reader):
             labelled=not like and labels != "none",
             note=context.note,
             unused=lambda what, names: context.unused(what, names, data),
-            images=functools.partial(self._pictures, data, part, count),
+            images=functools.partial(self._images, data, part, count),
             run=self._run,
-            guess_preprocess=functools.partial(images.guess_preprocess, how, context),
+            guess_preprocess=functools.partial(images.guess_preprocess, preprocessing, context),
         )
         self._items, groups = spooled(self._task.read(source), data), defaultdict(list)
         self._task.record_findings()
@@ -69,7 +69,11 @@ class ItemReader(Reader):
                 )
         self._groups, self.raw = list(groups.values()), lambda number: self._items[number].value
         self.count, self.batch_axes = len(groups), dict.fromkeys(context.inputs, 0)
-        self.preprocessing, self.classes, self.notes = how, [[name] for name in how.classes], []
+        self.preprocessing, self.classes, self.notes = (
+            preprocessing,
+            [[name] for name in preprocessing.classes],
+            [],
+        )
 
     def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
         """A group's windows. With no `at`, items have their own sizes, the smallest first."""
@@ -78,7 +82,7 @@ class ItemReader(Reader):
             item = self._items[number]
             name, place = printable(item.name), printable(item.place)
             # At a size that is not its own, an item is cut and padded on purpose.
-            is_own = at is None or not self._task.how.varies
+            is_own = at is None or not self._task.preprocessing.varies
             note = functools.partial(self._tally, number) if is_own else lambda _: None
             try:
                 windows = self._encode(item.value, at, note)
@@ -104,7 +108,7 @@ class ItemReader(Reader):
             if at != "min":
                 raise
         # No text is this short, but the engine takes the size, and so must be right at it.
-        first, size = self._task.encode(value, note)[0], self._task.how.sizes[0].min
+        first, size = self._task.encode(value, note)[0], self._task.preprocessing.sizes[0].min
         return [Window({name: each[:, :size] for name, each in first.arrays.items()}, NO_ANSWER)]
 
     @functools.cached_property
@@ -112,7 +116,9 @@ class ItemReader(Reader):
         task = self._task
         return functools.cache(
             lambda at: (
-                type(task)(task.how.pinned(at), task.folder) if at and task.how.varies else task
+                type(task)(task.preprocessing.pinned(at), task.folder)
+                if at and task.preprocessing.varies
+                else task
             )
         )
 
@@ -122,10 +128,10 @@ class ItemReader(Reader):
     def _run(self, value: Any) -> Arrays:
         return self._context.run(self._task.encode(value, lambda _: None)[0].arrays)
 
-    def _pictures(self, data: str, part: str, count: int) -> list[Item]:
+    def _images(self, data: str, part: str, count: int) -> list[Item]:
         if data in GENERATED:
             crops = map(generated.crops(part, self._context), range(count))
-            return [Item(picture, name) for picture, name, *_ in crops]
+            return [Item(image, name) for image, name, *_ in crops]
         folder = Path(data).expanduser()
         names = files_in(folder, SUFFIXES, "images", self._context.note)
         if (labels := self._context.settings.labels) not in (None, "none"):
@@ -143,14 +149,20 @@ def shape_of(sample: Sample) -> list[tuple[int, ...]]:
 def _preprocessing(context: Context) -> tuple[Preprocessing, Path]:
     takes, folder = task_class(context.task).takes, context.export / PROCESSOR
     if takes == "image":
-        how = images.image_preprocessing(context)
+        preprocessing = images.image_preprocessing(context)
     elif takes == "text":
-        how, folder = text.text_preprocessing(context)
+        preprocessing, folder = text.text_preprocessing(context)
     else:
-        how = _audio_preprocessing(context)
-    how.task, how.classes = context.task, [names[0] for names in context.classes]
-    how.postprocess, how.metadata = dict(context.settings.postprocess), dict(context.info.metadata)
-    return how, folder
+        preprocessing = _audio_preprocessing(context)
+    preprocessing.task, preprocessing.classes = (
+        context.task,
+        [names[0] for names in context.classes],
+    )
+    preprocessing.postprocess, preprocessing.metadata = (
+        dict(context.settings.postprocess),
+        dict(context.info.metadata),
+    )
+    return preprocessing, folder
 
 
 def _audio_preprocessing(context: Context) -> Preprocessing:

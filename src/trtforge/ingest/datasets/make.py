@@ -31,7 +31,7 @@ from trtforge.ingest.datasets.reader import Context, Reader
 from trtforge.ingest.datasets.valid_sizes import check_sizes
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 FEW = 4  # So few may be alike by chance.
 SAMPLES_AT_EACH_END = 50
@@ -52,7 +52,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     lengths = task.lengths if holds_items(settings.data, task) else None
     context.ranges = ranges = resolve_shapes(context, lengths)
     parts = part_data(context)
-    reader, how = parts.reader, parts.reader.preprocessing
+    reader, preprocessing = parts.reader, parts.reader.preprocessing
     for name, axis in ranges:
         if reader.batch_axes[name] == axis:
             raise TrtforgeError(
@@ -68,7 +68,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     held = () if borrowed else SampleSet(out / CALIBRATION)
     said += _count_distinct(SampleSet(main.folder, unseen_windows), held, context)
     writer.write_ends()
-    inputs, scoring = writer.inputs(), how if isinstance(reader, ItemReader) else None
+    inputs, scoring = writer.inputs(), preprocessing if isinstance(reader, ItemReader) else None
     labelled = next(iter(main)).label is not None
     implied = TASK_OF_CLASS_LABELS if labelled and not settings.has_metric else None
     calibration = CalibrationInfo(
@@ -85,19 +85,19 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     if writer.has_own_sizes:  # These are sorted by size, and timing must meet a fair mix of them.
         np.random.default_rng(settings.sampling.seed).shuffle(numbers)
     write_raw(out / ITEMS, numbers, reader.raw)
-    if how:
+    if preprocessing:
         for folder in (context.export / PROCESSOR, context.scratch / PROCESSOR):
             if folder.exists():
                 shutil.copytree(
                     folder, out / PREPROCESSING, dirs_exist_ok=True, copy_function=shutil.copyfile
                 )
-        how.task, how.classes = calibration.task, calibration.classes
-        how.save(out / PREPROCESSING)
+        preprocessing.task, preprocessing.classes = calibration.task, calibration.classes
+        preprocessing.save(out / PREPROCESSING)
         for part in (ITEMS, CALIBRATION):  # A stage may get one of these and nothing beside it.
             shutil.copytree(out / PREPROCESSING, out / part / PREPROCESSING)
-        if how.kind == "image":
-            shape = inputs[how.inputs[0]].shape
-            calibration.pixels = Pictures(how, out / PREPROCESSING).pixels(shape)
+        if preprocessing.kind == "image":
+            shape = inputs[preprocessing.inputs[0]].shape
+            calibration.pixels = ImageEncoder(preprocessing, out / PREPROCESSING).pixels(shape)
     calibration.save(out / CALIBRATION)
     caveats = [*filter(None, [CAVEATS.get(settings.data)])]
     if settings.calibration_data == "sample:random":

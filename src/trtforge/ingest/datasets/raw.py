@@ -10,7 +10,7 @@ from typing import Any
 
 INDEX = "items.jsonl"
 MOST_ITEMS, MOST_BYTES = 1000, 2**28
-MOST_ENCODED = 64  # A picture that has no file is slow to save.
+MOST_ENCODED = 64  # An image that has no file is slow to save.
 
 
 def write_raw(folder: Path, numbers: Iterable[int], item_at: Callable[[int], Any] | None) -> None:

@@ -10,7 +10,7 @@ from trtforge.ingest.datasets.axes import range_of, size_of
 from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_labels
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.ingest.sources.exported import PROCESSOR
-from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, Texts
+from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, TextEncoder
 from trtforge.tasks.readers.tables import Row, Unused, read_lines, read_rows
 
 COLUMNS = {
@@ -36,8 +36,8 @@ def text_rows(file: Path, unused: Unused = lambda *_: None) -> Iterator[Row]:
 
 def read_text(file: Path, context: Context, labelled: bool) -> Reader:
     """Texts through the model's tokenizer."""
-    how, folder = text_preprocessing(context)
-    encoder, (name, port) = Texts(how, folder), next(iter(context.inputs.items()))
+    preprocessing, folder = text_preprocessing(context)
+    encoder, (name, port) = TextEncoder(preprocessing, folder), next(iter(context.inputs.items()))
     rows = spooled(text_rows(file, lambda what, names: context.unused(what, names, file)), file)
     labels = [rows[index][1].get("label", "") for index in range(len(rows))]
     if any(labels) and not labelled:
@@ -52,12 +52,16 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
 
     def read(index: int, sizes: Sizes | None = None) -> Sample:
         line, row = rows[index]
-        most = how.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
+        most = preprocessing.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
         text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
-        only = " That is for calibration only." if how.buckets and sizes is not None else ""
+        only = (
+            " That is for calibration only." if preprocessing.buckets and sizes is not None else ""
+        )
         tokens = encoder.cut(text, pair, most, lambda said: context.tally(said + only, index))
         return Sample(
-            encoder.arrays(tokens, how.padded_length(len(tokens.ids)) if sizes is None else most),
+            encoder.arrays(
+                tokens, preprocessing.padded_length(len(tokens.ids)) if sizes is None else most
+            ),
             text[:200],
             labelling.values.get(label),
             place=f"line {line} of {file}",
@@ -70,7 +74,9 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
         return [row["text"], row["text_pair"]] if row.get("text_pair") else row["text"]
 
     axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
-    return Reader(len(rows), read, axes, how, labelling.classes, labelling.notes, raw, read)
+    return Reader(
+        len(rows), read, axes, preprocessing, labelling.classes, labelling.notes, raw, read
+    )
 
 
 def text_preprocessing(context: Context) -> tuple[Preprocessing, Path]:

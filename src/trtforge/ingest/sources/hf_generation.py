@@ -38,7 +38,7 @@ UNFIT = "trtforge takes models that work with transformers' static cache."
 
 @dataclass
 class Items:
-    """What is particular to texts or to sounds."""
+    """What is particular to texts or to audio clips."""
 
     padded: Tensors
     """Some trial items, as the graph takes them."""
@@ -59,20 +59,24 @@ def export(
     model: Any, load: Callable[[str], Any], settings: ExportSettings, info: ExportInfo
 ) -> Exported:
     """One graph, which holds the encoder and the step."""
-    model, hears = model.float().eval(), model.main_input_name != names.IDS
+    model, takes_audio = model.float().eval(), model.main_input_name != names.IDS
     if model.main_input_name == "pixel_values" or not hasattr(model, "generation_config"):
         raise TrtforgeError(f"a {type(model).__name__} does not generate from text or sound alone.")
     has_encoder, rules = model.config.is_encoder_decoder, model.generation_config
     info.notes += hf_rules.make_greedy(rules, has_encoder)
-    prompt, output = _sizes(model.config, hears, settings, info)
+    prompt, output = _sizes(model.config, takes_audio, settings, info)
     if output <= (opening := len(hf_rules.openings(rules))):
         raise TrtforgeError(
             f"shapes: the model opens every answer with {opening} tokens of its own, so an output "
             f"of {output} holds no word.",
             f"Raise it to {opening + 1} or more.",
         )
-    info.task, info.processor = ("speech-recognition", "audio") if hears else ("generation", "text")
-    items = _sounds(model, load, info) if hears else _texts(load, prompt, has_encoder, info)
+    info.task, info.processor = (
+        ("speech-recognition", "audio") if takes_audio else ("generation", "text")
+    )
+    items = (
+        _audio_items(model, load, info) if takes_audio else _texts(load, prompt, has_encoder, info)
+    )
     with torch.no_grad(), explained(f"cannot run {type(model).__name__} step by step.", UNFIT):
         loop, hidden = _loop(model, items, 1 if has_encoder else prompt, output)
         trials = [_generated(model, item, loop) for item in items.alone]
@@ -87,17 +91,19 @@ def export(
     return Exported(whole, info, items)
 
 
-def _sizes(config: Any, hears: bool, settings: ExportSettings, info: ExportInfo) -> tuple[int, int]:
+def _sizes(
+    config: Any, takes_audio: bool, settings: ExportSettings, info: ExportInfo
+) -> tuple[int, int]:
     """The most tokens in a prompt and in an answer."""
     keys = ("max_target_positions", "max_position_embeddings", "max_seq_len")
     text = config if config.is_encoder_decoder else config.get_text_config()
     most = next(filter(None, (getattr(text, key, None) for key in keys)), 2**31)
     asked = {key: span.max for key, span in settings.shapes.items()}
-    LoopDriver.check_shapes(asked, [] if hears else [names.IDS])
+    LoopDriver.check_shapes(asked, [] if takes_audio else [names.IDS])
     if any(span.min < span.max for span in settings.shapes.values()):
         info.notes.append("Only the `max` of `shapes` counts here. Any shorter length is taken.")
     if config.is_encoder_decoder:
-        output = asked.get("output", min(SPOKEN_OUTPUT if hears else OUTPUT, most - 1))
+        output = asked.get("output", min(SPOKEN_OUTPUT if takes_audio else OUTPUT, most - 1))
         prompt = asked.get("prompt", min(PROMPT + OUTPUT, most))
         needed = max(output, prompt)
     else:
@@ -130,7 +136,7 @@ def _texts(load: Callable[[str], Any], length: int, has_encoder: bool, info: Exp
     return Items({names.IDS: ids, names.MASK: mask}, alone, [tokenizer])
 
 
-def _sounds(model: Any, load: Callable[[str], Any], info: ExportInfo) -> Items:
+def _audio_items(model: Any, load: Callable[[str], Any], info: ExportInfo) -> Items:
     extractor, name = load("AutoFeatureExtractor"), model.main_input_name
     rate, random = extractor.sampling_rate, np.random.default_rng(0)
     length = getattr(extractor, "n_samples", None) or SECONDS * rate

@@ -1,7 +1,7 @@
 """Exporting a model of transformers that takes an image, and imitating its processor.
 
 An imitation lets a bundle do without transformers. It is kept only if it gives what the processor
-gives on some trial pictures.
+gives on some trial images.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.images import SIDES, export_image_model
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.tasks import task_class
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 USUAL = (640, 480)
 TRIALS = (USUAL, (333, 501), (700, 301))
@@ -39,18 +39,26 @@ def export(
 ) -> Exported:
     """With dynamic sides where the processor keeps an image's proportions, and the task can."""
     processor, info.processor = load("AutoImageProcessor"), "image"
-    has_places = task_class(info.task).takes == "image"
-    how = _imitation(processor, has_places)
-    if how is None:
+    has_positions = task_class(info.task).takes == "image"
+    preprocessing = _imitation(processor, has_positions)
+    if preprocessing is None:
         info.notes.append("trtforge cannot imitate this image processor, so it needs transformers.")
-    elif how.image and has_places and (how.image.resize == "crop" or how.image.crop_fraction < 1):
-        how.image.resize, how.image.crop_fraction = "stretch", 1
+    elif (
+        preprocessing.image
+        and has_positions
+        and (preprocessing.image.resize == "crop" or preprocessing.image.crop_fraction < 1)
+    ):
+        preprocessing.image.resize, preprocessing.image.crop_fraction = "stretch", 1
         info.notes.append("The processor crops. Answers must cover an image, so it is stretched.")
-    if how and (has_places or not how.edges):
-        info.preprocess, info.crop_rounds_down, info.edges = how.image, True, how.edges
+    if preprocessing and (has_positions or not preprocessing.edges):
+        info.preprocess, info.crop_rounds_down, info.edges = (
+            preprocessing.image,
+            True,
+            preprocessing.edges,
+        )
     if getattr(processor, "do_reduce_labels", False):
         info.metadata["reduce_labels"] = True
-    shape = _pixels(processor, Image.new("RGB", USUAL), has_places).shape
+    shape = _pixels(processor, Image.new("RGB", USUAL), has_positions).shape
     if hasattr(processor, "post_process_object_detection") and "pred_boxes" in outputs:
         info.metadata["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
     names, exported = ["pixel_values", *outputs], None
@@ -94,9 +102,9 @@ def _ranges(edges: Edges, usual: Sequence[int]) -> dict[str, Range]:
     }
 
 
-def _pixels(processor: Any, picture: Image.Image, unpadded: bool) -> Array:
-    """What the model sees of a picture, without any padding that a mask hides from it."""
-    found = processor(picture, return_tensors="np")
+def _pixels(processor: Any, image: Image.Image, unpadded: bool) -> Array:
+    """What the model sees of an image, without any padding that a mask hides from it."""
+    found = processor(image, return_tensors="np")
     pixels = np.asarray(found["pixel_values"])[0]
     if unpadded and "pixel_mask" in found:
         mask = np.asarray(found["pixel_mask"])[0]
@@ -120,15 +128,15 @@ def _imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
     random, trials = np.random.default_rng(0), []
     for size in TRIALS:
         grain = random.integers(256, size=(size[1] // 3, size[0] // 3, 3), dtype=np.uint8)
-        picture = Image.fromarray(grain).resize(size)
-        trials.append((picture, _pixels(processor, picture, unpadded)))
+        image = Image.fromarray(grain).resize(size)
+        trials.append((image, _pixels(processor, image, unpadded)))
 
-    def distance(how: Preprocessing) -> float:
-        ours, worst = Pictures(how, Path()), 0.0
-        for picture, theirs in trials:
-            if tuple(ours.own_sides(picture.size) or sides) != theirs.shape[1:]:
+    def distance(preprocessing: Preprocessing) -> float:
+        ours, worst = ImageEncoder(preprocessing, Path()), 0.0
+        for image, theirs in trials:
+            if tuple(ours.own_sides(image.size) or sides) != theirs.shape[1:]:
                 return np.inf
-            (pixels,) = ours.arrays(picture, *theirs.shape[1:]).values()
+            (pixels,) = ours.arrays(image, *theirs.shape[1:]).values()
             worst = max(worst, float(np.abs(pixels[0] - theirs).mean() * 255 / (high - low).mean()))
         return worst
 
@@ -144,7 +152,9 @@ def _imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
             _fits(processor, sides), ("bilinear", "bicubic", "lanczos", "nearest")
         )
     )
-    return next((how for how in options if distance(how) <= SAME), None)
+    return next(
+        (preprocessing for preprocessing in options if distance(preprocessing) <= SAME), None
+    )
 
 
 def _fits(processor: Any, sides: Sequence[int]) -> Iterator[tuple[dict[str, Any], Edges | None]]:

@@ -40,7 +40,7 @@ def joined(pieces: Mapping[str, ModelProto]) -> ModelProto:
 
 
 def _multiply_outer_products(model: ModelProto) -> None:
-    """Rotary positions come from a product over one value, which TF32 would round."""
+    """Rotary positions come from a matmul over one value, which TF32 would round."""
     known = {value.name: value for value in model.graph.value_info}
     for node in (node for node in model.graph.node if node.op_type == "MatMul"):
         if node.input[1] in known:

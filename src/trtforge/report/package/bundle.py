@@ -84,10 +84,10 @@ def _without_samples(row: Row) -> Row:
 
 def _stop_at_pixels(folder: Path) -> None:
     """The engine scales and normalises, so its caller must not."""
-    how = Preprocessing.load(folder)
-    if how.image:
-        how.image.scale, how.image.mean, how.image.std = 1, [0], [1]
-        how.save(folder)
+    preprocessing = Preprocessing.load(folder)
+    if preprocessing.image:
+        preprocessing.image.scale, preprocessing.image.mean, preprocessing.image.std = 1, [0], [1]
+        preprocessing.save(folder)
     if (file := folder / "preprocessor_config.json").exists():
         config = json.loads(file.read_bytes()) | {"do_rescale": False, "do_normalize": False}
         if "include_top" in config:  # A second normalisation, which some processors have.

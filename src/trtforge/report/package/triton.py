@@ -27,7 +27,7 @@ TENSORS, ITEMS = (
 )
 JOINING = "dynamic_batching { max_queue_delay_microseconds: 1000 }"
 INSTANCES = "instance_group { kind: KIND_GPU gpus: [0] }"
-# Triton hands over one group of requests at a time, so it must keep every lane and core busy.
+# Triton hands over one group of requests at a time, so it must keep every context and core busy.
 ITEM_BATCHES, LEAST_ITEMS = 8, 64
 
 
@@ -50,7 +50,7 @@ def write_model(bundle: Path, out: Path) -> None:
 
 def write_items_model(bundle: Path, out: Path) -> None:
     """Write the folder of the model that takes files or texts, and gives answers as JSON."""
-    manifest, how = Manifest.load(bundle), Preprocessing.load(bundle / PREPROCESSING)
+    manifest, preprocessing = Manifest.load(bundle), Preprocessing.load(bundle / PREPROCESSING)
     if not manifest.interface.served.separable and manifest.batch_range[0] > 1:
         raise UnsupportedError("its outputs cannot be split by item. Use batch size 1.")
     string = "data_type: TYPE_STRING dims: [1]"
@@ -59,7 +59,7 @@ def write_items_model(bundle: Path, out: Path) -> None:
         'backend: "python"',
         f"max_batch_size: {max(LEAST_ITEMS, ITEM_BATCHES * manifest.batch_range[1])}",
         f'input {{ name: "item" {string} }}',
-        *[f'input {{ name: "pair" {string} optional: true }}'] * (how.kind == "text"),
+        *[f'input {{ name: "pair" {string} optional: true }}'] * (preprocessing.kind == "text"),
         f'output {{ name: "answer" {string} }}',
     ]
     (out / "1").mkdir(parents=True)

@@ -114,7 +114,7 @@ class _QuietRuns:
         stream.wait()
 
 
-class _Lane:
+class _LoadedStream:
     """One execution context. It keeps the outputs of each run of a round, to compare them."""
 
     def __init__(self, runner: Runner, quiet: _QuietRuns, slots: int) -> None:
@@ -161,21 +161,21 @@ def _test_engine(call: EngineCall, feeds: Sequence[Arrays], noise: float, runs: 
     first = Runner(call.plan, call.profile)
     quiet, device = _QuietRuns(first, feeds), call.plan.device
     slots = 2 * min(max(1, ROUND_BYTES // (2 * quiet.outputs.size + 1)), MOST_IN_A_ROUND // 2)
-    lanes = [_Lane(first, quiet, slots)]
+    streams = [_LoadedStream(first, quiet, slots)]
     kernels = Kernels(SOURCE.read_text(), ["flag_differences", "stir_memory"], device)
     stirred, stirring = (
         cuda.DeviceMemory(2 * cuda.attribute("L2_CACHE_SIZE", device)),
         cuda.Stream(),
     )
-    each_lane = first.device_bytes + slots * quiet.outputs.size
-    while len(lanes) < STREAMS and cuda.free_bytes(device) > 2 * each_lane:
+    bytes_each = first.device_bytes + slots * quiet.outputs.size
+    while len(streams) < STREAMS and cuda.free_bytes(device) > 2 * bytes_each:
         try:
             (runner := Runner(call.plan, call.profile)).run(feeds[0])
-            lanes.append(_Lane(runner, quiet, slots))
+            streams.append(_LoadedStream(runner, quiet, slots))
         except ExhaustedError:  # Serving would then open no more contexts either.
             break
     test = LoadTest(
-        runs=0, streams=len(lanes), programmatic_edges=first.launcher.programmatic_edges
+        runs=0, streams=len(streams), programmatic_edges=first.launcher.programmatic_edges
     )
     started = time.monotonic()
     for share in itertools.cycle(STIRRED_SHARES):
@@ -184,17 +184,17 @@ def _test_engine(call: EngineCall, feeds: Sequence[Arrays], noise: float, runs: 
         for slot in range(slots):
             if words := int(share * stirred.size) // WORD:
                 kernels.launch("stir_memory", stirring, words, 1, stirred.address, words)
-            for lane in lanes:
-                lane.queue_run(slot)
-        for lane in lanes:
-            lane.queue_comparison(kernels)
-        for error, output in [found for lane in lanes for found in lane.differences()]:
+            for stream in streams:
+                stream.queue_run(slot)
+        for stream in streams:
+            stream.queue_comparison(kernels)
+        for error, output in [found for stream in streams for found in stream.differences()]:
             test.differing += 1
             test.wrong += error > noise
             if error > test.worst_error:
                 test.worst_error, test.worst_output = error, output
         stirring.wait()
-        test.runs += slots * len(lanes)
+        test.runs += slots * len(streams)
     return test
 
 

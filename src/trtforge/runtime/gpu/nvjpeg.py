@@ -29,7 +29,7 @@ class Jpeg(NamedTuple):
 
     @property
     def decoded_bytes(self) -> int:
-        """With the gap up to the next picture."""
+        """With the gap up to the next image."""
         return -(-3 * self.width * self.height // ALIGNMENT) * ALIGNMENT
 
 

@@ -1,8 +1,8 @@
-"""Pictures on the GPU to an engine's input: turned upright, resized, cropped and normalised.
+"""Images on the GPU to an engine's input: turned upright, resized, cropped and normalised.
 
 The arithmetic is that of Pillow's resizing: weights of 22 bits, rows first, and a rounding to 8
 bits after each direction. So the same pixels give the same input, bit for bit, but for the rounding
-where Pillow squashes a tall picture and takes its columns first.
+where Pillow squashes a tall image and takes its columns first.
 """
 
 import math
@@ -24,7 +24,7 @@ typedef long long Long;
 const int BITS = 22;
 
 // Each pair is x, then y.
-struct Picture {
+struct DeviceImage {
     Long origin, step[2], sides[2], size[2], corner[2], first_row, rows, taps[2], weights;
 };
 
@@ -42,7 +42,7 @@ __device__ double filter(Long reach, double x) {
 }
 
 // For a column or a row of the input: its first source pixel, how many it has, and their weights.
-__device__ int* span_of(const Picture& p, int* weights, Long width, int axis, Long at) {
+__device__ int* span_of(const DeviceImage& p, int* weights, Long width, int axis, Long at) {
     Long before = axis ? width * (p.taps[0] + 2) : 0;
     return weights + p.weights + before + at * (p.taps[axis] + 2);
 }
@@ -53,9 +53,9 @@ __device__ int to_byte(int sum) {
 }
 
 extern "C" __global__ void weigh(
-    const Picture* pictures, int* weights, Long width, Long height, Long reach
+    const DeviceImage* images, int* weights, Long width, Long height, Long reach
 ) {
-    const Picture p = pictures[blockIdx.y];
+    const DeviceImage p = images[blockIdx.y];
     Long at = (Long)blockIdx.x * blockDim.x + threadIdx.x;
     if (at >= width + height) return;
     int axis = at >= width;
@@ -79,10 +79,10 @@ extern "C" __global__ void weigh(
 }
 
 extern "C" __global__ void resize(
-    const Picture* pictures, int* weights, Long width, Long height, const unsigned* values,
+    const DeviceImage* images, int* weights, Long width, Long height, const unsigned* values,
     void* input, Long value_bytes, Long channels_last, Long is_bgr, Long fill
 ) {
-    const Picture p = pictures[blockIdx.y];
+    const DeviceImage p = images[blockIdx.y];
     Long at = (Long)blockIdx.x * blockDim.x + threadIdx.x, area = width * height;
     if (at >= area) return;
     const int* across = span_of(p, weights, width, 0, at % width);
@@ -111,7 +111,7 @@ extern "C" __global__ void resize(
 """
 
 
-class Picture(NamedTuple):
+class DeviceImage(NamedTuple):
     """RGB bytes on the GPU, and where they go. Each pair is x, then y."""
 
     address: int
@@ -120,13 +120,13 @@ class Picture(NamedTuple):
     """As in EXIF."""
     size: tuple[int, int]
     corner: tuple[int, int]
-    """Of the upright picture at `size`, in the input."""
+    """Of the upright image at `size`, in the input."""
     rows: range
     """Those of the batch that it fills."""
 
 
 class Style(NamedTuple):
-    """What is the same for every picture of a model."""
+    """What is the same for every image of a model."""
 
     interpolation: str
     values: Array
@@ -134,13 +134,15 @@ class Style(NamedTuple):
     channels_last: bool
     is_bgr: bool
     fill: int
-    """The level where the picture does not reach."""
+    """The level where the image does not reach."""
 
 
-def describe(pictures: Sequence[Picture], reach: int, width: int, height: int) -> tuple[Array, int]:
-    """The kernels' record of each picture, and how many numbers their weights take."""
+def describe(
+    images: Sequence[DeviceImage], reach: int, width: int, height: int
+) -> tuple[Array, int]:
+    """The kernels' record of each image, and how many numbers their weights take."""
     records, weights = [], 0
-    for address, (wide, tall), orientation, size, corner, rows in pictures:
+    for address, (wide, tall), orientation, size, corner, rows in images:
         across, down = 3, 3 * wide
         if orientation in (2, 3, 7, 8):
             address, across = address + across * (wide - 1), -across
@@ -162,7 +164,7 @@ def value_bits(values: Array) -> Array:
 
 
 def load_kernels(device: int) -> Kernels:
-    """Once for all the lanes of a model."""
+    """Once for all the contexts of a model."""
     return Kernels(SOURCE, ["weigh", "resize"], device)
 
 
@@ -175,11 +177,11 @@ class Resizer:
         self._weights = cuda.DeviceMemory(0)
         self._send(value_bits(style.values), self._values)
 
-    def fill(self, pictures: Sequence[Picture], target: Buffer) -> None:
-        """Queue the writing of the pictures' rows of an input."""
-        style, launch, count = self._style, self._kernels.launch, len(pictures)
+    def fill(self, images: Sequence[DeviceImage], target: Buffer) -> None:
+        """Queue the writing of the images' rows of an input."""
+        style, launch, count = self._style, self._kernels.launch, len(images)
         height, width = target.shape[1:3] if style.channels_last else target.shape[2:]
-        records, weights = describe(pictures, reach := REACH[style.interpolation], width, height)
+        records, weights = describe(images, reach := REACH[style.interpolation], width, height)
         if 4 * weights > self._weights.size:
             self._weights = cuda.DeviceMemory(8 * weights)
         self._send(records, self._records)

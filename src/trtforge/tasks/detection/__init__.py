@@ -16,7 +16,7 @@ from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.drawing import SIDE, boxed
 from trtforge.tasks.modalities.image_files import open_image
-from trtforge.tasks.modalities.images import Frame, Pictures
+from trtforge.tasks.modalities.images import Frame, ImageEncoder
 from trtforge.tasks.task import Answer, Scale, Used
 
 MOST_DRAWN = 15
@@ -34,19 +34,19 @@ class Detection(BoxTask):
     decides = "the boxes"
 
     @cached_property
-    def pictures(self) -> Pictures:
+    def images(self) -> ImageEncoder:
         """The encoder."""
-        return Pictures(self.how, self.folder)
+        return ImageEncoder(self.preprocessing, self.folder)
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """An image."""
-        return [self.pictures.window(open_image(item, note), note)]
+        return [self.images.window(open_image(item, note), note)]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """The boxes in the image's own pixels, the best first."""
         frame = Frame(*abouts[0])
         rows = layouts.detections(self, outputs[0], frame.input)
-        rows[:, :4] = frame.in_picture(rows[:, :4])
+        rows[:, :4] = frame.in_image(rows[:, :4])
         return rows
 
     def plain(self, answer: Answer) -> Any:
@@ -108,10 +108,10 @@ class Detection(BoxTask):
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Image.Image:
         """The image, with the boxes that the model is sure of, or else its best."""
         frame, rows = Frame(*windows[0].about), answers[0][:MOST_DRAWN]
-        picture = self.pictures.seen(windows[0].arrays, frame, SIDE)
+        image = self.images.seen(windows[0].arrays, frame, SIDE)
         rows = rows[rows[:, 4] >= min(SURE, rows[:, 4].max(initial=0))][::-1]
-        scale = picture.width / frame.picture[0]
+        scale = image.width / frame.image[0]
         return boxed(
-            picture,
+            image,
             ((r[:4] * scale, int(r[5]), f"{self.class_name(int(r[5]))} {r[4]:.2f}") for r in rows),
         )

@@ -120,11 +120,11 @@ class Yolo:
             data.note(f"{len(items) - len(files)} images have no .txt file, and so no object.")
         rows = {name: list(_yolo_rows(file)) for name, file in files.items()}
         used = {number for own in rows.values() for _, number, _ in own}
-        count = task.metadata.count or len(task.how.classes)
+        count = task.metadata.count or len(task.preprocessing.classes)
         numbers = {n: n for n in used if n < (count or math.inf)}
         if self.names:
             numbers = _numbering(self.names, used & {*self.names}, task, data)
-        elif "N/A" in task.how.classes:
+        elif "N/A" in task.preprocessing.classes:
             data.note(
                 "The labels' class numbers were taken for the model's own, which have gaps. If "
                 f"they are not, list their names in {self.folder / NAME_FILES[0]}."
@@ -138,7 +138,7 @@ class Yolo:
                         f"They are 0 to {(len(self.names) or count) - 1}.",
                     )
                 corners, own = [a * b for a, b in zip(box, size, strict=True)], numbers[number]
-                name = task.how.classes[own] if task.how.classes else own
+                name = task.preprocessing.classes[own] if task.preprocessing.classes else own
                 label.append({"label": name, "class": own, "box": corners, "crowd": False})
             yield replace(item, label=label)
 
@@ -182,11 +182,14 @@ def _numbering(
     names: Mapping[int, str], used: set[int], task: BoxTask, data: TaskData
 ) -> dict[int, int]:
     """The model's class for each category: by name, or else by order or by number."""
-    own = {plain_name(name): number for number, name in reversed(list(enumerate(task.how.classes)))}
+    own = {
+        plain_name(name): number
+        for number, name in reversed(list(enumerate(task.preprocessing.classes)))
+    }
     named = {key: own[plain_name(name)] for key, name in names.items() if plain_name(name) in own}
     if used <= {*named}:
         return named
-    count = task.metadata.count or len(task.how.classes)
+    count = task.metadata.count or len(task.preprocessing.classes)
     ways = {
         "in the order of their numbers": {key: at for at, key in enumerate(sorted(names))},
         "by their own numbers": {key: key for key in names},
@@ -195,10 +198,12 @@ def _numbering(
     for (words, numbers), is_fit in zip(ways.items(), fits, strict=True):
         if is_fit and all(numbers[key] == number for key, number in named.items()):
             data.note(f"The labels' categories were matched to the model's classes {words}.")
-            if not task.how.classes and max(numbers.values()) < 10_000:
+            if not task.preprocessing.classes and max(numbers.values()) < 10_000:
                 by_class = {number: names[key] for key, number in numbers.items()}
                 size = count or max(by_class) + 1
-                task.how.classes = [by_class.get(number, str(number)) for number in range(size)]
+                task.preprocessing.classes = [
+                    by_class.get(number, str(number)) for number in range(size)
+                ]
             return numbers
     unknown = [names[key] for key in sorted(used - {*named})]
     raise TrtforgeError(

@@ -32,7 +32,7 @@ class Candidates(NamedTuple):
 
     boxes: Array
     """As the model gives them."""
-    chances: Array
+    probabilities: Array
     """For each class. With `labels`, for that class alone."""
     labels: Array | None = None
     extras: Array | None = None
@@ -41,59 +41,61 @@ class Candidates(NamedTuple):
 
 def detections(task: BoxTask, outputs: Arrays, size: tuple[int, int]) -> Array:
     """Rows of four corners in the input's pixels, a score and a class, the best first."""
-    how, (boxes, chances, labels, _) = task.options, candidates(task, outputs)
-    if how.layout == "queries" and not task.metadata.no_object:  # A query may be two classes.
+    options, (boxes, probabilities, labels, _) = task.options, candidates(task, outputs)
+    if options.layout == "queries" and not task.metadata.no_object:  # A query may be two classes.
         most = task.metadata.most_boxes or min(len(boxes), MOST_BOXES)
-        best = np.argsort(-chances, axis=None, kind="stable")[:most]
-        rows, labels = np.divmod(best, chances.shape[1])
-        boxes, scores = boxes[rows], chances[rows, labels]
+        best = np.argsort(-probabilities, axis=None, kind="stable")[:most]
+        rows, labels = np.divmod(best, probabilities.shape[1])
+        boxes, scores = boxes[rows], probabilities[rows, labels]
     else:
-        labels, scores = chances.argmax(1) if labels is None else labels, chances.max(1)
+        labels, scores = probabilities.argmax(1) if labels is None else labels, probabilities.max(1)
     order = np.argsort(-scores, kind="stable")[:MOST_CANDIDATES]
-    order = order[scores[order] >= (MIN_SCORE if how.min_score is None else how.min_score)]
+    order = order[scores[order] >= (MIN_SCORE if options.min_score is None else options.min_score)]
     found = np.column_stack([corners(task, boxes[order], size), scores[order], labels[order]])
-    if how.layout in SUPPRESSED:
-        found = _suppressed(found, MAX_IOU if how.max_iou is None else how.max_iou)
+    if options.layout in SUPPRESSED:
+        found = _suppressed(found, MAX_IOU if options.max_iou is None else options.max_iou)
     return found
 
 
 def corners(task: BoxTask, boxes: Array, size: tuple[int, int]) -> Array:
     """The model's boxes as left, top, right and bottom, in the pixels of an input of this size."""
-    how, (first, second) = task.options, np.split(boxes.astype(np.float64), 2, 1)
+    options, (first, second) = task.options, np.split(boxes.astype(np.float64), 2, 1)
     found = np.hstack(
         {
             "xyxy": (first, second),
             "yxyx": (first[:, ::-1], second[:, ::-1]),
             "xywh": (first, first + second),
             "cxcywh": (first - second / 2, first + second / 2),
-        }[how.box_format or "xyxy"]
+        }[options.box_format or "xyxy"]
     )
-    return found * np.tile(size, 2) if how.box_units == "fractions" else found
+    return found * np.tile(size, 2) if options.box_units == "fractions" else found
 
 
-def inspect(task: BoxTask, data: TaskData, picture: Any, labelled_classes: int | None) -> None:
+def inspect(task: BoxTask, data: TaskData, image: Any, labelled_classes: int | None) -> None:
     """Fill in what `postprocess` leaves open, from the outputs for one image."""
-    how, given = task.options, task.options.model_dump(exclude_none=True)
-    outputs = data.run(picture)
-    how.layout = _find_outputs(task, outputs, len(task.how.classes) or labelled_classes)
-    if how.max_iou is not None and how.layout not in SUPPRESSED:
+    options, given = task.options, task.options.model_dump(exclude_none=True)
+    outputs = data.run(image)
+    options.layout = _find_outputs(
+        task, outputs, len(task.preprocessing.classes) or labelled_classes
+    )
+    if options.max_iou is not None and options.layout not in SUPPRESSED:
         raise TrtforgeError(
-            f"postprocess.max_iou has no effect: the layout {how.layout} needs no NMS.",
+            f"postprocess.max_iou has no effect: the layout {options.layout} needs no NMS.",
             "Remove it.",
         )
-    pixels = IMAGENET.model_dump(include={"mean", "std"}) if how.layout == "queries" else {}
-    resize = "letterbox" if how.layout in YOLO else "stretch"
+    pixels = IMAGENET.model_dump(include={"mean", "std"}) if options.layout == "queries" else {}
+    resize = "letterbox" if options.layout in YOLO else "stretch"
     data.guess_preprocess(**{"resize": resize, "mean": [0], "std": [1]} | pixels)
     task.metadata.logits = False
-    boxes, chances, *_ = candidates(task, data.run(picture))
-    if chances.size and not 0 <= chances.min() <= chances.max() <= 1:
+    boxes, probabilities, *_ = candidates(task, data.run(image))
+    if probabilities.size and not 0 <= probabilities.min() <= probabilities.max() <= 1:
         task.metadata.logits = True
         data.note("The model's scores lie outside 0 to 1, so they went through a sigmoid.")
-    centred = how.layout in ("queries", "yolov8", "yolov5")
+    centred = options.layout in ("queries", "yolov8", "yolov5")
     is_small = boxes.size and np.abs(boxes).max() <= 2
-    how.box_format = how.box_format or ("cxcywh" if centred else "xyxy")
-    how.box_units = how.box_units or ("fractions" if is_small else "pixels")
-    guessed = how.model_dump(include={"layout", "box_format", "box_units"} - {*given})
+    options.box_format = options.box_format or ("cxcywh" if centred else "xyxy")
+    options.box_units = options.box_units or ("fractions" if is_small else "pixels")
+    guessed = options.model_dump(include={"layout", "box_format", "box_units"} - {*given})
     if guessed and [*outputs] != ["logits", "pred_boxes"]:
         keys = ", ".join(f"{key}: {value}" for key, value in guessed.items())
         data.note(f"The outputs were read as `postprocess: {{{keys}}}`.")
@@ -126,7 +128,7 @@ def _find_outputs(task: BoxTask, outputs: Arrays, classes: int | None) -> Layout
     scores = task.find(
         "scores", outputs, lambda a: is_float(a.dtype) and a.shape[-2:-1] == (count,), ["logit"]
     )
-    is_logits = "logit" in task.how.outputs["scores"].lower()
+    is_logits = "logit" in task.preprocessing.outputs["scores"].lower()
     layout = layout or ("queries" if is_logits else "dense")
     found.no_object = layout == "queries" and scores.shape[-1] == (classes or 0) + 1
     found.count = scores.shape[-1] - found.no_object
@@ -135,8 +137,8 @@ def _find_outputs(task: BoxTask, outputs: Arrays, classes: int | None) -> Layout
             "the model's last logit may be a class, or may mean no object.",
             "List its classes under `classes`.",
         )
-    if task.how.classes and len(task.how.classes) != found.count:
-        raise task.misfit(f"{len(task.how.classes)} classes are named", outputs)
+    if task.preprocessing.classes and len(task.preprocessing.classes) != found.count:
+        raise task.misfit(f"{len(task.preprocessing.classes)} classes are named", outputs)
     return layout
 
 
@@ -157,7 +159,9 @@ def _yolo_layout(task: BoxTask, head: Array, classes: int | None, outputs: Array
         layout = "yolov8" if width - classes == 4 else "yolov5"
     layout = layout or ("yolov8" if found.transposed else "yolov5")
     room = width - (5 if layout == "yolov5" else 4)
-    found.count = len(task.how.classes) or room  # Any more are key points or mask weights.
+    found.count = (
+        len(task.preprocessing.classes) or room
+    )  # Any more are key points or mask weights.
     if not 0 < found.count <= room:
         raise task.misfit(f"its head has no room for {found.count} classes", outputs)
     return layout
@@ -173,12 +177,12 @@ def candidates(task: BoxTask, outputs: Arrays) -> Candidates:
         if layout == "rows":
             return Candidates(head[:, :4], squash(head[:, 4:5]), np.rint(head[:, 5]), head[:, 6:])
         start = 5 if layout == "yolov5" else 4
-        chances = squash(head[:, start : start + found.count])
-        chances = chances * squash(head[:, 4:start]).prod(1, keepdims=True)
-        return Candidates(head[:, :4], chances, None, head[:, start + found.count :])
+        probabilities = squash(head[:, start : start + found.count])
+        probabilities = probabilities * squash(head[:, 4:start]).prod(1, keepdims=True)
+        return Candidates(head[:, :4], probabilities, None, head[:, start + found.count :])
     boxes, scores = head.reshape(-1, 4), task.output("scores", outputs)
     if layout == "lists":
-        has_count = "count" in task.how.outputs
+        has_count = "count" in task.preprocessing.outputs
         real = slice(int(task.output("count", outputs).item()) if has_count else None)
         labels = task.output("labels", outputs).ravel()
         return Candidates(boxes[real], squash(scores.reshape(-1, 1)[real]), labels[real])

@@ -40,11 +40,11 @@ class Pairs:
 
     def used(self) -> Used:
         """Boxes and scores apart, since coordinates in the hundreds would hide the scores."""
-        name, rows = self.task.how.outputs["boxes"], self._in_both()
-        scores = self.task.how.outputs.get("scores", f"{name}#scores")
+        name, rows = self.task.preprocessing.outputs["boxes"], self._in_both()
+        scores = self.task.preprocessing.outputs.get("scores", f"{name}#scores")
         return {
             name: (self.ours.boxes[rows], self.theirs.boxes[rows]),
-            scores: (self.ours.chances[rows], self.theirs.chances[rows]),
+            scores: (self.ours.probabilities[rows], self.theirs.probabilities[rows]),
         }
 
     def unread(self) -> Used:
@@ -52,7 +52,12 @@ class Pairs:
         ours, theirs, rows = self.ours.extras, self.theirs.extras, self._in_both()
         if ours is None or theirs is None or not theirs.shape[1]:
             return {}
-        return {f"{self.task.how.outputs['boxes']}#further columns": (ours[rows], theirs[rows])}
+        return {
+            f"{self.task.preprocessing.outputs['boxes']}#further columns": (
+                ours[rows],
+                theirs[rows],
+            )
+        }
 
     def decisions(self, size: tuple[int, int]) -> Decisions:
         """Whether each candidate is a box, of which class, and where. `size` is the input's."""
@@ -60,7 +65,7 @@ class Pairs:
         # The reference's score for the engine's class, which a list of boxes does not hold.
         rival = np.where(self._labels(self.ours) == self._labels(self.theirs), score, 0)
         if self.theirs.labels is None:
-            rival = self.theirs.chances[np.arange(len(score)), self._labels(self.ours)]
+            rival = self.theirs.probabilities[np.arange(len(score)), self._labels(self.ours)]
         gaps = np.select(
             [actual == NOTHING, expected == NOTHING],
             [score - self.bar, self.bar - rival],
@@ -85,7 +90,7 @@ class Pairs:
         return ~(is_dropped | (highest <= NEAR_END * self.cutoff))
 
     def _labels(self, side: Candidates) -> Array:
-        return side.chances.argmax(1) if side.labels is None else side.labels.astype(int)
+        return side.probabilities.argmax(1) if side.labels is None else side.labels.astype(int)
 
     def _choices(self, side: Candidates) -> tuple[Array, Array]:
         scores = _scores(side)
@@ -100,12 +105,14 @@ class Pairs:
 
 
 def _scores(side: Candidates) -> Array:
-    return side.chances.max(1, initial=0)
+    return side.probabilities.max(1, initial=0)
 
 
 def _rows(side: Candidates, rows: Array) -> Candidates:
-    boxes, chances, *others = side
-    return Candidates(boxes[rows], chances[rows], *(o if o is None else o[rows] for o in others))
+    boxes, probabilities, *others = side
+    return Candidates(
+        boxes[rows], probabilities[rows], *(o if o is None else o[rows] for o in others)
+    )
 
 
 def _padded(side: Candidates, count: int) -> Candidates:
@@ -114,8 +121,8 @@ def _padded(side: Candidates, count: int) -> Candidates:
     def pad(array: Array) -> Array:
         return np.pad(array, [(0, count - len(array))] + [(0, 0)] * (array.ndim - 1))
 
-    boxes, chances, *others = side
-    return Candidates(pad(boxes), pad(chances), *(o if o is None else pad(o) for o in others))
+    boxes, probabilities, *others = side
+    return Candidates(pad(boxes), pad(probabilities), *(o if o is None else pad(o) for o in others))
 
 
 def _assigned(ours: Candidates, theirs: Candidates) -> Array:
@@ -124,7 +131,9 @@ def _assigned(ours: Candidates, theirs: Candidates) -> Array:
     from scipy.spatial.distance import cdist
 
     unit = np.abs(theirs.boxes).max(initial=1e-6)
-    flat = [np.nan_to_num(np.hstack([each.boxes / unit, each.chances])) for each in (theirs, ours)]
+    flat = [
+        np.nan_to_num(np.hstack([each.boxes / unit, each.probabilities])) for each in (theirs, ours)
+    ]
     distances = cdist(*flat, "cityblock")
     if ours.labels is not None and theirs.labels is not None:
         distances += LEAST_MOVE * (theirs.labels[:, None] != ours.labels)

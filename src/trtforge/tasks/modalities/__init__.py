@@ -1,1 +1,1 @@
-"""How an image, a text or a sound becomes a model's inputs."""
+"""How an image, a text or an audio clip becomes a model's inputs."""

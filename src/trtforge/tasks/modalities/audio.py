@@ -1,4 +1,4 @@
-"""A sound to a model's inputs, in overlapping windows where it is long."""
+"""An audio clip to a model's inputs, in overlapping windows where it is long."""
 
 import io
 import math
@@ -22,7 +22,7 @@ from trtforge.tasks.item import Note, Window
 from trtforge.tasks.modalities.decoded_size import check_expansion
 
 SUFFIXES = {".aif", ".aiff", ".au", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
-# A window hears this share of its length on each side only for context.
+# A window reads this share of its length on each side only for context.
 CONTEXT = 1 / 6
 LOWEST_RATE = 1000
 """In Hz. A lower rate is a fault in a header, and resampling would multiply the sound's size."""
@@ -47,7 +47,7 @@ def _warm_up() -> None:
         str(error)  # Its message comes from a further call.
 
 
-def open_sound(item: Any, rate: int, note: Note) -> Array:
+def open_audio(item: Any, rate: int, note: Note) -> Array:
     """One channel at `rate`, from a path, bytes, floats at that rate, or (floats, rate)."""
     with explained("audio needs a decoder.", "Run: pip install soundfile soxr"):
         import soundfile  # noqa: F401 - a missing decoder is named before any file is blamed
@@ -125,16 +125,16 @@ class AudioMetadata(BaseModel):
     """The length that gives one frame, and what each further frame takes."""
 
 
-class Sounds:
+class AudioEncoder:
     """Turns audio into a model's inputs."""
 
     def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
-        self.how, self._folder = preprocessing, processor_folder
+        self.preprocessing, self._folder = preprocessing, processor_folder
         self.audio = preprocessing.audio or AudioPreprocess()
 
     def windows(self, item: Any, note: Note) -> list[Window]:
         """Each says which share of its length, from and to, is its own to transcribe."""
-        wave, span = open_sound(item, self.audio.sample_rate, note), self.how.sizes[0]
+        wave, span = open_audio(item, self.audio.sample_rate, note), self.preprocessing.sizes[0]
         steps = self._features(wave) if self._metadata.features else wave
         if len(steps) <= span.max:
             return [self._window(steps, 0, len(steps), note)]
@@ -148,10 +148,10 @@ class Sounds:
         ]
 
     def _window(self, steps: Array, begin: int, end: int, note: Note) -> Window:
-        (name, *masks), count = self.how.inputs, len(steps)
+        (name, *masks), count = self.preprocessing.inputs, len(steps)
         if self.audio.normalize:
             steps = (steps - steps.mean()) / np.sqrt(steps.var() + 1e-7)
-        length = self.how.padded_length(count)
+        length = self.preprocessing.padded_length(count)
         if length > count and not masks:
             note("Silence was added to reach `shapes`, and the model has no mask for it, in {}.")
         padded = np.zeros((1, length, *steps.shape[1:]), np.float32)
@@ -166,11 +166,11 @@ class Sounds:
 
     @cached_property
     def _metadata(self) -> AudioMetadata:
-        return AudioMetadata(**self.how.metadata)
+        return AudioMetadata(**self.preprocessing.metadata)
 
     def _features(self, wave: Array) -> Array:
         found = self._extractor(wave, sampling_rate=self.audio.sample_rate)
-        steps = np.asarray(found[self.how.inputs[0]], np.float32)[0]
+        steps = np.asarray(found[self.preprocessing.inputs[0]], np.float32)[0]
         return steps[: int(np.sum(np.asarray(found.get("attention_mask", len(steps)))))]
 
     @cached_property

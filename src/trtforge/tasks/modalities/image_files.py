@@ -1,4 +1,4 @@
-"""Images, in every form that people have them, to upright pictures of 8 bits a channel."""
+"""Images, in every form that people have them, to upright images of 8 bits a channel."""
 
 import io
 from collections.abc import Iterator
@@ -37,17 +37,17 @@ def open_image(
     if isinstance(item, np.ndarray):
         item = _from_array(item)
     if isinstance(item, Image.Image):
-        picture, name = item, str(getattr(item, "filename", "") or "in memory")
-        load_pixels(picture, name, pixel_bytes)
-        upright = ImageOps.exif_transpose(picture)
+        image, name = item, str(getattr(item, "filename", "") or "in memory")
+        load_pixels(image, name, pixel_bytes)
+        upright = ImageOps.exif_transpose(image)
     else:
         source, name = readable(item, "an image")
-        with opened(source, name) as picture:
-            _check_size(picture, name, pixel_bytes)
-            note_further_frames(picture, note)
-            ImageOps.exif_transpose(upright := picture, in_place=True)
+        with opened(source, name) as image:
+            _check_size(image, name, pixel_bytes)
+            note_further_frames(image, note)
+            ImageOps.exif_transpose(upright := image, in_place=True)
     if upright.mode == "F" or upright.mode.startswith("I"):
-        return _in_8_bits(upright, picture.format, name, note)
+        return _in_8_bits(upright, image.format, name, note)
     if upright.mode == "P":
         upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
     if upright.mode in ("RGBA", "LA") and np.asarray(upright.getchannel("A")).min() < 255:
@@ -64,29 +64,29 @@ def opened(source: Path | io.BytesIO, name: str) -> Iterator[Image.Image]:
     with (
         _reading(name),
         source.open("rb") if isinstance(source, Path) else source as stream,
-        Image.open(stream) as picture,
+        Image.open(stream) as image,
     ):
-        yield picture
+        yield image
 
 
-def load_pixels(picture: Image.Image, name: str, pixel_bytes: int = PIXEL_BYTES) -> None:
+def load_pixels(image: Image.Image, name: str, pixel_bytes: int = PIXEL_BYTES) -> None:
     """Decode a caller's Pillow image, of which `Image.open` reads only the header."""
     with _reading(name):
-        _check_size(picture, name, pixel_bytes)
-        if not isinstance(picture, TiffImagePlugin.TiffImageFile):
-            picture.load()
+        _check_size(image, name, pixel_bytes)
+        if not isinstance(image, TiffImagePlugin.TiffImageFile):
+            image.load()
             return
         # With no file name Pillow reads the stream, and does not map the file. See `opened`.
-        filename, picture.filename = picture.filename, ""
+        filename, image.filename = image.filename, ""
         try:
-            picture.load()
+            image.load()
         finally:
-            picture.filename = filename
+            image.filename = filename
 
 
-def note_further_frames(picture: Image.Image, note: Note) -> None:
+def note_further_frames(image: Image.Image, note: Note) -> None:
     """Say that only one frame of an animation is read. A JPEG's further frames are previews."""
-    if getattr(picture, "is_animated", False) and picture.format != "MPO":
+    if getattr(image, "is_animated", False) and image.format != "MPO":
         note("Only the first frame or page was read in {}.")
 
 
@@ -94,13 +94,13 @@ def image_size(item: Any, pixel_bytes: int = PIXEL_BYTES) -> tuple[int, int]:
     """The width and height that `open_image` gives. Most formats need no decoding for it."""
     if isinstance(item, Image.Image):
         return open_image(item, pixel_bytes=pixel_bytes).size
-    with opened(Path(item), str(item)) as picture:
-        _check_size(picture, str(item), pixel_bytes)
-        width, height = picture.size
-        if isinstance(picture, TiffImagePlugin.TiffImageFile):  # Its `size` may be turned already.
-            width = picture.tag_v2[TiffImagePlugin.IMAGEWIDTH]
-            height = picture.tag_v2[TiffImagePlugin.IMAGELENGTH]
-        is_turned = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    with opened(Path(item), str(item)) as image:
+        _check_size(image, str(item), pixel_bytes)
+        width, height = image.size
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # Its `size` may be turned already.
+            width = image.tag_v2[TiffImagePlugin.IMAGEWIDTH]
+            height = image.tag_v2[TiffImagePlugin.IMAGELENGTH]
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (height, width) if is_turned else (width, height)
 
 
@@ -122,24 +122,24 @@ def _reading(name: str) -> Iterator[None]:
             ) from None
 
 
-def _check_size(picture: Image.Image, name: str, pixel_bytes: int) -> None:
-    if 0 in picture.size:
+def _check_size(image: Image.Image, name: str, pixel_bytes: int) -> None:
+    if 0 in image.size:
         raise TrtforgeError("the image has no pixels.", "Leave it out.")
-    what = f"the image {name} is {picture.width} x {picture.height}"
-    if picture.width * picture.height > MAX_PIXELS:
+    what = f"the image {name} is {image.width} x {image.height}"
+    if image.width * image.height > MAX_PIXELS:
         raise TrtforgeError(f"{what}, and the limit is {MAX_PIXELS:,} pixels.", "Scale it down.")
-    if file_bytes := _file_bytes(picture):
-        check_expansion(what, file_bytes, memory_for(picture.size, pixel_bytes), "Scale it down.")
+    if file_bytes := _file_bytes(image):
+        check_expansion(what, file_bytes, memory_for(image.size, pixel_bytes), "Scale it down.")
 
 
-def _file_bytes(picture: Any) -> int | None:
+def _file_bytes(image: Any) -> int | None:
     """The size of the file that an image came from, if it has one that is still there."""
     with suppress(AttributeError, OSError, ValueError):
-        position, size = picture.fp.tell(), picture.fp.seek(0, io.SEEK_END)
-        picture.fp.seek(position)
+        position, size = image.fp.tell(), image.fp.seek(0, io.SEEK_END)
+        image.fp.seek(position)
         return size
     with suppress(AttributeError, OSError, TypeError):
-        return Path(picture.filename).stat().st_size if picture.filename else None
+        return Path(image.filename).stat().st_size if image.filename else None
     return None
 
 
@@ -155,11 +155,11 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def _in_8_bits(picture: Image.Image, kind: str | None, name: str, note: Note) -> Image.Image:
+def _in_8_bits(image: Image.Image, kind: str | None, name: str, note: Note) -> Image.Image:
     """Pillow's own conversion takes every value as it is, and clips at 255."""
-    values = np.asarray(picture)
+    values = np.asarray(image)
     low, high = values.min(), values.max()
-    if picture.mode.startswith("I;16") or (picture.mode, kind) == ("I", "PPM"):
+    if image.mode.startswith("I;16") or (image.mode, kind) == ("I", "PPM"):
         if 0 < high < 2**12:
             raise TrtforgeError(
                 f"the image {name} has 16 bits, and its largest value is only {high}, so it would "
@@ -173,6 +173,6 @@ def _in_8_bits(picture: Image.Image, kind: str | None, name: str, note: Note) ->
             f"the image {name} has values from {low:g} to {high:g}, which could be on any scale.",
             "Scale them to 0..1, or give arrays in an .npz file.",
         )
-    top = 1 if picture.mode == "F" and high <= 1 else 255
+    top = 1 if image.mode == "F" and high <= 1 else 255
     note(f"Pixels of 32 bits were taken to span 0..{top}, and rounded to 8 bits, in {{}}.")
     return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))

@@ -1,4 +1,4 @@
-"""A picture to a model's input, and places in that input back to places in the picture."""
+"""An image to a model's input, and positions in that input back to positions in the image."""
 
 from functools import cached_property
 from pathlib import Path
@@ -19,44 +19,44 @@ LETTERBOX_GREY = 114
 
 
 class Frame(NamedTuple):
-    """Where a picture lies in the model's input. Each pair is x, then y."""
+    """Where an image lies in the model's input. Each pair is x, then y."""
 
-    picture: tuple[int, int]
+    image: tuple[int, int]
     input: tuple[int, int]
     size: tuple[int, int]
     corner: tuple[int, int]
 
-    def in_picture(self, boxes: Array) -> Array:
-        """Corners in the input's pixels, as corners in the picture's."""
-        scale = np.tile(np.divide(self.picture, self.size), 2)
-        return ((boxes - np.tile(self.corner, 2)) * scale).clip(0, np.tile(self.picture, 2))
+    def in_image(self, boxes: Array) -> Array:
+        """Corners in the input's pixels, as corners in the image's."""
+        scale = np.tile(np.divide(self.image, self.size), 2)
+        return ((boxes - np.tile(self.corner, 2)) * scale).clip(0, np.tile(self.image, 2))
 
 
-class Pictures:
+class ImageEncoder:
     """Turns images into a model's inputs."""
 
     def __init__(self, preprocessing: Preprocessing, processor_folder: Path) -> None:
-        self.how, self._folder = preprocessing, processor_folder
+        self.preprocessing, self._folder = preprocessing, processor_folder
 
-    def window(self, picture: Image.Image, note: Note) -> Window:
-        """A picture at the size that the model takes, with its frame."""
-        frame = self.frame(picture.size, note)
-        return Window(self.arrays(picture, *frame.input[::-1]), frame)
+    def window(self, image: Image.Image, note: Note) -> Window:
+        """An image at the size that the model takes, with its frame."""
+        frame = self.frame(image.size, note)
+        return Window(self.arrays(image, *frame.input[::-1]), frame)
 
     def frame(self, size: tuple[int, int], note: Note) -> Frame:
-        """Where an upright picture of this width and height will lie."""
-        wanted = self.own_sides(size) or [span.opt for span in self.how.sizes]
+        """Where an upright image of this width and height will lie."""
+        wanted = self.own_sides(size) or [span.opt for span in self.preprocessing.sizes]
         height, width = (
             min(max(side, span.min), span.max)
-            for side, span in zip(wanted, self.how.sizes, strict=True)
+            for side, span in zip(wanted, self.preprocessing.sizes, strict=True)
         )
         if [height, width] != wanted:
             note("The image was stretched to fit `shapes`, unlike the processor's own size, in {}.")
-        return _frame(size, (width, height), self.how)
+        return _frame(size, (width, height), self.preprocessing)
 
     def own_sides(self, size: tuple[int, int]) -> list[int] | None:
         """The height and width at which it keeps its proportions, if the model wants that."""
-        if (edges := self.how.edges) is None:
+        if (edges := self.preprocessing.edges) is None:
             return None
         sides = size[::-1]
         limits = zip((edges.shortest, edges.height, edges.width), (min(sides), *sides), strict=True)
@@ -65,24 +65,27 @@ class Pictures:
         exact = [round(n * scale) if n == min(sides) else int(n * scale + 1e-6) for n in sides]
         return [max(1, n // edges.multiple) * edges.multiple for n in exact]
 
-    def arrays(self, picture: Image.Image, height: int, width: int) -> Arrays:
-        """A picture as the model's one input."""
-        how, mode = self.how, "L" if self.how.channels == 1 else "RGB"
-        picture = picture if picture.mode == mode else picture.convert(mode)
-        if how.image is None:
-            array = self._processed(picture, height, width)
+    def arrays(self, image: Image.Image, height: int, width: int) -> Arrays:
+        """An image as the model's one input."""
+        preprocessing, mode = self.preprocessing, "L" if self.preprocessing.channels == 1 else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+        if preprocessing.image is None:
+            array = self._processed(image, height, width)
         else:
-            array = _normalized(_resized(picture, height, width, how, how.image), how.image)
-            array = (array if how.channels_last else array.transpose(2, 0, 1))[None]
-        return {how.inputs[0]: array}
+            array = _normalized(
+                _resized(image, height, width, preprocessing, preprocessing.image),
+                preprocessing.image,
+            )
+            array = (array if preprocessing.channels_last else array.transpose(2, 0, 1))[None]
+        return {preprocessing.inputs[0]: array}
 
     def sides(self, shape: Shape) -> Shape:
         """The height and width in an input's shape."""
-        return shape[1:3] if self.how.channels_last else shape[2:]
+        return shape[1:3] if self.preprocessing.channels_last else shape[2:]
 
     def pixels(self, shape: Shape) -> Pixels:
-        """How raw pixels map to the input, found from a black picture and a white one."""
-        last, (height, width) = self.how.channels_last, self.sides(shape)
+        """How raw pixels map to the input, found from a black image and a white one."""
+        last, (height, width) = self.preprocessing.channels_last, self.sides(shape)
         middle = np.s_[0, height // 2, width // 2] if last else np.s_[0, :, height // 2, width // 2]
         black, white = (
             array[middle]
@@ -96,33 +99,34 @@ class Pictures:
         )
 
     def seen(self, arrays: Arrays, frame: Frame | None, side: int) -> Image.Image:
-        """Roughly the picture that an input was made from, with `side` as its longer side."""
-        values, how = arrays[self.how.inputs[0]][0].astype(np.float32), self.how.image
-        values = values if self.how.channels_last else values.transpose(1, 2, 0)
-        if how:
-            values = (values * np.array(how.std) + np.array(how.mean)) / how.scale
-            values = values[..., ::-1] if how.channels == "bgr" else values
+        """Roughly the image that an input was made from, with `side` as its longer side."""
+        settings = self.preprocessing.image
+        values = arrays[self.preprocessing.inputs[0]][0].astype(np.float32)
+        values = values if self.preprocessing.channels_last else values.transpose(1, 2, 0)
+        if settings:
+            values = (values * np.array(settings.std) + np.array(settings.mean)) / settings.scale
+            values = values[..., ::-1] if settings.channels == "bgr" else values
         else:
             values = (values - values.min()) / (np.ptp(values) or 1) * 255
         pixels = values.clip(0, 255).astype(np.uint8).repeat(3 // values.shape[2], 2)
-        picture = Image.fromarray(pixels)
+        image = Image.fromarray(pixels)
         if frame:
             (left, top), (wide, tall) = frame.corner, frame.size
-            picture = picture.crop((left, top, left + wide, top + tall))
-        size = frame.picture if frame else picture.size
+            image = image.crop((left, top, left + wide, top + tall))
+        size = frame.image if frame else image.size
         width, height = (max(1, round(n * side / max(size))) for n in size)
-        return picture.resize((width, height))
+        return image.resize((width, height))
 
-    def _processed(self, picture: Image.Image, height: int, width: int) -> Array:
-        if self.how.outputs:  # Its answers are places, so no part of it may be cropped away.
-            fitted = picture.resize((width, height), Image.Resampling.BILINEAR)
+    def _processed(self, image: Image.Image, height: int, width: int) -> Array:
+        if self.preprocessing.outputs:  # Its answers are positions, so nothing may be cropped.
+            fitted = image.resize((width, height), Image.Resampling.BILINEAR)
         else:
             if dict(self._processor.size or {}).get("shortest_edge"):
-                picture = _middle(picture)
-            pixels = self._processor(picture, return_tensors="np")["pixel_values"]
+                image = _middle(image)
+            pixels = self._processor(image, return_tensors="np")["pixel_values"]
             if pixels.shape[2:] == (height, width):
                 return pixels
-            fitted = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+            fitted = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
         options = {"do_resize": False, "do_center_crop": False, "return_tensors": "np"}
         return self._processor(fitted, **options)["pixel_values"]
 
@@ -134,46 +138,51 @@ class Pictures:
             return AutoImageProcessor.from_pretrained(self._folder, trust_remote_code=False)
 
 
-def _frame(picture: tuple[int, int], into: tuple[int, int], how: Preprocessing) -> Frame:
-    image, (width, height) = how.image or ImagePreprocess(resize="stretch"), into
-    wide, tall = int(width / image.crop_fraction), int(height / image.crop_fraction)
-    if image.resize == "letterbox":
-        scale = min(wide / picture[0], tall / picture[1])
-        wide, tall = (max(1, round(side * scale)) for side in picture)
-        return Frame(picture, into, (wide, tall), ((width - wide) // 2, (height - tall) // 2))
-    if image.resize != "stretch":
-        if picture[0] * tall >= picture[1] * wide:
-            wide = tall * picture[0] // picture[1]
+def _frame(image: tuple[int, int], into: tuple[int, int], preprocessing: Preprocessing) -> Frame:
+    settings, (width, height) = preprocessing.image or ImagePreprocess(resize="stretch"), into
+    wide, tall = int(width / settings.crop_fraction), int(height / settings.crop_fraction)
+    if settings.resize == "letterbox":
+        scale = min(wide / image[0], tall / image[1])
+        wide, tall = (max(1, round(side * scale)) for side in image)
+        return Frame(image, into, (wide, tall), ((width - wide) // 2, (height - tall) // 2))
+    if settings.resize != "stretch":
+        if image[0] * tall >= image[1] * wide:
+            wide = tall * image[0] // image[1]
         else:
-            tall = wide * picture[1] // picture[0]
-    whole = int if how.crop_rounds_down else round
+            tall = wide * image[1] // image[0]
+    whole = int if preprocessing.crop_rounds_down else round
     corner = -whole((wide - width) / 2), -whole((tall - height) / 2)
-    return Frame(picture, into, (wide, tall), corner)
+    return Frame(image, into, (wide, tall), corner)
 
 
-def _middle(picture: Image.Image, longest: int = LONGEST_SHAPE) -> Image.Image:
+def _middle(image: Image.Image, longest: int = LONGEST_SHAPE) -> Image.Image:
     """Without the ends of a long strip, which would be resized only to be cropped away."""
-    width, height = (min(side, longest * min(picture.size)) for side in picture.size)
-    left, top = (picture.width - width) // 2, (picture.height - height) // 2
-    return picture.crop((left, top, left + width, top + height)) if left or top else picture
+    width, height = (min(side, longest * min(image.size)) for side in image.size)
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height)) if left or top else image
 
 
 def _resized(
-    picture: Image.Image, height: int, width: int, how: Preprocessing, image: ImagePreprocess
+    image: Image.Image,
+    height: int,
+    width: int,
+    preprocessing: Preprocessing,
+    settings: ImagePreprocess,
 ) -> Array:
-    if image.resize not in ("stretch", "letterbox"):
-        picture = _middle(picture, max(LONGEST_SHAPE, 2 * width // height, 2 * height // width))
-    frame = _frame(picture.size, (width, height), how)
-    resized = picture.resize(frame.size, Image.Resampling[image.interpolation.upper()])
+    if settings.resize not in ("stretch", "letterbox"):
+        image = _middle(image, max(LONGEST_SHAPE, 2 * width // height, 2 * height // width))
+    frame = _frame(image.size, (width, height), preprocessing)
+    resized = image.resize(frame.size, Image.Resampling[settings.interpolation.upper()])
     if frame.size != frame.input:
-        canvas = Image.new(picture.mode, frame.input, (LETTERBOX_GREY,) * how.channels)
+        canvas = Image.new(image.mode, frame.input, (LETTERBOX_GREY,) * preprocessing.channels)
         canvas.paste(resized, frame.corner)
         resized = canvas
     return np.atleast_3d(np.asarray(resized))
 
 
-def _normalized(pixels: Array, how: ImagePreprocess) -> Array:
-    if not {len(how.mean), len(how.std)} <= {1, pixels.shape[2]}:
+def _normalized(pixels: Array, settings: ImagePreprocess) -> Array:
+    if not {len(settings.mean), len(settings.std)} <= {1, pixels.shape[2]}:
         raise TrtforgeError(f"preprocess: mean and std take one number, or {pixels.shape[2]}.")
-    values = (pixels[..., ::-1] if how.channels == "bgr" else pixels).astype(np.float32)
-    return (values * np.float32(how.scale) - np.array(how.mean, "f")) / np.array(how.std, "f")
+    values = (pixels[..., ::-1] if settings.channels == "bgr" else pixels).astype(np.float32)
+    mean, deviation = np.array(settings.mean, "f"), np.array(settings.std, "f")
+    return (values * np.float32(settings.scale) - mean) / deviation

@@ -1,4 +1,4 @@
-"""Sound for a model that hears a fixed stretch at a time, and writes what it hears in a loop."""
+"""Sound for a model that reads a fixed stretch at a time, and writes what it reads in a loop."""
 
 from collections.abc import Iterator
 

@@ -55,11 +55,11 @@ class Tokens:
         return Tokens(*(each[:count] for each in vars(self).values()))
 
 
-class Texts:
+class TextEncoder:
     """Turns texts into a model's inputs."""
 
     def __init__(self, preprocessing: Preprocessing, tokenizer_folder: Path) -> None:
-        self.how, self._folder = preprocessing, tokenizer_folder
+        self.preprocessing, self._folder = preprocessing, tokenizer_folder
         self._ahead: dict[str, Any] = {}
 
     def look_ahead(self, items: Sequence[Any]) -> None:
@@ -100,7 +100,7 @@ class Texts:
 
     def windows(self, tokens: Tokens, text: int, overlap: int) -> Iterator[tuple[int, Tokens]]:
         """Stretches of one text that fit the model beside the rest, each with its first place."""
-        span, most = tokens.span(text), self.how.sizes[0].max
+        span, most = tokens.span(text), self.preprocessing.sizes[0].max
         length = len(span)
         room = most - (len(tokens.ids) - length)
         if room < 1:
@@ -115,13 +115,13 @@ class Texts:
     def arrays(self, tokens: Tokens, length: int) -> Arrays:
         """Padded to a length."""
         found: dict[str, Any] = {"input_ids": tokens.ids, "token_type_ids": tokens.types, MASK: 1}
-        if missing := [name for name in self.how.inputs if name not in found]:
+        if missing := [name for name in self.preprocessing.inputs if name not in found]:
             raise TrtforgeError(
                 f"the tokenizer gives {listed(found)}, but the model also takes {listed(missing)}.",
                 "Tokenize in a `module:function` loader.",
             )
         start, arrays = self.start(tokens, length), {}
-        for name in self.how.inputs:
+        for name in self.preprocessing.inputs:
             arrays[name] = array = np.zeros((1, length), np.int64)
             if name == "input_ids" and length > len(tokens.ids) and self._padding:
                 array.fill(self._padding)

@@ -1,4 +1,4 @@
-"""Drawing tokens by their chances, on the host."""
+"""Drawing tokens by their probabilities, on the host."""
 
 import zlib
 from collections.abc import Callable

@@ -14,10 +14,10 @@ from trtforge.core.config.data import IMAGENET, Range
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.runtime.gpu import resize
 from trtforge.runtime.gpu.kernels import compile_for
-from trtforge.serve.gpu_pictures import style_of
+from trtforge.serve.gpu_images import style_of
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tasks.modalities.image_files import open_image
-from trtforge.tasks.modalities.images import Pictures
+from trtforge.tasks.modalities.images import ImageEncoder
 
 # The kernels' own source, compiled for the host, where a loop takes the place of the threads.
 ON_THE_HOST = """#include <math.h>
@@ -25,7 +25,7 @@ ON_THE_HOST = """#include <math.h>
 #define __global__
 struct { long x, y; } blockIdx, threadIdx, blockDim = {1, 1};
 #include "kernels.cu"
-extern "C" void run(Picture* p, int* w, const unsigned* values, void* input, Long* n) {
+extern "C" void run(DeviceImage* p, int* w, const unsigned* values, void* input, Long* n) {
     for (blockIdx.x = 0; blockIdx.x < n[0] + n[1] + 9; blockIdx.x++) weigh(p, w, n[0], n[1], n[2]);
     for (blockIdx.x = 0; blockIdx.x < n[0] * n[1] + 9; blockIdx.x++)
         resize(p, w, n[0], n[1], values, input, n[3], n[4], n[5], n[6]);
@@ -62,10 +62,12 @@ def kernels(tmp_path_factory):
 def test_the_kernels_give_pillows_input_bit_for_bit(kernels, interpolation, keys, last, dtype):
     image = IMAGENET.model_copy(update={"interpolation": interpolation, **keys})
     sizes, shape = [Range.only(24), Range.only(33)], (1, 24, 33, 3) if last else (1, 3, 24, 33)
-    how = Preprocessing(kind="image", inputs=["x"], sizes=sizes, image=image, channels_last=last)
+    preprocessing = Preprocessing(
+        kind="image", inputs=["x"], sizes=sizes, image=image, channels_last=last
+    )
     port = Input(dtype=dtype, batch_axis=0, min_shape=shape, shape=shape, max_shape=shape)
     style, reach, random = (
-        style_of(how, port),
+        style_of(preprocessing, port),
         resize.REACH[interpolation],
         np.random.default_rng(0),
     )
@@ -74,9 +76,9 @@ def test_the_kernels_give_pillows_input_bit_for_bit(kernels, interpolation, keys
             stored = sorted(stored, reverse=orientation <= 4)
         pixels = random.integers(256, size=(*stored[::-1], 3), dtype="u1")
         upright = open_image(saved(Image.fromarray(pixels), "PNG", orientation))
-        window = Pictures(how, None).window(upright, lambda _: None)
+        window = ImageEncoder(preprocessing, None).window(upright, lambda _: None)
         placed = window.about.size, window.about.corner, range(1, 3)
-        picture = resize.Picture(pixels.ctypes.data, stored, orientation, *placed)
+        picture = resize.DeviceImage(pixels.ctypes.data, stored, orientation, *placed)
         records, count = resize.describe([picture], reach, 33, 24)
         batch, weights = np.zeros((4, *shape[1:]), dtype), np.zeros(count, np.int32)
         numbers = np.array([33, 24, reach, batch.itemsize, last, style.is_bgr, style.fill])

@@ -13,17 +13,17 @@ from trtforge.core.batching import Input
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Arrays
-from trtforge.runtime.contexts import Lanes
+from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.gpu.nvjpeg import Jpeg, JpegDecoder
-from trtforge.runtime.gpu.resize import REACH, Picture, Resizer, Style, load_kernels
+from trtforge.runtime.gpu.resize import REACH, DeviceImage, Resizer, Style, load_kernels
 from trtforge.runtime.tensorrt.runner import Runner
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tasks.item import Note, Window
-from trtforge.tasks.modalities.images import LETTERBOX_GREY, LONGEST_SHAPE, Frame, Pictures
+from trtforge.tasks.modalities.images import LETTERBOX_GREY, LONGEST_SHAPE, Frame, ImageEncoder
 from trtforge.tasks.task import Task
 
-AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each lane.
-HARDWARE_LANES = 3  # Two keep the decoder busy while one computes. A fourth adds nothing.
+AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each context.
+DECODER_CONTEXTS = 3  # Two keep the decoder busy while one computes. A fourth adds nothing.
 KNOWN_SIZES = 1024
 LEVELS = 256
 
@@ -35,42 +35,46 @@ class JpegWindow(Window):
     file: Any = None
 
 
-def style_of(how: Preprocessing, port: Input) -> Style:
+def style_of(preprocessing: Preprocessing, port: Input) -> Style:
     """The values come from the CPU's own preprocessing, run on every level of grey."""
-    image = how.image
-    if not image or how.channels != 3 or image.interpolation not in REACH:
+    settings = preprocessing.image
+    if not settings or preprocessing.channels != 3 or settings.interpolation not in REACH:
         raise UnsupportedError(
             "The GPU prepares only colour images, resized by bilinear, bicubic or lanczos, "
             "with no processor of transformers."
         )
     if np.dtype(port.dtype).itemsize > 4 or port.batch_axis != 0:
         raise UnsupportedError(f"The GPU cannot prepare this input of {port.dtype}.")
-    as_it_is = image.model_copy(update={"resize": "stretch", "crop_fraction": 1})
+    as_it_is = settings.model_copy(update={"resize": "stretch", "crop_fraction": 1})
     levels = Image.fromarray(np.arange(LEVELS, dtype=np.uint8)[None])
-    encoder = Pictures(how.model_copy(update={"image": as_it_is}), Path())
+    encoder = ImageEncoder(preprocessing.model_copy(update={"image": as_it_is}), Path())
     (values,) = encoder.arrays(levels, 1, LEVELS).values()
     values = port.typed(values)[0]
-    values = values[0].T if how.channels_last else values[:, 0]
+    values = values[0].T if preprocessing.channels_last else values[:, 0]
     return Style(
-        image.interpolation, values, how.channels_last, image.channels == "bgr", LETTERBOX_GREY
+        settings.interpolation,
+        values,
+        preprocessing.channels_last,
+        settings.channels == "bgr",
+        LETTERBOX_GREY,
     )
 
 
-class GpuPictures:
+class GpuImageEncoder:
     """Decodes and resizes JPEG files into an engine's input."""
 
-    def __init__(self, lanes: Lanes, task: Task, ports: Mapping[str, Input]) -> None:
-        if not lanes.has_runners or lanes.interface.draws_noise:
+    def __init__(self, contexts: ContextPool, task: Task, ports: Mapping[str, Input]) -> None:
+        if not contexts.has_runners or contexts.interface.draws_noise:
             raise UnsupportedError("The GPU decodes only for a model that is one engine.")
-        self._lanes, self._name = lanes, task.how.inputs[0]
-        pictures = Pictures(task.how, task.folder)
-        self._framed = functools.lru_cache(KNOWN_SIZES)(functools.partial(_framed, pictures))
-        self._style = style_of(task.how, ports[self._name])
-        self._kernels = load_kernels(lanes.device or 0)
+        self._contexts, self._name = contexts, task.preprocessing.inputs[0]
+        images = ImageEncoder(task.preprocessing, task.folder)
+        self._framed = functools.lru_cache(KNOWN_SIZES)(functools.partial(_framed, images))
+        self._style = style_of(task.preprocessing, ports[self._name])
+        self._kernels = load_kernels(contexts.device or 0)
         self._tools: dict[Runner, tuple[JpegDecoder, Resizer]] = {}
-        with lanes.runner({}) as runner:  # Whatever is missing shows now.
+        with contexts.runner({}) as runner:  # Whatever is missing shows now.
             has_hardware = self._tools_of(runner)[0].has_hardware
-        self.width = min(HARDWARE_LANES, lanes.width) if has_hardware else lanes.width
+        self.width = min(DECODER_CONTEXTS, contexts.width) if has_hardware else contexts.width
 
     def window(self, item: Any, note: Note) -> JpegWindow | None:
         """None for an item that is left to the CPU."""
@@ -94,7 +98,7 @@ class GpuPictures:
         width, height = windows[0].about.input
         sides = (height, width, 3) if self._style.channels_last else (3, height, width)
         shapes, decoded = {self._name: (size, *sides)}, list[bool]()
-        with self._lanes.runner(shapes) as runner:
+        with self._contexts.runner(shapes) as runner:
             runner.bind(shapes)
             for start, stop in _groups([window.file for window in windows]):
                 if start:  # The last group's pixels are about to be overwritten.
@@ -108,19 +112,19 @@ class GpuPictures:
             return runner.fetch(), decoded
 
     def _fill(self, runner: Runner, windows: Sequence[Any], start: int, stop: int) -> list[bool]:
-        """Each picture also fills the rows up to the next: those of padding and of bad files."""
+        """Each image also fills the rows up to the next: those of padding and of bad files."""
         decoder, resizer = self._tools_of(runner)
-        addresses, pictures = decoder.decode([window.file for window in windows]), []
+        addresses, images = decoder.decode([window.file for window in windows]), []
         for row in reversed(range(len(windows))):
             if (address := addresses[row]) is not None:
                 file, frame = windows[row].file, windows[row].about
                 stored, rows = (file.width, file.height), range(start + row, stop)
-                pictures.append(
-                    Picture(address, stored, file.orientation, frame.size, frame.corner, rows)
+                images.append(
+                    DeviceImage(address, stored, file.orientation, frame.size, frame.corner, rows)
                 )
                 stop = rows.start
-        if pictures:
-            resizer.fill(pictures, runner.inputs[self._name])
+        if images:
+            resizer.fill(images, runner.inputs[self._name])
         return [address is not None for address in addresses]
 
     def _tools_of(self, runner: Runner) -> tuple[JpegDecoder, Resizer]:
@@ -130,9 +134,9 @@ class GpuPictures:
         return self._tools[runner]
 
 
-def _framed(pictures: Pictures, size: tuple[int, int]) -> tuple[Frame, list[str]]:
+def _framed(images: ImageEncoder, size: tuple[int, int]) -> tuple[Frame, list[str]]:
     notes: list[str] = []
-    return pictures.frame(size, notes.append), notes
+    return images.frame(size, notes.append), notes
 
 
 def _groups(files: Sequence[Jpeg]) -> Iterator[tuple[int, int]]:
