@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validat
 from trtforge.core.config.recipe import Recipe
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.records.hardware import Machine
+from trtforge.core.records.library import LibraryTiming, Parity
 from trtforge.core.records.load_test import LoadTest
 from trtforge.core.records.search import Trial
 from trtforge.core.stored import Document
@@ -173,6 +174,8 @@ class ModelSummary(BaseModel):
     """That of the exported graph and its weights."""
     samples_sha256: str = ""
     serving: Serving | None = None
+    parity: Parity | None = None
+    library: LibraryTiming | None = None
     notes: list[str] = []
 
 
