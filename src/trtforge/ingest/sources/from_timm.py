@@ -14,15 +14,19 @@ from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import load_checkpoint, load_weights
 
 
-def export_timm(settings: ExportSettings) -> Exported:
-    """A timm model as ONNX, with its preprocessing and class names."""
+def load_timm(settings: ExportSettings) -> Any:
+    """Return the module with its weights, on the CPU and in evaluation mode."""
     name = settings.source.removeprefix("timm:")
     with explained(f'timm cannot make "{name}".', "See timm.list_pretrained() for the names."):
         if settings.checkpoint:
-            module = _fine_tuned(name, settings.checkpoint)
-        else:
-            weights = {"file": str(hub_file(settings.source, settings.revision))}
-            module = timm.create_model(name, True, pretrained_cfg_overlay=weights, exportable=True)
+            return _fine_tuned(name, settings.checkpoint).eval()
+        weights = {"file": str(hub_file(settings.source, settings.revision))}
+        return timm.create_model(name, True, pretrained_cfg_overlay=weights, exportable=True).eval()
+
+
+def export_timm(settings: ExportSettings) -> Exported:
+    """A timm model as ONNX, with its preprocessing and class names."""
+    module = load_timm(settings)
     config = resolve_model_data_config(module)
     info = ExportInfo(
         task="classification" if module.num_classes else "embedding",
