@@ -241,6 +241,33 @@ stages:
     outs:
       - models/results/baseline/${item.model}/${item.batch}
 
+  parity:
+    matrix:
+      model: ${models}
+    desc: "Compare the fp32 program\u0027s answers with those of the model\u0027s own library."
+    cmd: ${run} stages/parity.py --model ${item.model}
+    deps:
+      - stages/parity.py
+      - models/keys/parity-${item.model}.json
+      - models/export/${item.model}
+      - models/dataset/${item.model}/items
+      - models/prepared/${item.model}
+    outs:
+      - models/results/parity/${item.model}
+
+  library:
+    matrix:
+      model: ${models}
+    desc: "Time the model\u0027s own library on the GPU."
+    cmd: ${run} stages/library.py --model ${item.model}
+    deps:
+      - stages/library.py
+      - models/keys/library-${item.model}.json
+      - models/export/${item.model}
+      - models/dataset/${item.model}/items
+    outs:
+      - models/results/library/${item.model}
+
   report:
     desc: "Write the report."
     cmd: ${run} stages/report.py
@@ -297,4 +324,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (573777f85f03). `trtforge upgrade` renews it.
+# Written by trtforge (b39a30e3c47e). `trtforge upgrade` renews it.

@@ -30,7 +30,7 @@ from trtforge.runtime.tensorrt.runner import Runner
 
 RUNS = {"resnet18": 100_000, "resnet18-one-stream": 100_000}
 RUNS |= dict.fromkeys(("bert", "ssdlite", "llama"), 10_000)
-THREADS, PLAIN_RUNS = 3, 10_000
+THREADS, PLAIN_RUNS, IN_A_PROCESS = 3, 10_000, 25_000
 PROMPTS = ["w40 w41 w42", "w50 w99 w200 w31", "w70 w80", "w123"]
 
 
@@ -103,7 +103,8 @@ def count(bundle: Path, way: str, runs: int, start) -> None:
         run, given = trtforge.Engine.load(bundle).run, feeds_of(bundle)
 
     def result(number: int) -> object:
-        return comparable(run(given[number % 2]))
+        found = run(given[number % 2])
+        return found if way == "Predictor" else comparable(found)
 
     expected = [result(0), result(1)]
     start.wait()
@@ -116,7 +117,12 @@ def count(bundle: Path, way: str, runs: int, start) -> None:
 
 
 def count_all(folder: Path) -> int:
-    jobs = [(folder / n, way, RUNS[n] // 2) for n in RUNS for way in ("Engine.run", "Predictor")]
+    jobs = [
+        (folder / name, way, min(RUNS[name] // 2, IN_A_PROCESS))
+        for name in RUNS
+        for way in ("Engine.run", "Predictor")
+        for _ in range(0, RUNS[name] // 2, IN_A_PROCESS)
+    ]
     jobs.append((folder / "resnet18-one-stream", "unsafe", PLAIN_RUNS))
     start = multiprocessing.Barrier(len(jobs), timeout=120)
     processes = [multiprocessing.Process(target=count, args=(*job, start)) for job in jobs]

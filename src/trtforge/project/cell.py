@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained
-from trtforge.project.declared import PIPELINE, engines, models
+from trtforge.project.declared import PIPELINE, engines, libraries, models
 from trtforge.project.layout import PACKAGE, REPORT_FILES, REPORTS, STALE, scratch
 from trtforge.project.stage import Part, Place, Stage
 
@@ -21,6 +21,7 @@ FOLDERS: dict[str, Stage | Part] = {
     "evaluation": models.EVALUATION, "prepared": models.PREPARE, "reference": models.REFERENCE,
     "support": engines.SUPPORT, "lowered": engines.LOWER, "engine": engines.BUILD,
     "validation": engines.VALIDATE, "timing": engines.BENCHMARK, "baseline": engines.BASELINE,
+    "parity": libraries.PARITY, "library": libraries.LIBRARY,
 }  # fmt: skip
 
 
@@ -31,8 +32,8 @@ class Cell(Place):
     from the project's folder, which must be the working directory.
 
     The attributes `export`, `dataset`, `calibration`, `evaluation`, `prepared`, `reference`,
-    `support`, `lowered`, `engine`, `validation`, `timing` and `baseline` are the folders that the
-    stages write for this cell.
+    `support`, `lowered`, `engine`, `validation`, `timing`, `baseline`, `parity` and `library`
+    are the folders that the stages write for this cell.
 
     Args:
         model: The model's name in `params.yaml`.

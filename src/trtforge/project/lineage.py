@@ -21,7 +21,11 @@ def check(settings: ReportSettings) -> None:
     entries, checksums = read_entries() or {}, Checksums("lineage", "md5")
     made = {path: (name, md5) for name, each in entries.items() for path, md5 in each.outs.items()}
     cells = (Cell(*c) for c in product(settings.models, settings.precisions, settings.batch_sizes))
-    results = [str(path) for c in cells for path in (c.validation, c.timing, c.baseline)]
+    results = [
+        str(path)
+        for c in cells
+        for path in (c.validation, c.timing, c.baseline, c.parity, c.library)
+    ]
     pending, seen = {made[path][0] for path in results if path in made}, set[str]()
     on_disk = functools.cache(functools.partial(dvc_checksum, checksums))
     while pending:

@@ -8,6 +8,7 @@ from typing import Protocol
 from trtforge.core.config.release import Gate
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.precisions import PRECISIONS, calibrates
+from trtforge.core.records.library import LibraryTiming, Parity
 from trtforge.evaluate.benchmark.limits import least_ms, time_shares
 from trtforge.evaluate.benchmark.statistics import NOISE, Layer, Timing
 from trtforge.evaluate.validate.rebuilt import REBUILT, shipped_engine
@@ -38,6 +39,14 @@ class CellFolders(Protocol):
     def baseline(self) -> Path:
         """That of ONNX Runtime's timing."""
 
+    @property
+    def parity(self) -> Path:
+        """That of the comparison with the model's own library."""
+
+    @property
+    def library(self) -> Path:
+        """That of the library's timing."""
+
 
 def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFolders]) -> Results:
     """Cells come from the three lists, never from what lies on disk."""
@@ -66,6 +75,8 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
             results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
     for model, source in settings.sources.items():
         results.models[model].source = source
+    for model in settings.models:
+        _add_library(results, model, folders(model, "", 0))
     for rows in dynamic.values():
         _share_engine([row for row in rows if row.engine])
     for row in results.results:
@@ -193,6 +204,19 @@ def _summarize(
         for number in (sample.label, sample.reference, sample.actual):
             if isinstance(number, int) and 0 <= number < len(data.classes):
                 names[number] = data.classes[number]
+
+
+def _add_library(results: Results, model: str, places: CellFolders) -> None:
+    """A difference from the library is a fault of every engine. An idle stage leaves no record."""
+    summary = results.models[model]
+    if (places.library / LibraryTiming.FILE).exists():
+        summary.library = LibraryTiming.load(places.library)
+    if (places.parity / Parity.FILE).exists():
+        summary.parity = Parity.load(places.parity)
+    if fault := summary.parity and summary.parity.fault:
+        for row in results.results:
+            if row.model == model and row.accuracy:
+                row.accuracy.model_faults.append(fault)
 
 
 def _share_engine(rows: Sequence[Row]) -> None:

@@ -19,7 +19,7 @@ from trtforge.runtime.gpu.resize import REACH, DeviceImage, Resizer, Style, load
 from trtforge.runtime.tensorrt.runner import Runner
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tasks.item import Note, Window
-from trtforge.tasks.modalities.images import LETTERBOX_GREY, LONGEST_SHAPE, Frame, ImageEncoder
+from trtforge.tasks.modalities.images import LONGEST_SHAPE, Frame, ImageEncoder
 from trtforge.tasks.task import Task
 
 AT_ONCE_BYTES = 2**28  # Of decoded pixels, in each context.
@@ -43,6 +43,8 @@ def style_of(preprocessing: Preprocessing, port: Input) -> Style:
             "The GPU prepares only colour images, resized by bilinear, bicubic or lanczos, "
             "with no processor of transformers."
         )
+    if len(set(settings.fill)) > 1:
+        raise UnsupportedError("The GPU fills an image's bars only with grey.")
     if np.dtype(port.dtype).itemsize > 4 or port.batch_axis != 0:
         raise UnsupportedError(f"The GPU cannot prepare this input of {port.dtype}.")
     as_it_is = settings.model_copy(update={"resize": "stretch", "crop_fraction": 1})
@@ -56,7 +58,7 @@ def style_of(preprocessing: Preprocessing, port: Input) -> Style:
         values,
         preprocessing.channels_last,
         settings.channels == "bgr",
-        LETTERBOX_GREY,
+        settings.fill[0],
     )
 
 

@@ -45,7 +45,9 @@ class ImagePreprocess(Section):
 
     resize: Annotated[Literal["crop", "stretch", "letterbox"], AnyCase] | None = None
     """None is the task's own way, which for most is `crop`."""
-    crop_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    crop_fraction: Annotated[float, Field(gt=0, le=2)] = 1.0
+    fill: Annotated[list[Annotated[int, Field(ge=0, le=255)]], BeforeValidator(as_list)] = [114]
+    """The colour of what the image leaves uncovered, as a grey level or as red, green and blue."""
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], AnyCase] = (
         "bilinear"
     )

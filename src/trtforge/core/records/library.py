@@ -15,7 +15,9 @@ class Parity(Document):
     library: str | None = None
     """Its name and version, such as `timm 1.0.20`. None where the model has no library."""
     items: int = 0
-    """How many raw items were compared."""
+    """How many raw items had their inputs compared."""
+    answers: int = 0
+    """How many of those also had their answers compared."""
     unchecked: str | None = None
     """Why nothing was compared."""
     fault: str | None = None
@@ -34,8 +36,8 @@ class LibrarySpeed(BaseModel):
     """The type in which PyTorch ran the model."""
     items_per_second: float
     """From raw items to answers."""
-    eager_ms: float
-    """The median time of one batch through the model alone, in eager PyTorch."""
+    eager_ms: float | None
+    """The median time of one batch through the model alone, in eager PyTorch. A loop has none."""
 
 
 class LibraryTiming(Document):

@@ -95,6 +95,7 @@ class Timm(HubSource):
 
     form, keys = "timm:NAME", ("revision", "checkpoint")
     exporter = "trtforge.ingest.sources.from_timm:export_timm"
+    library = "trtforge.ingest.libraries.in_timm:Timm"
     extra, libraries = "timm", (*TorchSource.libraries, "huggingface-hub", "timm")
 
 
@@ -103,6 +104,7 @@ class HuggingFace(HubSource):
 
     form, keys, free_axes = "hf:ORG/NAME", ("revision",), ("sequence",)
     exporter = "trtforge.ingest.sources.from_hf:export_hf"
+    library = "trtforge.ingest.libraries.in_hf:open_hf"
     # Without torchvision, transformers would silently resize images in another way.
     libraries = (*TorchSource.libraries, "huggingface-hub", "torchvision", "transformers")
     extra = "hf"

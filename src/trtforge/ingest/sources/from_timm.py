@@ -13,6 +13,8 @@ from trtforge.ingest.sources.images import export_image_model
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import load_checkpoint, load_weights
 
+RESIZES = {"center": "crop", "squash": "stretch", "border": "letterbox"}
+
 
 def load_timm(settings: ExportSettings) -> Any:
     """Return the module with its weights, on the CPU and in evaluation mode."""
@@ -31,18 +33,23 @@ def export_timm(settings: ExportSettings) -> Exported:
     info = ExportInfo(
         task="classification" if module.num_classes else "embedding",
         classes=[] if settings.checkpoint else _imagenet_classes(module),
-        preprocess=ImagePreprocess(
-            resize="stretch" if config["crop_mode"] == "squash" else "crop",
-            crop_fraction=min(config["crop_pct"], 1.0),
-            interpolation=config["interpolation"],
-            mean=list(config["mean"]),
-            std=list(config["std"]),
-        ),
+        preprocess=preprocess_of(config),
     )
-    if config["crop_mode"] == "border" or config["crop_pct"] > 1:
-        info.notes.append("timm pads this model's images, and trtforge crops them.")
     names = ("image", "logits" if module.num_classes else "embedding")
     return export_image_model(module, names, config["input_size"], settings, info)
+
+
+def preprocess_of(config: dict[str, Any]) -> ImagePreprocess:
+    """Return what timm's transform does under a data config."""
+    has_border = config["crop_mode"] == "border"
+    return ImagePreprocess(
+        resize=RESIZES[config["crop_mode"]],
+        crop_fraction=config["crop_pct"],
+        fill=[round(255 * each) for each in config["mean"]] if has_border else [0],
+        interpolation=config["interpolation"],
+        mean=list(config["mean"]),
+        std=list(config["std"]),
+    )
 
 
 def _fine_tuned(name: str, checkpoint: str) -> Any:

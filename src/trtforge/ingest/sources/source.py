@@ -10,6 +10,7 @@ from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.tasks import GENERAL_TASKS
 
 if TYPE_CHECKING:
+    from trtforge.ingest.libraries.library import Library, Request
     from trtforge.ingest.sources.exported import Exported
 
 
@@ -27,6 +28,8 @@ class Source:
     """Which of `revision`, `checkpoint` and `inputs` it has a use for."""
     exporter: ClassVar[str | None] = None
     """The `module:function` that `export` calls."""
+    library: ClassVar[str | None] = None
+    """The `module:function` that opens the model in its own library, if it has one."""
     libraries: ClassVar[Sequence[str]] = ()
     """The libraries that its export needs, by the names that pip knows. The probe checks them."""
     extra: ClassVar[str | None] = None
@@ -69,3 +72,7 @@ class Source:
     def export(self, settings: ExportSettings) -> "Exported":
         """The graph, with its task, its processing and its driver."""
         return pkgutil.resolve_name(self.exporter or "")(settings)
+
+    def open_library(self, request: "Request") -> "Library":
+        """The model in its own library, whose answers a bundle must give."""
+        return pkgutil.resolve_name(self.library or "")(request)

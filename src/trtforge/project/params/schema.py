@@ -144,6 +144,7 @@ class Model(Section):
     recipes: dict[Count, PinnedRecipe] = {}
     input_type: Annotated[InputType, AnyCase] | None = None
     task: Annotated[str, AfterValidator(_known_task), AnyCase] | None = None
+    parity: bool = True
     metric: str | None = None
     scores: dict[Annotated[str, AnyCase], ScoreLimits] = {}
     accuracy: Budget = Budget()

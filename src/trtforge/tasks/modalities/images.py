@@ -15,7 +15,6 @@ from trtforge.core.tensors import Array, Arrays, Shape
 from trtforge.tasks.item import Note, Window
 
 LONGEST_SHAPE = 64  # Width over height, or the reverse.
-LETTERBOX_GREY = 114
 
 
 class Frame(NamedTuple):
@@ -151,8 +150,11 @@ def _frame(image: tuple[int, int], into: tuple[int, int], preprocessing: Preproc
         else:
             tall = wide * image[1] // image[0]
     whole = int if preprocessing.crop_rounds_down else round
-    corner = -whole((wide - width) / 2), -whole((tall - height) / 2)
-    return Frame(image, into, (wide, tall), corner)
+    left, top = (
+        -whole((side - room) / 2) if side > room else (room - side) // 2
+        for side, room in ((wide, width), (tall, height))
+    )
+    return Frame(image, into, (wide, tall), (left, top))
 
 
 def _middle(image: Image.Image, longest: int = LONGEST_SHAPE) -> Image.Image:
@@ -169,12 +171,15 @@ def _resized(
     preprocessing: Preprocessing,
     settings: ImagePreprocess,
 ) -> Array:
+    if len(settings.fill) not in (1, preprocessing.channels):
+        raise TrtforgeError(f"preprocess: fill takes one number, or {preprocessing.channels}.")
     if settings.resize not in ("stretch", "letterbox"):
         image = _middle(image, max(LONGEST_SHAPE, 2 * width // height, 2 * height // width))
     frame = _frame(image.size, (width, height), preprocessing)
     resized = image.resize(frame.size, Image.Resampling[settings.interpolation.upper()])
     if frame.size != frame.input:
-        canvas = Image.new(image.mode, frame.input, (LETTERBOX_GREY,) * preprocessing.channels)
+        colour = np.broadcast_to(settings.fill, preprocessing.channels)
+        canvas = Image.new(image.mode, frame.input, tuple(colour.tolist()))
         canvas.paste(resized, frame.corner)
         resized = canvas
     return np.atleast_3d(np.asarray(resized))

@@ -1,0 +1,1 @@
+"""Running a model in its own library, which shares no processing with trtforge."""

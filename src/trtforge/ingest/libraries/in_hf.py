@@ -1,0 +1,38 @@
+"""Which way transformers, or sentence-transformers, runs an `hf:` model."""
+
+from typing import Any
+
+from trtforge.ingest.libraries import hf_audio, hf_generation, hf_images, hf_texts
+from trtforge.ingest.libraries.library import Library, Request
+from trtforge.ingest.sources import hf_loading
+
+# By the model's main input, and then by how the name of its class ends.
+HEADS: dict[str, dict[str, Any]] = {
+    "input_ids": {
+        "ForSequenceClassification": hf_texts.Classifier,
+        "ForTokenClassification": hf_texts.Tagger,
+        "ForQuestionAnswering": hf_texts.Reader,
+        "ForQuestionAnsweringSimple": hf_texts.Reader,
+        "": hf_texts.Encoder,
+    },
+    "pixel_values": {
+        "ForImageClassification": hf_images.Classifier,
+        "ForObjectDetection": hf_images.Detector,
+        "Segmentation": hf_images.Segmenter,
+        "": hf_images.Encoder,
+    },
+}
+AUDIO_HEADS: dict[str, Any] = {"ForCTC": hf_audio.Transcriber, "": hf_audio.Classifier}
+
+
+def open_hf(request: Request) -> Library:
+    """Return the model in the library that its users call."""
+    if hf_loading.is_sentence_transformer(request.source):
+        return hf_texts.SentenceEncoder(request)
+    model = hf_loading.load_model(request.source)
+    if model.can_generate():
+        takes_text = model.main_input_name == "input_ids"
+        return (hf_generation.Writer if takes_text else hf_generation.Listener)(request, model)
+    heads = HEADS.get(model.main_input_name, AUDIO_HEADS)
+    kind = next(kind for end, kind in heads.items() if type(model).__name__.endswith(end))
+    return kind(request, model)
