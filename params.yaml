@@ -45,8 +45,8 @@ validate:
 
 benchmark:
   warmup_ms: 200
-  duration_s: 3             # at least this long,
-  iterations: 10            # and at least this many
+  duration_s: null          # null times until the median is known; a number, for that long
+  iterations: 10            # the fewest runs
   streams: [1]              # such as [1, 2, 4], to find the most throughput
   cold_l2: false            # empty the GPU's L2 cache before each run
   export_times: false       # keep raw timings, as trtexec's --exportTimes does

@@ -188,12 +188,19 @@ class Results(Document):
     baselines: list[Baseline] = []
     models: dict[str, ModelSummary] = {}
     machine: Machine
-    method: Benchmark = Benchmark()
+    method: Benchmark = Benchmark(duration_s=3)
+    """Stored results that name no method were timed for this long."""
     max_p99_ms: float | None = None
     versions: dict[str, str] = {}
     notes: list[str] = []
     """About the project as a whole: the settings that had no effect."""
     inputs_digest: str = ""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def stopping_rule(self) -> Literal["adaptive", "duration"]:
+        """Whether each timing ran until its median was known, or for `method.duration_s`."""
+        return "adaptive" if self.method.duration_s is None else "duration"
 
     def groups(self) -> dict[tuple[str, int], list[Row]]:
         """The rows that compete: those of one model at one batch size."""

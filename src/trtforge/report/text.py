@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trtforge.core.precisions import FULL_WIDTH, calibrates
+from trtforge.evaluate.benchmark.stopping import LATENCY
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import ms, significant
@@ -24,6 +25,19 @@ def machine(results: Results) -> str:
     return (
         f"No engine was run: {host.no_gpu_reason} Engines were built with {host.runtime}; "
         "accuracy is that of their graphs, emulated on the CPU."
+    )
+
+
+def timing_method(results: Results) -> str:
+    """How long each engine was timed."""
+    method = results.method
+    warm_up = f"{method.warmup_ms:g} ms of warm-up"
+    if method.duration_s is not None:
+        return f"{warm_up}, then at least {method.duration_s:g} s and {method.iterations} runs."
+    return (
+        f"{warm_up}, then at least {LATENCY.runs} runs, until the median is known to "
+        f"{LATENCY.tolerance:.1%}. A timing ends sooner if it has had {LATENCY.most_s:g} s and "
+        f"{method.iterations} runs."
     )
 
 

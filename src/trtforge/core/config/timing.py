@@ -13,7 +13,8 @@ class Benchmark(Section):
     """How long an engine is timed, and in which ways."""
 
     warmup_ms: NotNegative = 200
-    duration_s: Annotated[float, Field(ge=0, le=600)] = 3
+    duration_s: Annotated[float, Field(ge=0, le=600)] | None = None
+    """None times until the median is known well enough."""
     iterations: Annotated[int, Field(ge=2, le=1_000_000)] = 10
     streams: Annotated[
         list[Annotated[int, Field(gt=0, le=MAX_STREAMS)]],

@@ -17,6 +17,7 @@ from trtforge.evaluate.benchmark.items import time_items
 from trtforge.evaluate.benchmark.profile import profile_layers
 from trtforge.evaluate.benchmark.program import time_program
 from trtforge.evaluate.benchmark.statistics import Card, Timing, summarize
+from trtforge.evaluate.benchmark.stopping import LATENCY, shortened
 from trtforge.evaluate.benchmark.streams import sweep_streams
 from trtforge.evaluate.benchmark.trace import TIMES
 from trtforge.evaluate.gpu_work import expected_gpu, on_gpu
@@ -59,8 +60,8 @@ def _measure(
     interface = manifest.interface
     rows = SampleSet(samples).batch(batch)
     feed = interface.typed(join(interface.inputs, [row.arrays for row in rows]))
-    shorter = method.model_copy(update={"duration_s": method.duration_s * END_TO_END_SHARE})
-    each_run_s = method.warmup_ms / 1000 + method.duration_s + method.iterations
+    shorter = shortened(method, END_TO_END_SHARE)
+    each_run_s = method.warmup_ms / 1000 + (method.duration_s or LATENCY.most_s) + method.iterations
     seconds = HANG_S + each_run_s * (7 + LOADS + len(method.streams))
     # From before the load, because another job's memory would count as ours.
     with gpu_lock(cuda.bus_id(), Use.TIME, seconds=seconds):

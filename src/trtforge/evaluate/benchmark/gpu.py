@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from trtforge.core.config.timing import Benchmark
-from trtforge.evaluate.benchmark.host import enough
+from trtforge.evaluate.benchmark.stopping import LATENCY, Stopwatch, Target
 from trtforge.evaluate.benchmark.trace import Trace
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.tensorrt.runner import Runner
@@ -17,12 +17,13 @@ LOADS = 3  # Two loads of one engine differ by more than two rounds of one load 
 TURN = Benchmark(warmup_ms=20, duration_s=0.1)
 
 
-def time_on_gpu(runners: Sequence[Runner], method: Benchmark) -> Trace:
+def time_on_gpu(runners: Sequence[Runner], method: Benchmark, target: Target = LATENCY) -> Trace:
     """Time the batches that are already on the device, all runners at once, with no transfers."""
     for runner in runners:
         runner.launch(transfers=False)
-    _launch_repeatedly(runners, Benchmark(duration_s=method.warmup_ms / 1000, iterations=2))
-    return _launch_repeatedly(runners, method)
+    warm_up = Benchmark(duration_s=method.warmup_ms / 1000, iterations=2)
+    _launch_repeatedly(runners, warm_up, target)
+    return _launch_repeatedly(runners, method, target)
 
 
 def time_in_turns(
@@ -37,7 +38,7 @@ def time_in_turns(
     return [list(times) for times in zip(*rounds, strict=True)]
 
 
-def _launch_repeatedly(runners: Sequence[Runner], method: Benchmark) -> Trace:
+def _launch_repeatedly(runners: Sequence[Runner], method: Benchmark, target: Target) -> Trace:
     free = deque((r, cuda.Event(), cuda.Event()) for _ in range(IN_FLIGHT) for r in runners)
     flying: deque[tuple[Runner, cuda.Event, cuda.Event]] = deque()
     trace, origin = Trace(), cuda.Event()
@@ -53,8 +54,9 @@ def _launch_repeatedly(runners: Sequence[Runner], method: Benchmark) -> Trace:
 
     runners[0].stream.record(origin)
     origin.wait()
-    started = time.perf_counter()
-    while not enough(len(trace.enqueue_ms), started, method):
+    watch = Stopwatch(method, target)
+    started = watch.started
+    while not watch.is_done(len(trace.enqueue_ms), trace.gpu_ms):
         if not free:
             land()
         flying.append(free.popleft())

@@ -22,6 +22,9 @@ from trtforge.serve.predictor import Predictor
 from trtforge.tasks.item import Window
 
 ALONE_SHARE = 1 / 4
+# With no duration set, a stream runs for the shorter time, and then on to the longer one unless it
+# has had so many batches that filling and draining its pipeline hardly count.
+SHORT_STREAM_S, LONG_STREAM_S, STREAM_BATCHES = 0.3, 1.0, 100
 KEPT_BATCHES, LEAST_KEPT = 4, 32  # Of items whose windows and outputs are held in memory.
 
 
@@ -51,14 +54,19 @@ def time_items(
 
 
 def items_per_second(
-    predictor: Predictor, items: Sequence[Any], seconds: float, least: int = 1
+    predictor: Predictor, items: Sequence[Any], seconds: float, least: int = 1, wanted: int = 0
 ) -> float:
-    """One stream that goes round the items, from its start to its last answer."""
+    """The rate of one stream that goes round the items, from its start to its last answer.
+
+    It lasts for `seconds`, and for `least` items. Until it has had `wanted` items, it lasts for
+    `LONG_STREAM_S` instead.
+    """
     started = time.perf_counter()
 
     def source() -> Iterator[Any]:
         for number, item in enumerate(cycle(items)):
-            if number >= least and time.perf_counter() - started >= seconds:
+            length_s = seconds if number >= wanted else LONG_STREAM_S
+            if number >= least and time.perf_counter() - started >= length_s:
                 return
             yield item
 
@@ -95,13 +103,17 @@ def _decodes_on_gpu(model: Model, items: Sequence[Any]) -> bool:
 
 
 def _rate(model: Model, items: Sequence[Any], method: Benchmark) -> ItemRate:
-    alone = _each_alone(model, items[: _kept(model)], method.duration_s * ALONE_SHARE)
+    alone = _each_alone(model, items[: _kept(model)], _stream_seconds(method) * ALONE_SHARE)
     return ItemRate(
         items_per_second=_whole_way(model, items, method),
         decoded_on="gpu" if model.images else "cpu",
         alone=alone,
         bottleneck=min(alone, key=alone.__getitem__),
     )
+
+
+def _stream_seconds(method: Benchmark) -> float:
+    return SHORT_STREAM_S if method.duration_s is None else method.duration_s
 
 
 def _kept(model: Model) -> int:
@@ -112,8 +124,10 @@ def _whole_way(model: Model, items: Sequence[Any], method: Benchmark) -> float:
     with Predictor(Flow(model, warns=False)) as predictor:
         # Time to open every context, and for each to meet every shape.
         least = len(items) if model.task.preprocessing.buckets else min(len(items), _kept(model))
-        items_per_second(predictor, items, method.duration_s * ALONE_SHARE, least)
-        return items_per_second(predictor, items, method.duration_s, method.iterations)
+        seconds = _stream_seconds(method)
+        items_per_second(predictor, items, seconds * ALONE_SHARE, least)
+        wanted = STREAM_BATCHES * model.batch if method.duration_s is None else 0
+        return items_per_second(predictor, items, seconds, method.iterations, wanted)
 
 
 def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str, float]:

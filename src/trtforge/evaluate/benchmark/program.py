@@ -9,6 +9,7 @@ from trtforge.evaluate.benchmark.conditions import watching
 from trtforge.evaluate.benchmark.gpu import time_on_gpu
 from trtforge.evaluate.benchmark.host import host_clock
 from trtforge.evaluate.benchmark.statistics import Timing, summarize
+from trtforge.evaluate.benchmark.stopping import LATENCY, SECONDARY, shortened
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.program import Program
 
@@ -18,13 +19,13 @@ ENGINES_SHARE = 1 / 3
 def time_program(program: Program, rows: Sequence[Sample], method: Benchmark) -> Timing:
     """On the host's clock. An engine between host parts is then also timed alone, on the GPU's."""
     with watching(cuda.bus_id()) as conditions:
-        times = program.driver.time(rows, host_clock(method))
-    seconds = method.duration_s * ENGINES_SHARE / len(program.runners)
-    alone, parts_ms = method.model_copy(update={"duration_s": seconds}), []
+        times = program.driver.time(rows, host_clock(method, LATENCY))
+    alone, parts_ms = shortened(method, ENGINES_SHARE / len(program.runners)), []
     latency, warnings = summarize(times.runs_ms), conditions.warnings()
     for graph, host_ms in zip(program.graphs, times.parts_ms, strict=False):
         if graph.runner and graph.runner.is_bound:
-            parts_ms.append(statistics.median(time_on_gpu([graph.runner], alone).gpu_ms))
+            trace = time_on_gpu([graph.runner], alone, SECONDARY)
+            parts_ms.append(statistics.median(trace.gpu_ms))
         else:
             parts_ms.append(host_ms)
             if graph.runner:

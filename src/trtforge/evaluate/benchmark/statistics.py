@@ -32,12 +32,18 @@ class Latency(BaseModel):
     iterations: int
 
 
+def median_interval(ordered: np.ndarray) -> tuple[float, float]:
+    """The 95% interval for the median of some sorted times, from order statistics."""
+    count = len(ordered)
+    rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
+    return ordered[rank], ordered[count - 1 - rank]
+
+
 def summarize(times_ms: Sequence[float], other_medians: Sequence[float] = ()) -> Latency:
     """The percentiles of some times, and an interval for their median."""
     ordered, count = np.sort(times_ms), len(times_ms)
-    rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
     p25, median, p75, p90, p95, p99 = np.percentile(ordered, [25, 50, 75, 90, 95, 99])
-    likely = [ordered[rank], ordered[count - 1 - rank], *other_medians]
+    likely = [*median_interval(ordered), *other_medians]
     return Latency(
         min=ordered[0],
         max=ordered[-1],
