@@ -19,7 +19,7 @@ COLUMNS = {
     "MiB": lambda row: row["engine_bytes"],
 }
 DRAWN = """charts => charts.map(chart => ({
-    traces: chart.data,
+    traces: chart.data.filter(trace => trace.x[0] !== null),
     ticks: ["x", "y"].map(axis => [...chart.querySelectorAll(`.${axis}tick text`)]
         .sort((a, b) => a.getBoundingClientRect()[axis] - b.getBoundingClientRect()[axis])
         .map(tick => tick.textContent)),
@@ -143,7 +143,7 @@ def test_on_a_phone_four_models_are_short_linked_pinned_and_scroll(browser, tmp_
         lost = "a => a.filter(link => !document.getElementById(link.hash.slice(1))).length"
         assert tab.locator("a").evaluate_all(lost) == 0
 
-        tab.locator(".card").nth(2).get_by_role("link", name="reasons").first.tap()
+        tab.locator(".card[data-model='c']").get_by_role("link", name="reasons").first.tap()
         assert 0 < tab.locator("[id='reasons:c'] li").first.bounding_box()["y"] < 400
 
         cells = tab.locator("[id='table:c:8'] td")

@@ -2,6 +2,7 @@ import csv
 
 import pytest
 from graphs import convnet, graph, mlp, normal
+from made_up_results import made_up
 from PIL import Image
 from projects import Project
 
@@ -10,13 +11,14 @@ from trtforge.evaluate.benchmark.statistics import Card, Timing, summarize, undi
 from trtforge.evaluate.validate.findings import Accuracy, Change, ChangedSample
 from trtforge.evaluate.validate.wording import percent
 from trtforge.report import page
+from trtforge.report.cards import card
 from trtforge.report.charts import pareto_front
 from trtforge.report.collect import recommend
 from trtforge.report.exports import write_csv
 from trtforge.report.figures import shares, significant
 from trtforge.report.gate import failures, over_budget
 from trtforge.report.results import Results, Row
-from trtforge.report.text import changed_predictions, cost, gain, next_step
+from trtforge.report.text import changed_predictions, next_step
 
 HOSTILE = '<img src=x onerror="alert(1)"> | *x*'
 
@@ -32,6 +34,12 @@ def row(precision, ms, error, status="passed"):
         samples_per_second=ms and 4000 / ms,
         accuracy=Accuracy(relative_error=error),
     )
+
+
+def card_of(best, *others):
+    results, best.recommended = made_up(library=False), True
+    results.results, results.models = [best, *others], {"net": results.models["street"]}
+    return str(card(results, results.results))
 
 
 ROWS = [
@@ -88,7 +96,7 @@ def test_a_timed_row_is_set_against_its_card(project):
 def test_a_reference_that_is_no_better_than_guessing_is_pointed_out(top1, doubted):
     best = row("fp16", 1, 1e-3)
     best.accuracy.top1 = Change(reference=top1, actual=top1, change=0, interval=(-1, 1))
-    assert (f"The reference itself scores only {top1:.1f}%" in cost(best)) == doubted
+    assert (f"The reference itself scores only {top1:.1f}%" in card_of(best)) == doubted
 
 
 def test_an_embedder_shows_its_least_cosine(project, reported):
@@ -196,9 +204,9 @@ def test_the_page_of_an_untimed_run_shows_names_as_text(reported, browser):
 
 
 def test_a_gain_is_never_measured_against_an_engine_that_failed():
-    rows = [row("fp32", 9, 1e-6), row("tf32", 3, 0.5, "failed"), best := row("fp16", 2, 1e-3)]
-    assert gain(best, rows) == "2.000 ms, 4.50 times the speed of fp32."
-    assert gain(best, rows[1:]) == "2.000 ms."
+    best, wrong = row("fp16", 2, 1e-3), row("tf32", 3, 0.5, "failed")
+    assert "fp32 engine takes 9.000 ms, which is 4.50" in card_of(best, wrong, row("fp32", 9, 0))
+    assert "engine takes" not in card_of(best, wrong)
 
 
 def test_changed_predictions_are_shown_for_each_batch_size_that_has_its_own():
@@ -208,8 +216,8 @@ def test_changed_predictions_are_shown_for_each_batch_size_that_has_its_own():
         each.batch = batch
         each.accuracy = Accuracy(samples=10, agreement=0.9, changed=[changed])
     assert [(heading, r.accuracy.changed[0].index) for heading, r in changed_predictions(rows)] == [
-        ("fp16 at batch 32 (failed): 1", 7),
-        ("fp16 at batch 1, 8 (passed): 1", 5),
+        ("fp16 at batch 32 (failed): 1 changed, of 10", 7),
+        ("fp16 at batch 1, 8 (passed): 1 changed, of 10", 5),
     ]
 
 

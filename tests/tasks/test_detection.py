@@ -63,6 +63,8 @@ def test_boxes_that_move_fail(example):
     accuracy = example.judged(moved)
     assert_ruined(accuracy, "map")
     assert len(set(accuracy.changed_answers[0].pictures)) == 2
+    worst = accuracy.changed_answers[0]
+    assert worst.difference and worst.counts.keys() & {"moved", "lost"}
 
 
 def test_with_no_labels_the_references_answers_judge(project):
@@ -71,7 +73,9 @@ def test_with_no_labels_the_references_answers_judge(project):
 
     del project.params["models"]["net"]["labels"]
     assert project.scores() == {"map": 1, "map50": 1}
-    assert "agree with the reference's to" in project.judged(swapped).problems[0]
+    accuracy = project.judged(swapped)
+    assert "agree with the reference's to" in accuracy.problems[0]
+    assert accuracy.scores["map"].is_agreement and accuracy.answer_count >= accuracy.changed_count
 
 
 def test_a_photo_that_its_camera_turned_keeps_its_boxes(project, example):

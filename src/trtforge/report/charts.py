@@ -14,9 +14,9 @@ COLOURS = {
     "fp32": "#8a8f98", "tf32": "#56b4e9", "fp16": "#0072b2", "bf16": "#009e73",
     "int8": "#e69f00", "fp8": "#d55e00", "int4": "#b8a900",
 }  # fmt: skip
-OTHER = "#cc79a7"
+OTHER, LIBRARY = "#cc79a7", "#a0703c"
 SYMBOLS = {"passed": "circle", "refused": "circle-open", "failed": "x", "unsupported": "x"}
-KEY = "a cross failed; a ring is refused by the gate"
+MEANINGS = {"x": "a cross did not pass", "circle-open": "a ring is refused by the gate"}
 NO_NUMBER = "no number"
 Chart = tuple[str, dict[str, Any]]
 
@@ -30,10 +30,14 @@ def charts(results: Results, model: str) -> list[Chart]:
     both = [row for row in timed if row.accuracy]
     timing = f"{_clock(rows)[0].upper()}{_clock(rows)[1:]} by batch size"
     return [
+        *([_item_rates(results, rows)] if any(row.item_rate for row in rows) else []),
         *([_tradeoff(both)] if both else []),
         _by_batch(timing, "ms per batch", rows, lambda r: _median(r) or None),
         _by_batch(
-            "Throughput by batch size", "samples per second", rows, lambda r: r.samples_per_second
+            "The engine alone, on prepared samples",
+            "samples a second",
+            rows,
+            lambda r: r.samples_per_second,
         ),
         _spread(timed),
     ]
@@ -103,7 +107,7 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
             mode="markers+text",
             textposition="top center",
             cliponaxis=False,
-            name=precision,
+            **_in_legend(figure, precision),
             marker={
                 "color": COLOURS.get(precision, OTHER),
                 "size": [15 if row.recommended else 9 for row in group],
@@ -113,14 +117,37 @@ def _tradeoff(rows: Sequence[Row]) -> Chart:
         )
     times = {"title": "ms per batch", **_log_ticks(list(map(_median, rows)))}
     return _finish(
-        f"Error against {_clock(rows)}, by batch size ({KEY})", figure, times, axis.layout
+        f"Error against {_clock(rows)}, by batch size{_key(rows)}", figure, times, axis.layout
+    )
+
+
+def _item_rates(results: Results, rows: Sequence[Row]) -> Chart:
+    speeds = {s.batch: s.items_per_second for s in map(results.library_speed, rows) if s}
+    library = go.Scatter(
+        x=sorted(speeds),
+        y=[speeds[batch] for batch in sorted(speeds)],
+        mode="lines+markers",
+        name="its own library",
+        line={"color": LIBRARY, "dash": "dash"},
+        marker={"symbol": "diamond", "size": 8},
+    )
+    return _by_batch(
+        "What a caller gets, from raw items to answers",
+        "items a second",
+        rows,
+        lambda row: row.item_rate.items_per_second if row.item_rate else None,
+        [library] if speeds else [],
     )
 
 
 def _by_batch(
-    title: str, unit: str, rows: Sequence[Row], value: Callable[[Row], float | None]
+    title: str,
+    unit: str,
+    rows: Sequence[Row],
+    value: Callable[[Row], float | None],
+    rivals: Sequence[Any] = (),
 ) -> Chart:
-    figure, sizes = go.Figure(), sorted({row.batch for row in rows})
+    figure, sizes = go.Figure(list(rivals)), sorted({row.batch for row in rows})
     for precision, group in _by_precision(rows).items():
         own = [next((row for row in group if row.batch == size), None) for size in sizes]
         if any(map(value, group)):
@@ -128,7 +155,7 @@ def _by_batch(
                 x=sizes,
                 y=[row and value(row) for row in own],
                 mode="lines+markers",
-                name=precision,
+                **_in_legend(figure, precision),
                 line_color=COLOURS.get(precision, OTHER),
                 marker={
                     "symbol": [SYMBOLS[row.verdict if row else "failed"] for row in own],
@@ -136,6 +163,7 @@ def _by_batch(
                 },
             )
     batches = {"title": "batch size", "type": "log", "tickvals": sizes}
+    title += _key([row for row in rows if value(row)])
     return _finish(title, figure, batches, {"title": unit, "rangemode": "tozero"})
 
 
@@ -160,24 +188,43 @@ def _spread(rows: Sequence[Row]) -> Chart:
 
 
 def _errors(rows: Sequence[Row]) -> Chart:
-    axis, worst = (
-        _ErrorAxis(rows),
-        [max(group, key=_error) for group in _by_precision(rows).values()],
-    )
-    points = go.Scatter(
-        x=[row.precision for row in worst],
-        y=list(map(axis.place, worst)),
-        customdata=list(map(axis.words, worst)),
-        hovertemplate="%{customdata}<extra></extra>",
-        mode="markers",
-        marker={
-            "color": [COLOURS.get(row.precision, OTHER) for row in worst],
-            "symbol": [SYMBOLS[row.verdict] for row in worst],
-            "size": 14,
-        },
-    )
+    """A point for each cell, since a precision may pass at one batch size and not at another."""
+    figure, axis = go.Figure(layout={"scattermode": "group", "scattergap": 0.6}), _ErrorAxis(rows)
+    for precision, group in _by_precision(rows).items():
+        figure.add_scatter(
+            x=[str(row.batch) for row in group],
+            y=list(map(axis.place, group)),
+            customdata=list(map(axis.words, group)),
+            hovertemplate="%{customdata}",
+            mode="markers",
+            **_in_legend(figure, precision),
+            marker={
+                "color": COLOURS.get(precision, OTHER),
+                "symbol": [SYMBOLS[row.verdict] for row in group],
+                "size": 13,
+            },
+        )
     where = ", emulated on the CPU" if rows[0].validated_on == "emulation" else ""
-    return _finish(f"Largest error by precision{where} ({KEY})", go.Figure(points), {}, axis.layout)
+    batches = _batch_axis([row.batch for row in rows])
+    return _finish(f"Error by batch size{where}{_key(rows)}", figure, batches, axis.layout)
+
+
+def _in_legend(figure: Any, precision: str) -> dict[str, Any]:
+    """Add a plain legend entry for a precision, and return the options that tie a trace to it.
+
+    A trace's own entry would take its first point's symbol, and show that verdict as everyone's.
+    """
+    names = {"name": precision, "legendgroup": precision}
+    marker = {"color": COLOURS.get(precision, OTHER), "symbol": "square", "size": 11}
+    figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, showlegend=True, **names)
+    return names | {"showlegend": False}
+
+
+def _key(rows: Sequence[Row]) -> str:
+    """What a chart's symbols mean, as the end of its caption."""
+    used = {SYMBOLS[row.verdict] for row in rows}
+    meanings = [meaning for symbol, meaning in MEANINGS.items() if symbol in used]
+    return f" ({'; '.join(meanings)})" if meanings else ""
 
 
 def _baseline(results: Results, model: str) -> Chart:
@@ -185,7 +232,7 @@ def _baseline(results: Results, model: str) -> Chart:
     bars = go.Bar(
         x=[str(r.batch) for r in runs], y=[r.samples_per_second for r in runs], marker_color=OTHER
     )
-    axes = _batch_axis([run.batch for run in runs]), {"title": "samples per second"}
+    axes = _batch_axis([run.batch for run in runs]), {"title": "samples a second"}
     return _finish("ONNX Runtime on the CPU, in fp32", go.Figure(bars), *axes)
 
 

@@ -45,6 +45,7 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         results=[],
         machine=settings.machine,
         method=settings.method,
+        allow_emulated=settings.allow_emulated,
         max_p99_ms=settings.report.max_p99_ms,
         versions=settings.versions,
         notes=settings.notes,
@@ -57,12 +58,12 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         places = folders(model, precision, batch)
         validation = Validation.load(places.validation)
         engine = shipped_engine(places.engine, places.validation / REBUILT)
-        results.results.append(_row(validation, Timing.load(places.timing), batch, engine))
+        results.results.append(_row(validation, _dated(places.timing, results), batch, engine))
         if len(set(validation.manifest.batch_range)) > 1:
             dynamic.setdefault((model, precision), []).append(results.results[-1])
         _summarize(results.models, model, validation, settings.precisions)
         if precision == settings.precisions[0]:
-            timing = Timing.load(places.baseline)
+            timing = _dated(places.baseline, results)
             results.baselines.append(Baseline(model=model, batch=batch, **dict(timing)))
     for model, source in settings.sources.items():
         results.models[model].source = source
@@ -93,7 +94,10 @@ def recommend(rows: Sequence[Row], budgets: Gate) -> Row | None:
 
 
 def most_throughput(rows: Sequence[Row], max_p99_ms: float | None) -> Serving | None:
-    """The batch size and stream count within the limit. The lower p99 wins a tie."""
+    """The batch size and stream count within the limit. The lower p99 wins a tie.
+
+    What a caller gets decides the batch size, where that was measured.
+    """
     ways = [
         Serving(
             precision=row.precision,
@@ -101,6 +105,7 @@ def most_throughput(rows: Sequence[Row], max_p99_ms: float | None) -> Serving | 
             streams=streams,
             samples_per_second=rate,
             p99_ms=latency.p99,
+            items_per_second=row.item_rate.items_per_second if row.item_rate else None,
         )
         for row in rows
         for streams, (rate, latency) in {
@@ -109,9 +114,20 @@ def most_throughput(rows: Sequence[Row], max_p99_ms: float | None) -> Serving | 
         }.items()
         if rate and latency and (max_p99_ms is None or latency.p99 <= max_p99_ms)
     ]
+    if most_items := max((way.items_per_second or 0 for way in ways), default=0):
+        tied = [way for way in ways if (way.items_per_second or 0) * (1 + NOISE) >= most_items]
+        batch = min(tied, key=lambda way: way.p99_ms).batch
+        ways = [way for way in ways if way.batch == batch]
     most = max((way.samples_per_second for way in ways), default=0)
     tied = [way for way in ways if way.samples_per_second * (1 + NOISE) >= most]
     return min(tied, key=lambda way: way.p99_ms, default=None)
+
+
+def _dated(folder: Path, results: Results) -> Timing:
+    """Load a timing, and bring the results' date up to its own."""
+    timing = Timing.load(folder)
+    results.timed_at = max(filter(None, (results.timed_at, timing.timed_at)), default=None)
+    return timing
 
 
 def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Row:

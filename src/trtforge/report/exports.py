@@ -19,13 +19,18 @@ METRICS = (
     "metric",
     "latency_median_ms",
     "samples_per_second",
+    "items_per_second",
+    "speedup",
 )
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_csv(results: Results, file: Path) -> None:
     """A line for each cell."""
-    lines = [{key: _as_text(value) for key, value in _flat(row).items()} for row in results.results]
+    lines = [
+        {key: _as_text(value) for key, value in _flat(results, row).items()}
+        for row in results.results
+    ]
     with file.open("w", encoding="utf-8", newline="") as stream:
         headings = list(dict.fromkeys(key for line in lines for key in line))
         writer = csv.DictWriter(stream, headings, lineterminator="\n")
@@ -37,14 +42,15 @@ def write_metrics(results: Results, file: Path) -> None:
     """The few figures that are worth a diff, by model, precision and batch size."""
     metrics: dict[str, Any] = {}
     for row in results.results:
-        flat = _flat(row)
+        flat = _flat(results, row)
         cell = {key: flat[key] for key in (*METRICS, *task_scores(row)) if flat[key] is not None}
         metrics.setdefault(row.model, {}).setdefault(row.precision, {})[f"batch_{row.batch}"] = cell
     file.write_text(json.dumps(metrics, indent=1) + "\n")
 
 
-def _flat(row: Row) -> dict[str, Any]:
-    accuracy = row.accuracy
+def _flat(results: Results, row: Row) -> dict[str, Any]:
+    accuracy, library = row.accuracy, results.library_speed(row)
+    scores = {name: row.scores[name] for name in task_scores(row)}
     return {
         "cell": f"{row.model} {row.precision} {row.batch}",
         **row.model_dump(
@@ -70,9 +76,15 @@ def _flat(row: Row) -> dict[str, Any]:
         "gpu": row.gpu,
         "runs_under_load": row.load_test and row.load_test.runs,
         "wrong_under_load": row.load_test and row.load_test.wrong,
+        "packaged": results.is_packaged(row),
+        "items_per_second": row.item_rate and row.item_rate.items_per_second,
+        "library_items_per_second": library and library.items_per_second,
+        "speedup": results.speedup(row),
+        "eager_ms": library and library.eager_ms,
         **{key: value for key, _, value in row.driver_columns},
-        **{name: row.scores[name].value for name in task_scores(row)},
-        **{f"reference_{name}": row.scores[name].reference for name in task_scores(row)},
+        **{name: score.value for name, score in scores.items()},
+        # With no labels the reference has no score of its own.
+        **{f"reference_{n}": None if s.is_agreement else s.reference for n, s in scores.items()},
     }
 
 

@@ -14,6 +14,11 @@ def ms(value: float) -> str:
     return f"{value:.3f}" if 0.1 <= value < 10 else significant(value)
 
 
+def ratio(value: float) -> str:
+    """One speed or time over another."""
+    return f"{value:,.2f}\u00d7" if value >= 0.1 else f"{value:.2g}\u00d7"
+
+
 def error(value: float) -> str:
     """A relative error."""
     return f"{value:.2e}" if value else "0"

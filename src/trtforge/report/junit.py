@@ -5,9 +5,9 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from trtforge.core.config.release import Gate
+from trtforge.report.cards import card
 from trtforge.report.gate import closed_by, fault
 from trtforge.report.results import Results
-from trtforge.report.text import recommendation
 
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -21,7 +21,7 @@ def write(results: Results, budgets: Gate, file: Path) -> None:
             SubElement(case, "failure", message="No engine to ship.").text = _text(faults)
         else:
             others = [f"{r.precision}: {why}" for r in rows if (why := fault(r, budgets))]
-            SubElement(case, "system-out").text = _text([recommendation(rows), *others])
+            SubElement(case, "system-out").text = _text([str(card(results, rows)), *others])
     suite.set("tests", str(len(suite)))
     suite.set("failures", str(len(suite.findall("testcase/failure"))))
     root = Element("testsuites")

@@ -9,12 +9,17 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from trtforge.report import tables, text
+from trtforge.report.cards import cards
 from trtforge.report.charts import charts
+from trtforge.report.definitions import definitions
 from trtforge.report.other_machines import Others, side_by_side
 from trtforge.report.results import Results
+from trtforge.tasks.modalities.drawing import CHANGE_COLOURS
 
-# Only a model's name, which is letters, digits, "_" and "-", is the user's in this command.
-COMMAND = re.compile(r"`(trtforge diagnose [\w-]+ \w+(?: --reduce bug)?)`")
+# Only a model's name, which is letters, digits, "_" and "-", is the user's in these commands.
+COMMAND = re.compile(
+    r"`(trtforge diagnose [\w-]+ \w+(?: --reduce bug)?|trtforge verify|package\.allow_emulated)`"
+)
 
 
 def write_markdown(results: Results, file: Path, beside: Others = ()) -> None:
@@ -41,6 +46,7 @@ def _environment(**options: Any) -> Environment:
         **options,
     )
     environment.globals |= {"text": text, "tables": tables, "side_by_side": side_by_side}
+    environment.globals |= {"cards": cards, "definitions": definitions, "colours": CHANGE_COLOURS}
     environment.filters["with_commands"] = _html_with_commands
     return environment
 

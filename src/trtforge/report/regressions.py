@@ -126,4 +126,5 @@ def _score(name: str, then: Score, now: Score) -> Iterator[str]:
         reaches = ((s.interval[1] - s.interval[0]) / 2 if s.interval else 0 for s in (then, now))
         worse = now.value - then.value if now.lower_is_better else then.value - now.value
         if worse > max(SCORE_NOISE, math.hypot(*reaches)):
-            yield f"{name} went from {then.value:.4f} to {now.value:.4f}."
+            what = now.heading(name).lower()
+            yield f"{what} went from {then.value:.4f} to {now.value:.4f}."

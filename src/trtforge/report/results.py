@@ -1,14 +1,15 @@
 """The format of `results.json`."""
 
 import math
-from typing import Any, ClassVar, Literal
+from datetime import datetime
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from trtforge.core.config.recipe import Recipe
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.records.hardware import Machine
-from trtforge.core.records.library import LibraryTiming, Parity
+from trtforge.core.records.library import LibrarySpeed, LibraryTiming, Parity
 from trtforge.core.records.load_test import LoadTest
 from trtforge.core.records.search import Trial
 from trtforge.core.stored import Document
@@ -148,13 +149,14 @@ class Baseline(BaseModel):
 
 
 class Serving(BaseModel):
-    """The way to run one model that gives the most samples per second."""
+    """The way to run one model that gives the most items a second, or else the most samples."""
 
     precision: str
     batch: int
     streams: int
     samples_per_second: float
     p99_ms: float
+    items_per_second: float | None = None
 
 
 class ModelSummary(BaseModel):
@@ -178,6 +180,12 @@ class ModelSummary(BaseModel):
     library: LibraryTiming | None = None
     notes: list[str] = []
 
+    @property
+    def library_name(self) -> str:
+        """The model's own library, with its version where that is known."""
+        names = (record.library for record in (self.library, self.parity) if record)
+        return next(filter(None, names), "the model's own library")
+
 
 class Results(Document):
     """Every cell's row, with the machine and the method that gave it."""
@@ -190,11 +198,29 @@ class Results(Document):
     machine: Machine
     method: Benchmark = Benchmark(duration_s=3)
     """Stored results that name no method were timed for this long."""
+    timed_at: datetime | None = None
+    """When the latest timing was made. It is an input's, so the same inputs give the same file."""
+    allow_emulated: bool = False
     max_p99_ms: float | None = None
     versions: dict[str, str] = {}
     notes: list[str] = []
     """About the project as a whole: the settings that had no effect."""
     inputs_digest: str = ""
+
+    @model_validator(mode="after")
+    def _mark_agreement(self) -> Self:
+        """Stored results may not say which of their scores only measure agreement."""
+        for row in self.results:
+            if row.accuracy and row.model in self.models and not self.models[row.model].labelled:
+                row.accuracy.mark_unlabelled()
+        return self
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def gate(self) -> Literal["passed", "closed"]:
+        """It passes if every model has an engine to ship at every batch size."""
+        ready = (any(row.recommended for row in rows) for rows in self.groups().values())
+        return "passed" if all(ready) else "closed"
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -208,3 +234,31 @@ class Results(Document):
         for row in self.results:
             grouped.setdefault((row.model, row.batch), []).append(row)
         return grouped
+
+    def is_packaged(self, row: Row) -> bool:
+        """Whether the package stage makes a bundle of a row."""
+        is_proven = row.validated_on == "engine" or self.allow_emulated
+        return row.recommended and is_proven and self.gate == "passed"
+
+    def library_speed(self, row: Row) -> LibrarySpeed | None:
+        """The speed of the model's own library at a row's batch size."""
+        library = self.models[row.model].library if row.model in self.models else None
+        return next((s for s in library.speeds if s.batch == row.batch), None) if library else None
+
+    def speedup(self, row: Row) -> float | None:
+        """A row's items a second over those of the model's own library."""
+        theirs = self.library_speed(row)
+        if row.item_rate and theirs and theirs.items_per_second:
+            return row.item_rate.items_per_second / theirs.items_per_second
+        return None
+
+    def without_samples(self) -> Self:
+        """A copy that may name the user's samples and holds none, for files that git tracks."""
+        copy = self.model_copy(deep=True)
+        for row in copy.results:
+            for accuracy in filter(None, (row.accuracy, row.emulation)):
+                accuracy.forget_samples()
+        for summary in copy.models.values():
+            if summary.parity:
+                summary.parity.shown = []
+        return copy

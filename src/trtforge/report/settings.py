@@ -18,6 +18,7 @@ class ReportSettings(Settings):
     method: Benchmark
     budgets: Gate
     report: Report
+    allow_emulated: bool = False
     versions: dict[str, str]
     notes: list[str] = []
     """About the project as a whole."""

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
+from trtforge.core.records.library import LibrarySpeed
 from trtforge.evaluate.benchmark.statistics import Latency
 from trtforge.evaluate.validate.findings import Accuracy, Score
 from trtforge.evaluate.validate.wording import percent
-from trtforge.report.figures import error, ms, shares, significant
+from trtforge.report.figures import error, ms, ratio, shares, significant
 from trtforge.report.results import Baseline, Results, Row
 from trtforge.report.text import task_scores
 from trtforge.tasks import task_class
@@ -17,10 +18,10 @@ from trtforge.tasks import task_class
 HEADINGS = (
     ("Precision", "Batch", "Status", "Checked on"),
     (
-        "Error", "Least cosine", "Agreement", "Top-1", "Metric", "Wrong under load", "GPU ms",
-        "Whole ms", "Engine ms",
+        "Error", "Least cosine", "Agreement", "Top-1", "Metric", "Wrong under load", "Items/s",
+        "vs library", "GPU ms", "Whole ms", "Engine ms",
     ),
-    ("End-to-end ms", "Samples/s", "Items/s", "MiB", "Multiply-adds", "Weights"),
+    ("End-to-end ms", "Samples/s", "MiB", "Multiply-adds", "Weights"),
 )  # fmt: skip
 
 
@@ -41,6 +42,8 @@ class Table:
 
     headings: list[str]
     rows: list[list[str]]
+    linked: dict[int, int] = field(default_factory=dict)
+    """By its position, each row that a card links to, with that card's batch size."""
 
 
 def figure(value: float | None, show: Callable[[float], str] = significant) -> str:
@@ -50,19 +53,24 @@ def figure(value: float | None, show: Callable[[float], str] = significant) -> s
 
 def results_table(results: Results, model: str) -> Table:
     """One model's rows, without the columns that are empty in all of them."""
-    lines, embeds = [], task_class(results.models[model].task).is_vector
+    lines, linked = list[dict[str, str]](), {}
+    embeds = task_class(results.models[model].task).is_vector
     baselines = {run.batch: run for run in results.baselines if run.model == model}
     for (name, batch), rows in results.groups().items():
         if name == model:
-            lines += [_cells(row, embeds) for row in rows]
+            best = next((at for at, row in enumerate(rows) if row.recommended), 0)
+            linked[len(lines) + best] = batch
+            lines += [_cells(row, embeds, results.speedup(row)) for row in rows]
+            if speed := results.library_speed(rows[0]):
+                lines.append(_library_cells(speed, any(row.is_timed_whole for row in rows)))
             if batch in baselines and baselines[batch].end_to_end_ms:
                 lines.append(_baseline_cells(baselines[batch]))
     own = [row for row in results.results if row.model == model]
-    scores = (name for row in own for name in task_scores(row))
+    scores = (row.scores[name].heading(name) for row in own for name in task_scores(row))
     timed = (heading for row in own for _, heading, _ in row.driver_columns)
     headings = dict.fromkeys([*HEADINGS[0], *scores, *HEADINGS[1], *timed, *HEADINGS[2]])
     used = [heading for heading in headings if any(line.get(heading) for line in lines)]
-    return Table(used, [[line.get(heading, "") for heading in used] for line in lines])
+    return Table(used, [[line.get(heading, "") for heading in used] for line in lines], linked)
 
 
 def layer_table(row: Row) -> Table:
@@ -114,7 +122,7 @@ def has_no_error(row: Row) -> bool:
     return bool(row.accuracy and row.accuracy.relative_error is None and row.accuracy.broken)
 
 
-def _cells(row: Row, embeds: bool) -> dict[str, str]:
+def _cells(row: Row, embeds: bool, speedup: float | None) -> dict[str, str]:
     accuracy, load = row.accuracy or Accuracy(), row.load_test
     outputs = accuracy.outputs.values() if embeds else ()
     cosine = min((each.min_cosine for each in outputs if each.min_cosine is not None), default=None)
@@ -124,7 +132,7 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
         "Batch": figure(row.batch, str),
         "Status": f"{row.verdict} *" if row.recommended else row.verdict,
         "Checked on": row.validated_on or "",
-        **{name: _score(row.scores[name]) for name in task_scores(row)},
+        **{row.scores[name].heading(name): _score(row.scores[name]) for name in task_scores(row)},
         "Error": Figure("no number", math.inf)
         if has_no_error(row)
         else figure(accuracy.relative_error, error),
@@ -144,6 +152,7 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
         "End-to-end ms": _median(row.end_to_end_ms),
         "Samples/s": figure(row.samples_per_second),
         "Items/s": figure(row.item_rate.items_per_second if row.item_rate else None),
+        "vs library": figure(speedup, ratio),
         "MiB": figure(row.engine_bytes and row.engine_bytes / 2**20),
         "Multiply-adds": shares(row.multiply_add_share) if row.engine else "",
         "Weights": shares(row.weight_share) if row.engine else "",
@@ -151,11 +160,24 @@ def _cells(row: Row, embeds: bool) -> dict[str, str]:
 
 
 def _score(score: Score) -> str:
+    if score.is_agreement:
+        return figure(score.value, "{:.4f}".format if score.lower_is_better else percent)
     return figure(score.value, lambda value: f"{value:.4f} ({value - score.reference:+.4f})")
 
 
 def _median(times: Latency | None) -> str:
     return figure(times.median, ms) if times else ""
+
+
+def _library_cells(speed: LibrarySpeed, is_timed_whole: bool) -> dict[str, str]:
+    return {
+        "Precision": f"PyTorch {speed.precision}",
+        "Batch": figure(speed.batch, str),
+        "Status": "baseline",
+        "Checked on": "GPU",
+        "Items/s": figure(speed.items_per_second),
+        "Whole ms" if is_timed_whole else "GPU ms": figure(speed.eager_ms, ms),
+    }
 
 
 def _baseline_cells(run: Baseline) -> dict[str, str]:

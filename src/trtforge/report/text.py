@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from trtforge.core.precisions import FULL_WIDTH, calibrates
+from trtforge.core.precisions import calibrates
+from trtforge.core.records.library import Parity
+from trtforge.evaluate.benchmark.statistics import ItemRate
 from trtforge.evaluate.benchmark.stopping import LATENCY
-from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.findings import Accuracy, ChangedAnswer
 from trtforge.evaluate.validate.wording import percent
 from trtforge.report.figures import ms, significant
 from trtforge.report.results import Results, Row
@@ -14,7 +16,72 @@ LAUNCHING = (
     "time here is of that launch. A plain `enqueueV3` can give wrong outputs on a busy GPU, so a "
     "program that loads an engine itself must do as its bundle's `safe_launch.h` says."
 )
-DOUBTFUL_TOP1 = 60  # A little above guessing between two classes.
+
+
+def verdict(results: Results) -> str:
+    """The report's title: what the gate says, and what comes of it."""
+    count = sum(map(results.is_packaged, results.results))
+    if results.gate == "closed":
+        return "The gate is closed: nothing is packaged"
+    if not count:
+        return "The gate passed in emulation: nothing is packaged"
+    return f"The gate passed: {count} bundle{'s' if count > 1 else ''} to ship"
+
+
+def verdict_reason(results: Results) -> str:
+    """Why the gate says so, and what the user may do about it."""
+    missing: dict[str, list[str]] = {}
+    for (model, batch), rows in results.groups().items():
+        if not any(row.recommended for row in rows):
+            missing.setdefault(model, []).append(str(batch))
+    said = [
+        f"{model} does not give its own library's answers."
+        if (found := results.models[model].parity) and found.fault
+        else f"{model} has no engine to ship at batch {', '.join(batches)}."
+        for model, batches in missing.items()
+    ]
+    if said:
+        return " ".join(said)
+    chosen = [row for row in results.results if row.recommended]
+    emulated = sum(row.validated_on != "engine" for row in chosen)
+    if not emulated:
+        return "Each model has an engine that passed on the GPU, at every batch size."
+    which = "these engines" if emulated == len(chosen) else f"{emulated} of the engines"
+    if results.allow_emulated:
+        return f"No GPU has run {which}. Check each bundle on one, with `trtforge verify`."
+    return f"No GPU has run {which}. Run on one, or set `package.allow_emulated`."
+
+
+def date(results: Results) -> str:
+    """When the latest timing was made. Empty where the results do not say."""
+    when = results.timed_at
+    return f"The latest timing is of {when:%Y-%m-%d at %H:%M} UTC." if when else ""
+
+
+def parity(results: Results, model: str) -> str:
+    """Whether a model's answers are its own library's, or why that is not known."""
+    found, name = results.models[model].parity or Parity(), results.models[model].library_name
+    if found.fault:
+        said = [f"The answers differ from those of {name}.", found.fault]
+    elif found.items:
+        items = f"{found.items:,} raw item{'s' if found.items > 1 else ''}"
+        said = [f"At fp32, the answers match those of {name} on {items}."]
+    else:
+        said = [f"The answers were not compared with those of {name}.", found.unchecked or ""]
+    return " ".join(_sentence(each) for each in (*said, *found.notes) if each)
+
+
+def untimed_library(results: Results, model: str) -> str:
+    """Why a model's library was not timed, unless that is said elsewhere."""
+    summary = results.models[model]
+    reason = summary.library.reason if summary.library and results.machine.gpu else None
+    if not reason or (summary.parity and reason == summary.parity.unchecked):
+        return ""
+    return f"The library was not timed. {_sentence(reason)}"
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "!")) else f"{text}."
 
 
 def machine(results: Results) -> str:
@@ -53,51 +120,41 @@ def data(results: Results, model: str) -> str:
     elif summary.calibration_samples:
         said += f", and {summary.calibration_samples:,} others for calibration"
     if not summary.labelled and any(row.scores.keys() - {"metric"} for row in rows):
-        said += ". With no labels, the reference's answers stand in for them"
+        said += ". With no labels, scores measure agreement with the original, and not accuracy"
     return f"{said}. The model is {summary.source}." if summary.source else f"{said}."
 
 
 def serving(results: Results, model: str) -> str:
-    """Empty where no engine was timed."""
+    """The best batch size, and what it gives. Empty where no engine was timed."""
     way, limit = results.models[model].serving, results.max_p99_ms
     within = f" with p99 within {limit:g} ms" if limit else ""
+    rows = [row for row in results.results if row.model == model and row.recommended]
     if way is None:
-        timed = any(r.recommended and r.latency_ms for r in results.results if r.model == model)
+        timed = any(row.latency_ms for row in rows)
         return f"No recommended engine runs{within}." if timed else ""
+    rate = next((row.item_rate for row in rows if row.batch == way.batch), None)
+    # Stored results may have chosen by the engine alone, though they have a caller's rate.
+    caller = f" {_from_items(rate)}" if rate and way.items_per_second else ""
     return (
-        f"Most throughput{within}: {way.precision} at batch {way.batch} on {way.streams} "
-        f"stream{'s' * (way.streams > 1)}, {significant(way.samples_per_second)} samples per "
-        f"second at a p99 of {ms(way.p99_ms)} ms. {from_items(results, model)}"
-    ).strip()
+        f"The best batch size{within} is {way.batch}, in {way.precision}.{caller} The engine "
+        f"alone runs {significant(way.samples_per_second)} prepared samples a second on "
+        f"{way.streams} stream{'s' * (way.streams > 1)}, at a p99 of {ms(way.p99_ms)} ms."
+    )
 
 
-def from_items(results: Results, model: str) -> str:
-    """The most that a caller gets from raw items, and what holds it back."""
-    rows = (row for row in results.results if row.model == model and row.recommended)
-    rates = [(row.item_rate, row.batch) for row in rows if row.item_rate]
-    if not rates:
-        return ""
-    rate, batch = max(rates, key=lambda each: each[0].items_per_second)
+def _from_items(rate: ItemRate) -> str:
     where = " on the GPU" * (rate.bottleneck == "preprocessing" and rate.decoded_on == "gpu")
     # Alone, reading files and decoding them take turns. In the whole they overlap.
     alone = rate.alone[rate.bottleneck]
     limit = f", which alone does {significant(alone)}" * (alone >= rate.items_per_second)
     said = (
-        f"From raw items to answers: {significant(rate.items_per_second)} a second, at batch "
-        f"{batch}. The bottleneck is the {rate.bottleneck}{where}{limit}."
+        f"A caller gets {significant(rate.items_per_second)} items a second, from raw items to "
+        f"answers. The bottleneck is the {rate.bottleneck}{where}{limit}."
     )
     if rate.without_buckets:
         gain = rate.items_per_second / rate.without_buckets
         said += f" With buckets that is {gain:.2f} times the rate of padding to the longest."
     return said
-
-
-def recommendation(rows: list[Row]) -> str:
-    """Which engine to ship at one batch size, what it gains and what it costs."""
-    best = next((row for row in rows if row.recommended), None)
-    if best is None:
-        return "no engine to ship."
-    return f"{best.headline}. {gain(best, rows)} {cost(best)} {headroom(best)}".strip()
 
 
 def headroom(row: Row) -> str:
@@ -110,56 +167,6 @@ def headroom(row: Row) -> str:
     if kinds := [f"{share:.0%} {kind}" for kind, share in row.time_share.items() if share >= 0.005]:
         said.append(f"Its time is {', '.join(kinds)}.")
     return " ".join(said)
-
-
-def gain(best: Row, rows: list[Row]) -> str:
-    """The recommended engine's speed, against the best at 32 bits."""
-    if best.latency_ms is None:
-        return "Not timed, so chosen as the likeliest to be fastest."
-    # TF32 is what TensorRT gives an fp32 model unless told otherwise, so it is the fairer base.
-    # The speed of an engine that is wrong is no base at all.
-    bases = [
-        (r.latency_ms.median, r.precision)
-        for r in rows
-        if r.latency_ms and r.precision in FULL_WIDTH and r.status == "passed"
-    ]
-    if best.precision in FULL_WIDTH or not bases:
-        return f"{ms(best.latency_ms.median)} ms."
-    median, name = min(bases)
-    return (
-        f"{ms(best.latency_ms.median)} ms, {median / best.latency_ms.median:.2f} times the speed "
-        f"of {name}."
-    )
-
-
-def cost(best: Row) -> str:
-    """What the recommended engine gives up in accuracy."""
-    accuracy = best.accuracy or Accuracy()
-    if accuracy.top1:
-        low, high = accuracy.top1.interval
-        text = (
-            f"Top-1 changes by {accuracy.top1.change:+.2f} points (95%: {low:+.2f} to {high:+.2f})"
-        )
-    elif name := next(iter(task_scores(best)), None):
-        score = accuracy.scores[name]
-        text = f"{name} goes from {score.reference:.4f} to {score.value:.4f}"
-        if score.interval:
-            text += f" (95% of the loss: {score.interval[0]:+.4f} to {score.interval[1]:+.4f})"
-    elif accuracy.metric is not None:
-        text = f"The metric goes from {accuracy.reference_metric:.4g} to {accuracy.metric:.4g}"
-    elif accuracy.agreement is not None:
-        text = f"{percent(accuracy.agreement)} agreement with the reference"
-    elif accuracy.relative_error is not None:
-        text = f"Relative error {accuracy.relative_error:.1e}"
-    else:
-        text = f"{percent(accuracy.any_agreement or 0)} of values agree with the reference"
-    text += ", by emulation." if best.validated_on == "emulation" else "."
-    if accuracy.top1 and accuracy.top1.reference < DOUBTFUL_TOP1:
-        text += (
-            f" The reference itself scores only {accuracy.top1.reference:.1f}%: check the labels, "
-            "classes and preprocess."
-        )
-    return text
 
 
 def task_scores(row: Row) -> list[str]:
@@ -230,14 +237,37 @@ def changed_predictions(rows: list[Row]) -> list[tuple[str, Row]]:
         if row.accuracy and (row.accuracy.changed or row.accuracy.changed_answers):
             samples = [(each.index, each.actual) for each in row.accuracy.changed]
             samples += [(each.index, 0) for each in row.accuracy.changed_answers]
-            key = (row.precision, row.status, row.accuracy.agreement, *samples)
+            key = (
+                row.precision,
+                row.verdict,
+                row.accuracy.agreement,
+                row.accuracy.changed_count,
+                *samples,
+            )
             alike.setdefault(key, []).append(row)
     found = []
     for first, *others in alike.values():
-        accuracy = first.accuracy or Accuracy()
-        total = accuracy.changed_count or round((1 - (accuracy.agreement or 0)) * accuracy.samples)
-        shown = len(accuracy.changed or accuracy.changed_answers)
         batches = ", ".join(str(row.batch) for row in (first, *others))
-        count = f"{shown} of {total}" if shown < total else total
+        count = _changed_count(first.accuracy or Accuracy())
         found.append((f"{first.precision} at batch {batches} ({first.verdict}): {count}", first))
     return found
+
+
+def _changed_count(accuracy: Accuracy) -> str:
+    compared = accuracy.answer_count or accuracy.samples
+    changed = accuracy.changed_count or round((1 - (accuracy.agreement or 0)) * compared)
+    shown = len(accuracy.changed_answers or accuracy.changed)
+    if shown >= changed:
+        return f"{shown:,} changed, of {compared:,}"
+    order = "worst" if accuracy.changed_answers else "first"
+    return f"the {order} {shown} of {changed:,} that changed, of {compared:,}"
+
+
+def change_counts(answer: ChangedAnswer) -> dict[str, str]:
+    """The key to a changed answer's picture: the words for each kind of change in it."""
+    return {
+        kind: f"{count:,} of {answer.total:,} pixels differ ({percent(count / answer.total)})"
+        if kind == "pixels"
+        else f"{count:,} {'in place' if kind == 'same' else kind}"
+        for kind, count in answer.counts.items()
+    }

@@ -17,7 +17,7 @@ from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.drawing import SIDE, tinted
+from trtforge.tasks.modalities.drawing import SIDE, Difference, differing_pixels, tinted
 from trtforge.tasks.modalities.image_files import (
     SEGMENTED_PIXEL_BYTES,
     image_size,
@@ -168,6 +168,11 @@ class Segmentation(Task):
         """The image, with a colour for each class."""
         image = self.images.seen(windows[0].arrays, Frame(*windows[0].about), SIDE)
         return tinted(image, answers[0])
+
+    def show_difference(self, expected: Answer, actual: Answer, window: Window) -> Difference:
+        """The image, with the pixels whose class changed."""
+        image = self.images.seen(window.arrays, Frame(*window.about), SIDE)
+        return differing_pixels(image, expected, actual)
 
     def _classes_at(self, planes: Array, across: Array, down: Array) -> Array:
         """The class at each point of a grid, whose lines are positions in the planes."""

@@ -200,6 +200,10 @@ class Task:
         """A group's answers for the report, as a text or an image. Each has its first window."""
         raise NotImplementedError
 
+    def show_difference(self, expected: Answer, actual: Answer, window: Window) -> Any:
+        """For an answer that is shown as an image: a `drawing.Difference`, or None for none."""
+        return None
+
     # For the tasks' own use.
 
     def class_name(self, number: int) -> str:

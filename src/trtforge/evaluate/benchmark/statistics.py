@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -131,6 +132,7 @@ class Timing(Document):
 
     reason: str | None = None
     """Why nothing was timed."""
+    timed_at: datetime | None = None
     engine_sha256: str | None = None
     gpu: str | None = None
     card: Card | None = None
@@ -149,3 +151,8 @@ class Timing(Document):
     """For a split model: each engine's GPU time, and each host part's time on the host's clock."""
     driver_figures: dict[str, int | float | None] = {}
     warnings: list[str] = []
+
+    def stamp(self) -> None:
+        """Date it, if anything was timed. Otherwise its file stays the same from run to run."""
+        if self.latency_ms or self.end_to_end_ms:
+            self.timed_at = datetime.now(UTC).replace(microsecond=0)

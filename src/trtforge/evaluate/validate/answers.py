@@ -33,6 +33,7 @@ class Scored:
     items: int = 0
     changed_count: int = 0
     changed: list[ChangedAnswer] = field(default_factory=list)
+    groups: int = 0
 
 
 def answers(task: Task, outputs: Iterable[Sample]) -> Iterator[tuple[Sample, Answer]]:
@@ -95,7 +96,7 @@ def score_answers(
     scores = _paired(task, *map(_stacked, tallies[:2]))
     lost = _disagreement(task, tallies[2])
     least = _least_disagreement(task, _stacked(tallies[2])) if (lost or 0) > allowed else 0
-    return Scored(scores, lost, least, len(theirs), len(distances), changed)
+    return Scored(scores, lost, least, len(theirs), len(distances), changed, len(tallies[0]))
 
 
 def _stacked(tallies: Sequence[Any]) -> Any:

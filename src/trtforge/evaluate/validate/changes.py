@@ -1,4 +1,4 @@
-"""An answer that changed, as the report shows it: two images, or a text with its changes."""
+"""An answer that changed, as the report shows it: images, or a text with its changes."""
 
 import base64
 import io
@@ -29,6 +29,9 @@ def changed_answer(
         found.diff = _diff(before, after)[:MOST_PIECES]
     else:
         found.pictures = [jpeg(before), jpeg(after)]
+        if difference := task.show_difference(expected[0], actual[0], windows[0]):
+            found.difference = jpeg(difference.image)
+            found.counts, found.total = difference.counts, difference.total
     return found
 
 

@@ -81,6 +81,8 @@ class ClassCheck:
         accuracy.scores |= {f"top{k}": _as_score(change) for k, change in changes.items()}
         if self.labelled:
             accuracy.top1, accuracy.top5 = changes.get(1), changes.get(5)
+        else:
+            accuracy.mark_unlabelled()
         for k, change, most in (
             (1, accuracy.top1, self.limits.max_top1_drop),
             (5, accuracy.top5, self.limits.max_top5_drop),

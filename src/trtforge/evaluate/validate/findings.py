@@ -57,6 +57,14 @@ class Score(BaseModel):
     interval: tuple[float, float] | None = None
     """A 95% paired interval on the loss."""
     lower_is_better: bool = False
+    is_agreement: bool = False
+    """Whether the reference's answers stood in for labels, which makes its own score perfect."""
+
+    def heading(self, name: str) -> str:
+        """The score's name, in words that do not pass agreement off as accuracy."""
+        if not self.is_agreement:
+            return name
+        return f"Disagreement by {name}" if self.lower_is_better else f"Agreement by {name}"
 
 
 class GpuDecoding(BaseModel):
@@ -79,6 +87,12 @@ class ChangedAnswer(BaseModel):
     diff: list[Piece] = []
     pictures: list[str] = []
     """The reference's and the engine's, as JPEG files in base 64."""
+    difference: str | None = None
+    """Another such picture, of what changed."""
+    counts: dict[str, int] = {}
+    """Boxes that are `lost`, `new`, `moved`, `relabelled` or the `same`; or changed `pixels`."""
+    total: int = 0
+    """The boxes or pixels that were compared."""
 
 
 class DecisionCounts(BaseModel):
@@ -115,6 +129,8 @@ class Accuracy(BaseModel):
     changed_answers: list[ChangedAnswer] = []
     """The worst few, of `changed_count`."""
     changed_count: int = 0
+    answer_count: int = 0
+    """The answers that were compared: one for each item, or for each group of items."""
     problems: list[str] = []
     small_excesses: dict[str, str] = Field(default={}, exclude=True)
     """Those of the problems that evidence may overrule, each with its output."""
@@ -141,6 +157,13 @@ class Accuracy(BaseModel):
             sample.name, sample.thumbnail = sample.place or sample.name, None
         for answer in self.changed_answers:
             answer.name, answer.diff, answer.pictures = answer.place or answer.name, [], []
+            answer.difference = None
+
+    def mark_unlabelled(self) -> None:
+        """Mark the scores that only measure agreement. A perplexity or a user's metric is more."""
+        for name, score in self.scores.items():
+            is_perfect = score.reference == 0 or not score.lower_is_better
+            score.is_agreement = is_perfect and name != "metric"
 
     @property
     def any_agreement(self) -> float | None:

@@ -48,6 +48,9 @@ class Judge:
             allowed = 1 - self._least_agreement(self.task)
             scored = score_answers(self.task, self.actual, self.expected, self.inputs, allowed)
             accuracy.scores |= scored.scores
+            accuracy.answer_count = scored.groups
+            if not self.info.dataset.labelled:
+                accuracy.mark_unlabelled()
             accuracy.changed_answers, accuracy.changed_count = scored.changed, scored.changed_count
             problems += self._score_problems(self.task, scored, changes, accuracy)
             problems += _change_problems(changes)

@@ -18,7 +18,7 @@ from trtforge.core.config.limits import ERRORS, HALF_WRONG, Limits, ScoreLimits,
 from trtforge.core.tensors import Array, is_fill, without_offset
 from trtforge.evaluate.validate.findings import Accuracy, DecisionCounts, Score
 from trtforge.evaluate.validate.intervals import wilson_interval
-from trtforge.evaluate.validate.wording import beside, percent
+from trtforge.evaluate.validate.wording import ONLY_AGREEMENT, beside, disagreement, percent
 from trtforge.tasks.decisions import MOVED, NOTHING, Decisions
 from trtforge.tasks.task import Scale
 
@@ -233,6 +233,8 @@ def loss_problems(
     least = score.interval[0] if score.interval else score.loss
     if holds(score.loss, least, most, all_tied):
         return []
+    if score.is_agreement:
+        return [disagreement(name, score.loss, most, score.lower_is_better)]
     loss, limit = beside(score.loss, most)
     way = "drop" if (score.value or 0) < score.reference else "rise"
     return [f"{name} {way}s by {loss}, from {score.reference:.4g}, and may {way} by {limit}."]
@@ -257,9 +259,10 @@ def asked_problems(limits: Mapping[str, ScoreLimits], accuracy: Accuracy) -> lis
                 )
             elif score.value is not None and sign * (bound - score.value) > ROUNDING:
                 shown, limit = beside(score.value, bound)
+                own_score = f"The reference's is {score.reference:.4g}."
                 problems.append(
-                    f"Its {name} is {shown}, and scores.{name}.{key} is {limit}. The reference's "
-                    f"is {score.reference:.4g}."
+                    f"Its {name} is {shown}, and scores.{name}.{key} is {limit}. "
+                    + (ONLY_AGREEMENT if score.is_agreement else own_score)
                 )
     return problems
 

@@ -9,7 +9,7 @@ from trtforge.evaluate.validate.changes import jpeg
 from trtforge.evaluate.validate.findings import ChangedSample
 from trtforge.tasks.modalities.images import ImageEncoder
 
-SIDE = 72
+SIDE = 224  # The page shows them smaller, until one is clicked.
 
 
 def add_thumbnails(changed: Sequence[ChangedSample], samples: SampleSet, folder: Path) -> None:

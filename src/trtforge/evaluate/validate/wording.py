@@ -1,5 +1,7 @@
 """Figures as text that does not contradict what is said about them."""
 
+ONLY_AGREEMENT = "The data has no labels, so that measures only agreement with the reference."
+
 
 def beside(value: float, limit: float, percent: bool = False) -> tuple[str, str]:
     """A figure and its limit, with three significant digits or as many as tell them apart."""
@@ -9,6 +11,15 @@ def beside(value: float, limit: float, percent: bool = False) -> tuple[str, str]
         if value == limit or shown != bound:
             break
     return f"{shown:.15g}{unit}", f"{factor * limit:.{max(digits, 12)}g}{unit}"
+
+
+def disagreement(name: str, loss: float, most: float, lower_is_better: bool) -> str:
+    """Say that a score against the reference's own answers is past its limit."""
+    if lower_is_better:
+        shown, limit = beside(loss, most)
+        return f"The answers differ from the reference's by {shown} in {name}, and may by {limit}."
+    shown, limit = beside(1 - loss, 1 - most, percent=True)
+    return f"The answers agree with the reference's to {shown} by {name}, and need {limit}."
 
 
 def percent(share: float) -> str:

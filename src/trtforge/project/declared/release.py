@@ -34,6 +34,7 @@ def _report_key(context: "Context") -> Key:
         "method": params.benchmark,
         "budgets": params.gate,
         "report": params.report,
+        "allow_emulated": params.package.allow_emulated,
         "versions": versions(REPORTED),
         "notes": notes,
         "inputs_digest": digest([to_jsonable_python(own), context.earlier_keys]),

@@ -45,6 +45,7 @@ def run(
             timing.samples_per_second = 1000 * batch / timing.end_to_end_ms.mean
         except GraphError as error:
             timing.reason = str(error)
+    timing.stamp()
     timing.save(out)
     append(history, f"{model} ONNX Runtime", batch, timing, f"CPU: {settings.cpu}")
     median = timing.end_to_end_ms and timing.end_to_end_ms.median

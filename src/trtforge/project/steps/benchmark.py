@@ -49,6 +49,7 @@ def run(
         except UnsupportedError as error:
             timing = Timing(reason=str(error))
     timing.engine_sha256 = manifest.sha256.get(ENGINE)
+    timing.stamp()
     timing.save(out)
     if settings.gpu:
         append(history, f"{manifest.model} {manifest.precision}", batch, timing, settings.gpu.name)

@@ -20,12 +20,10 @@ def run(
     results = collect(settings, folders)
     page.write_html(results, out / "report.html", beside)
     # Git ignores that page and tracks the other files, which may name a sample but hold none.
-    for row in results.results:
-        for accuracy in filter(None, (row.accuracy, row.emulation)):
-            accuracy.forget_samples()
-    exports.write_csv(results, out / "results.csv")
-    exports.write_metrics(results, out / "metrics.json")
-    page.write_markdown(results, out / "report.md", beside)
-    junit.write(results, settings.budgets, out / "junit.xml")
-    results.save(out)
+    tracked = results.without_samples()
+    exports.write_csv(tracked, out / "results.csv")
+    exports.write_metrics(tracked, out / "metrics.json")
+    page.write_markdown(tracked, out / "report.md", beside)
+    junit.write(tracked, settings.budgets, out / "junit.xml")
+    tracked.save(out)
     terminal.show(results)

@@ -18,6 +18,29 @@ const pinning = new ResizeObserver((entries) => {
 });
 for (const cell of document.querySelectorAll(".pinned th:first-child")) pinning.observe(cell);
 
+// Headings stick to the window's top. In a table that scrolls sideways CSS cannot do that.
+function keepHeadings() {
+  for (const frame of document.querySelectorAll(".scroll")) {
+    const table = frame.firstElementChild;
+    const fits = frame.classList.toggle("fits", table.offsetWidth <= frame.clientWidth);
+    const { top, height } = table.getBoundingClientRect();
+    const shift = Math.max(0, Math.min(-top, height - table.tHead.offsetHeight));
+    table.tHead.style.transform = fits ? "" : `translateY(${shift}px)`;
+  }
+}
+keepHeadings();
+for (const event of ["scroll", "resize", "toggle"]) addEventListener(event, keepHeadings, true);
+
+// A click on a picture enlarges its figure. Any click, or Escape, closes that again.
+const dialog = document.querySelector("dialog");
+for (const button of document.querySelectorAll(".zoom")) {
+  button.addEventListener("click", () => {
+    dialog.lastElementChild.replaceChildren(button.closest("figure").cloneNode(true));
+    dialog.showModal();
+  });
+}
+dialog.addEventListener("click", () => dialog.close());
+
 const charts = [...document.querySelectorAll(".chart")].map(
   (element) => [element, JSON.parse(element.querySelector("script").textContent)],
 );

@@ -11,10 +11,11 @@ from trtforge.core.tensors import Arrays
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.detection import layouts
+from trtforge.tasks.detection.differences import box_changes, draw_changes
 from trtforge.tasks.detection.pairs import SURE, Pairs
 from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.drawing import SIDE, boxed
+from trtforge.tasks.modalities.drawing import SIDE, Difference, boxed
 from trtforge.tasks.modalities.image_files import open_image
 from trtforge.tasks.modalities.images import Frame, ImageEncoder
 from trtforge.tasks.task import Answer, Scale, Used
@@ -115,3 +116,10 @@ class Detection(BoxTask):
             image,
             ((r[:4] * scale, int(r[5]), f"{self.class_name(int(r[5]))} {r[4]:.2f}") for r in rows),
         )
+
+    def show_difference(self, expected: Answer, actual: Answer, window: Window) -> Difference:
+        """The image, with the boxes that were lost, added, moved or relabelled."""
+        frame = Frame(*window.about)
+        image = self.images.seen(window.arrays, frame, SIDE)
+        scale = image.width / frame.image[0]
+        return draw_changes(image, box_changes(expected, actual), scale, self.class_name)

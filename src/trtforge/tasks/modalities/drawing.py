@@ -1,15 +1,32 @@
-"""Boxes and masks drawn on a small image, for the report."""
+"""Boxes and masks drawn on an image, for the report."""
 
 import colorsys
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 from trtforge.core.tensors import Array
 
-SIDE = 280
+SIDE = 640
+CAPTION_SIZE = 18
 GOLDEN = 0.618034  # Steps of this keep the hues of near class numbers apart.
+CHANGE_COLOURS = {
+    "lost": "#ff5a4f", "new": "#38b6ff", "moved": "#ffd21f", "relabelled": "#d88bff",
+    "pixels": "#ff2fb0", "same": "#ffffff",
+}  # fmt: skip
+
+
+@dataclass
+class Difference:
+    """One image that shows how an engine's answer differs from the reference's."""
+
+    image: Image.Image
+    counts: dict[str, int] = field(default_factory=dict)
+    """How many things changed in each way. The keys are those of `CHANGE_COLOURS`."""
+    total: int = 0
+    """How many things were compared."""
 
 
 def colour(number: int) -> tuple[int, ...]:
@@ -27,11 +44,36 @@ def tinted(image: Image.Image, classes: Array) -> Image.Image:
 
 def boxed(image: Image.Image, boxes: Iterable[tuple[Array, int, str]]) -> Image.Image:
     """With boxes, each given in the image's pixels with its class and a caption."""
-    pen = ImageDraw.Draw(image)
     for box, number, caption in boxes:
-        left, right = sorted(box[::2].tolist())
-        top, bottom = sorted(box[1::2].tolist())
-        pen.rectangle((left, top, right, bottom), outline=colour(number), width=2)
-        pen.rectangle(pen.textbbox((left + 1, top), caption), fill=colour(number))
-        pen.text((left + 1, top), caption, fill="black")
+        draw_box(image, box, colour(number), caption)
     return image
+
+
+def draw_box(
+    image: Image.Image, box: Array, ink: str | tuple[int, ...], caption: str = "", width: int = 4
+) -> None:
+    """Draw one box, with its caption above it where there is room."""
+    pen = ImageDraw.Draw(image)
+    left, right = sorted(box[::2].tolist())
+    top, bottom = sorted(box[1::2].tolist())
+    pen.rectangle((left, top, right, bottom), outline=ink, width=width)
+    if caption:
+        font = ImageFont.load_default(CAPTION_SIZE)
+        wide, tall = font.getlength(caption) + 6, CAPTION_SIZE + 4
+        x, y = max(0, min(left, image.width - wide)), max(0, top - tall)
+        pen.rectangle((x, y, x + wide, y + tall), fill=ink)
+        pen.text((x + 3, y), caption, fill="black", font=font)
+
+
+def faded(image: Image.Image) -> Image.Image:
+    """The image in dark grey, so that its only colours are those drawn on it."""
+    return ImageEnhance.Brightness(image.convert("L")).enhance(0.6).convert("RGB")
+
+
+def differing_pixels(image: Image.Image, expected: Array, actual: Array) -> Difference:
+    """Mark where two masks differ. They may be larger than the image, and no pixel is lost."""
+    differs = expected != actual
+    shrunk = Image.fromarray(differs.astype(np.float32)).resize(image.size, Image.Resampling.BOX)
+    marked = faded(image)
+    marked.paste(CHANGE_COLOURS["pixels"], mask=Image.fromarray(np.asarray(shrunk) > 0))
+    return Difference(marked, {"pixels": int(differs.sum())}, differs.size)
