@@ -19,7 +19,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-WIDTH, MOST_BYTES = 1280, 300_000
+WIDTH, MOST_BYTES = 1480, 300_000
 NUMBER = re.compile(r"(?<![\w.-])[-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?")
 CARDS = """cards => cards.map(card => ({
     ...card.dataset,
@@ -257,6 +257,9 @@ def main():
     parser.add_argument("reports", type=Path)
     parser.add_argument("picture", type=Path, nargs="?")
     given = parser.parse_args()
+    for name in ("results.json", "report.html"):
+        if not (given.reports / name).is_file():
+            parser.error(f"{given.reports} has no {name}. Name a project's reports folder.")
     results, errors = json.loads((given.reports / "results.json").read_bytes()), []
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -149,18 +149,18 @@ def test_stored_results_with_no_library_or_date_are_still_shown(write):
 
 def test_the_page_agrees_with_its_results_and_a_wrong_figure_is_found(write, tmp_path, browser):
     check = runpy.run_path(str(CHECK_PAGE))["Check"]
-    runs = [made_up(fault=True), made_up(gpu=False, labelled=True), made_up()]
+    runs = [made_up(gpu=False, labelled=True, fault=True), made_up()]
     changed = ChangedAnswer(
         index=0, name="a.jpg", pictures=[PIXEL] * 2, difference=PIXEL, counts={"lost": 2}, total=2
     )
     accuracy = runs[-1].results[2].accuracy
     accuracy.changed_answers, accuracy.changed_count = [changed] * 6, 33
-    write(runs[0])
+    stored = json.loads(write(runs[0])["results.json"])
     with browser(tmp_path / "report.html") as tab:
-        for results in runs:
-            stored = json.loads(write(results)["results.json"])
-            tab.reload()
-            assert check(tab, stored).run() == []
+        assert check(tab, stored).run() == []
+        stored = json.loads(write(runs[1])["results.json"])
+        tab.reload()
+        assert check(tab, stored).run() == []
         stored["models"]["street"]["library"]["speeds"][1]["items_per_second"] = 392
         found = [problem.split(":")[0] for problem in check(tab, stored).run()]
         assert "street's card at batch 8, rate" in found

@@ -139,7 +139,8 @@ def test_on_a_phone_four_models_are_short_linked_pinned_and_scroll(browser, tmp_
     page.write_html(Results.load(tmp_path), tmp_path / "report.html")
     with browser(tmp_path / "report.html", 390, has_touch=True, is_mobile=True) as tab:
         width, height = tab.evaluate("[document.body.scrollWidth, document.body.scrollHeight]")
-        assert (width, height < 5000) == (390, True)
+        assert width == 390
+        assert height < 5000
         lost = "a => a.filter(link => !document.getElementById(link.hash.slice(1))).length"
         assert tab.locator("a").evaluate_all(lost) == 0
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import graph, ints, normal
-from projects import QUICK, Project
+from projects import Project
 from served import BUNDLE, TASKS, TEXT, bucketed, like, scored
 from tiny_tasks import save_text_model, sentences, write_table
 
@@ -87,7 +87,7 @@ def test_the_gain_is_timed_against_padding_to_the_longest(tmp_path):
     run = contexts.run
     contexts.run = lambda feed: seen.append(feed["input_ids"].shape[1]) or run(feed)
     items = tmp_path / "models/dataset/net/items"
-    (rate,) = time_items(contexts, 4, items, Benchmark(**QUICK), warnings)
+    (rate,) = time_items(contexts, 4, items, Benchmark(), warnings)
     assert rate.without_buckets > 0
     assert not warnings
     assert len(read_raw(items)) == 24

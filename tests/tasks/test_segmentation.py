@@ -17,7 +17,10 @@ def test_a_mirrored_mask_fails(example):
     def mirrored(outputs, feed):
         outputs["logits"] = outputs["logits"][..., ::-1]
 
-    assert_ruined(example.judged(mirrored), "miou")
+    accuracy = example.judged(mirrored)
+    assert_ruined(accuracy, "miou")
+    worst = accuracy.changed_answers[0]
+    assert worst.difference and 0 < worst.counts["pixels"] <= worst.total
 
 
 def test_a_graph_that_takes_channels_last_and_gives_class_numbers(project):
