@@ -33,10 +33,10 @@ def made_up(gpu=True, labelled=False, library=True, fault=False, budgets=None):
         source=ModelSource(name="data/street.onnx", files={"data/street.onnx": "ab" * 32}),
     )
     if library:
-        summary.parity = Parity(library=LIBRARY, items=32)
+        summary.parity = Parity(library=LIBRARY, items=32, answers=32)
         summary.library = _library_timing(gpu)
     if fault:
-        summary.parity = Parity(library=LIBRARY, items=32, fault=FAULT, shown=SHOWN)
+        summary.parity = Parity(library=LIBRARY, items=32, answers=32, fault=FAULT, shown=SHOWN)
         for row in rows:
             row.accuracy.model_faults = [FAULT]
     card = Gpu(name="Test GPU", compute_capability="9.0", memory_mib=1, driver="CUDA 13.0")

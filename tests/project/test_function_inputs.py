@@ -250,14 +250,15 @@ def test_a_model_that_loads_its_own_weights_is_exported_again(project):
             return net
         """,
     )
-    torch.save(torch.nn.Linear(16, 4).state_dict(), project.folder / "weights.pt")
+    weights = torch.nn.Linear(16, 4).state_dict()
+    torch.save(weights, project.folder / "weights.pt")
     (project.folder / "shift.txt").write_text("1")
     before = settled(project.model(source="own:make", inputs={"x": ["batch", 16]}), "export")
     with contextlib.chdir(project.folder):
         assert {"weights.pt", "shift.txt"} <= files_read_by_export("net").keys()
     (project.folder / "shift.txt").write_text("2")
     shifted = key(project, "export-net")
-    torch.save(torch.nn.Linear(16, 4).state_dict(), project.folder / "weights.pt")
+    torch.save(weights | {"bias": weights["bias"] + 1}, project.folder / "weights.pt")
     assert before != shifted != key(project, "export-net") != before
 
 

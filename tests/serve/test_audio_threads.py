@@ -11,14 +11,14 @@ from projects import command
 TOGETHER = """import gc, itertools, os, pathlib, sys, threading
 import soundfile, soxr
 from trtforge import TrtforgeError
-from trtforge.tasks.modalities.audio import open_sound
+from trtforge.tasks.modalities.audio import open_audio
 
 file = pathlib.Path(sys.argv[1])
 item, found, held = file.read_bytes() if sys.argv[2] == "bytes" else file, [], []
 
 def hear():
     try:
-        found.append(len(open_sound(item, 16_000, print)))
+        found.append(len(open_audio(item, 16_000, print)))
     except TrtforgeError:
         found.append(0)
 

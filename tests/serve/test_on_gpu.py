@@ -17,7 +17,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet
 from trtforge.runtime.checks import integrity
 from trtforge.runtime.gpu import cuda, nvjpeg
-from trtforge.runtime.gpu.resize import Picture, Resizer, load_kernels
+from trtforge.runtime.gpu.resize import DeviceImage, Resizer, load_kernels
 from trtforge.runtime.manifest import Manifest
 from trtforge.runtime.tensorrt.runner import Buffer
 from trtforge.serve.gpu_images import style_of
@@ -88,7 +88,7 @@ def test_the_gpu_resizes_as_pillow_does(classifier):
     target.reshape((2, 3, 32, 32))
     stream.copy(source.address, pixels.ctypes.data, pixels.nbytes)
     window = ImageEncoder(preprocessing, None).window(Image.fromarray(pixels), lambda _: None)
-    picture = Picture(
+    picture = DeviceImage(
         source.address, (141, 90), 1, window.about.size, window.about.corner, range(2)
     )
     resizer = Resizer(load_kernels(0), style_of(preprocessing, port), stream)

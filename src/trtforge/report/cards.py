@@ -153,7 +153,7 @@ def _time(results: Results, best: Row, rows: Sequence[Row]) -> Fact:
         for row in rows
         if row.latency_ms and row.precision in FULL_WIDTH and row.status == "passed"
     ]
-    if theirs := results.library_speed(best):
+    if (theirs := results.library_speed(best)) and theirs.eager_ms:
         fact.detail = (
             f"Eager PyTorch takes {ms(theirs.eager_ms)} ms in {theirs.precision}, which is "
             f"{ratio(theirs.eager_ms / median)} as long."

@@ -62,10 +62,12 @@ def parity(results: Results, model: str) -> str:
     """Whether a model's answers are its own library's, or why that is not known."""
     found, name = results.models[model].parity or Parity(), results.models[model].library_name
     if found.fault:
-        said = [f"The answers differ from those of {name}.", found.fault]
+        said = [found.fault]
     elif found.items:
-        items = f"{found.items:,} raw item{'s' if found.items > 1 else ''}"
-        said = [f"At fp32, the answers match those of {name} on {items}."]
+        count, what = (found.answers, "answers") if found.answers else (found.items, "inputs")
+        items = f"{count:,} raw item{'s' if count > 1 else ''}"
+        more = f", and the inputs on {found.items:,}" if found.items > count else ""
+        said = [f"At fp32, the {what} match those of {name} on {items}{more}."]
     else:
         said = [f"The answers were not compared with those of {name}.", found.unchecked or ""]
     return " ".join(_sentence(each) for each in (*said, *found.notes) if each)

@@ -78,7 +78,7 @@ def test_the_zeros_that_a_rewrite_adds_do_not_count_towards_the_cards_limit(proj
     assert lowered["shares"]["work"] == 5 * 6 * 6 * 3 * 3 * 3
 
 
-def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
+def test_a_rewrite_is_left_out_at_the_positions_that_a_recipe_names(project):
     model = graph(
         """(float[batch, 3, 8, 8] x) => (float[batch, 4, 4, 4] y) {
             first = Conv(x, w1) bent = Tanh(first) y = Conv(bent, w2) }""",
@@ -93,7 +93,7 @@ def test_a_rewrite_is_left_out_at_the_places_that_a_recipe_names(project):
         cell = Cell("net", "auto", 4)
         folders = cell.prepared, cell.calibration, cell.support
         maker = GraphFromRecipe(open_lowering(cell.settings("search").lower, *folders), {}, None, 4)
-        assert maker.places == ["channels 6x6", "channels 4x4"]
+        assert maker.positions == ["channels 6x6", "channels 4x4"]
         with pytest.raises(UnsupportedError, match=r"(?s)no place .channels 9x9.*channels 4x4"):
             maker.make(Recipe(rewrites=["channels"], skip=["channels 9x9"]))
         weights = maker.make(Recipe(**recipe))[0].model.graph.initializer

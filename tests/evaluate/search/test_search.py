@@ -60,7 +60,7 @@ class Table:
     def rewrites(self):
         return ["attention", "stem"]
 
-    def places(self):
+    def positions(self):
         return list(self.placed)
 
     def groups(self, recipe):
@@ -88,10 +88,12 @@ def test_a_level_is_tried_only_where_it_gives_another_engine(has_levels):
     assert any(each.recipe.optimization_level for each in trials) == has_levels
 
 
-@pytest.mark.parametrize("loss", [-0.5, -3])  # In all places it is first a gain, and then a loss.
+@pytest.mark.parametrize(
+    "loss", [-0.5, -3]
+)  # In all positions it is first a gain, and then a loss.
 def test_a_rewrite_goes_only_where_it_is_faster(loss):
-    places = {"stem 56x56": 1, "stem 28x28": loss, "stem 14x14": 0.5, "stem 7x7": -0.3}
-    table = Table({"attention": 2, "fp8": -3, **places}, placed=tuple(places))
+    positions = {"stem 56x56": 1, "stem 28x28": loss, "stem 14x14": 0.5, "stem 7x7": -0.3}
+    table = Table({"attention": 2, "fp8": -3, **positions}, placed=tuple(positions))
     recipe = table.search().recipe
     assert (recipe.rewrites, recipe.skip) == (["attention", "stem"], ["stem 28x28", "stem 7x7"])
     assert len(set(table.tried)) == len(table.tried)

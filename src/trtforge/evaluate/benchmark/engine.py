@@ -75,7 +75,7 @@ def _measure(
             timing = time_program(loaded, rows, method)
             if not timing.driver_figures:  # A driver that has its own decides how long a run is.
                 timing.end_to_end_ms = summarize(time_calls(lambda: served.run(given), shorter))
-                timing.item_rates = time_items(contexts, batch, items, shorter, timing.warnings)
+            timing.item_rates = time_items(contexts, batch, items, shorter, timing.warnings)
             timing.gpu, timing.load_seconds = name, load_seconds
             timing.device_memory_bytes = max(used, sum(r.device_bytes for r in loaded.runners))
             loaded.keep_kernels()

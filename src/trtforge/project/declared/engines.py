@@ -239,7 +239,7 @@ BENCHMARK = Stage(
     key_over=(),
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.GPU_ALONE,
-    seconds=6,
+    seconds=4,
 )
 
 
@@ -259,5 +259,5 @@ BASELINE = Stage(
     key_over=(MODEL,),
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.CPU_ALONE,
-    seconds=4,
+    seconds=1,
 )
