@@ -83,8 +83,38 @@ class Embedder(Subject):
         outputs["y"] = np.roll(outputs["y"], random.integers(1, 32))
 
 
-class Regressor(Embedder):
+class Unknown(Embedder):
     task = "other"
+
+
+class Regressor(Subject):
+    task, outputs = "regression", {"scores": "y"}
+
+    def __init__(self, count):
+        self.count = count
+
+    def item(self, random):
+        return {"y": random.normal(0, 3, (1, self.count)).astype("f")}, None
+
+    def spoil(self, outputs, random):
+        outputs["y"][0, random.integers(self.count)] += 12
+
+
+class MultiLabeller(Subject):
+    """The first class is surely true, and the second surely false."""
+
+    task, outputs = "multi-label-classification", {"scores": "y"}
+
+    def __init__(self, logits):
+        self.found = {"logits": logits}
+
+    def item(self, random):
+        row = np.float32([[5, -5, *random.normal(-1, 3, 4)]])
+        return {"y": row if self.found["logits"] else 1 / (1 + np.exp(-row))}, None
+
+    def spoil(self, outputs, random):
+        row, at = outputs["y"][0], random.integers(2)
+        row[at] = row[1 - at]
 
 
 class Detector(Subject):
@@ -319,7 +349,9 @@ class LoopedTranscriber(Decoder):
 SUBJECTS = {
     "classification": [Classifier()],
     "embedding": [Embedder()],
-    "other": [Regressor()],
+    "other": [Unknown()],
+    "regression": [Regressor(1), Regressor(3)],
+    "multi-label-classification": [MultiLabeller(True), MultiLabeller(False)],
     "detection": [
         *map(Detector, ("yolov8", "yolov5", "rows", "dense", "queries", "lists")),
         *(Detector(layout, extras=9) for layout in ("yolov8", "rows")),

@@ -139,16 +139,20 @@ def doctor(runtime: Runtime = "auto") -> None:
 def predict(
     model: Annotated[str, Argument(help="A model's name in params.yaml, or a bundle's folder.")],
     files: Annotated[
-        list[str], Argument(help="Images, audio files or folders; or text files, or texts.")
+        list[str],
+        Argument(help="Images, audio files or folders; texts; or files of rows or arrays."),
     ],
     top: Annotated[int, Option(min=1, help="How many labels to show.")] = 5,
     as_json: Json = False,
     device: Annotated[str | None, Option(help="A GPU's number, or cpu.")] = None,
+    min_score: Annotated[
+        float | None, Option(help="Show only the boxes, classes or entities that score this much.")
+    ] = None,
 ) -> None:
     """Give the answers of a bundle, or of a model's recommended engine."""
     from trtforge.cli.predict import predict
 
-    predict(model, files, top, as_json, device)
+    predict(model, files, top, as_json, device, min_score)
 
 
 @app.command()

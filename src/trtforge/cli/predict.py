@@ -15,6 +15,7 @@ from trtforge.cli.predict_items import read_items
 from trtforge.compiler.build.machine import find_machine
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.tensors import Arrays
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
@@ -27,7 +28,7 @@ from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.serve import bundle
 from trtforge.serve.flow import Flow
 from trtforge.serve.model import Model
-from trtforge.serve.predictor import Predictor
+from trtforge.serve.predictor import Predictor, check_min_score
 from trtforge.tasks.item import Item
 from trtforge.tasks.other import Other
 
@@ -45,11 +46,17 @@ class Job:
 
 
 def predict(
-    model: str, items: Sequence[str], top: int, as_json: bool, device: str | None = None
+    model: str,
+    items: Sequence[str],
+    top: int,
+    as_json: bool,
+    device: str | None = None,
+    min_score: float | None = None,
 ) -> None:
     """Print the answers for some items. A bad one is named at the end, and costs no other."""
     is_bundle = "/" in model or (Path(model) / Manifest.FILE).exists()
     job = _from_bundle(model, items, device) if is_bundle else _from_project(model, items, device)
+    check_min_score(min_score, job.model.task)
     if isinstance(task := job.model.task, Other):
         job.model.task = Outputs(task, top)
     with suppress(Exception):  # Loads the processor, which is not part of the time.
@@ -57,7 +64,9 @@ def predict(
     key = None if isinstance(job.model.task, Outputs) else "answer"
     with Predictor(Flow(job.model)) as predictor:
         started = time.perf_counter()
-        answers = predictor([item.value for item in job.items], errors="return")
+        answers = predictor(
+            [item.value for item in job.items], errors="return", min_score=min_score
+        )
         total_ms = (time.perf_counter() - started) * 1000
     errors = [str(answer) for answer in answers if isinstance(answer, TrtforgeError)]
     predictions = [
@@ -78,21 +87,25 @@ def predict(
 class Outputs(Other):
     """A stand-in for a task that reads no particular output. Its answers are what is printed."""
 
+    has_scored_entries = True  # The task that it stands for has had its say.
+
     def __init__(self, task: Other, top: int) -> None:
         super().__init__(task.preprocessing, task.folder)
         self._task, self._top = task, top
 
-    def plain(self, answer: Any) -> Any:
-        """Return the keys to add to an item's prediction."""
-        return self._task.printed(answer, self._top)
+    def answers_from(
+        self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any], min_score: float | None
+    ) -> list[Any]:
+        """Return the keys to add to each item's prediction."""
+        return [self._task.printed(own[0], self._top, min_score) for own in outputs]
 
 
 def _from_bundle(path: str, arguments: Sequence[str], device: str | None) -> Job:
     folder, manifest = find_model(path)
     preprocessing = bundle.read_preprocessing(folder, manifest.interface)
-    if not bundle.has_preprocessing(folder):
+    if preprocessing.kind == "arrays" and not (folder / bundle.PREPROCESSING).exists():
         raise _takes_arrays(manifest.model)
-    items = read_items(arguments, preprocessing)
+    items = read_items(arguments, preprocessing, manifest.interface.given)
     model = bundle.open_bundle(folder, manifest, device or 0)
     if model.contexts.device is None:
         return Job(model, items, f"{ON_CPU}.")
@@ -109,13 +122,14 @@ def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Jo
         raise TrtforgeError(
             f'model "{name}" has no engine that passed.', "See reports/report.html."
         )
-    if not bundle.has_preprocessing(cell.dataset):
+    if not (folder := cell.dataset / bundle.PREPROCESSING).exists():
         raise _takes_arrays(name)
-    preprocessing = Preprocessing.load(folder := cell.dataset / bundle.PREPROCESSING)
+    preprocessing = Preprocessing.load(folder)
     if scores := ReferenceInfo.load(cell.reference).scores:
         preprocessing.outputs["scores"] = scores
-    items = read_items(arguments, preprocessing)
-    if not Manifest.load(Path(rows[0].engine or "").parent).interface.separable:
+    interface = Manifest.load(Path(rows[0].engine or "").parent).interface
+    items = read_items(arguments, preprocessing, interface.given)
+    if not interface.separable:
         rows = [row for row in rows if row.batch == 1]
     if not rows:
         raise TrtforgeError(
@@ -123,7 +137,8 @@ def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Jo
         )
     row = min(rows, key=lambda row: (row.batch < len(items), abs(row.batch - len(items))))
     contexts, ran_on = _open(row, cell, device)
-    return Job(Model(contexts, bundle.open_task(preprocessing, folder)), items, ran_on)
+    task, takes_arrays = bundle.open_task(preprocessing, folder), preprocessing.kind == "arrays"
+    return Job(Model(contexts, task, takes_arrays=takes_arrays), items, ran_on)
 
 
 def _open(row: Row, cell: Cell, device: str | None) -> tuple[ContextPool, str]:
@@ -145,8 +160,8 @@ def _open(row: Row, cell: Cell, device: str | None) -> tuple[ContextPool, str]:
 
 def _takes_arrays(model: str) -> TrtforgeError:
     return TrtforgeError(
-        f'the data of model "{model}" is arrays, so trtforge does not know how to prepare a file.',
-        "Run the engine from Python, with trtforge.Engine.",
+        f'the data of model "{model}" is arrays, and no task says how to read its answers.',
+        "Run the engine from Python, with trtforge.Engine, or set `task`.",
     )
 
 
@@ -158,7 +173,9 @@ def _entry(answer: Any, key: str | None) -> dict[str, Any]:
 
 def _lines(prediction: dict[str, Any]) -> list[str]:
     if "top" in prediction:
-        return [f"{each['confidence']:7.2%}  {each['label']}" for each in prediction["top"]]
+        return [f"{each['confidence']:7.2%}  {each['label']}" for each in prediction["top"]] or [
+            "nothing found"
+        ]
     if "outputs" in prediction:
         return [f"{name}: {_brief(values)}" for name, values in prediction["outputs"].items()]
     if "error" in prediction:

@@ -1,9 +1,11 @@
 """The arguments of `trtforge predict`, as items with their names."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from trtforge.cli.predict_arrays import read_samples
+from trtforge.core.batching import Input
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.inputs import existing, existing_file, files_under
 from trtforge.core.logs import log
@@ -17,9 +19,13 @@ from trtforge.tasks.readers.tables import read_rows
 from trtforge.tasks.task import Task
 
 
-def read_items(arguments: Sequence[str], preprocessing: Preprocessing) -> list[Item]:
+def read_items(
+    arguments: Sequence[str], preprocessing: Preprocessing, ports: Mapping[str, Input]
+) -> list[Item]:
     """Return the items that the arguments name. It is an error if they name none."""
-    if preprocessing.kind == "text":
+    if preprocessing.kind == "arrays":
+        items = [item for each in arguments for item in read_samples(each, preprocessing, ports)]
+    elif preprocessing.kind == "text":
         items = [
             item
             for argument in arguments
@@ -29,7 +35,8 @@ def read_items(arguments: Sequence[str], preprocessing: Preprocessing) -> list[I
         suffixes = image_files.SUFFIXES if preprocessing.kind == "image" else audio.SUFFIXES
         items = list(_files(arguments, f"the {preprocessing.kind}", suffixes))
     if not items:
-        raise TrtforgeError(f"there is no {preprocessing.kind} in {', '.join(arguments)}.")
+        what = "sample" if preprocessing.kind == "arrays" else preprocessing.kind
+        raise TrtforgeError(f"there is no {what} in {', '.join(arguments)}.")
     return items
 
 

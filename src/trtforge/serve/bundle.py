@@ -51,7 +51,8 @@ def read_record(bundle: Path) -> dict[str, Any]:
 
 def has_preprocessing(bundle: Path) -> bool:
     """Whether its items are images, texts or audio clips, rather than arrays."""
-    return (bundle / PREPROCESSING / Preprocessing.FILE).exists()
+    file = bundle / PREPROCESSING / Preprocessing.FILE
+    return file.exists() and Preprocessing.load(file).kind != "arrays"
 
 
 def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
@@ -63,10 +64,12 @@ def read_preprocessing(bundle: Path, interface: Interface) -> Preprocessing:
         preprocessing.sizes = preprocessing.sizes or _sizes(
             preprocessing, interface.inputs[preprocessing.inputs[0]]
         )
+    elif (bundle / PREPROCESSING / Preprocessing.FILE).exists():
+        preprocessing = Preprocessing.load(bundle / PREPROCESSING)
     else:
         # Only a task that reads its answers from the outputs alone can serve arrays.
         task = task if task in TASKS and task_class(task).takes is None else None
-        preprocessing = Preprocessing(kind="image", inputs=list(interface.given), task=task)
+        preprocessing = Preprocessing(kind="arrays", inputs=list(interface.given), task=task)
     if not preprocessing.classes and (bundle / LABELS).exists():
         preprocessing.classes = (bundle / LABELS).read_text("utf-8").removesuffix("\n").split("\n")
     return preprocessing

@@ -26,8 +26,11 @@ NAME_CHARACTERS = 60
 class Ticket:
     """One item on its way."""
 
-    def __init__(self, item: Any, number: int, is_patient: bool) -> None:
+    def __init__(
+        self, item: Any, number: int, is_patient: bool, min_score: float | None = None
+    ) -> None:
         self.item, self.number, self.is_patient = item, number, is_patient
+        self.min_score = min_score
         self.abouts: list[Any] = []
         self.outputs: dict[int, Any] = {}
         self.on_cpu = self.is_dropped = False
@@ -200,16 +203,21 @@ class Flow:
         return whole
 
     def _answer(self, tickets: Sequence[Ticket]) -> None:
+        """Callers share batches, and each may ask for its own `min_score`."""
+        for min_score in {ticket.min_score for ticket in tickets}:
+            self._answer_alike([ticket for ticket in tickets if ticket.min_score == min_score])
+
+    def _answer_alike(self, tickets: Sequence[Ticket]) -> None:
         found = [([t.outputs[n] for n in range(len(t.abouts))], t.abouts) for t in tickets]
         try:
             if failures := [e for outputs, _ in found for e in outputs if isinstance(e, Exception)]:
                 raise failures[0]
-            answers = self.model.answers(found)
+            answers = self.model.answers(found, tickets[0].min_score)
         except Exception as error:
             if len(tickets) == 1:
                 return tickets[0].fail(error)
             for ticket in tickets:
-                self._answer([ticket])
+                self._answer_alike([ticket])
         else:
             for ticket, answer in zip(tickets, answers, strict=True):
                 ticket.settle(answer)

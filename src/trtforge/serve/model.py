@@ -114,10 +114,14 @@ class Model:
             rows = [row if self._is_finite(row) else Faulty(row) for row in rows]
         return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
 
-    def answers(self, items: Sequence[tuple[Sequence[Arrays], Sequence[Any]]]) -> list[Any]:
+    def answers(
+        self,
+        items: Sequence[tuple[Sequence[Arrays], Sequence[Any]]],
+        min_score: float | None = None,
+    ) -> list[Any]:
         """In a form that JSON can hold, from each item's outputs and its windows' `about`."""
         sound = [[self._sound(o) if isinstance(o, Faulty) else o for o in own] for own, _ in items]
-        return self.task.answers(sound, [abouts for _, abouts in items])
+        return self.task.answers_from(sound, [abouts for _, abouts in items], min_score)
 
     def size_for(self, count: int) -> int:
         """A dynamic engine compiles kernels for each batch size that it sees, so it gets few."""
@@ -139,15 +143,44 @@ class Model:
 
     def _sample(self, item: Any) -> Arrays:
         """One sample's array, or its arrays by name, each without its batch axis."""
-        given = item if isinstance(item, Mapping) else {next(iter(self.ports)): item}
+        columns = self.task.preprocessing.columns
+        given = _from_row(item, columns, self.ports) if columns else item
+        given = given if isinstance(given, Mapping) else {next(iter(self.ports)): given}
         feed = {name: np.asarray(value) for name, value in given.items()}
         for name, port in self.ports.items():
             if name in feed:
+                # Python's numbers and a table's have no type of their own, and so are rounded.
+                is_untyped = columns or isinstance(given[name], list | tuple | float)
+                if is_untyped and is_float(port.dtype) and is_float(feed[name].dtype):
+                    feed[name] = _rounded(feed[name], port, name)
                 feed[name] = cast_exactly(feed[name], np.dtype(port.dtype), name)
                 if port.batch_axis is not None:
                     feed[name] = _with_batch_axis(feed[name], port, name)
         check_feed(feed, self._given)
         return {name: feed[name] for name in self.ports}
+
+
+def _from_row(item: Any, columns: Mapping[str, Sequence[str]], ports: Mapping[str, Input]) -> Any:
+    """The inputs in a row that has its values by column name. Any other item stays as it is."""
+    if not hasattr(item, "keys"):
+        return item
+    row = dict(item)
+    if lacking := [name for own in columns.values() for name in own if name not in row]:
+        if row.keys() == ports.keys():
+            return row
+        raise TrtforgeError(f"the row has no column {listed(lacking)}.", "Give every feature.")
+    return {
+        name: np.reshape([row[column] for column in own], ports[name].shape[1:])
+        for name, own in columns.items()
+    }
+
+
+def _rounded(array: Any, port: Input, name: str) -> Any:
+    with np.errstate(over="ignore"):
+        rounded = array.astype(port.dtype)
+    if (np.isinf(rounded) != np.isinf(array)).any():
+        raise TrtforgeError(f'"{name}" holds values too large for {port.dtype}.', "Correct them.")
+    return rounded
 
 
 def _with_batch_axis(array: Any, port: Input, name: str) -> Any:

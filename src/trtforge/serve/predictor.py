@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 import os
 import time
 import weakref
@@ -16,6 +17,7 @@ from trtforge.serve.bundle import open_bundle
 from trtforge.serve.flow import WAIT_MS, Flow, Ticket
 from trtforge.serve.generating import text_pieces
 from trtforge.serve.shares import SHARE_S
+from trtforge.tasks.task import Task
 
 Errors = Literal["raise", "return"]
 UNCHANGING = (str, bytes, os.PathLike)
@@ -61,35 +63,44 @@ class Predictor:
             model.contexts.program.driver.sample(temperature, top_p, seed)
         return cls(Flow(model, max_wait_ms))
 
-    def __call__(self, items: Iterable[Any], *, errors: Errors = "raise") -> list[Any]:
+    def __call__(
+        self, items: Iterable[Any], *, errors: Errors = "raise", min_score: float | None = None
+    ) -> list[Any]:
         """Answer some items.
 
         Args:
             items: Paths, files' bytes, images, texts, audio or arrays, as the model takes them.
             errors: With "return", a bad item's `TrtforgeError` takes the place of its answer.
+            min_score: Give only the boxes, classes or entities that score at least this, from 0
+                to 1. With None, the bundle's own default holds.
 
         Returns:
             The task's answer to each item, in order.
         """
         _check(items, errors)
+        check_min_score(min_score, self._open().model.task)
         if isinstance(items, list | tuple) and len(items) == 1:
-            ticket = Ticket(items[0], 0, is_patient=False)
+            ticket = Ticket(items[0], 0, is_patient=False, min_score=min_score)
             self._open().submit([ticket], here=True)
             return [_answer(ticket, errors)]
-        return list(self._answers(items, errors))
+        return list(self._answers(items, errors, min_score))
 
-    def stream(self, items: Iterable[Any], *, errors: Errors = "raise") -> Iterator[Any]:
+    def stream(
+        self, items: Iterable[Any], *, errors: Errors = "raise", min_score: float | None = None
+    ) -> Iterator[Any]:
         """Answer items as they come, in bounded memory.
 
         Args:
             items: An iterable of any length, which is read a little ahead of the answers.
             errors: As for a call.
+            min_score: As for a call.
 
         Yields:
             The answer to each item, in order.
         """
         _check(items, errors)
-        return self._answers(items, errors)
+        check_min_score(min_score, self._open().model.task)
+        return self._answers(items, errors, min_score)
 
     def stream_text(self, item: Any) -> Iterator[str]:
         """Generate one item's text, and give it as its tokens come.
@@ -123,9 +134,11 @@ class Predictor:
             raise TrtforgeError("the predictor is closed.", "Load it again.")
         return flow
 
-    def _answers(self, items: Iterable[Any], errors: Errors) -> Iterator[Any]:
+    def _answers(
+        self, items: Iterable[Any], errors: Errors, min_score: float | None
+    ) -> Iterator[Any]:
         flow, flying = self._open(), deque[Ticket]()
-        shares, failure = self._shares(items, flow), None
+        shares, failure = self._shares(items, flow, min_score), None
         try:
             while True:
                 try:
@@ -147,14 +160,17 @@ class Predictor:
             for ticket in flying:
                 ticket.is_dropped = True
 
-    def _shares(self, items: Iterable[Any], flow: Flow) -> Iterator[list[Ticket]]:
+    def _shares(
+        self, items: Iterable[Any], flow: Flow, min_score: float | None
+    ) -> Iterator[list[Ticket]]:
         """A slow source has each item started as it comes."""
         is_whole = isinstance(items, list | tuple)
         is_patient = not isinstance(items, list | tuple) or len(items) > flow.model.batch
         share, size, since = list[Ticket](), flow.encoding.size, time.perf_counter()
         try:
             for number, item in enumerate(items):
-                share.append(Ticket(item if is_whole else _snapshot(item), number, is_patient))
+                kept = item if is_whole else _snapshot(item)
+                share.append(Ticket(kept, number, is_patient, min_score))
                 if len(share) >= size or time.perf_counter() - since > SHARE_S:
                     yield share
                     share, size, since = [], flow.encoding.size, time.perf_counter()
@@ -162,6 +178,21 @@ class Predictor:
             yield from [share] if share else []
             raise
         yield from [share] if share else []
+
+
+def check_min_score(min_score: Any, task: Task) -> None:
+    """Refuse a `min_score` that is no probability, or that this task's answers have no use for."""
+    if min_score is None:
+        return
+    is_number = isinstance(min_score, numbers.Real) and not isinstance(min_score, bool)
+    if not (is_number and 0 <= min_score <= 1):
+        raise TrtforgeError(f"min_score is {min_score!r}.", "Give a number from 0 to 1.")
+    if not task.has_scored_entries:
+        raise TrtforgeError(
+            "min_score drops the boxes, classes or entities that score less, and the answers of "
+            f"the task {task.preprocessing.task or 'other'} list none.",
+            "Leave it out.",
+        )
 
 
 def _stop(reference: "weakref.ref[Flow]") -> None:

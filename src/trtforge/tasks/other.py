@@ -43,7 +43,7 @@ class Other(Task):
             return {name: portable(array).tolist() for name, array in answer.items()}
         return answer
 
-    def printed(self, outputs: Arrays, top: int) -> dict[str, Any]:
+    def printed(self, outputs: Arrays, top: int, min_score: float | None) -> dict[str, Any]:
         """What `trtforge predict` shows of an item's outputs. `top` is how many classes."""
         return {"outputs": Other.plain(self, outputs)}
 

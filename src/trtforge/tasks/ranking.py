@@ -58,11 +58,6 @@ class Ranking(Task):
         scores = self.output("score", outputs[0]).ravel()
         return float(scores[-1] - scores[:-1].sum())
 
-    @classmethod
-    def class_names(cls, labels: Sequence[str]) -> list[list[str]]:
-        """It has no classes."""
-        return []
-
     def read(self, data: TaskData) -> Iterator[Item]:
         """A table with a row for each passage."""
         from trtforge.tasks.readers.tables import SUFFIXES, read_rows

@@ -1,6 +1,6 @@
 """What a task is. Each is registered in `trtforge.tasks.TASKS`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Answer = Any
 Used = dict[str, tuple[Array, Array]]
 """An engine's values and the reference's, by output. A further piece of one is `OUTPUT#PIECE`."""
+MOST_CHANCE = 0.9
+"""Where luck alone would score more than this, the labels cannot show a model's skill."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Task:
     """The extra of trtforge that installs them."""
     heads: ClassVar[Mapping[str, Sequence[str]]] = {}
     """How transformers' classes for it end, each with the names of the outputs to export."""
+    head_metadata: ClassVar[Mapping[str, Any]] = {}
+    """The fields of its `Metadata` that hold for each of those classes."""
     lengths: ClassVar[Range | None] = None
     """For text or audio, unless `shapes` says otherwise."""
     Options: ClassVar[type[TaskOptions]] = TaskOptions
@@ -62,6 +66,16 @@ class Task:
     """Whether it reads labels from the file or folder that the key `labels` names."""
     has_class_labels: ClassVar[bool] = False
     """Whether a sample has one class as its label, and one output holds a score for each class."""
+    parses_labels: ClassVar[bool] = False
+    """Whether the usual readers give it their labels as text, for `parse_labels` and its scores."""
+    label_headings: ClassVar[Sequence[str]] = ()
+    """Further headings that a table's column of labels may have."""
+    empty_label_is_a_label: ClassVar[bool] = False
+    """Whether an empty cell says that no class is true, and is no missing label."""
+    has_scored_entries: ClassVar[bool] = False
+    """Whether a plain answer is a list of entries that each have a `score`."""
+    likely_settings: ClassVar[Sequence[str]] = ("classes",)
+    """What to check, beside the preprocessing, if the reference scores near chance."""
     is_vector: ClassVar[bool] = False
     """Whether its answer is one pooled vector, whose direction matters."""
     is_raw: ClassVar[bool] = False
@@ -77,7 +91,7 @@ class Task:
     slack: ClassVar[float] = 2
     """That agreement may fall this many times as far as a classifier's."""
     decides: ClassVar[str] = "the items"
-    """What messages call its decisions."""
+    """What messages call its decisions. It is empty where an answer holds none."""
     decides_classes: ClassVar[bool] = True
     """Whether a decision chooses a class, so that each class can be judged alone."""
 
@@ -107,6 +121,15 @@ class Task:
         """The plain answers to several items, which a task may be able to make together."""
         return [self.plain(answer) for answer in map(self.decode, outputs, abouts)]
 
+    def answers_from(
+        self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any], min_score: float | None
+    ) -> list[Any]:
+        """The same, with only the entries that score at least `min_score`, if that is given."""
+        answers = self.answers(outputs, abouts)
+        if min_score is None:
+            return answers
+        return [[entry for entry in own if entry["score"] >= min_score] for own in answers]
+
     @classmethod
     def typed_item(cls, text: str) -> Any:
         """The item that a text on the command line stands for. A list of two texts is a pair."""
@@ -125,7 +148,7 @@ class Task:
     # Exporting and reading.
 
     @classmethod
-    def of_head(cls, name: str, class_count: int, takes_text: bool) -> str:
+    def of_head(cls, name: str, config: Any, main_input: str) -> str:
         """The task of a model of transformers that has one of this task's `heads`."""
         return name
 
@@ -142,6 +165,13 @@ class Task:
     def read(self, data: "TaskData") -> Iterator[Item]:
         """Find which outputs hold what, then give the user's items with their labels."""
         raise NotImplementedError
+
+    def parse_labels(self, written: Collection[str], outputs: Arrays, note: Note) -> dict[str, Any]:
+        """With `parses_labels`: what each written label means. `outputs` are one sample's."""
+        raise NotImplementedError
+
+    def inspect(self, outputs: Iterator[Arrays]) -> None:
+        """For a task with no `read`: settle how answers are read, from every sample's outputs."""
 
     def record_findings(self) -> None:
         """Put the options and metadata that `read` settled into the record that bundles keep."""
@@ -172,6 +202,10 @@ class Task:
         """All that the scores need of one item, in little memory."""
         raise NotImplementedError
 
+    def tally_outputs(self, outputs: Sequence[Arrays], abouts: Sequence[Any], label: Any) -> Any:
+        """The tally of the answer that an item's outputs give."""
+        return self.tally(self.decode(outputs, abouts), label)
+
     def merge(self, tallies: Sequence[Any]) -> Any:
         """The tally of a group of items."""
         return tallies[0]
@@ -179,6 +213,16 @@ class Task:
     def score(self, tallies: Any) -> dict[str, float]:
         """The scores of some groups. Tallies that are arrays come stacked."""
         raise NotImplementedError
+
+    def skill(self, tallies: Any) -> float | None:
+        """How far the first score lies from chance, which is 0, towards a perfect one, which is 1.
+
+        It is None where these labels cannot show that. By default, chance scores nothing.
+        """
+        name, scale = next(iter(self.scales.items()))
+        if (score := self.score(tallies).get(name)) is None:
+            return None
+        return 1 - score if scale.lower_is_better else score
 
     def disagreement(self, tallies: Any) -> float | None:
         """How far the first score falls, for tallies against the reference's answers."""
@@ -242,6 +286,11 @@ class Task:
 def is_texts(value: Any) -> bool:
     """Whether a value is a list of one or more texts."""
     return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
+
+
+def above_chance(score: float, chance: float) -> float | None:
+    """A fraction as a share of the way from `chance` to 1."""
+    return (score - chance) / (1 - chance) if chance <= MOST_CHANCE else None
 
 
 def softmax(scores: Array, axis: int = -1) -> Array:

@@ -25,7 +25,7 @@ OVERLAP = 64
 class TokenClassification(Task):
     """An answer is a list of entities, each with its label, score and characters."""
 
-    takes = "text"
+    takes, has_scored_entries = "text", True
     extra, libraries = "text", ("tokenizers",)
     heads = {"ForTokenClassification": ["logits"]}
     lengths = Range(min=16, opt=128, max=512)

@@ -9,7 +9,7 @@ from trtforge import tasks
 from trtforge.evaluate.validate import answers
 
 pytestmark = pytest.mark.slow
-CASES = 100  # For each task, so 1,000 in all.
+CASES = 84  # For each task, so over 1,000 in all.
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 

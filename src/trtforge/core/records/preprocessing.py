@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Range
 from trtforge.core.stored import Document
 
-Kind = Literal["image", "text", "audio"]
+Kind = Literal["image", "text", "audio", "arrays"]
 MASK = "attention_mask"
 
 
@@ -23,7 +23,7 @@ class Edges(BaseModel):
 class Preprocessing(Document):
     """Saved in one folder with the files of its Hugging Face processor, if it has one."""
 
-    SCHEMA: ClassVar[int] = 3
+    SCHEMA: ClassVar[int] = 4
     FILE: ClassVar[str] = "preprocessing.json"
 
     kind: Kind
@@ -40,6 +40,8 @@ class Preprocessing(Document):
     crop_rounds_down: bool = False
     edges: Edges | None = None
     audio: AudioPreprocess | None = None
+    columns: dict[str, list[str]] = {}
+    """Where the data was a table: the columns that fill each input, in order."""
 
     task: str | None = None
     classes: list[str] = []

@@ -91,10 +91,13 @@ class Judge:
     def _changes(
         self, task: Task, accuracy: Accuracy, margins: rule.Margins | None = None
     ) -> rule.Changes | None:
-        """None where the outputs are decisions already, which their own checks have judged."""
+        """None where the outputs are decisions already, which their own checks have judged.
+
+        It is also None for a task whose answers hold no decisions.
+        """
         read = {*task.preprocessing.outputs.values()}
         is_plain = read <= {*self.info.outputs} and not read <= {*self.info.origins}
-        if accuracy.broken or not is_plain:
+        if accuracy.broken or not is_plain or not task.decides:
             return None
         rest, typical, values = self._decisions(task), [], 0
         for found in rest:

@@ -118,6 +118,7 @@ def _scores(sample: Sample, info: ReferenceInfo) -> str:
     if (name := class_scores(arrays, len(info.dataset.classes))) is None:
         raise TrtforgeError(
             "no output holds one score for each class, so accuracy cannot be measured.",
-            "Give a `metric` of your own, or set `task: other`.",
+            "For a model with one score, set `task: multi-label-classification` or `task: "
+            "regression`. Otherwise give a `metric` of your own, or set `task: other`.",
         )
     return name

@@ -1,5 +1,6 @@
 """`.npz` and `.npy` files, read from disk one sample at a time."""
 
+import json
 import shutil
 import tempfile
 import zipfile
@@ -21,7 +22,7 @@ from trtforge.ingest.datasets.labels import as_written, read_labels
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes
 from trtforge.tasks.readers.folders import check_count
 
-LABEL_KEYS = ("label", "labels", "y")
+LABEL_KEYS = ("label", "labels", "y", "target", "targets")
 ID_KEYS = ("id", "ids")
 
 
@@ -96,14 +97,17 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
     written = _open(stored[label_key]) if label_key and labelled else np.zeros(0)
     # Several numbers for a sample are no class, and only a metric can use them.
     several = written.ndim > 1 and len(written) == count < written.size
-    if several and not (context.settings.has_metric and not context.has_class_labels):
+    if several and context.parses_labels:
+        several, written = False, np.array([_as_list(row) for row in written])
+    elif several and not (context.settings.has_metric and not context.has_class_labels):
         several, written = False, written if context.has_class_labels else np.zeros(0)
         context.unused("arrays", [] if written.size else [label_key or ""], file)
     labels = [] if several else [_as_text(label) for label in written.ravel()]
     if labels and len(labels) != count:
         raise TrtforgeError(
             f'"{label_key}" in {file} has {len(labels)} values for {count} samples.',
-            "Give one class for each sample, or set `labels: none`.",
+            "Give one class for each sample, or set `labels: none`. For several values a sample, "
+            "set `task: multi-label-classification` or `task: regression`.",
         )
     labelling = read_labels(labels, context)
 
@@ -124,6 +128,10 @@ def read_arrays(file: Path, context: Context, labelled: bool) -> Reader:
 
 def _as_text(label: Any) -> str:
     return label.decode(errors="replace") if isinstance(label, bytes) else str(label.item())
+
+
+def _as_list(row: Any) -> str:
+    return json.dumps([_as_text(value) for value in row.ravel()], ensure_ascii=False)
 
 
 def _refuse_uneven(

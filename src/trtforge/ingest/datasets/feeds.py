@@ -60,6 +60,8 @@ def _read_feeds(
                 for arrays, label in _split(item, axes, source, context):
                     if label is not None and not labelled:
                         context.note(f"The labels from {source} were not used.")
+                    if isinstance(label, list) and context.parses_labels:
+                        label = json.dumps(label, ensure_ascii=False)
                     labels.extend([label] if labelled and isinstance(label, str) else [])
                     yield arrays, label if labelled else None
 
@@ -109,10 +111,20 @@ def _split(
                     f'{source} gave "{name}" another number of samples than the rest.'
                 )
             axes[name] = None
-    written = [[None]] * count if labels is None else np.asarray(labels).reshape(count, -1).tolist()
-    names = [row if len(row) > 1 else row[0] if labels is None else str(row[0]) for row in written]
+    written = [[None]] * count if labels is None else _rows(labels, count)
+    names = [row if len(row) != 1 else row[0] if labels is None else str(row[0]) for row in written]
     for index, label in zip(range(count), names, strict=True):
         yield (
             {n: a if axes[n] is None else a.take([index], axes[n]) for n, a in arrays.items()},
             label,
         )
+
+
+def _rows(labels: Any, count: int) -> list[list[Any]]:
+    """Each sample's labels, of which one may have more than another, or none."""
+    is_nested = isinstance(labels, list | tuple) and all(
+        isinstance(e, list | tuple) for e in labels
+    )
+    if is_nested and len(labels) == count:
+        return [np.ravel(own).tolist() for own in labels]
+    return np.reshape(np.asarray(labels), (count, -1)).tolist()

@@ -1,6 +1,5 @@
 """A folder of images, labelled by its subfolders or by a CSV file."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,37 +7,18 @@ from typing import Any
 from PIL import Image
 
 from trtforge.core.config.data import IMAGENET, ImagePreprocess
-from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import is_float
 from trtforge.ingest.datasets.axes import range_of, size_of
-from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_labels
+from trtforge.ingest.datasets.folder_labels import TABLES, folder_labels
+from trtforge.ingest.datasets.labels import as_written, read_labels
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks.modalities.image_files import SUFFIXES, open_image
 from trtforge.tasks.modalities.images import ImageEncoder
-from trtforge.tasks.readers.folders import files_in, labels_by_file, printable
-
-COLUMNS = {
-    "file": (
-        "file",
-        "filename",
-        "file_name",
-        "image",
-        "path",
-        "image_path",
-        "image_id",
-        "name",
-        "id",
-    ),
-    "label": LABEL_HEADINGS,
-}
-SPLIT = re.compile(
-    r"(train(ing)?|test(ing)?|val|valid|validation|dev|eval|evaluation|calibration|holdout)"
-    r"([_-]?(set|data|\d+))?",
-    re.IGNORECASE,
-)
+from trtforge.tasks.readers.folders import files_in, printable
 
 LabelledImage = tuple[Image.Image, str, Any, Any]
 """With its name, its class, and its label as written."""
@@ -46,8 +26,8 @@ LabelledImage = tuple[Image.Image, str, Any, Any]
 
 def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
     """Every image under a folder, but for those that lack a label which the others have."""
-    names = files_in(folder, SUFFIXES, "images", context.note, ["labels.csv"])
-    labels = _labels(folder, names, context) if labelled else {}
+    names = files_in(folder, SUFFIXES, "images", context.note, TABLES)
+    labels = folder_labels(folder, names, context) if labelled else {}
     if labels and len(labels) < len(names):
         context.note(f"Skipped {len(names) - len(labels)} images that have no label.")
         names = [name for name in names if name in labels]
@@ -134,35 +114,3 @@ def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: An
 
 def _side_axes(preprocessing: Preprocessing) -> tuple[int, int]:
     return (1, 2) if preprocessing.channels_last else (2, 3)
-
-
-def _labels(folder: Path, names: list[str], context: Context) -> dict[str, str]:
-    inside = [file for file in folder.iterdir() if file.name.lower() == "labels.csv"]
-    if table := context.settings.labels or next(iter(inside), None):
-        file = Path(table).expanduser()
-        return labels_by_file(
-            file, COLUMNS, folder, names, lambda what, parts: context.unused(what, parts, file)
-        )
-    paths = {name: printable(name).split("/")[:-1] for name in names}
-    known = {name.casefold() for each in context.classes for name in each}
-    levels = []
-    for depth in range(max(map(len, paths.values()))):
-        level = {name: path[depth] for name, path in paths.items() if len(path) > depth}
-        found = sorted({*level.values()})
-        if all(name.casefold() in known for name in found) and len(found) > 1:
-            return level
-        if len(found) > 1 and all(map(SPLIT.fullmatch, found)):
-            context.note(f"The folders {listed(found)} are splits, not classes. All were used.")
-        elif len(found) > 1:  # One subfolder is a wrapper, not a class.
-            levels.append(level)
-    outer, inner = [*levels, {}, {}][:2]
-    below: dict[str, set[str]] = {label: set() for label in outer.values()}
-    for name in inner.keys() & outer.keys():
-        below[outer[name]].add(inner[name])
-    if inner and len(shared := set.intersection(*below.values())) > 1:
-        raise TrtforgeError(
-            f"in {folder}, the classes could be the folders {listed(sorted(below))} or the "
-            f"{listed(sorted(shared))} inside each of them.",
-            "List the right ones under `classes`, give a `labels` file, or set `labels: none`.",
-        )
-    return outer

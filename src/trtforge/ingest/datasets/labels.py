@@ -61,6 +61,9 @@ def settle_classes(context: Context) -> None:
 def read_labels(labels: Iterable[str], context: Context) -> Labelling:
     """Class numbers where the labels are classes. Otherwise a metric gets them as written."""
     counts = Counter(labels)
+    if context.parses_labels:
+        context.written_labels += counts
+        return Labelling({label: label for label in counts}, context.classes)
     known = {plain_name(name) for names in context.classes for name in names}
     lists = {
         label: value
@@ -77,7 +80,8 @@ def read_labels(labels: Iterable[str], context: Context) -> Labelling:
             raise TrtforgeError(
                 f"the label {label[:80]} is a list of {len(value)}, and a sample has one class.",
                 "Give each sample one label, or list this one under `classes` if it is a name. "
-                "Or set `task: other` and score the lists with a `metric`, or set `labels: none`.",
+                "Or set `task: multi-label-classification` or `task: regression`, or set "
+                "`labels: none`.",
             )
     meant = {label: str(lists[label][0]).strip() if label in lists else label for label in counts}
     found = _read_single(Counter(meant[label] for label in counts.elements()), known, context)
@@ -96,14 +100,15 @@ def _read_single(counts: Counter[str], known: set[str], context: Context) -> Lab
         example = next(label for label in counts if not re.fullmatch(WHOLE, label))
         raise TrtforgeError(
             f"the label {example} is neither a class number nor a class name.",
-            "Correct the labels, or set `task: other` and score them with a `metric`.",
+            "Correct the labels, or set `task: regression`.",
         )
     if amounts and context.settings.has_metric:
         return Labelling({label: float(label.replace(",", ".")) for label in counts}, classes)
     if amounts:
-        return Labelling(
-            {}, classes, ["The labels are no classes, so only a `metric` could use them."]
+        unused = (
+            "The labels are no classes, so only a `metric` could use them, or `task: regression`."
         )
+        return Labelling({}, classes, [unused])
     # With no task to say so, only labels that recur are taken for classes.
     recur = 2 * len(counts) <= counts.total() and not classes
     if context.has_class_labels or not context.settings.has_metric or (task is None and recur):

@@ -20,6 +20,7 @@ from trtforge.core.records.dataset import (
 )
 from trtforge.core.samples import Sample, SampleSet, Spool, by_item
 from trtforge.core.stored import sha256
+from trtforge.ingest.datasets.answers import parse_labels, settle_answers
 from trtforge.ingest.datasets.axes import check_shapes_are_met, resolve_shapes
 from trtforge.ingest.datasets.buckets import add_buckets
 from trtforge.ingest.datasets.fitting import Fitter
@@ -52,7 +53,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     lengths = task.lengths if holds_items(settings.data, task) else None
     context.ranges = ranges = resolve_shapes(context, lengths)
     parts = part_data(context)
-    reader, preprocessing = parts.reader, parts.reader.preprocessing
+    reader = parts.reader
     for name, axis in ranges:
         if reader.batch_axes[name] == axis:
             raise TrtforgeError(
@@ -61,6 +62,9 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     if settings.buckets:
         add_buckets(context, parts, settings.buckets)
     writer = _Writer(context, parts, out)
+    if context.written_labels:
+        fitter = writer.fitters[None if writer.has_own_sizes else "opt"]
+        parse_labels(context, reader, fitter.read(reader, parts.unseen))
     unseen_windows = writer.write_main()
     writer.write(CALIBRATION, writer.fitters["opt"].read(parts.calibrator, parts.calibration))
     said = _notes(context)  # The sets at the ends of a range are cut on purpose.
@@ -68,15 +72,18 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     held = () if borrowed else SampleSet(out / CALIBRATION)
     said += _count_distinct(SampleSet(main.folder, unseen_windows), held, context)
     writer.write_ends()
-    inputs, scoring = writer.inputs(), preprocessing if isinstance(reader, ItemReader) else None
-    labelled = next(iter(main)).label is not None
+    inputs, labelled = writer.inputs(), next(iter(main)).label is not None
     implied = TASK_OF_CLASS_LABELS if labelled and not settings.has_metric else None
+    if not isinstance(reader, ItemReader):
+        settle_answers(context, reader, context.task or implied, main)
+    preprocessing = reader.preprocessing
+    scoring = preprocessing if isinstance(reader, ItemReader) or task.parses_labels else None
     calibration = CalibrationInfo(
         inputs=inputs,
         unasked_random=settings.data == "sample:random" and not settings.calibration_data,
         borrowed=borrowed,
         task=context.task or implied,
-        scoring=scoring if isinstance(parts.calibrator, ItemReader) else None,
+        scoring=scoring if isinstance(parts.calibrator, ItemReader) or task.parses_labels else None,
     )
     # Only a classifier's labels are sure to be class names, which may leave in a bundle.
     found = reader.classes if scoring or task_class(calibration.task).has_class_labels else []

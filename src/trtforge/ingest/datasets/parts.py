@@ -13,7 +13,7 @@ from trtforge.ingest.datasets import arrays, feeds, generated, images, text
 from trtforge.ingest.datasets.items import ItemReader, holds_items
 from trtforge.ingest.datasets.kinds import GENERATED, Kind, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader
-from trtforge.tasks import task_class
+from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
 
 MIN_SAMPLES = 8
 MIN_GROUPS = 2  # An item of a task holds many words, boxes or pixels.
@@ -103,8 +103,12 @@ def _open(data: str, part: str, context: Context, like: Reader | None = None) ->
 def _refuse_other_tasks_keys(context: Context) -> None:
     settings, task = context.settings, task_class(context.task)
     reads = holds_items(settings.data, task)
-    own, known = settings.postprocess, task.Options.model_fields
-    idle = [f"postprocess.{key}" for key in own if key not in known or not reads]
+    # With no task named, the labels may yet imply one.
+    known = task_class(context.task or TASK_OF_CLASS_LABELS).Options.model_fields
+    has_answers = reads or not task.takes
+    idle = [
+        f"postprocess.{key}" for key in settings.postprocess if key not in known or not has_answers
+    ]
     idle += ["audio"] * bool(settings.audio and not (reads and task.takes == "audio"))
     if reads:
         idle += ["labels"] * (settings.labels not in (None, "none") and not task.has_label_files)
@@ -122,7 +126,8 @@ def _refuse_other_tasks_keys(context: Context) -> None:
 def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
     settings, kind, path = context.settings, kind_of(data), Path(data).expanduser()
     labelled = part == EVALUATION and settings.labels != "none"
-    labelled &= context.task is None or context.has_class_labels or settings.has_metric
+    has_scores = context.task is None or context.has_class_labels or context.parses_labels
+    labelled &= has_scores or settings.has_metric
     if part == EVALUATION:
         _refuse_idle_keys(kind, context)
         if settings.labels not in (None, "none") and not labelled:

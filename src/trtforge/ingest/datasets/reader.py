@@ -41,6 +41,8 @@ class Context:
     notes: dict[str, None] = field(default_factory=dict)
     """What was cut, dropped or guessed at, in order and once each."""
     tallies: dict[str, set[object]] = field(default_factory=dict)
+    written_labels: list[str] = field(default_factory=list)
+    """The distinct labels of the data, for a task that parses them itself."""
 
     @property
     def task(self) -> str | None:
@@ -52,12 +54,21 @@ class Context:
         """Whether the task is known, and a sample's label must be one class."""
         return task_class(self.task).has_class_labels
 
-    def run(self, sample: Arrays) -> Arrays:
-        """The source's outputs for one sample, whose first axis is the batch."""
+    @property
+    def parses_labels(self) -> bool:
+        """Whether the task makes sense of the labels, so that readers pass them on as text."""
+        return task_class(self.task).parses_labels
+
+    def run(self, sample: Arrays, batch_axes: Mapping[str, int | None] | None = None) -> Arrays:
+        """The source's outputs for one sample. With no `batch_axes`, each first axis is one."""
         noise = {n: port.drawn(np.random.default_rng(0), 1) for n, port in self.noise.items()}
-        rows = next(iter(self.inputs.values())).dims or (1,)
-        batch = rows[0] if isinstance(rows[0], int) else 1
-        outputs = self.open_session()({n: a.repeat(batch, 0) for n, a in (sample | noise).items()})
+        feed = sample | noise
+        axes = {**dict.fromkeys(feed, 0), **(batch_axes or {})}
+        sizes = (p.dims[a] for n, p in self.inputs.items() if p.dims and (a := axes[n]) is not None)
+        batch = next((size for size in sizes if isinstance(size, int)), 1)
+        outputs = self.open_session()(
+            {n: a if axes[n] is None else a.repeat(batch, axes[n]) for n, a in feed.items()}
+        )
         return {
             n: a[:1] if batch > 1 and a.shape[:1] == (batch,) else a for n, a in outputs.items()
         }
@@ -91,11 +102,14 @@ class Reader:
     """The item that has a sample's number, as a caller would give it."""
     read_own: Callable[[int], Sample] | None = None
     """One sample at a size of its own, if samples can have one."""
+    meanings: Mapping[str, Any] | None = None
+    """What each written label stands for, once a task that parses labels has said so."""
 
     def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
         """The samples that no split may part. `at` is where `sizes` lie in their ranges."""
         sample = self.read_own(index) if self.read_own and not at else self.read(index, sizes)
-        return [replace(sample, number=index)]
+        label = self.meanings[sample.label] if self.meanings else sample.label
+        return [replace(sample, number=index, label=label)]
 
     def items(self, index: int) -> int:
         """How many of the user's items those are."""

@@ -1,17 +1,19 @@
 """Text in a CSV, JSON Lines or plain text file."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample
 from trtforge.ingest.datasets.axes import range_of, size_of
+from trtforge.ingest.datasets.label_columns import LabelColumns
 from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_labels
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, TextEncoder
-from trtforge.tasks.readers.tables import Row, Unused, read_lines, read_rows
+from trtforge.tasks.readers.tables import Columns, Row, Unused, read_lines, read_rows
 
 COLUMNS = {
     "text": TEXT_HEADINGS,
@@ -21,10 +23,12 @@ COLUMNS = {
 }
 
 
-def text_rows(file: Path, unused: Unused = lambda *_: None) -> Iterator[Row]:
+def text_rows(
+    file: Path, unused: Unused = lambda *_: None, columns: Columns = COLUMNS
+) -> Iterator[Row]:
     """A .txt file has one text on each line, which is all of the line but its ending."""
     if file.suffix.lower() != ".txt":
-        for line, row in read_rows(file, COLUMNS, unused):
+        for line, row in read_rows(file, columns, unused):
             if not row["text"].strip():
                 raise TrtforgeError(
                     f"{file}, line {line}, has no text.", "Fill it in or remove it."
@@ -38,22 +42,23 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
     """Texts through the model's tokenizer."""
     preprocessing, folder = text_preprocessing(context)
     encoder, (name, port) = TextEncoder(preprocessing, folder), next(iter(context.inputs.items()))
-    rows = spooled(text_rows(file, lambda what, names: context.unused(what, names, file)), file)
-    labels = [rows[index][1].get("label", "") for index in range(len(rows))]
-    if any(labels) and not labelled:
+    own = LabelColumns(context, COLUMNS["label"])
+    unused = partial(context.unused, source=file)
+    rows = spooled(text_rows(file, unused, COLUMNS | own.columns), file)
+    labels = []
+    if labelled:
+        places = [f"{file}, line {line}," for line, _ in rows]
+        found = [own.label(row, place) for (_, row), place in zip(rows, places, strict=True)]
+        labels = own.of_rows(found, places)
+    elif any(row.get("label") for _, row in rows):
         context.note(f"The labels in {file} were not used.")
-    labels = labels if labelled else []
-    if any(labels) and not all(labels):
-        line = next(rows[i][0] for i in range(len(rows)) if not rows[i][1].get("label"))
-        raise TrtforgeError(
-            f"{file}, line {line}, has no label.", "Add one, or set `labels: none`."
-        )
-    labelling = read_labels(filter(None, labels), context)
+    labelling = read_labels(labels, context)
 
     def read(index: int, sizes: Sizes | None = None) -> Sample:
         line, row = rows[index]
         most = preprocessing.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
-        text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
+        text, pair = row["text"], row.get("text_pair") or None
+        label = labels[index] if labels else ""
         only = (
             " That is for calibration only." if preprocessing.buckets and sizes is not None else ""
         )

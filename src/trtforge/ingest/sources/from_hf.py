@@ -48,7 +48,8 @@ def export_hf(settings: ExportSettings) -> Exported:
     if kind.is_vector:
         pooling = ("pooler", False) if takes == "pixel_values" else _pooling(name, commit, info)
         module.outputs = lambda result, inputs: _pooled(result, inputs, *pooling)
-    info.task = kind.of_head(task, config.num_labels, takes == "input_ids")
+    info.task = kind.of_head(task, config, takes)
+    info.metadata |= kind.head_metadata
     labels = [label for _, label in sorted(config.id2label.items())]
     info.classes = tasks.task_class(info.task).class_names(labels)
     modality = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)

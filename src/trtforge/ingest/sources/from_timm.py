@@ -31,6 +31,7 @@ def export_timm(settings: ExportSettings) -> Exported:
     info = ExportInfo(
         task="classification" if module.num_classes else "embedding",
         classes=[] if settings.checkpoint else _imagenet_classes(module),
+        metadata={"logits": True},
         preprocess=ImagePreprocess(
             resize="stretch" if config["crop_mode"] == "squash" else "crop",
             crop_fraction=min(config["crop_pct"], 1.0),

@@ -12,6 +12,7 @@ from trtforge.core.config.data import ImagePreprocess
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, Shape
+from trtforge.tasks import task_class
 from trtforge.tasks.item import Note, Window
 
 LONGEST_SHAPE = 64  # Width over height, or the reverse.
@@ -118,7 +119,7 @@ class ImageEncoder:
         return image.resize((width, height))
 
     def _processed(self, image: Image.Image, height: int, width: int) -> Array:
-        if self.preprocessing.outputs:  # Its answers are positions, so nothing may be cropped.
+        if task_class(self.preprocessing.task).takes:  # Its answers are positions: no cropping.
             fitted = image.resize((width, height), Image.Resampling.BILINEAR)
         else:
             if dict(self._processor.size or {}).get("shortest_edge"):

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from trtforge.core.config.data import MAX_SAMPLES
@@ -83,13 +83,20 @@ def labels_by_file(
     names: Sequence[str],
     unused: Unused,
     may_be_empty: bool = False,
+    label_of: Callable[[Mapping[str, str], str], str | None] | None = None,
+    join: Callable[[str, str], str] | None = None,
 ) -> dict[str, str]:
-    """From a table whose two `columns` are a file and its label."""
+    """From a table whose first two `columns` are a file and its label.
+
+    `label_of` reads the label from a row and its place, where it is not simply that column.
+    `join` makes one label of two, where a file may have several rows.
+    """
     finder, labels, field = Finder(folder, names), dict[str, str](), list(columns)[1]
     for line, row in read_rows(existing_file(table, "the labels"), columns, unused):
         where, file = f"{table}, line {line}", row["file"]
-        label = row.get(field, "").strip()
-        if field not in row or not (label or may_be_empty):
+        written = label_of(row, where) if label_of else row.get(field)
+        label = (written or "").strip()
+        if written is None or not (label or may_be_empty):
             raise TrtforgeError(
                 f'{where}: "{file}" has no {field}.',
                 f"Give one, in a column named {' or '.join(columns[field][:4])}.",
@@ -100,7 +107,9 @@ def labels_by_file(
                 "Give the path from that folder, or remove the line.",
             )
         if labels.setdefault(name, label) != label:
-            raise TrtforgeError(f'{where}: "{file}" has two labels.', "Keep one.")
+            if not join:
+                raise TrtforgeError(f'{where}: "{file}" has two labels.', "Keep one.")
+            labels[name] = join(labels[name], label)
     if not labels:
         raise TrtforgeError(f"{table} has no rows.", "Fill it in, or set `labels: none`.")
     return labels

@@ -26,6 +26,10 @@ Unused = Callable[[str, Iterable[str]], None]
 """Is told a kind of part, such as columns, and those that are not read."""
 
 
+class NoHeadingError(TrtforgeError):
+    """A table lacks the field that is required."""
+
+
 def read_rows(file: Path, columns: Columns, unused: Unused = lambda *_: None) -> Iterator[Row]:
     """Each row that is not blank, with its line number."""
     return (
@@ -60,12 +64,13 @@ def read_json(file: Path) -> Any:
         return json.loads(text)
 
 
-def _plain(heading: str) -> str:
+def plain_heading(heading: str) -> str:
+    """A heading in lower case, with `_` between its words."""
     return "_".join(heading.lstrip("\ufeff").lower().replace("-", " ").split())
 
 
 def _positions(headings: Sequence[str], columns: Columns) -> dict[str, int]:
-    plain = list(map(_plain, headings))
+    plain = list(map(plain_heading, headings))
     found = {
         field: [plain.index(n) for n in names if n in plain] for field, names in columns.items()
     }
@@ -77,7 +82,7 @@ def _others(headings: Sequence[str], places: Mapping[str, int]) -> list[str]:
 
 
 def _no_heading(where: object, columns: Columns) -> TrtforgeError:
-    return TrtforgeError(
+    return NoHeadingError(
         f"{where} has no field named {' or '.join(next(iter(columns.values())))}.",
         f"Name its fields {listed(columns)}; a CSV file does so in a header row.",
     )
@@ -93,11 +98,13 @@ class _Header:
 
     def is_repeated_by(self, texts: Sequence[str]) -> bool:
         """As where files were joined. With one column, a text may well be the heading's word."""
-        own = [_plain(heading) for heading in self.headings if heading.strip()]
+        own = [plain_heading(heading) for heading in self.headings if heading.strip()]
         filled = [text for text in texts if text.strip()]
         if not 1 < len(own) == len(filled):
             return False
-        return all(_plain(text) == heading for text, heading in zip(filled, own, strict=True))
+        return all(
+            plain_heading(text) == heading for text, heading in zip(filled, own, strict=True)
+        )
 
 
 def _find_header(file: Path, columns: Columns) -> _Header | None:
