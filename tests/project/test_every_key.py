@@ -49,6 +49,7 @@ def photos(project):
         (project.folder / f"data/photos/{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(project.folder / f"data/photos/{number % 2}/{number}.png")
     project.give(convnet()).model(data="data/photos", preprocess={"scale": 0.01})
+    project.model(scores={"top1": {"at_least": 0}})  # Noise has no right labels.
 
 
 def scores(project):
@@ -244,6 +245,13 @@ KEYS = {
     "models.net.postprocess.min_score": (boxes, 0.5, ANSWERS),
     "models.net.postprocess.max_iou": (boxes, 0.1, ANSWERS),
     "models.net.postprocess.ignore_label": (boxes, 9, refused("dataset", "would have no effect")),
+    "models.net.postprocess.scores": (boxes, "logits", ANSWERS),
+    "models.net.postprocess.class_axis": (
+        boxes,
+        "last",
+        refused("dataset", "would have no effect"),
+    ),
+    "models.net.postprocess.output": (boxes, "y", refused("dataset", "would have no effect")),
     "models.net.scores.metric.at_least": (scores, 400, SCORES),
     "models.net.scores.metric.at_most": (scores, 1, SCORES),
     "models.net.scores.metric.max_loss": (scores, 0, VERDICTS),

@@ -15,7 +15,8 @@ from trtforge.compiler.graph.session import Session
 from trtforge.core.config.data import ImagePreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks.data import TaskData
-from trtforge.tasks.detection import Detection, layouts
+from trtforge.tasks.detection import Detection, readings
+from trtforge.tasks.item import Item
 
 example, project = fixtures("yolo")
 
@@ -145,7 +146,7 @@ def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     )
     preprocessing.image, source = ImagePreprocess(resize="stretch"), TaskData(*[None] * 8)
     source.run, source.note, source.guess_preprocess = lambda _: outputs, print, dict
-    layouts.inspect(task := Detection(preprocessing), source, picture, None)
+    readings.settle(task := Detection(preprocessing), source, [Item(picture, "")], None)
     answer = task.plain(task.decode([outputs], [task.encode(picture, print)[0].about]))
     assert (task.options.layout, [box["label"] for box in answer]) == (
         layout,

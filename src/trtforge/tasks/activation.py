@@ -53,7 +53,7 @@ def are_logits(
             "the model's scores all lie between 0 and 1, but do not sum to 1, so they could be "
             "probabilities or logits.",
             "Set `postprocess: {scores: probabilities}` to serve them as they are, or "
-            "`postprocess: {scores: logits}` for a softmax. If several classes can be true at "
-            "once, set `task: multi-label-classification`.",
+            "`postprocess: {scores: logits}` for a softmax. If an item can have several classes, "
+            "set `task: multi-label-classification`.",
         )
     return False

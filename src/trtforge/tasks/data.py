@@ -1,9 +1,11 @@
 """What a task is given to read its data from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Arrays
@@ -29,6 +31,13 @@ class TaskData:
     """The model's outputs for an item's first window."""
     guess_preprocess: Callable[..., None]
     """Takes keys of `preprocess`, for where neither the user nor the model's source gave them."""
+    most: int | None = None
+    """How many items the user wants used, if not all."""
+
+    def surveyed(self, items: Sequence[Item]) -> list[Item]:
+        """The items to decide a setting from, shuffled so that the first are a fair mix."""
+        order = np.random.default_rng(0).permutation(len(items))[: self.most]
+        return [items[at] for at in order]
 
     def file(self, *suffixes: str) -> Path:
         """The data, which must be a file. With suffixes, it must end in one."""

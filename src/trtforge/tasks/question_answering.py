@@ -62,6 +62,7 @@ class QuestionAnswering(Task):
     lengths = Range(min=96, opt=384, max=384)
     scales = {"f1": Scale(0.01), "exact_match": Scale(0.01)}
     decides, decides_classes = "the questions", False
+    likely_settings = ("the names of the outputs, which say which is the start and the end",)
 
     @cached_property
     def texts(self) -> TextEncoder:

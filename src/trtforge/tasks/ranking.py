@@ -16,7 +16,7 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import TextEncoder, text_pair
-from trtforge.tasks.task import Answer, Scale, Task
+from trtforge.tasks.task import Answer, Scale, Task, above_chance
 
 COLUMNS = {
     "text": ("text", "query", "question", "sentence1"),
@@ -38,6 +38,7 @@ class Ranking(Task):
     lengths = Range(min=32, opt=128, max=512)
     scales = {"ndcg": Scale(0.01), "mrr": Scale(0.02)}
     decides, decides_classes = "the places in the order", False
+    likely_settings = ("which text is the query", "that a higher label means more relevant")
 
     @cached_property
     def texts(self) -> TextEncoder:
@@ -112,7 +113,7 @@ class Ranking(Task):
         return answer, label
 
     def merge(self, tallies: Sequence[Any]) -> Any:
-        """The group's NDCG, its reciprocal rank, and whether it counts."""
+        """The group's NDCG, its reciprocal rank, whether it counts, and a random order's NDCG."""
         scores, labels = np.array([each[0] for each in tallies]), [each[1] for each in tallies]
         if isinstance(labels[0], dict):
             theirs = np.array([label["score"] for label in labels])
@@ -121,16 +122,21 @@ class Ranking(Task):
         else:
             gains, relevant = np.array(labels), np.array(labels) > 0
         if len(scores) < 2 or not relevant.any():
-            return np.zeros(3)
+            return np.zeros(4)
         # A tie says nothing, so its passages count in their average order.
         best = scores[relevant].max()
         rank = 1 + np.sum(scores > best) + np.sum((scores == best) & ~relevant) / 2
-        return np.array([ndcg(gains, scores), 1 / rank, 1])
+        return np.array([ndcg(gains, scores), 1 / rank, 1, ndcg(gains, np.zeros(len(gains)))])
 
     def score(self, tallies: Any) -> dict[str, float]:
         """Means over the groups."""
-        gain, mrr, count = tallies.sum(0)
+        gain, mrr, count, _ = tallies.sum(0)
         return {"ndcg": gain / count, "mrr": mrr / count} if count else {}
+
+    def skill(self, tallies: Any) -> float | None:
+        """Against passages in a random order."""
+        gain, _, count, lucky = tallies.sum(0)
+        return above_chance(gain / count, lucky / count) if count else None
 
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> str:
         """The passages in their order."""

@@ -2,18 +2,20 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
 from pydantic import Field
 
+from trtforge.core.config.fields import AnyCase
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.activation import ScoreOptions, are_logits
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
@@ -26,18 +28,20 @@ from trtforge.tasks.modalities.image_files import (
     opened,
 )
 from trtforge.tasks.modalities.images import Frame, ImageEncoder
-from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, TaskOptions, Used
+from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, Used, above_chance
 
 IGNORED = 255
 NO_CLASS = 2**16 - 1  # In a stored mask.
 MASK_SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif"}
+SMALLER = 2  # An axis this many times shorter than the others holds the classes.
 TILE = 512  # Scores are resized a square of this many pixels a side at a time, to save memory.
 
 
-class MaskOptions(TaskOptions):
-    """How masks are read."""
+class MaskOptions(ScoreOptions):
+    """How masks and the model's output are read."""
 
     ignore_label: Annotated[int, Field(ge=0, lt=2**16)] | None = None
+    class_axis: Annotated[Literal["first", "last"], AnyCase] | None = None
 
 
 class MaskMetadata(TaskMetadata):
@@ -60,12 +64,18 @@ class Segmentation(Task):
         ("ForSemanticSegmentation", "ForUniversalSegmentation", "ForInstanceSegmentation"),
         ("logits",),
     )
+    head_metadata = {"channels_last": False}
     Options, Metadata, has_label_files = MaskOptions, MaskMetadata, True
     options: MaskOptions
     metadata: MaskMetadata
     scales = {"miou": Scale(0.01)}
     slack = 4
     decides = "the pixels"
+    likely_settings = (
+        "the class numbers in the masks",
+        "postprocess.class_axis",
+        "postprocess.scores",
+    )
 
     @cached_property
     def images(self) -> ImageEncoder:
@@ -101,7 +111,7 @@ class Segmentation(Task):
     def read(self, data: TaskData) -> Iterator[Item]:
         """Images, and a folder with a mask for each."""
         items, ignored = data.images(), self.options.ignore_label
-        self._inspect(items[0], data)
+        self._inspect(items, data)
         if not (data.labels and data.labelled):
             yield from items
             return
@@ -145,19 +155,28 @@ class Segmentation(Task):
         )
 
     def tally(self, answer: Answer, label: Any) -> Any:
-        """For each class, the pixels that both give it, and those that either does."""
+        """For each class, how many pixels have it in both, in either, and in the label."""
         truth, count = self._mask(label), self.metadata.count
         ours, truth = answer[truth != NO_CLASS], truth[truth != NO_CLASS]
         both, found, true = (
             np.bincount(each, minlength=count)[:count]
             for each in (ours[ours == truth], ours, truth)
         )
-        return np.array([both, found + true - both])
+        return np.array([both, found + true - both, true])
 
     def score(self, tallies: Any) -> dict[str, float]:
         """Over the classes that are in the labels or in the answers."""
-        both, either = tallies.sum(0)
+        both, either, _ = tallies.sum(0)
         return {"miou": np.mean(both[either > 0] / either[either > 0])} if either.any() else {}
+
+    def skill(self, tallies: Any) -> float | None:
+        """Against a model that gives each class as many pixels, at random."""
+        both, either, true = (each[tallies[:, 1].any(0)] for each in tallies.sum(0).astype(float))
+        if not true.any():
+            return None
+        found = either + both - true
+        lucky = found * true / true.sum() if np.count_nonzero(true) > 1 else 0
+        return above_chance(np.mean(both / either), np.mean(lucky / (found + true - lucky)))
 
     def written(self, label: Any) -> Any:
         """An array of class numbers, with the ignored value where the mask had it."""
@@ -197,25 +216,49 @@ class Segmentation(Task):
             return array[None]
         return array.transpose(2, 0, 1) if self.metadata.channels_last else array
 
-    def _inspect(self, item: Item, data: TaskData) -> None:
+    def _inspect(self, items: Sequence[Item], data: TaskData) -> None:
         data.guess_preprocess(resize="stretch")
-        outputs, found, names = data.run(item.value), self.metadata, self.preprocessing.classes
+        outputs, found, names = data.run(items[0].value), self.metadata, self.preprocessing.classes
         array = self.find("logits", outputs, lambda a: a.ndim in (3, 4), ["out", "mask"])
-        ends = array.shape[1], array.shape[-1]
-        is_named = [size == len(names) for size in ends]
-        last = (
-            is_named[1]
-            if sum(is_named) == 1
-            else self.preprocessing.channels_last and ends[1] < ends[0]
-        )
-        found.channels_last = last or (array.ndim == 4 and ends[1] == 1)
+        found.channels_last = array.ndim == 4 and self._has_classes_last(array.shape[1:])
         planes = self._planes(outputs)
         found.count = max(2, len(planes)) if is_float(planes.dtype) else len(names) or IGNORED
         if len(planes) == 1 and is_float(planes.dtype):
-            found.level = 0.5 if 0 <= planes.min() <= planes.max() <= 1 else 0.0
+            every = (self._planes(data.run(item.value)) for item in data.surveyed(items))
+            is_logits = are_logits(self.options, None, _refusing_class_numbers(every), False)
+            self.options.scores = "logits" if is_logits else "probabilities"
+            found.level = 0.0 if is_logits else 0.5
             data.note(f"The model gives one plane, so class 1 is where it is over {found.level}.")
+        elif self.options.scores:
+            raise TrtforgeError(
+                "postprocess.scores has no effect: it is for an output of one plane of floats.",
+                "Remove it.",
+            )
         elif names and len(names) != found.count:
             raise self.misfit(f"{len(names)} classes are named", outputs)
+
+    def _has_classes_last(self, shape: Sequence[int]) -> bool:
+        """By the user's or the source's word, the classes' names, or the input's proportions."""
+        if self.options.class_axis:
+            return self.options.class_axis == "last"
+        if "channels_last" in self.metadata.model_fields_set:
+            return self.metadata.channels_last
+        height, width = (span.opt for span in self.preprocessing.sizes)
+        ends, count = (shape[0], shape[2]), len(self.preprocessing.classes)
+        signs = (
+            [size == count for size in ends],
+            [size == 1 for size in ends],
+            [abs(tall * width / height - wide) < 2 for tall, wide in (shape[1:], shape[:2])],
+            [SMALLER * size <= min(shape[1], other) for size, other in (ends, ends[::-1])],
+        )
+        for is_first, is_last in signs:
+            if is_first != is_last:
+                return is_last
+        raise TrtforgeError(
+            f"the model's output is {list(shape)} for an image, so its classes could lie along the "
+            "first axis or the last.",
+            "Set `postprocess: {class_axis: first}` or `postprocess: {class_axis: last}`.",
+        )
 
     def _numbers(self, values: set[int], ignored: int, data: TaskData) -> dict[int, int]:
         """The class for each value that a mask may hold."""
@@ -238,6 +281,18 @@ class Segmentation(Task):
             if ignored in values:
                 data.note(f"Pixels whose label is {ignored} count in no score.")
         return numbers
+
+
+def _refusing_class_numbers(planes: Iterable[Array]) -> Iterator[Array]:
+    """Whole numbers past 1 would pass for logits, and every class but 0 for class 1."""
+    for plane in planes:
+        if plane.min() >= 0 and plane.max() > 1 and np.array_equal(plane, np.rint(plane)):
+            raise TrtforgeError(
+                "the model gives one plane of floats that are all whole, so they could be class "
+                "numbers or logits.",
+                "Export class numbers as integers, or set `postprocess: {scores: logits}`.",
+            )
+        yield plane
 
 
 def _positions(frame: Frame, axis: int, size: int) -> Array:

@@ -289,8 +289,10 @@ def is_texts(value: Any) -> bool:
 
 
 def above_chance(score: float, chance: float) -> float | None:
-    """A fraction as a share of the way from `chance` to 1."""
-    return (score - chance) / (1 - chance) if chance <= MOST_CHANCE else None
+    """A fraction as a share of the way from `chance` to 1. None if both are nearly 1."""
+    if chance > MOST_CHANCE:
+        return -1.0 if score < chance - (1 - MOST_CHANCE) else None
+    return (score - chance) / (1 - chance)
 
 
 def softmax(scores: Array, axis: int = -1) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.tensors import Arrays, is_float
+from trtforge.tasks.activation import ScoreMetadata, ScoreOptions, are_logits
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
@@ -29,6 +30,10 @@ class TokenClassification(Task):
     extra, libraries = "text", ("tokenizers",)
     heads = {"ForTokenClassification": ["logits"]}
     lengths = Range(min=16, opt=128, max=512)
+    head_metadata = {"logits": True}
+    Options, Metadata = ScoreOptions, ScoreMetadata
+    options: ScoreOptions
+    metadata: ScoreMetadata
     scales = {"f1": Scale(0.01)}
     decides = "the tagged words"
 
@@ -80,7 +85,8 @@ class TokenClassification(Task):
         entities: list[dict[str, Any]] = []
         is_open = False
         for found, about in zip(outputs, abouts, strict=True):
-            rows = softmax(self._rows(found, about))
+            rows = self._rows(found, about)
+            rows = rows if self.metadata.logits is False else softmax(rows)
             for probabilities, (_, start, end) in zip(rows, about["words"], strict=True):
                 mark, kind = tag_parts(self.class_name(int(probabilities.argmax())))
                 if kind and not (is_open and mark in "IE" and entities[-1]["label"] == kind):
@@ -104,7 +110,7 @@ class TokenClassification(Task):
                 "List them under `classes` in the order of its output, such as [O, B-PER, I-PER].",
             )
         file, known = data.file(), {tag_parts(tag)[1] for tag in self.preprocessing.classes} - {""}
-        seen = set[str]()
+        seen, items = set[str](), list[Item]()
         for line, words, tags, name in read_sentences(file, known, data.unused):
             place, label = f"line {line} of {file}", None
             if tags is not None and data.labelled:
@@ -113,7 +119,11 @@ class TokenClassification(Task):
                 named = [self._tag(tag, place) for tag in tags]
                 seen.update(tag_parts(tag)[1] for tag in named)
                 label = {"tags": tags, "entities": _entities(named, words)}
-            yield Item(words, " ".join(words)[:200], place, label, line if name is None else name)
+            item = Item(words, " ".join(words)[:200], place, label, line if name is None else name)
+            items.append(Item(words, item.name))
+            yield item
+        every = (self.output("logits", data.run(item.value)) for item in data.surveyed(items))
+        self.metadata.logits = are_logits(self.options, self.metadata.logits, every, compete=True)
         _compare_kinds(known, seen - {""}, data)
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from trtforge.core.samples import Sample, SampleSet, Spool, by_item
-from trtforge.core.tensors import is_float
+from trtforge.core.tensors import Arrays, is_float
 from trtforge.evaluate.validate.changes import changed_answer
 from trtforge.evaluate.validate.findings import ChangedAnswer, Score
+from trtforge.tasks.skill import stacked
 from trtforge.tasks.task import Answer, Task
 
 SHOWN = 6
@@ -36,16 +37,21 @@ class Scored:
 
 
 def answers(task: Task, outputs: Iterable[Sample]) -> Iterator[tuple[Sample, Answer]]:
-    """Each item's first window and its answer. Values that are not finite fail a cell anyway."""
+    """Each item's first window and its answer."""
     for windows in by_item(outputs):
-        finite = [
-            {
-                name: np.nan_to_num(a, posinf=LARGEST, neginf=-LARGEST) if is_float(a.dtype) else a
-                for name, a in window.arrays.items()
-            }
-            for window in windows
-        ]
-        yield windows[0].holding({}), task.decode(finite, [window.about for window in windows])
+        abouts = [window.about for window in windows]
+        yield windows[0].holding({}), task.decode(finite_outputs(windows), abouts)
+
+
+def finite_outputs(windows: Iterable[Sample]) -> list[Arrays]:
+    """Each window's outputs, fit to decode. Values that are not finite fail a cell anyway."""
+    return [
+        {
+            name: np.nan_to_num(a, posinf=LARGEST, neginf=-LARGEST) if is_float(a.dtype) else a
+            for name, a in window.arrays.items()
+        }
+        for window in windows
+    ]
 
 
 def score_answers(
@@ -92,18 +98,14 @@ def score_answers(
         )
         for places in worst
     ]
-    scores = _paired(task, *map(_stacked, tallies[:2]))
+    scores = _paired(task, *map(stacked, tallies[:2]))
     lost = _disagreement(task, tallies[2])
-    least = _least_disagreement(task, _stacked(tallies[2])) if (lost or 0) > allowed else 0
+    least = _least_disagreement(task, stacked(tallies[2])) if (lost or 0) > allowed else 0
     return Scored(scores, lost, least, len(theirs), len(distances), changed)
 
 
-def _stacked(tallies: Sequence[Any]) -> Any:
-    return np.array(tallies, None if isinstance(tallies[0], np.ndarray) else object)
-
-
 def _disagreement(task: Task, tallies: Sequence[Any]) -> float | None:
-    lost = task.disagreement(_stacked(tallies))
+    lost = task.disagreement(stacked(tallies))
     return None if lost is None else round(min(1.0, float(lost)), 9)
 
 

@@ -121,7 +121,7 @@ class Accuracy(BaseModel):
     overruled: list[str] = []
     """Errors past their limits, which the scores showed to do no harm."""
     model_faults: list[str] = []
-    """Floors and ceilings that the reference itself misses."""
+    """Floors and ceilings that the reference itself misses, or that it scores near chance."""
     inconsistent: bool = False
     fails_at_an_end: bool = False
     """A problem showed at the min or max shape."""

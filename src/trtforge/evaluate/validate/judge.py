@@ -66,6 +66,8 @@ class Judge:
             metric = Metric(metric_name, self.inputs, self.task)
             problems += self._metric_problems(metric, accuracy)
         problems += rule.asked_problems(self.tolerance.scores, accuracy)
+        if self.info.near_chance and not rule.has_own_floor(self.tolerance.scores):
+            accuracy.model_faults.append(self.info.near_chance)
         if self.task and not accuracy.broken:  # A score says best what was lost.
             accuracy.problems = problems + accuracy.problems
         else:

@@ -19,6 +19,8 @@ class ReferenceInfo(Document):
     """For each 16-bit output, the error that its type alone adds."""
     scores: str | None = None
     """The output that holds class scores, where the task is classification."""
+    near_chance: str | None = None
+    """The model's fault, if its answers are no better than guesses by the user's labels."""
     framework_error: float | None = None
     source_sha256: str = ""
     notes: list[str] = []

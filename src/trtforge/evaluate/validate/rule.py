@@ -264,6 +264,11 @@ def asked_problems(limits: Mapping[str, ScoreLimits], accuracy: Accuracy) -> lis
     return problems
 
 
+def has_own_floor(limits: Mapping[str, ScoreLimits]) -> bool:
+    """Whether the user says what the model must score, which replaces the check against chance."""
+    return any(own.at_least is not None or own.at_most is not None for own in limits.values())
+
+
 # When scores stand in for tensors.
 
 

@@ -96,6 +96,7 @@ def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: An
             update={"resize": preprocessing.image.resize or guess["resize"]}
         )
         return
+    context.guessed_normalisation = True
     usual = IMAGENET if preprocessing.channels == 3 else ImagePreprocess()
     preprocessing.image = usual.model_copy(
         update=guess if preprocessing.channels == 3 else {"resize": guess["resize"]}

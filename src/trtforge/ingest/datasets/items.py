@@ -46,7 +46,7 @@ class ItemReader(Reader):
         if like and like.preprocessing:
             preprocessing = like.preprocessing.model_copy(deep=True, update={"outputs": {}})
         self._task: Task = task_class(context.task)(preprocessing, folder)
-        labels = context.settings.labels
+        labels, wanted = context.settings.labels, context.settings.sampling.evaluation_samples
         source = TaskData(
             path=Path(data).expanduser(),
             labels=None if like or labels in (None, "none") else Path(labels or "").expanduser(),
@@ -56,6 +56,7 @@ class ItemReader(Reader):
             images=functools.partial(self._images, data, part, count),
             run=self._run,
             guess_preprocess=functools.partial(images.guess_preprocess, preprocessing, context),
+            most=wanted and wanted + context.settings.sampling.calibration_samples,
         )
         self._items, groups = spooled(self._task.read(source), data), defaultdict(list)
         self._task.record_findings()
@@ -177,6 +178,7 @@ def _audio_preprocessing(context: Context) -> Preprocessing:
         )
     audio = context.settings.audio or context.info.audio
     if audio is None:
+        context.guessed_normalisation = True
         context.note("No `audio` is given, so sounds were normalised, at 16,000 Hz.")
     return Preprocessing(
         kind="audio",

@@ -24,6 +24,7 @@ from trtforge.ingest.datasets.answers import parse_labels, settle_answers
 from trtforge.ingest.datasets.axes import check_shapes_are_met, resolve_shapes
 from trtforge.ingest.datasets.buckets import add_buckets
 from trtforge.ingest.datasets.fitting import Fitter
+from trtforge.ingest.datasets.guesses import check_guess
 from trtforge.ingest.datasets.items import ItemReader, holds_items, shape_of
 from trtforge.ingest.datasets.labels import settle_classes
 from trtforge.ingest.datasets.parts import Parts, count_items, part_data
@@ -76,6 +77,8 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     implied = TASK_OF_CLASS_LABELS if labelled and not settings.has_metric else None
     if not isinstance(reader, ItemReader):
         settle_answers(context, reader, context.task or implied, main)
+    if labelled:
+        check_guess(context, reader, main)
     preprocessing = reader.preprocessing
     scoring = preprocessing if isinstance(reader, ItemReader) or task.parses_labels else None
     calibration = CalibrationInfo(

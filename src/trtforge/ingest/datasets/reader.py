@@ -41,6 +41,8 @@ class Context:
     notes: dict[str, None] = field(default_factory=dict)
     """What was cut, dropped or guessed at, in order and once each."""
     tallies: dict[str, set[object]] = field(default_factory=dict)
+    guessed_normalisation: bool = False
+    """Whether neither the user nor the source said how images or audio are to be scaled."""
     written_labels: list[str] = field(default_factory=list)
     """The distinct labels of the data, for a task that parses them itself."""
 

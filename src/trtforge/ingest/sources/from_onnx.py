@@ -7,14 +7,21 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trtforge.compiler.graph import files
+from trtforge.core.config.data import ImagePreprocess
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.settings import ExportSettings
 
 
 def export_onnx(settings: ExportSettings) -> Exported:
-    """The graph as it is, with any class names that it holds."""
+    """The graph as it is, with the class names and the task that Ultralytics writes into it."""
     model = files.load(Path(settings.source).expanduser())
-    return Exported(model, ExportInfo(classes=_named_classes(model)))
+    info = ExportInfo(classes=_named_classes(model))
+    task = {each.key: each.value.strip("'\"") for each in model.metadata_props}.get("task")
+    if task == "classify":  # Ultralytics crops the centre, and only scales the pixels to 0..1.
+        info.task, info.preprocess = "classification", ImagePreprocess(resize="crop")
+    elif task in ("detect", "segment", "pose", "obb"):
+        info.metadata["objectness"] = False
+    return Exported(model, info)
 
 
 def _named_classes(model: ModelProto) -> list[list[str]]:

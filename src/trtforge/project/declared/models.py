@@ -161,7 +161,7 @@ REFERENCE = Stage(
     over=(MODEL,),
     reads={"export": EXPORT, "dataset": DATASET, "prepared": PREPARE},
     folder=MODELS / "reference",
-    key=lambda context: Key(context.graph, files=context.operators),
+    key=lambda context: Key(context.graph, files=context.operators, code=context.task_code),
 )
 
 

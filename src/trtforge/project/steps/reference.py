@@ -11,11 +11,12 @@ from trtforge.compiler.graph import files
 from trtforge.compiler.graph.session import Session
 from trtforge.core.batching import Interface
 from trtforge.core.errors import GraphError, TrtforgeError
-from trtforge.core.records.dataset import EVALUATION, DatasetInfo
+from trtforge.core.records.dataset import EVALUATION, PREPROCESSING, DatasetInfo
 from trtforge.core.records.graph import GraphSettings, PreparedInfo
 from trtforge.core.samples import Sample, SampleSet, infer_each
 from trtforge.core.stored import digest, sha256
 from trtforge.core.tensors import relative_error
+from trtforge.evaluate.validate.chance import near_chance
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.reference import Reference, checked
 from trtforge.ingest.sources.exported import ExportInfo
@@ -46,6 +47,7 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
         samples = _sharing(SampleSet(dataset / name), data, fitted.interface)
         SampleSet(out / name).write(checked(reference.run(samples), info))
     _refuse_one_answer(SampleSet(out / data.sets[0]))
+    info.near_chance = near_chance(info, SampleSet(out / data.sets[0]), dataset / PREPROCESSING)
     if fitted.interface.was_quantized:
         info.notes.append(
             _distance(source, reference, dataset, SampleSet(out / EVALUATION), settings)

@@ -32,6 +32,16 @@ class Detection(BoxTask):
     scales = {"map": Scale(0.01), "map50": Scale(0.01)}
     slack = 5
     decides = "the boxes"
+    has_scored_entries = True
+    likely_settings = (
+        "classes", "postprocess.layout", "postprocess.box_format", "postprocess.box_units",
+    )  # fmt: skip
+
+    @property
+    def min_score(self) -> float:
+        """The score from which boxes are served, unless a call names another."""
+        known = (self.options.min_score, self.metadata.min_score, layouts.MIN_SCORE)
+        return next(score for score in known if score is not None)
 
     @cached_property
     def images(self) -> ImageEncoder:
@@ -43,26 +53,37 @@ class Detection(BoxTask):
         return [self.images.window(open_image(item, note), note)]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
-        """The boxes in the image's own pixels, the best first."""
-        frame = Frame(*abouts[0])
-        rows = layouts.detections(self, outputs[0], frame.input)
-        rows[:, :4] = frame.in_image(rows[:, :4])
-        return rows
+        """Every box that mean precision counts, in the image's own pixels, the best first."""
+        return self._boxes(outputs[0], abouts[0], min(layouts.MIN_SCORE, self.min_score))
 
     def plain(self, answer: Answer) -> Any:
-        """A dict for each box."""
+        """A dict for each box that is served."""
+        return self._entries(answer[answer[:, 4] >= self.min_score])
+
+    def answers(self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any]) -> list[Any]:
+        """Boxes that are not served are dropped before suppression, which is then quick."""
+        return self.answers_from(outputs, abouts, None)
+
+    def answers_from(
+        self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any], min_score: float | None
+    ) -> list[Any]:
+        """A call's `min_score` may also lie below the bundle's own."""
+        least = self.min_score if min_score is None else min_score
         return [
-            {"label": self.class_name(int(number)), "score": score, "box": box}
-            for *box, score, number in answer.tolist()
+            self._entries(self._boxes(own[0], about[0], least))
+            for own, about in zip(outputs, abouts, strict=True)
         ]
 
     def read(self, data: TaskData) -> Iterator[Item]:
         """Images, with a COCO file or a folder of YOLO files."""
         from trtforge.tasks.detection.labels import find_labels
+        from trtforge.tasks.detection.readings import settle
 
         items = data.images()
         labels = find_labels(data) if data.labelled else None
-        layouts.inspect(self, data, items[0].value, labels.count if labels else None)
+        settle(self, data, items, labels)
+        if self.metadata.min_score is None:
+            self.metadata.min_score = SURE
         return labels.label(items, self) if labels else iter(items)
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
@@ -105,6 +126,10 @@ class Detection(BoxTask):
 
         return mean_precision(tallies)
 
+    def skill(self, tallies: Any) -> float | None:
+        """By `map50`, since even loose boxes show that the outputs are read rightly."""
+        return self.score(tallies).get("map50")
+
     def show(self, answers: Sequence[Answer], windows: Sequence[Window]) -> Image.Image:
         """The image, with the boxes that the model is sure of, or else its best."""
         frame, rows = Frame(*windows[0].about), answers[0][:MOST_DRAWN]
@@ -115,3 +140,15 @@ class Detection(BoxTask):
             image,
             ((r[:4] * scale, int(r[5]), f"{self.class_name(int(r[5]))} {r[4]:.2f}") for r in rows),
         )
+
+    def _boxes(self, outputs: Arrays, about: Any, min_score: float) -> Answer:
+        frame = Frame(*about)
+        rows = layouts.detections(self, outputs, frame.input, min_score)
+        rows[:, :4] = frame.in_image(rows[:, :4])
+        return rows
+
+    def _entries(self, rows: Answer) -> list[dict[str, Any]]:
+        return [
+            {"label": self.class_name(int(number)), "score": score, "box": box}
+            for *box, score, number in rows.tolist()
+        ]

@@ -193,10 +193,13 @@ def _numbering(
     ways = {
         "in the order of their numbers": {key: at for at, key in enumerate(sorted(names))},
         "by their own numbers": {key: key for key in names},
+        "in order, without those that have no box": {
+            key: at for at, key in enumerate(sorted(used))
+        },
     }
-    fits = [count == len(names), max(used) < (count or math.inf)]
+    fits = [count == len(names), max(used) < (count or math.inf), count == len(used)]
     for (words, numbers), is_fit in zip(ways.items(), fits, strict=True):
-        if is_fit and all(numbers[key] == number for key, number in named.items()):
+        if is_fit and all(numbers.get(key) == number for key, number in named.items()):
             data.note(f"The labels' categories were matched to the model's classes {words}.")
             if not task.preprocessing.classes and max(numbers.values()) < 10_000:
                 by_class = {number: names[key] for key, number in numbers.items()}

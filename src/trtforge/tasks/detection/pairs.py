@@ -23,7 +23,8 @@ class Pairs:
     """The candidates that either side is sure of, and the reference's best."""
 
     def __init__(self, task: BoxTask, actual: Arrays, expected: Arrays) -> None:
-        self.task, given = task, task.options.min_score
+        self.task, own = task, task.options.min_score
+        given = task.metadata.min_score if own is None else own
         self.bar = SURE if given is None else max(given, layouts.MIN_SCORE)
         ours, theirs = layouts.candidates(task, actual), layouts.candidates(task, expected)
         scores = _scores(theirs)

@@ -3,12 +3,13 @@
 from typing import Annotated, Literal
 
 from trtforge.core.config.fields import AnyCase, Fraction
-from trtforge.tasks.task import Task, TaskMetadata, TaskOptions
+from trtforge.tasks.activation import ScoreOptions
+from trtforge.tasks.task import Task, TaskMetadata
 
 Layout = Literal["queries", "dense", "yolov8", "yolov5", "rows", "lists"]
 
 
-class BoxOptions(TaskOptions):
+class BoxOptions(ScoreOptions):
     """A key that the user leaves out is found from the model."""
 
     layout: Annotated[Layout, AnyCase] | None = None
@@ -31,6 +32,13 @@ class BoxMetadata(TaskMetadata):
     """Whether a head has a column for each candidate, and not a row."""
     most_boxes: int | None = None
     """How many the model's processor keeps."""
+    objectness: bool | None = None
+    """Whether a YOLO head scores each candidate as an object, where the model's source says."""
+    min_score: float | None = None
+    """The score from which boxes are served, unless the user or a call says otherwise.
+
+    A source may state it. Bundles of earlier releases have none, and serve all that is scored.
+    """
 
 
 class BoxTask(Task):

@@ -1,0 +1,109 @@
+"""What a detector's outputs hold over all images, and how well a reading of them fits."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.tensors import Array, Arrays
+from trtforge.tasks.activation import are_in_unit_range
+from trtforge.tasks.data import TaskData
+from trtforge.tasks.detection import layouts
+from trtforge.tasks.detection.labels import Coco, Yolo
+from trtforge.tasks.detection.pairs import SURE
+from trtforge.tasks.detection.precision import match, mean_precision
+from trtforge.tasks.detection.settings import BoxTask
+from trtforge.tasks.item import Item
+from trtforge.tasks.modalities.image_files import image_size
+from trtforge.tasks.modalities.images import ImageEncoder
+
+KEPT = 32
+"""The outputs of so many images with boxes stay in memory, to try readings on."""
+BEST_BOXES = 5
+BACKGROUND = 0.05  # Most candidates of a trained head lie on no object, and score less.
+
+
+class Survey:
+    """Runs the model on the images once."""
+
+    def __init__(self, task: BoxTask, data: TaskData, items: Sequence[Item]) -> None:
+        self._data = data
+        self.kept: list[tuple[Item, Arrays]] = []
+        self.could_be_rows = task.options.layout in layouts.YOLO
+        """Whether a head's sixth and last value is a whole number in every row."""
+        self._outside: Array = np.zeros(1, bool)
+        for item in data.surveyed(items):
+            outputs = data.run(item.value)
+            self._add(task, outputs)
+            if len(self.kept) < KEPT and task.output("boxes", outputs).any():
+                self.kept.append((item, outputs))
+            # Logits show at once, but only all images show that scores are probabilities.
+            is_known = task.options.scores or self._outside.all()
+            if len(self.kept) == KEPT and is_known and not self.could_be_rows:
+                break
+
+    def has_logits(self, reading: BoxTask) -> bool:
+        """Whether any of its scores, in any image, lies outside 0 to 1."""
+        layout = reading.options.layout
+        if layout not in layouts.YOLO:
+            return bool(self._outside.any())
+        count = 1 if layout == "rows" else reading.metadata.count + (layout == "yolov5")
+        return bool(self._outside[4 : 4 + count].any())
+
+    def best_boxes(self, reading: BoxTask) -> Array:
+        """Each image's likeliest boxes as the model gives them, without any padding."""
+        found = [np.zeros((0, 4))]
+        for _, outputs in self.kept:
+            boxes, scores, *_ = layouts.candidates(reading, outputs)
+            found.append(boxes[np.argsort(-scores.max(1, initial=0))[:BEST_BOXES]])
+        boxes = np.concatenate(found)
+        return boxes[np.ptp(boxes, axis=1) > 0]
+
+    def is_plausible(self, reading: BoxTask) -> bool:
+        """Whether it is sure of some candidates, and finds nothing in most."""
+        best = [layouts.candidates(reading, each).probabilities.max(1) for _, each in self.kept]
+        scores = np.concatenate([np.zeros(1), *best])
+        return bool(scores.max() >= SURE and np.median(scores) < BACKGROUND)
+
+    def last_logit_leads(self, reading: BoxTask) -> bool:
+        """Whether most queries prefer their last logit, as they do if it means no object."""
+        scores = [reading.output("scores", outputs) for _, outputs in self.kept]
+        leads = [each.argmax(-1).ravel() == each.shape[-1] - 1 for each in scores]
+        return bool(leads and scores[0].shape[-1] > 2 and np.concatenate(leads).mean() > 0.8)
+
+    def score(self, reading: BoxTask, labels: Coco | Yolo | None) -> float:
+        """Its `map50` on the kept images. It is 0 if there are no labels that suit it."""
+        if labels is None:
+            return 0
+        quiet, outputs = copy.copy(labels), {item.name: found for item, found in self.kept}
+        quiet.data = replace(self._data, note=lambda _: None)
+        own = type(reading)(reading.preprocessing.model_copy(deep=True), reading.folder)
+        own.options, own.metadata = reading.options, reading.metadata
+        images, matches = ImageEncoder(own.preprocessing, own.folder), []
+        with suppress(TrtforgeError):  # A fault in the labels is named when they are read for good.
+            for item in quiet.label([item for item, _ in self.kept], own):
+                frame = images.frame(image_size(item.value), lambda _: None)
+                true = [[*each["box"], each["class"], each["crowd"]] for each in item.label]
+                found = own.decode([outputs[item.name]], [frame])
+                matches.append(match(np.nan_to_num(found), np.reshape(true, (-1, 6))))
+        return float(mean_precision(matches).get("map50", 0))
+
+    def _add(self, task: BoxTask, outputs: Arrays) -> None:
+        if task.options.layout not in layouts.YOLO:
+            scores = task.output("scores", outputs).ravel()
+            if "count" in task.preprocessing.outputs:  # What follows is padding, of any value.
+                scores = scores[: int(task.output("count", outputs).item())]
+            if task.options.layout == "lists":
+                scores = scores[scores != -1]
+            self._outside |= not are_in_unit_range(scores)
+            return
+        head = task.output("boxes", outputs)
+        head = head.reshape(head.shape[-2:])
+        self.could_be_rows &= head.shape[-1] == 6 and np.array_equal(head[:, 5], np.rint(head[:, 5]))
+        # Rows may be fewer than six, and so look like a head that has a column for each candidate.
+        columns = head if task.metadata.transposed and not self.could_be_rows else head.T
+        outside = np.array([not are_in_unit_range(column) for column in columns])
+        self._outside = outside | (self._outside if self._outside.shape == outside.shape else False)
