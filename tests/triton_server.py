@@ -75,12 +75,13 @@ def column(*values):
     return np.array([[v if isinstance(v, bytes) else v.encode()] for v in values], object)
 
 
-def ask(address, model, feeds):
+def ask(address, model, feeds, parameters=None):
     """Send the feeds all at once, a request each. A failed one gives its exception."""
 
     async def send():
         async with aio.InferenceServerClient(address) as client:
-            sent = (client.infer(model, [_tensor(*each) for each in f.items()]) for f in feeds)
+            inputs = ([_tensor(*each) for each in feed.items()] for feed in feeds)
+            sent = (client.infer(model, own, parameters=parameters) for own in inputs)
             return await asyncio.gather(*sent, return_exceptions=True)
 
     with ThreadPoolExecutor(1) as pool:  # This thread may have a loop running already.

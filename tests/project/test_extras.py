@@ -37,7 +37,7 @@ def without(monkeypatch):
 
 def test_each_extra_installs_what_names_it():
     parts = [*map(SOURCES.load, SOURCES), *map(tasks.TASKS.load, tasks.TASKS)]
-    for part in (*parts, extras.TOKENIZER, extras.SAMPLE_PHOTOS):
+    for part in (*parts, extras.TOKENIZER, extras.SAMPLE_PHOTOS, extras.PARQUET):
         assert {*part.libraries} <= installs(part.extra) <= installs("all"), part
     for source in (SOURCES.load(name)("") for name in SOURCES):
         for task in map(tasks.task_class, source.tasks):
@@ -61,6 +61,7 @@ def test_every_library_that_the_source_imports_is_declared():
         ({"task": "speech-recognition"}, "soxr", "audio"),
         ({"tokenizer": "hf:org/name"}, "transformers", "text"),
         ({"calibration_data": "sample:photos"}, "scikit-image", "photos"),
+        ({"data": "data/rows.parquet"}, "pyarrow", "parquet"),
     ],
 )
 def test_the_probe_names_a_missing_library_and_its_extra(project, without, keys, library, extra):

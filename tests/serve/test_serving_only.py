@@ -104,6 +104,11 @@ def test_a_real_triton_server_answers_and_joins_requests(machine, tmp_path_facto
         assert "item 1: cannot read the image of 8 bytes" in str(bad)
         assert "item 0: cannot read the image of" in str(path)
         assert counts(address, "net_batch_4_items")[1] < len(files) / 2
+        first = [{"item": sent[0]}]
+        (none,) = ask(address, "net_batch_4_items", first, {"min_score": "1.0"})
+        assert json.loads(none.as_numpy("answer")[0, 0]) == []
+        (refused,) = ask(address, "net_batch_4_items", first, {"min_score": "most"})
+        assert "a number from 0 to 1" in str(refused)
 
         pairs, expected = scored(ranker)
         feeds = [{"item": column(query), "pair": column(text)} for query, text in pairs]

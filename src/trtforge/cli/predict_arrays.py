@@ -12,7 +12,9 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.ingest.datasets.arrays import ID_KEYS, LABEL_KEYS
 from trtforge.tasks.item import Item
+from trtforge.tasks.readers import tables
 from trtforge.tasks.readers.list_cells import parse_cell
+from trtforge.tasks.readers.number_tables import read_numbers
 
 
 def read_samples(
@@ -24,10 +26,16 @@ def read_samples(
         yield Item(value, argument)
     elif suffix in (".npy", ".npz"):
         yield from _stored(existing_file(argument, "the arrays"), ports)
+    elif suffix in tables.SUFFIXES and preprocessing.columns:
+        features = [name for own in preprocessing.columns.values() for name in own]
+        table = read_numbers(existing_file(argument, "the table"), features, {}, lambda *_: None)
+        for (line, _), values in zip(table.rows, table.values, strict=True):
+            yield Item(dict(zip(features, values, strict=True)), f"line {line} of {argument}")
     else:
+        files = "a table, or an" if preprocessing.columns else "an"
         raise TrtforgeError(
             f"this model takes numbers, and was given {argument!r}.",
-            "Give an .npy or .npz file, or one sample as JSON, such as '[0.5, 2]'.",
+            f"Give {files} .npy or .npz file, or one sample as JSON, such as '[0.5, 2]'.",
         )
 
 

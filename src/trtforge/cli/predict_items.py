@@ -20,9 +20,12 @@ from trtforge.tasks.task import Task
 
 
 def read_items(
-    arguments: Sequence[str], preprocessing: Preprocessing, ports: Mapping[str, Input]
+    arguments: Sequence[str], preprocessing: Preprocessing, ports: Mapping[str, Input] = {}
 ) -> list[Item]:
-    """Return the items that the arguments name. It is an error if they name none."""
+    """Return the items that the arguments name. It is an error if they name none.
+
+    `ports` are the inputs of a model that takes arrays.
+    """
     if preprocessing.kind == "arrays":
         items = [item for each in arguments for item in read_samples(each, preprocessing, ports)]
     elif preprocessing.kind == "text":

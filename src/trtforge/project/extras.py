@@ -26,6 +26,7 @@ class Requirement(NamedTuple):
 
 TOKENIZER = Requirement("`tokenizer`", ("huggingface-hub", "tokenizers", "transformers"), "text")
 SAMPLE_PHOTOS = Requirement(PHOTOS, (PHOTOS_LIBRARY,), "photos")
+PARQUET = Requirement("a Parquet file", ("pyarrow",), "parquet")
 
 
 def check_installed(params: Params) -> None:
@@ -44,7 +45,7 @@ def installed_extras() -> dict[str, bool]:
     """Whether each extra has all of its libraries here."""
     parts: list[Any] = [*map(SOURCES.load, SOURCES), *map(tasks.TASKS.load, tasks.TASKS)]
     known = [Requirement("", part.libraries, part.extra) for part in parts]
-    known += [TOKENIZER, SAMPLE_PHOTOS]
+    known += [TOKENIZER, SAMPLE_PHOTOS, PARQUET]
     lacking = {each.extra for each in known if each.missing}
     return {each.extra: each.extra not in lacking for each in known if each.extra}
 
@@ -63,3 +64,6 @@ def _requirements(model: Model) -> Iterator[Requirement]:
         yield TOKENIZER
     if PHOTOS in (model.data, model.calibration_data):
         yield SAMPLE_PHOTOS
+    files = filter(None, (model.data, model.calibration_data, model.labels))
+    if any(name.lower().endswith(".parquet") for name in files):
+        yield PARQUET

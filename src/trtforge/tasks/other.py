@@ -6,21 +6,24 @@ from typing import Any
 
 from trtforge.core.tensors import Arrays, portable
 from trtforge.tasks.item import Note, Window
+from trtforge.tasks.modalities.audio import AudioEncoder
 from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, TextEncoder, text_pair
 from trtforge.tasks.task import Answer, Task
 
 
 class Other(Task):
-    """Takes an image or a text, whichever its data was."""
+    """Takes an image, a text or audio, whichever its data was."""
 
     is_raw = True
 
     def encode(self, item: Any, note: Note) -> list[Window]:
-        """A text is cut to the longest length that the model takes."""
+        """A text or an audio clip is cut to the longest length that the model takes."""
         if self.preprocessing.kind == "image":
             from trtforge.tasks.modalities.image_files import open_image
 
             return [self._encoder.window(open_image(item, note), note)]
+        if self.preprocessing.kind == "audio":
+            return [self._encoder.clip(item, note)]
         text, pair = text_pair(item, TEXT_HEADINGS, PAIR_HEADINGS)
         tokens = self._encoder.cut(text, pair or None, self.preprocessing.sizes[0].max, note)
         # Validation pads these texts to `opt`, which matters to a model that has no mask.
@@ -53,4 +56,6 @@ class Other(Task):
             from trtforge.tasks.modalities.images import ImageEncoder
 
             return ImageEncoder(self.preprocessing, self.folder)
+        if self.preprocessing.kind == "audio":
+            return AudioEncoder(self.preprocessing, self.folder)
         return TextEncoder(self.preprocessing, self.folder)

@@ -13,11 +13,12 @@ import numpy as np
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.tensors import Array, Arrays, is_float
+from trtforge.tasks.activation import ScoreMetadata, ScoreOptions, are_logits
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, NOTHING, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import TextEncoder, text_pair
-from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, Used, softmax
+from trtforge.tasks.task import Answer, Scale, Task, Used, softmax
 
 # As in the scripts that these models are trained and scored with.
 OVERLAP, LONGEST_ANSWER = 128, 30
@@ -27,6 +28,7 @@ COLUMNS = {
     "answer": ("answer", "answers", "answer_text", "label"),
     "id": ("id",),
 }
+LEAST_PROBABILITY = 1e-4  # The logarithm of less would be mostly rounding, in 16 bits.
 ROLES = ("start", "end")
 
 
@@ -41,7 +43,7 @@ class Span(NamedTuple):
     tokens: tuple[int, int]
 
 
-class ReaderMetadata(TaskMetadata):
+class ReaderMetadata(ScoreMetadata):
     """What the data showed."""
 
     abstains: bool = False
@@ -53,7 +55,9 @@ class QuestionAnswering(Task):
 
     takes = "text"
     extra, libraries = "text", ("tokenizers",)
-    Metadata = ReaderMetadata
+    head_metadata = {"logits": True}
+    Options, Metadata = ScoreOptions, ReaderMetadata
+    options: ScoreOptions
     metadata: ReaderMetadata
     item_columns = {"text": COLUMNS["question"], "text_pair": COLUMNS["context"]}
     heads = dict.fromkeys(
@@ -115,12 +119,17 @@ class QuestionAnswering(Task):
         for role in ROLES:
             self.find(role, outputs, lambda a: is_float(a.dtype) and a.ndim == 2)
         file, unanswered = data.file(".json", *SUFFIXES), list[str]()
+        items = []
         for item in _squad(file) if file.suffix.lower() == ".json" else _table(file, data):
             if not all(isinstance(text, str) and text.strip() for text in item.value):
                 raise TrtforgeError(f"{item.place} lacks its question or context.", "Fill it in.")
             item.label = item.label if data.labelled else None
             unanswered += [item.place] if item.label in ([], "") else []
+            items.append(item)
             yield item
+        runs = (data.run(item.value) for item in data.surveyed(items))
+        every = (self.output(role, found) for found in runs for role in ROLES)
+        self.metadata.logits = are_logits(self.options, self.metadata.logits, every, compete=False)
         if unanswered:
             self.metadata.abstains = True
             data.note(
@@ -188,7 +197,8 @@ class QuestionAnswering(Task):
         return max(spans, key=lambda span: span.logit)
 
     def _logits(self, role: str, outputs: Arrays, about: Any) -> Array:
-        return self.output(role, outputs)[0, about["places"]]
+        scores = self.output(role, outputs)[0, about["places"]]
+        return np.log(scores.clip(LEAST_PROBABILITY)) if self.metadata.logits is False else scores
 
 
 def _words(text: str) -> list[str]:

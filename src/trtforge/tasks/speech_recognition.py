@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, is_float
@@ -20,7 +19,7 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import NOTHING, Compared, Decisions
 from trtforge.tasks.generated import Generated
 from trtforge.tasks.item import Item, Note, Window
-from trtforge.tasks.modalities.audio import SUFFIXES, AudioEncoder, open_audio
+from trtforge.tasks.modalities.audio import LENGTHS, SUFFIXES, AudioEncoder, open_audio
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum, stretches
 from trtforge.tasks.task import Answer, Scale, Task, Used
 
@@ -39,7 +38,7 @@ class SpeechRecognition(Task):
     takes = "audio"
     extra, libraries = "audio", ("jiwer", "soundfile", "soxr")
     heads = {"ForCTC": ["logits"]}
-    lengths = Range(min=4_000, opt=160_000, max=480_000)
+    lengths = LENGTHS
     has_label_files = classes_are_tokens = True
     values_beside_classes = (0, 1)
     scales = {"wer": Scale(0.01, lower_is_better=True)}

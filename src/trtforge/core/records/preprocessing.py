@@ -40,6 +40,8 @@ class Preprocessing(Document):
     crop_rounds_down: bool = False
     edges: Edges | None = None
     audio: AudioPreprocess | None = None
+    has_channel_axis: bool = False
+    """Whether a waveform is `[batch, 1, samples]`."""
     columns: dict[str, list[str]] = {}
     """Where the data was a table: the columns that fill each input, in order."""
 

@@ -39,6 +39,12 @@ def _is_setting(name: str, context: Context) -> bool:
     )
 
 
+def length_axis(port: Declared) -> int:
+    """The axis of a text's or an audio clip's length. A waveform may have one channel before it."""
+    dims = port.dims or ()
+    return 2 if len(dims) == 3 and dims[1] == 1 else 1
+
+
 def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis, Range]:
     """The range of each axis that `shapes` or the source gives a size. `lengths` are a task's."""
     inputs, info = context.inputs, context.info
@@ -58,8 +64,8 @@ def resolve_shapes(context: Context, lengths: Range | None = None) -> dict[Axis,
                 "Lower it.",
             )
         ranges |= dict.fromkeys(keys.get(key, ()), span)
-    along = [(name, 1) for name, port in inputs.items() if (port.dims or ())[1:]]
-    along = [axis for axis in along if not isinstance((inputs[axis[0]].dims or ())[1], int)]
+    along = [(name, length_axis(port)) for name, port in inputs.items() if (port.dims or ())[1:]]
+    along = [(n, axis) for n, axis in along if not isinstance((inputs[n].dims or ())[axis], int)]
     if lengths:  # The inputs of a text or an audio clip all have its length.
         own = lengths.within(info.size_limits.get("sequence", lengths.max))
         ranges |= dict.fromkeys(along, next((ranges[a] for a in along if a in ranges), own))

@@ -6,20 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trtforge.core.config.data import AudioPreprocess
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Arrays
-from trtforge.ingest.datasets import generated, images, text
-from trtforge.ingest.datasets.axes import range_of
+from trtforge.ingest.datasets import audio, generated, images, text
 from trtforge.ingest.datasets.kinds import GENERATED, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import task_class
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.item import NO_ANSWER, Item, Note, Window
-from trtforge.tasks.modalities.audio import AudioMetadata
 from trtforge.tasks.modalities.image_files import SUFFIXES
 from trtforge.tasks.modalities.texts import NoRoomError
 from trtforge.tasks.readers.folders import files_in, printable
@@ -69,6 +66,7 @@ class ItemReader(Reader):
                     "Add one, or set `labels: none`.",
                 )
         self._groups, self.raw = list(groups.values()), lambda number: self._items[number].value
+        self.has_own_sizes = True
         self.count, self.batch_axes = len(groups), dict.fromkeys(context.inputs, 0)
         self.preprocessing, self.classes, self.notes = (
             preprocessing,
@@ -154,7 +152,7 @@ def _preprocessing(context: Context) -> tuple[Preprocessing, Path]:
     elif takes == "text":
         preprocessing, folder = text.text_preprocessing(context)
     else:
-        preprocessing = _audio_preprocessing(context)
+        preprocessing = audio.audio_preprocessing(context)
     preprocessing.task, preprocessing.classes = (
         context.task,
         [names[0] for names in context.classes],
@@ -164,25 +162,3 @@ def _preprocessing(context: Context) -> tuple[Preprocessing, Path]:
         dict(context.info.metadata),
     )
     return preprocessing, folder
-
-
-def _audio_preprocessing(context: Context) -> Preprocessing:
-    (name, port), *others = context.inputs.items()
-    rank = 3 if AudioMetadata(**context.info.metadata).features else 2
-    if len(port.dims or ()) != rank or any("mask" not in other.lower() for other, _ in others):
-        takes = ", ".join(f'"{name}" {port}' for name, port in context.inputs.items())
-        raise TrtforgeError(
-            f"the data is audio, but the model takes {takes}.",
-            "Audio needs an input of [batch, samples], and may have a mask. Compute any other "
-            "features in a `module:function` loader, with `task: other`.",
-        )
-    audio = context.settings.audio or context.info.audio
-    if audio is None:
-        context.guessed_normalisation = True
-        context.note("No `audio` is given, so sounds were normalised, at 16,000 Hz.")
-    return Preprocessing(
-        kind="audio",
-        inputs=list(context.inputs),
-        sizes=[range_of(name, 1, context)],
-        audio=audio or AudioPreprocess(),
-    )

@@ -7,17 +7,22 @@ from trtforge.core import usercode
 from trtforge.core.errors import TrtforgeError, nearest
 from trtforge.core.inputs import existing, existing_file
 
-Kind = Literal["photos", "random", "loader", "images", "arrays", "polygraphy", "text"]
+Kind = Literal[
+    "photos", "random", "loader", "images", "audio", "arrays", "polygraphy", "text", "numbers"
+]
 PHOTOS = "sample:photos"
 PHOTOS_LIBRARY = "scikit-image"
 """The photos are files of this package, and none of its code runs."""
 GENERATED: dict[str, Kind] = {PHOTOS: "photos", "sample:random": "random"}
 SUFFIXES: dict[str, Kind] = {".npy": "arrays", ".npz": "arrays", ".json": "polygraphy"}
-SUFFIXES |= dict.fromkeys((".csv", ".jsonl", ".ndjson", ".tsv", ".txt"), "text")
+SUFFIXES |= dict.fromkeys((".csv", ".jsonl", ".ndjson", ".parquet", ".tsv", ".txt"), "text")
 
 
 def kind_of(data: str, any_file: bool = False) -> Kind:
-    """Which reader a `data` value needs. With `any_file`, one of no known kind is text."""
+    """Which reader a `data` value needs. With `any_file`, one of no known kind is text.
+
+    Only the model shows whether a folder holds audio, or a table numbers: see `reader_kind`.
+    """
     if data in GENERATED:
         return GENERATED[data]
     if data.startswith("sample:") or (data == "random" and not Path(data).exists()):
@@ -31,7 +36,7 @@ def kind_of(data: str, any_file: bool = False) -> Kind:
             return "text"
         raise TrtforgeError(
             f"the data {data} is of no known kind.",
-            f"Give a folder of images, a file that ends in {' '.join(SUFFIXES)}, or "
+            f"Give a folder of images or audio, a file that ends in {' '.join(SUFFIXES)}, or "
             "module:function.",
         )
     return SUFFIXES[suffix]

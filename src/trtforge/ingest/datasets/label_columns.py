@@ -1,7 +1,7 @@
 """The columns of a table that hold an item's label: one, or one for each class or target."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.ingest.datasets.labels import LABEL_HEADINGS
@@ -23,6 +23,13 @@ class LabelColumns:
             "label": (*LABEL_HEADINGS, *task.label_headings, *further),
             **{field: (plain_heading(name),) for field, name in self._names.items()},
         }
+
+    def among(self, headings: Collection[str]) -> list[str]:
+        """Those of a table's plain headings that hold its labels."""
+        each = [self.columns[field][0] for field in self._names]
+        if each and all(heading in headings for heading in each):
+            return each
+        return [heading for heading in self.columns["label"] if heading in headings][:1]
 
     def label(self, row: Mapping[str, str], where: str) -> str | None:
         """None if the row has no such column. Several columns become a list."""

@@ -27,12 +27,13 @@ from trtforge.ingest.datasets.fitting import Fitter
 from trtforge.ingest.datasets.guesses import check_guess
 from trtforge.ingest.datasets.items import ItemReader, holds_items, shape_of
 from trtforge.ingest.datasets.labels import settle_classes
-from trtforge.ingest.datasets.parts import Parts, count_items, part_data
+from trtforge.ingest.datasets.parts import Parts, count_items, part_data, reader_kind
 from trtforge.ingest.datasets.raw import write_raw
 from trtforge.ingest.datasets.reader import Context, Reader
 from trtforge.ingest.datasets.valid_sizes import check_sizes
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
+from trtforge.tasks.modalities import audio
 from trtforge.tasks.modalities.images import ImageEncoder
 
 FEW = 4  # So few may be alike by chance.
@@ -51,7 +52,10 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     """Write the sample sets into `out`, and describe them."""
     settings, task = context.settings, task_class(context.task)
     settle_classes(context)
-    lengths = task.lengths if holds_items(settings.data, task) else None
+    if holds_items(settings.data, task):
+        lengths = task.lengths
+    else:
+        lengths = audio.LENGTHS if reader_kind(settings.data, context) == "audio" else None
     context.ranges = ranges = resolve_shapes(context, lengths)
     parts = part_data(context)
     reader = parts.reader
@@ -135,7 +139,7 @@ class _Writer:
         self.context, self.parts, self.out = context, parts, out
         reader, ranges = parts.reader, context.ranges
         self.ends = ["min", "max"] if any(s.min < s.max for s in ranges.values()) else []
-        can_vary = isinstance(reader, ItemReader) or bool(context.settings.buckets)
+        can_vary = reader.has_own_sizes or bool(context.settings.buckets)
         self.has_own_sizes = bool(self.ends) and can_vary
         self.sets = [*[OWN_SIZES] * self.has_own_sizes, EVALUATION, *self.ends]
         self.fitters = {

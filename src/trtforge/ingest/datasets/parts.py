@@ -9,7 +9,7 @@ import numpy as np
 from trtforge.core.config.data import Dataset
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.dataset import CALIBRATION, EVALUATION
-from trtforge.ingest.datasets import arrays, feeds, generated, images, text
+from trtforge.ingest.datasets import arrays, audio, feeds, generated, images, numbers, text
 from trtforge.ingest.datasets.items import ItemReader, holds_items
 from trtforge.ingest.datasets.kinds import GENERATED, Kind, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader
@@ -66,6 +66,14 @@ def part_data(context: Context) -> Parts:
     return Parts(reader, picks[: len(order)], picks[len(order) :], calibrator, calibration)
 
 
+def reader_kind(data: str, context: Context) -> Kind:
+    """The kind of the data, as this model takes it."""
+    kind, path = kind_of(data), Path(data).expanduser()
+    if kind == "images" and audio.holds_audio(path, context):
+        return "audio"
+    return "numbers" if kind == "text" and numbers.holds_numbers(path, context) else kind
+
+
 def count_items(reader: Reader, places: list[int]) -> int:
     """How many of the user's items lie there."""
     return sum(map(reader.items, places))
@@ -109,8 +117,8 @@ def _refuse_other_tasks_keys(context: Context) -> None:
     idle = [
         f"postprocess.{key}" for key in settings.postprocess if key not in known or not has_answers
     ]
-    idle += ["audio"] * bool(settings.audio and not (reads and task.takes == "audio"))
     if reads:
+        idle += ["audio"] * bool(settings.audio and task.takes != "audio")
         idle += ["labels"] * (settings.labels not in (None, "none") and not task.has_label_files)
         idle += ["preprocess"] * bool(settings.preprocess and task.takes != "image")
         idle += ["tokenizer"] * bool(settings.tokenizer and task.takes != "text")
@@ -124,7 +132,7 @@ def _refuse_other_tasks_keys(context: Context) -> None:
 
 
 def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
-    settings, kind, path = context.settings, kind_of(data), Path(data).expanduser()
+    settings, kind, path = context.settings, reader_kind(data, context), Path(data).expanduser()
     labelled = part == EVALUATION and settings.labels != "none"
     has_scores = context.task is None or context.has_class_labels or context.parses_labels
     labelled &= has_scores or settings.has_metric
@@ -146,6 +154,10 @@ def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
             return generated.read_random(part, count, context)
         case "images":
             reader = images.read_folder(path, context, labelled)
+        case "audio":
+            reader = audio.read_folder(path, context, labelled)
+        case "numbers":
+            reader = numbers.read_table(path, context, labelled)
         case "arrays":
             reader = arrays.read_arrays(path, context, labelled)
         case "text":
@@ -165,19 +177,25 @@ def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
 def _refuse_idle_keys(kind: Kind, context: Context) -> None:
     """Data that these keys were meant to change would be misread without them."""
     settings = context.settings
-    kinds = {kind, kind_of(settings.calibration_data or settings.data)}
-    if settings.labels not in (None, "none") and kind != "images":
+    kinds = {kind, reader_kind(settings.calibration_data or settings.data, context)}
+    if settings.audio and "audio" not in kinds:
         raise TrtforgeError(
-            "`labels` goes with a folder of images.", "Put the labels in the data itself."
+            f"`audio` would have no effect, as {settings.data} is no folder of audio.", "Remove it."
+        )
+    if settings.labels not in (None, "none") and kind not in ("images", "audio"):
+        raise TrtforgeError(
+            "`labels` goes with a folder of images or audio.", "Put the labels in the data itself."
         )
     if settings.preprocess and kinds.isdisjoint(("images", "photos")):
         raise TrtforgeError(
             f"`preprocess` is for images, and would not be applied to {settings.data}.",
             "Give that data as the model takes it, and remove `preprocess`.",
         )
-    if kind in ("images", "photos", "text") and set(settings.batch_axis.values()) - {0}:
+    if kind in ("images", "photos", "audio", "text", "numbers") and set(
+        settings.batch_axis.values()
+    ) - {0}:
         raise TrtforgeError(
-            "`batch_axis` names another axis, and images and texts are batched along the first.",
+            "`batch_axis` names another axis, and this data is batched along the first.",
             "Remove it, or give the data as arrays.",
         )
     if settings.tokenizer and "text" not in kinds:

@@ -41,6 +41,8 @@ class Context:
     notes: dict[str, None] = field(default_factory=dict)
     """What was cut, dropped or guessed at, in order and once each."""
     tallies: dict[str, set[object]] = field(default_factory=dict)
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """Where the data is a table: the columns that fill each input."""
     guessed_normalisation: bool = False
     """Whether neither the user nor the source said how images or audio are to be scaled."""
     written_labels: list[str] = field(default_factory=list)
@@ -104,6 +106,8 @@ class Reader:
     """The item that has a sample's number, as a caller would give it."""
     read_own: Callable[[int], Sample] | None = None
     """One sample at a size of its own, if samples can have one."""
+    has_own_sizes: bool = False
+    """Whether samples are judged at those sizes, even with no `buckets`."""
     meanings: Mapping[str, Any] | None = None
     """What each written label stands for, once a task that parses labels has said so."""
 

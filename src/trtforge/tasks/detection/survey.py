@@ -100,9 +100,11 @@ class Survey:
                 scores = scores[scores != -1]
             self._outside |= not are_in_unit_range(scores)
             return
-        head = task.output("boxes", outputs)
-        head = head.reshape(head.shape[-2:])
-        self.could_be_rows &= head.shape[-1] == 6 and np.array_equal(head[:, 5], np.rint(head[:, 5]))
+        whole = task.output("boxes", outputs)
+        head: Array = whole.reshape(whole.shape[-2:])
+        self.could_be_rows &= head.shape[-1] == 6 and np.array_equal(
+            head[:, 5], np.rint(head[:, 5])
+        )
         # Rows may be fewer than six, and so look like a head that has a column for each candidate.
         columns = head if task.metadata.transposed and not self.could_be_rows else head.T
         outside = np.array([not are_in_unit_range(column) for column in columns])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from trtforge.core.config.data import AudioPreprocess
+from trtforge.core.config.data import AudioPreprocess, Range
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.inputs import readable
 from trtforge.core.records.preprocessing import Preprocessing
@@ -22,6 +22,8 @@ from trtforge.tasks.item import Note, Window
 from trtforge.tasks.modalities.decoded_size import check_expansion
 
 SUFFIXES = {".aif", ".aiff", ".au", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
+LENGTHS = Range(min=4_000, opt=160_000, max=480_000)
+"""In samples, unless `shapes` or the model's source says otherwise."""
 # A window reads this share of its length on each side only for context.
 CONTEXT = 1 / 6
 LOWEST_RATE = 1000
@@ -123,6 +125,8 @@ class AudioMetadata(BaseModel):
     """Whether it takes its processor's features, and not the waveform."""
     framing: tuple[int, int] | None = None
     """The length that gives one frame, and what each further frame takes."""
+    longest: int | None = None
+    """The samples that its processor keeps, where that pads or cuts every clip to one length."""
 
 
 class AudioEncoder:
@@ -147,11 +151,25 @@ class AudioEncoder:
             for start, begin, end in zip(starts, joins, [*joins[1:], len(steps)], strict=True)
         ]
 
-    def _window(self, steps: Array, begin: int, end: int, note: Note) -> Window:
+    def clip(self, item: Any, note: Note, length: int | None = None) -> Window:
+        """One window for a whole clip, cut if it is too long. With `length`, of just that size."""
+        rate, longest = self.audio.sample_rate, self._metadata.longest
+        wave = open_audio(item, rate, note)
+        if longest and len(wave) > longest:
+            note(f"The model's processor keeps only the first {longest / rate:.3g} s of {{}}.")
+        steps = self._features(wave) if self._metadata.features else wave
+        if len(steps) > (most := length or self.preprocessing.sizes[0].max):
+            seconds = len(wave) / rate * most / len(steps)
+            note(f"The audio was cut to {seconds:.3g} s, the most that `shapes` allows, in {{}}.")
+        return Window(self._window(steps[:most], 0, 0, note, length).arrays)
+
+    def _window(
+        self, steps: Array, begin: int, end: int, note: Note, length: int | None = None
+    ) -> Window:
         (name, *masks), count = self.preprocessing.inputs, len(steps)
         if self.audio.normalize:
             steps = (steps - steps.mean()) / np.sqrt(steps.var() + 1e-7)
-        length = self.preprocessing.padded_length(count)
+        length = length or self.preprocessing.padded_length(count)
         if length > count and not masks:
             note("Silence was added to reach `shapes`, and the model has no mask for it, in {}.")
         padded = np.zeros((1, length, *steps.shape[1:]), np.float32)
@@ -162,6 +180,7 @@ class AudioEncoder:
             first, stride = self._metadata.framing
             own, whole = (max(1, (each - first) // stride + 1) for each in (count, length))
             shares[1] = own / whole
+        padded = padded[:, None] if self.preprocessing.has_channel_axis else padded
         return Window({name: padded} | dict.fromkeys(masks, mask), shares)
 
     @cached_property
@@ -171,6 +190,8 @@ class AudioEncoder:
     def _features(self, wave: Array) -> Array:
         found = self._extractor(wave, sampling_rate=self.audio.sample_rate)
         steps = np.asarray(found[self.preprocessing.inputs[0]], np.float32)[0]
+        if self._metadata.longest:
+            return steps
         return steps[: int(np.sum(np.asarray(found.get("attention_mask", len(steps)))))]
 
     @cached_property

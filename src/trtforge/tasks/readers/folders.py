@@ -25,6 +25,11 @@ def files_in(
             check_count(len(names), folder)
         elif file.name.lower() not in expected:
             skipped[printable(file.suffix.lower() or file.name)] += 1
+    if not names and skipped:
+        raise TrtforgeError(
+            f"{folder} must hold {what}, and its files are of other kinds: {listed(skipped)}.",
+            f"Give files that end in {' '.join(sorted(suffixes))}, or check `source` and `task`.",
+        )
     if not names:
         raise TrtforgeError(
             f"{folder} holds no {what}."

@@ -1,8 +1,9 @@
-"""CSV and JSON Lines files, as people and spreadsheets save them."""
+"""CSV, JSON Lines and Parquet files, as people and spreadsheets save them."""
 
 import csv
 import json
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from trtforge.tasks.readers.list_cells import parse_cell
 Columns = Mapping[str, Sequence[str]]
 """For each field that we want, the headings that it may have. The first field is required."""
 Row = tuple[int, dict[str, str]]
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 HEADER_WITHIN, LONGEST_HEADER = 20, 2**16
+PARQUET_ROWS = 1024
 TEXT_FIELDS = ("text", "text_pair", "question", "context", "target")
 """These hold one text each, which is kept as it is written. Other fields are trimmed."""
 Unused = Callable[[str, Iterable[str]], None]
@@ -31,12 +33,35 @@ class NoHeadingError(TrtforgeError):
 
 
 def read_rows(file: Path, columns: Columns, unused: Unused = lambda *_: None) -> Iterator[Row]:
-    """Each row that is not blank, with its line number."""
+    """Each row that is not blank, with its line number. A Parquet file's rows count from 1."""
+    if file.suffix.lower() == ".parquet":
+        return _object_rows(file, _parquet_objects(file), columns, unused)
     return (
-        _json_rows(file, columns, unused)
+        _object_rows(file, _json_objects(file), columns, unused)
         if file.suffix.lower() in (".jsonl", ".ndjson")
         else _csv_rows(file, columns, unused)
     )
+
+
+def read_headings(file: Path) -> list[str]:
+    """The headings of a table of which none is known beforehand."""
+    if file.suffix.lower() in (".jsonl", ".ndjson", ".parquet"):
+        read = _parquet_objects if file.suffix.lower() == ".parquet" else _json_objects
+        return next(([*fields] for _, fields in read(file)), [])
+    with open_text(file) as stream:
+        top = [line[:LONGEST_HEADER] for line in islice(filter(str.strip, stream), HEADER_WITHIN)]
+    # A comma comes last, since it may also be a decimal one.
+    for delimiter in "\t;|,":
+        rows = [
+            next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in top
+        ]
+        counts = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        usual = statistics.mode([count for count in reversed(counts) if count] or [0])
+        if usual > 1 or delimiter == ",":
+            # A title above the header has fewer cells. An index's column may have no heading.
+            least = max(usual - 1, min(usual, 2))
+            return next((row for row, n in zip(rows, counts, strict=True) if n >= least), [])
+    return []
 
 
 def has_header(file: Path, columns: Columns) -> bool:
@@ -214,8 +239,7 @@ def _one_text(value: list[Any] | dict[Any, Any], field: str, where: str) -> str:
     )
 
 
-def _json_rows(file: Path, columns: Columns, unused: Unused) -> Iterator[Row]:
-    seen: set[str] = set()
+def _json_objects(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_text(file) as stream:
         for number, line in enumerate(stream, 1):
             if not line.strip():
@@ -223,17 +247,36 @@ def _json_rows(file: Path, columns: Columns, unused: Unused) -> Iterator[Row]:
             with explained(
                 f"{file}, line {number}, is not a JSON object.", "Write one on each line."
             ):
-                headings, values = zip(*json.loads(line).items(), strict=True)
-            places, where = _positions(headings, columns), f"{file}, line {number},"
+                fields = dict(json.loads(line).items())
+            yield number, fields
+
+
+def _parquet_objects(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with explained("a Parquet file needs pyarrow.", "Run: pip install 'trtforge[parquet]'"):
+        from pyarrow import parquet
+    with (
+        explained(f"cannot read {file}.", "Save it again as Parquet, or as CSV."),
+        parquet.ParquetFile(file) as table,
+    ):
+        batches = table.iter_batches(PARQUET_ROWS)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _object_rows(
+    file: Path, objects: Iterable[tuple[int, dict[str, Any]]], columns: Columns, unused: Unused
+) -> Iterator[Row]:
+    known: dict[tuple[str, ...], dict[str, int]] = {}
+    seen: set[str] = set()
+    for number, fields in objects:
+        headings, values, where = tuple(fields), list(fields.values()), f"{file}, line {number},"
+        if (places := known.get(headings)) is None:
+            places = known[headings] = _positions(headings, columns)
             if next(iter(columns)) not in places:
                 raise _no_heading(where, columns)
             if others := [name for name in _others(headings, places) if name not in seen]:
                 unused("fields", others)
                 seen.update(others)
-            yield (
-                number,
-                {field: _as_cell(values[at], field, where) for field, at in places.items()},
-            )
+        yield number, {field: _as_cell(values[at], field, where) for field, at in places.items()}
 
 
 def _as_cell(value: Any, field: str, where: str) -> str:

@@ -25,7 +25,11 @@ def read_sentences(file: Path, kinds: set[str], unused: Unused) -> Iterator[Sent
     """The sentences of a file. `kinds` are the model's entities, which show the column of tags."""
     if file.suffix.lower() in (".jsonl", ".ndjson"):
         return _json(file, unused)
-    return _table(file, unused) if _is_table(file) else _conll(file, kinds)
+    return (
+        _table(file, unused)
+        if file.suffix.lower() == ".parquet" or _is_table(file)
+        else _conll(file, kinds)
+    )
 
 
 def _is_table(file: Path) -> bool:

@@ -3,6 +3,7 @@
 An item is a text, or the bytes of a file. It is never taken for a path on the server.
 """
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -27,16 +28,32 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         """The items of all the requests run together. A bad one fails its own request alone."""
         asked = [self._items(request) for request in requests]
-        sound = [item for items in asked for item in items if not isinstance(item, Exception)]
-        answers = iter(self.predictor(sound, errors="return"))
-        return [
-            _response([item if isinstance(item, Exception) else next(answers) for item in items])
-            for items in asked
-        ]
+        scores = [json.loads(request.parameters()).get("min_score") for request in requests]
+        responses = {}
+        for min_score in set(scores):
+            alike = [at for at, own in enumerate(scores) if own == min_score]
+            found = self._answer([asked[at] for at in alike], min_score)
+            responses.update(zip(alike, found, strict=True))
+        return [responses[at] for at in range(len(requests))]
 
     def finalize(self) -> None:
         """Free the GPU's memory."""
         self.predictor.close()
+
+    def _answer(self, asked: list[list[Any]], min_score: Any) -> list[Any]:
+        sound = [item for items in asked for item in items if not isinstance(item, Exception)]
+        with contextlib.suppress(ValueError):  # Triton's parameters hold a fraction as a string.
+            min_score = float(min_score) if isinstance(min_score, str) else min_score
+        try:
+            answers = iter(self.predictor(sound, errors="return", min_score=min_score))
+        except trtforge.TrtforgeError as error:
+            return [
+                triton.InferenceResponse([], error=triton.TritonError(str(error))) for _ in asked
+            ]
+        return [
+            _response([item if isinstance(item, Exception) else next(answers) for item in items])
+            for items in asked
+        ]
 
     def _items(self, request: Any) -> list[Any]:
         given = {each.name(): each.as_numpy().ravel().tolist() for each in request.inputs()}
