@@ -29,7 +29,7 @@ class TritonPythonModel:
         """The items of all the requests run together. A bad one fails its own request alone."""
         asked = [self._items(request) for request in requests]
         scores = [json.loads(request.parameters()).get("min_score") for request in requests]
-        responses = {}
+        responses: dict[int, Any] = {}
         for min_score in set(scores):
             alike = [at for at, own in enumerate(scores) if own == min_score]
             found = self._answer([asked[at] for at in alike], min_score)
