@@ -14,6 +14,9 @@ from tiny_tasks import CLASSES, LAYERS, save_model, save_text_model, sentences, 
 from trtforge.cli.predict import predict
 
 
+UNTRAINED = {"top1": {"at_least": 0}}
+
+
 @pytest.fixture
 def data(project):
     texts = (" ".join(words) for words in sentences([5] * 12))
@@ -57,7 +60,9 @@ def test_an_image_classifier(data, predicted, name):
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
         processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 32})
     source = save_model(data, "ImageClassification", config, processor, classes=CLASSES)
-    found = predicted(name, file := data / "colours/red/2.png", source=f"hf:{source}")
+    found = predicted(
+        name, file := data / "colours/red/2.png", source=f"hf:{source}", scores=UNTRAINED
+    )
     assert_as_transformers(found, source, processor(Image.open(file), return_tensors="pt"))
 
 
@@ -67,7 +72,7 @@ def test_a_text_classifier(data, predicted):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokens = tokenizer("old boats", return_tensors="pt", return_token_type_ids=False)
     assert_as_transformers(
-        predicted("sentiment", "old boats", source=f"hf:{source}"), source, tokens
+        predicted("sentiment", "old boats", source=f"hf:{source}", scores=UNTRAINED), source, tokens
     )
 
 

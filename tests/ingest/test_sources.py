@@ -228,6 +228,8 @@ def save_bert(project, head):
     lines = "".join(f"{text},{['Sad', 'Glad'][n % 2]}\n" for n, text in enumerate(TEXTS))
     (project.folder / "data/texts.csv").write_text("text,label\n" + lines)
     project.model(source="hf:data/bert", data="data/texts.csv", shapes={"sequence": [4, 10, 16]})
+    if head.endswith("Classification"):
+        project.model(scores={"top1": {"at_least": 0}})  # It is not trained.
     return net, tokenizer
 
 

@@ -144,9 +144,7 @@ def answers(project):
     """The reference's, for the first sample."""
     preprocessing = Preprocessing.load(project.folder / "models/dataset/net/preprocessing")
     first = next(iter(SampleSet(project.folder / "models/reference/net/evaluation")))
-    return (
-        task_class(preprocessing.task)(preprocessing).decode([first.arrays], [first.about]).tolist()
-    )
+    return task_class(preprocessing.task)(preprocessing).answers([[first.arrays]], [[first.about]])
 
 
 def engines(project):
@@ -242,7 +240,7 @@ KEYS = {
     "models.net.postprocess.layout": (boxes, "yolov5", refused("dataset", "classes lack")),
     "models.net.postprocess.box_format": (boxes, "xywh", ANSWERS),
     "models.net.postprocess.box_units": (boxes, "fractions", ANSWERS),
-    "models.net.postprocess.min_score": (boxes, 0.5, ANSWERS),
+    "models.net.postprocess.min_score": (boxes, 0.01, ANSWERS),
     "models.net.postprocess.max_iou": (boxes, 0.1, ANSWERS),
     "models.net.postprocess.ignore_label": (boxes, 9, refused("dataset", "would have no effect")),
     "models.net.postprocess.scores": (boxes, "logits", ANSWERS),
