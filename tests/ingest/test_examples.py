@@ -13,7 +13,6 @@ from tiny_tasks import CLASSES, LAYERS, save_model, save_text_model, sentences, 
 
 from trtforge.cli.predict import predict
 
-
 UNTRAINED = {"top1": {"at_least": 0}}
 
 

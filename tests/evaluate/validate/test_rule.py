@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from answer_cases import Case, Classifier, Decoder, Detector, Ranker, Regressor, Segmenter, Tagger
+from answer_cases import Case, Classifier, Decoder, Detector, Ranker, Segmenter, Tagger, Unknown
 
 from trtforge.core.config.budgets import Budget, limits_for
 from trtforge.core.config.limits import ScoreLimits, Tolerance
@@ -168,7 +168,7 @@ def peak_of_y(samples):
     ("count", "wrong", "passes"), [(60, "y", True), (60, "unread", False), (20, "y", False)]
 )
 def test_a_metric_is_evidence_only_about_the_outputs_that_it_reads(count, wrong, passes, tmp_path):
-    case = Case(Regressor(), count, tmp_path)
+    case = Case(Unknown(), count, tmp_path)
     for outputs in (*case.actual, *case.expected):
         outputs["unread"] = outputs["y"].copy()
     tolerance = Tolerance(default=limits_for("fp16"), scores={"metric": ScoreLimits(max_loss=0.01)})

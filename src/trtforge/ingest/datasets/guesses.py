@@ -18,7 +18,7 @@ from trtforge.tasks import task_class
 from trtforge.tasks.skill import CLEAR_GAIN, is_clearly_better, stacked
 from trtforge.tasks.task import Task
 
-TRIED = 64
+TRIED, TRIED_FIRST = 64, 16
 PLAIN: dict[str, Any] = {"channels": "rgb", "scale": 1 / 255, "mean": [0.0], "std": [1.0]}
 ANY_IMAGE = [PLAIN, PLAIN | {"mean": [0.5], "std": [0.5]}, PLAIN | {"scale": 1.0}]
 CAFFE = {"channels": "bgr", "scale": 1.0, "mean": [103.939, 116.779, 123.68]}
@@ -44,6 +44,9 @@ def check_guess(context: Context, reader: Reader, samples: Iterable[Sample]) -> 
     better = []
     for other in _others(own):
         with suppress(RunError):  # A model may well fail on values that it was not made for.
+            first = task.skill(_tallies(context, other, items[:TRIED_FIRST])[1])
+            if (first or 0) < (task.skill(guessed[:TRIED_FIRST]) or 0) - CLEAR_GAIN:
+                continue
             if is_clearly_better(task, tallies := _tallies(context, other, items)[1], guessed):
                 better.append((task.skill(tallies) or 0, other, tallies))
     if better:
