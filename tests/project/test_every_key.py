@@ -49,6 +49,7 @@ def photos(project):
         (project.folder / f"data/photos/{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(project.folder / f"data/photos/{number % 2}/{number}.png")
     project.give(convnet()).model(data="data/photos", preprocess={"scale": 0.01})
+    project.model(scores={"top1": {"at_least": 0}})  # Noise has no right labels.
 
 
 def scores(project):
@@ -143,9 +144,7 @@ def answers(project):
     """The reference's, for the first sample."""
     preprocessing = Preprocessing.load(project.folder / "models/dataset/net/preprocessing")
     first = next(iter(SampleSet(project.folder / "models/reference/net/evaluation")))
-    return (
-        task_class(preprocessing.task)(preprocessing).decode([first.arrays], [first.about]).tolist()
-    )
+    return task_class(preprocessing.task)(preprocessing).answers([[first.arrays]], [[first.about]])
 
 
 def engines(project):
@@ -241,9 +240,16 @@ KEYS = {
     "models.net.postprocess.layout": (boxes, "yolov5", refused("dataset", "classes lack")),
     "models.net.postprocess.box_format": (boxes, "xywh", ANSWERS),
     "models.net.postprocess.box_units": (boxes, "fractions", ANSWERS),
-    "models.net.postprocess.min_score": (boxes, 0.5, ANSWERS),
+    "models.net.postprocess.min_score": (boxes, 0.01, ANSWERS),
     "models.net.postprocess.max_iou": (boxes, 0.1, ANSWERS),
     "models.net.postprocess.ignore_label": (boxes, 9, refused("dataset", "would have no effect")),
+    "models.net.postprocess.scores": (boxes, "logits", ANSWERS),
+    "models.net.postprocess.class_axis": (
+        boxes,
+        "last",
+        refused("dataset", "would have no effect"),
+    ),
+    "models.net.postprocess.output": (boxes, "y", refused("dataset", "would have no effect")),
     "models.net.scores.metric.at_least": (scores, 400, SCORES),
     "models.net.scores.metric.at_most": (scores, 1, SCORES),
     "models.net.scores.metric.max_loss": (scores, 0, VERDICTS),

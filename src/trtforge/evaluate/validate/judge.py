@@ -69,6 +69,8 @@ class Judge:
             metric = Metric(metric_name, self.inputs, self.task)
             problems += self._metric_problems(metric, accuracy)
         problems += rule.asked_problems(self.tolerance.scores, accuracy)
+        if self.info.near_chance and not rule.has_own_floor(self.tolerance.scores):
+            accuracy.model_faults.append(self.info.near_chance)
         if self.task and not accuracy.broken:  # A score says best what was lost.
             accuracy.problems = problems + accuracy.problems
         else:
@@ -94,10 +96,13 @@ class Judge:
     def _changes(
         self, task: Task, accuracy: Accuracy, margins: rule.Margins | None = None
     ) -> rule.Changes | None:
-        """None where the outputs are decisions already, which their own checks have judged."""
+        """None where the outputs are decisions already, which their own checks have judged.
+
+        It is also None for a task whose answers hold no decisions.
+        """
         read = {*task.preprocessing.outputs.values()}
         is_plain = read <= {*self.info.outputs} and not read <= {*self.info.origins}
-        if accuracy.broken or not is_plain:
+        if accuracy.broken or not is_plain or not task.decides:
             return None
         rest, typical, values = self._decisions(task), [], 0
         for found in rest:

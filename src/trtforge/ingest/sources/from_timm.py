@@ -33,6 +33,7 @@ def export_timm(settings: ExportSettings) -> Exported:
     info = ExportInfo(
         task="classification" if module.num_classes else "embedding",
         classes=[] if settings.checkpoint else _imagenet_classes(module),
+        metadata={"logits": True},
         preprocess=preprocess_of(config),
     )
     names = ("image", "logits" if module.num_classes else "embedding")
