@@ -24,7 +24,7 @@ ENGINE = "models/engines/net/fp32/4/model.engine"
 DVC_LOCKS = ["dvc.lock", ".dvc/tmp/rwlock"]
 # The builder's process stops dead, as native code that hangs would.
 HANG = """import os, signal
-from trtforge.engine import build
+from trtforge.compiler.build import engine as build
 real = build._build
 def hanging(file, shapes, settings, tf32, alone):
     if tf32:
@@ -300,7 +300,7 @@ def test_a_stage_that_outlives_dvc_at_its_start_claims_nothing(project, built):
 # A tiny engine is built too soon for a signal from outside to be sure of its mark.
 DIES_ONCE = """
 import os, pathlib
-from trtforge.engine import build
+from trtforge.compiler.build import engine as build
 plain = build._build
 def dying(*args, **options):
     if not (mark := pathlib.Path("died")).exists():
