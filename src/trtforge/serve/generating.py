@@ -29,14 +29,15 @@ def _pieces(model: Model, streams: Sequence[Generator[Array, None, None]]) -> It
     before = ""
     for steps in streams:
         tokens = []
-        sent = text = before
+        sent = before
         with model.contexts.turn(), closing(steps):
             for chosen in steps:
                 tokens.append(int(chosen[0]))
-                text = task.join([before, task.text_of(tokens)])
+                text = task.join([before, task.text_of(tokens, is_finished=False)])
                 is_settled = text.startswith(sent) and not text.endswith(UNFINISHED)
                 yield text[len(sent) :] if is_settled else ""
                 sent = text if is_settled else sent
+        text = task.join([before, task.text_of(tokens)])
         yield text[len(sent) :]
         before = text[-1:]
 

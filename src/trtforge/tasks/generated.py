@@ -57,10 +57,9 @@ class Generated(Task):
         """The tokenizer."""
         return TextEncoder(self.preprocessing, self.folder)
 
-    def text_of(self, tokens: Sequence[int]) -> str:
-        """Without the tokenizer's own marks."""
-        tokenizer = self.texts.tokenizer if self.texts.has_file else self.texts._from_transformers
-        return tokenizer.decode(list(tokens), skip_special_tokens=True)
+    def text_of(self, tokens: Sequence[int], is_finished: bool = True) -> str:
+        """Without the tokenizer's own marks, or an end that further tokens may change."""
+        return self.texts.decoded(tokens, is_finished)
 
     def join(self, texts: Sequence[str]) -> str:
         """An item's text, from those of its windows."""

@@ -24,7 +24,8 @@ class Other(Task):
         text, pair = text_pair(item, TEXT_HEADINGS, PAIR_HEADINGS)
         tokens = self._encoder.cut(text, pair or None, self.preprocessing.sizes[0].max, note)
         # Validation pads these texts to `opt`, which matters to a model that has no mask.
-        least = 0 if self.preprocessing.mask else self.preprocessing.sizes[0].opt
+        is_exact = self.preprocessing.mask or not self._encoder.rules.pads
+        least = 0 if is_exact else self.preprocessing.sizes[0].opt
         length = max(least, self.preprocessing.padded_length(len(tokens.ids)))
         return [Window(self._encoder.arrays(tokens, length))]
 

@@ -16,7 +16,7 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import TextEncoder, text_pair
-from trtforge.tasks.task import Answer, Scale, Task
+from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, sigmoid
 
 COLUMNS = {
     "text": ("text", "query", "question", "sentence1"),
@@ -29,10 +29,19 @@ DEPTH = 10
 SHOWN_CHARACTERS = 100
 
 
+class RankingMetadata(TaskMetadata):
+    """What the source of a ranker knows of it."""
+
+    sigmoid: bool = False
+    """Whether the model's library puts its score through a sigmoid."""
+
+
 class Ranking(Task):
     """An answer is a float, which is higher for a better passage."""
 
     takes = "text"
+    Metadata = RankingMetadata
+    metadata: RankingMetadata
     extra, libraries = "text", ("tokenizers",)
     item_columns = {field: COLUMNS[field] for field in ("text", "text_pair")}
     lengths = Range(min=32, opt=128, max=512)
@@ -54,8 +63,13 @@ class Ranking(Task):
         return [Window(arrays, passage[:SHOWN_CHARACTERS])]
 
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
+        """The score, as the model's library gives it."""
+        logit = self._logit(outputs[0])
+        return float(sigmoid(np.array(logit))) if self.metadata.sigmoid else logit
+
+    def _logit(self, outputs: Arrays) -> float:
         """The model's own score. Of two classes, the second's lead over the first."""
-        scores = self.output("score", outputs[0]).ravel()
+        scores = self.output("score", outputs).ravel()
         return float(scores[-1] - scores[:-1].sum())
 
     @classmethod
@@ -99,8 +113,8 @@ class Ranking(Task):
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:
         """Whether each of the reference's best passages stays ahead of those that it beats."""
-        ours = np.array([self.decode([each.actual], []) for each in windows])
-        theirs = np.array([self.decode([each.expected], []) for each in windows])
+        ours = np.array([self._logit(each.actual) for each in windows])
+        theirs = np.array([self._logit(each.expected) for each in windows])
         best = np.argsort(-theirs, kind="stable")[: min(DEPTH, len(theirs) - 1), None]
         leads = np.where(ours >= ours[best], theirs[best] - theirs, 0).max(1)
         places = np.arange(len(best))

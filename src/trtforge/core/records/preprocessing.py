@@ -8,6 +8,7 @@ from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Range
 from trtforge.core.stored import Document
 
 Kind = Literal["image", "text", "audio"]
+Side = Literal["left", "right"]
 MASK = "attention_mask"
 
 
@@ -20,10 +21,28 @@ class Edges(BaseModel):
     multiple: int = 1
 
 
+class TextRules(BaseModel):
+    """What a model's library does with a text, beyond what the tokenizer's files say."""
+
+    prompt: str = ""
+    """It is put before each text, or before the first of a pair."""
+    max_length: int | None = None
+    """The number of tokens to which the library cuts a text, though the model may take more."""
+    truncation_side: Side = "right"
+    padding_side: Side = "right"
+    padding_token: int = 0
+    pads: bool = True
+    """False where any padding changes the model's answer."""
+    first_token: str | None = None
+    """A prompt that starts with this came from a chat template, and has its special tokens."""
+    cleans_up_spaces: bool = False
+    """Whether a generated text loses the spaces before punctuation and in contractions."""
+
+
 class Preprocessing(Document):
     """Saved in one folder with the files of its Hugging Face processor, if it has one."""
 
-    SCHEMA: ClassVar[int] = 3
+    SCHEMA: ClassVar[int] = 4
     FILE: ClassVar[str] = "preprocessing.json"
 
     kind: Kind
@@ -40,6 +59,8 @@ class Preprocessing(Document):
     crop_rounds_down: bool = False
     edges: Edges | None = None
     audio: AudioPreprocess | None = None
+    text: TextRules | None = None
+    """None before schema 4, where the tokenizer's files decide everything."""
 
     task: str | None = None
     classes: list[str] = []
@@ -73,7 +94,7 @@ class Preprocessing(Document):
         With no mask, padding changes the answer, so there is as little as the model allows.
         """
         span, step = self.sizes[0], self.sizes[0].opt
-        if not self.mask:
+        if not self.mask or (self.text and not self.text.pads):
             return max(length, span.min)
         if self.buckets:
             return next((each for each in self.buckets if each >= length), span.max)

@@ -28,6 +28,7 @@ from trtforge.ingest.datasets.labels import settle_classes
 from trtforge.ingest.datasets.parts import Parts, count_items, part_data
 from trtforge.ingest.datasets.raw import write_raw
 from trtforge.ingest.datasets.reader import Context, Reader
+from trtforge.ingest.datasets.text import has_own_lengths
 from trtforge.ingest.datasets.valid_sizes import check_sizes
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
@@ -125,7 +126,7 @@ class _Writer:
         self.context, self.parts, self.out = context, parts, out
         reader, ranges = parts.reader, context.ranges
         self.ends = ["min", "max"] if any(s.min < s.max for s in ranges.values()) else []
-        can_vary = isinstance(reader, ItemReader) or bool(context.settings.buckets)
+        can_vary = isinstance(reader, ItemReader) or has_own_lengths(context, reader.preprocessing)
         self.has_own_sizes = bool(self.ends) and can_vary
         self.sets = [*[OWN_SIZES] * self.has_own_sizes, EVALUATION, *self.ends]
         self.fitters = {

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trtforge.core.errors import TrtforgeError, explained
-from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.records.preprocessing import Preprocessing, TextRules
 from trtforge.core.samples import Sample
 from trtforge.ingest.datasets.axes import range_of, size_of
 from trtforge.ingest.datasets.labels import LABEL_HEADINGS, as_written, read_labels
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.ingest.sources.exported import PROCESSOR
+from trtforge.ingest.sources.hf_tokenizers import rules_for_graph
 from trtforge.tasks.modalities.texts import PAIR_HEADINGS, TEXT_HEADINGS, TextEncoder
 from trtforge.tasks.readers.tables import Row, Unused, read_lines, read_rows
 
@@ -54,9 +55,8 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
         line, row = rows[index]
         most = preprocessing.sizes[0].max if sizes is None else size_of(name, 1, port, sizes)
         text, pair, label = row["text"], row.get("text_pair") or None, row.get("label", "")
-        only = (
-            " That is for calibration only." if preprocessing.buckets and sizes is not None else ""
-        )
+        is_calibration = has_own_lengths(context, preprocessing) and sizes is not None
+        only = " That is for calibration only." if is_calibration else ""
         tokens = encoder.cut(text, pair, most, lambda said: context.tally(said + only, index))
         return Sample(
             encoder.arrays(
@@ -79,18 +79,24 @@ def read_text(file: Path, context: Context, labelled: bool) -> Reader:
     )
 
 
+def has_own_lengths(context: Context, preprocessing: Preprocessing | None) -> bool:
+    """Whether each text is validated at the length at which it is served, and not at `opt`."""
+    is_default = bool(context.info.text) and not context.settings.shapes
+    return bool(preprocessing and (preprocessing.buckets or (is_default and preprocessing.varies)))
+
+
 def text_preprocessing(context: Context) -> tuple[Preprocessing, Path]:
     """The lengths that the model takes, and the folder of its tokenizer."""
-    folder, (name, port) = _tokenizer_folder(context), next(iter(context.inputs.items()))
+    (folder, rules), (name, port) = _tokenizer(context), next(iter(context.inputs.items()))
     if len(port.dims or ()) != 2:
         raise TrtforgeError(
             f'the data is text, but input "{name}" is {port}, not [batch, sequence].'
         )
     sizes = [range_of(name, 1, context)]
-    return Preprocessing(kind="text", inputs=list(context.inputs), sizes=sizes), folder
+    return Preprocessing(kind="text", inputs=list(context.inputs), sizes=sizes, text=rules), folder
 
 
-def _tokenizer_folder(context: Context) -> Path:
+def _tokenizer(context: Context) -> tuple[Path, TextRules | None]:
     if named := context.settings.tokenizer:
         with explained(f'cannot load the tokenizer "{named}".', "Give a hub name or a folder."):
             from transformers import AutoTokenizer
@@ -99,11 +105,12 @@ def _tokenizer_folder(context: Context) -> Path:
                 named.removeprefix("hf:"), trust_remote_code=False
             )
             tokenizer.save_pretrained(context.scratch / PROCESSOR)
-        return context.scratch / PROCESSOR
+        rules = context.info.text or rules_for_graph(tokenizer, list(context.inputs), context.run)
+        return context.scratch / PROCESSOR, rules
     if context.info.processor != "text":
         raise TrtforgeError(
             "the data is text, and the model has no tokenizer.",
             "Name one, such as `tokenizer: hf:google-bert/bert-base-uncased`. For labelled "
             "images, set `data` to their folder and `labels` to this file.",
         )
-    return context.export / PROCESSOR
+    return context.export / PROCESSOR, context.info.text

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from trtforge.core import usercode
-from trtforge.core.inputs import existing_file
-from trtforge.ingest.sources.hub import hub_file
+from trtforge.core.inputs import existing, existing_file
+from trtforge.ingest.sources.adapter_base import adapter_base, base_name
+from trtforge.ingest.sources.hub import hub_commit
 from trtforge.ingest.sources.source import Source
+from trtforge.ingest.sources.timm_weights import IN_A_FOLDER, weights_file
 from trtforge.tasks import TASKS
 
 
@@ -81,13 +83,10 @@ class HubSource(TorchSource):
         """Whether it starts with this source's scheme."""
         return name.startswith(f"{cls.form.partition(':')[0]}:")
 
-    def files(self) -> list[Path]:
-        """It has none of its own."""
-        return []
-
-    def commit(self, revision: str | None) -> str:
-        """That of the cached copy, which is downloaded if there is none."""
-        return hub_file(self.name, revision).parent.name
+    @property
+    def model_name(self) -> str:
+        """What follows the scheme."""
+        return self.name.partition(":")[2]
 
 
 class Timm(HubSource):
@@ -96,6 +95,17 @@ class Timm(HubSource):
     form, keys = "timm:NAME", ("revision", "checkpoint")
     exporter = "trtforge.ingest.sources.from_timm:export_timm"
     extra, libraries = "timm", (*TorchSource.libraries, "huggingface-hub", "timm")
+
+    def files(self) -> list[Path]:
+        """Its folder, if it is one."""
+        if not self.model_name.startswith(IN_A_FOLDER):
+            return []
+        return [existing(self.model_name.removeprefix(IN_A_FOLDER), "the model")]
+
+    def commit(self, revision: str | None) -> str | None:
+        """That of the cached weights, which are downloaded if there are none."""
+        file = None if self.files() else weights_file(self.model_name, revision)
+        return file.parent.name if file else None
 
 
 class HuggingFace(HubSource):
@@ -109,9 +119,16 @@ class HuggingFace(HubSource):
     data_libraries = ("torch", "torchvision")
 
     def files(self) -> list[Path]:
-        """Its folder, if it is one."""
-        folder = Path(self.name.removeprefix("hf:"))
-        return [folder] if folder.is_dir() else []
+        """Its folder, if it is one, and that of an adapter's base."""
+        names = [self.model_name, *filter(None, [base_name(self.model_name)])]
+        return [Path(name) for name in names if Path(name).is_dir()]
+
+    def commit(self, revision: str | None) -> str | None:
+        """That of the cached copy, which is downloaded if need be. An adapter has its base's."""
+        if not Path(self.model_name).is_dir():
+            return hub_commit(self.model_name, revision)
+        base = adapter_base(self.model_name, revision)
+        return base[1] if base else None
 
     @property
     def tasks(self) -> Sequence[str]:

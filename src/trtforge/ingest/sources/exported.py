@@ -7,7 +7,7 @@ from onnx import ModelProto
 
 from trtforge.core.batching import DriverRecord, Noise
 from trtforge.core.config.data import AudioPreprocess, ImagePreprocess, Range
-from trtforge.core.records.preprocessing import Edges, Kind
+from trtforge.core.records.preprocessing import Edges, Kind, TextRules
 from trtforge.core.stored import Document
 
 PROCESSOR = "processor"
@@ -25,6 +25,7 @@ class ExportInfo(Document):
     crop_rounds_down: bool = False
     edges: Edges | None = None
     audio: AudioPreprocess | None = None
+    text: TextRules | None = None
     metadata: dict[str, Any] = {}
     """What the source knows of the fields of its task's `Metadata`."""
     processor: Kind | None = None

@@ -1,21 +1,24 @@
 """`hf:ORG/NAME` or `hf:FOLDER`, for every head that a task names. No remote code runs."""
 
-import json
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import cached_file
 
 from trtforge import tasks
-from trtforge.core.errors import TrtforgeError, explained
-from trtforge.ingest.sources import hf_audio, hf_generation, hf_images, hf_texts
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.records.preprocessing import MASK
+from trtforge.ingest.sources import (
+    hf_audio,
+    hf_generation,
+    hf_images,
+    hf_loading,
+    hf_sentences,
+    hf_texts,
+)
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.hf_heads import OWN_CODE, find_head
-from trtforge.ingest.sources.hf_loading import load_config, load_model, load_processor, location
 from trtforge.ingest.sources.settings import ExportSettings
 
 
@@ -34,20 +37,26 @@ class Wrapper(torch.nn.Module):
 
 def export_hf(settings: ExportSettings) -> Exported:
     """A Hugging Face model as ONNX, with its processor."""
-    name, where = location(settings)
-    commit, config = where["revision"], load_config(settings)
+    if hf_loading.is_sentence_transformer(settings):
+        return hf_sentences.export_embedder(
+            hf_loading.load_sentence_transformer(settings), settings
+        )
+    if hf_loading.is_cross_encoder(settings):
+        return hf_sentences.export_ranker(hf_loading.load_cross_encoder(settings), settings)
+    (name, _), config = hf_loading.location(settings), hf_loading.load_config(settings)
     task, outputs = find_head(name, config)
-    kind, model = tasks.task_class(task), load_model(settings)
+    kind, model = tasks.task_class(task), hf_loading.load_model(settings)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     info, takes = ExportInfo(task=task), model.main_input_name
-    load = partial(load_processor, settings)
+    load = partial(hf_loading.load_processor, settings)
     if task is None:
         return hf_generation.export(model, load, settings, info)
     module = Wrapper(model, lambda result, _: kind.exported(result, outputs))
     if kind.is_vector:
-        pooling = ("pooler", False) if takes == "pixel_values" else _pooling(name, commit, info)
-        module.outputs = lambda result, inputs: _pooled(result, inputs, *pooling)
+        module.outputs = _pooler_output if takes == "pixel_values" else _mean_of_tokens
+    if module.outputs is _mean_of_tokens:
+        info.notes.append("The model names no pooling, so its embedding is the mean of its tokens.")
     info.task = kind.of_head(task, config.num_labels, takes == "input_ids")
     labels = [label for _, label in sorted(config.id2label.items())]
     info.classes = tasks.task_class(info.task).class_names(labels)
@@ -55,41 +64,18 @@ def export_hf(settings: ExportSettings) -> Exported:
     return modality.export(module, load, outputs, settings, info)
 
 
-def _pooled(result: Any, inputs: dict[str, Any], pooling: str, normalize: bool) -> Any:
-    if pooling == "pooler":
-        return result.pooler_output.flatten(1)
-    if pooling == "cls":
-        pooled = result.last_hidden_state[:, 0]
-    else:
-        mask = inputs["attention_mask"].unsqueeze(-1).float()
-        length = mask.sum(1).clamp(min=1)
-        length = length.sqrt() if pooling == "mean_sqrt_len" else length
-        pooled = (result.last_hidden_state * mask).sum(1) / length
-    return torch.nn.functional.normalize(pooled, dim=1) if normalize else pooled
+def _pooler_output(result: Any, inputs: dict[str, Any]) -> Any:
+    if getattr(result, "pooler_output", None) is None:
+        raise TrtforgeError("the model gives features, and no one vector for an image.", OWN_CODE)
+    return result.pooler_output.flatten(1)
 
 
-def _pooling(name: str, commit: str | None, info: ExportInfo) -> tuple[str, bool]:
-    """How sentence-transformers turns this model's tokens into one vector."""
-
-    def read(file: str) -> Any:
-        with explained(f"cannot read {file} of {name}.", "Check the network."):
-            found = cached_file(
-                name, file, revision=commit, _raise_exceptions_for_missing_entries=False
-            )
-            return found and json.loads(Path(found).read_bytes())
-
-    steps = {step["type"].rsplit(".")[-1]: step["path"] for step in read("modules.json") or ()}
-    if "Pooling" not in steps:
-        info.notes.append("The model names no pooling, so its embedding is the mean of its tokens.")
-        return "mean", False
-    config = read(f"{steps['Pooling']}/config.json")
-    modes = [
-        re.sub("^pooling_mode_|_tokens?$", "", key)
-        for key, on in config.items()
-        if key.startswith("pooling_mode_") and on
-    ]
-    modes = modes or [config.get("pooling_mode")]
-    known = modes in (["mean"], ["mean_sqrt_len"], ["cls"])
-    if not known or steps.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise TrtforgeError(f"{name} does more than mean or CLS pooling.", OWN_CODE)
-    return modes[0], "Normalize" in steps
+def _mean_of_tokens(result: Any, inputs: dict[str, Any]) -> Any:
+    if getattr(result, "last_hidden_state", None) is None:
+        raise TrtforgeError(
+            f"the model gives {listed(result)}, and no vector for a text.", OWN_CODE
+        )
+    if MASK not in inputs:
+        return result.last_hidden_state.mean(1)
+    mask = inputs[MASK].unsqueeze(-1).float()
+    return (result.last_hidden_state * mask).sum(1) / mask.sum(1).clamp(min=1)

@@ -8,9 +8,9 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_co
 from trtforge.core.config.data import ImagePreprocess
 from trtforge.core.errors import explained
 from trtforge.ingest.sources.exported import Exported, ExportInfo
-from trtforge.ingest.sources.hub import hub_file
 from trtforge.ingest.sources.images import export_image_model
 from trtforge.ingest.sources.settings import ExportSettings
+from trtforge.ingest.sources.timm_weights import IN_A_FOLDER, ON_THE_HUB, weights_file
 from trtforge.ingest.sources.torch_onnx import load_checkpoint, load_weights
 
 
@@ -20,7 +20,11 @@ def load_timm(settings: ExportSettings) -> Any:
     with explained(f'timm cannot make "{name}".', "See timm.list_pretrained() for the names."):
         if settings.checkpoint:
             return _fine_tuned(name, settings.checkpoint).eval()
-        weights = {"file": str(hub_file(settings.source, settings.revision))}
+        file = None if name.startswith(IN_A_FOLDER) else weights_file(name, settings.revision)
+        if file and name.startswith(ON_THE_HUB):
+            name, file = f"{IN_A_FOLDER}{file.parent}", None
+        # A model's `custom_load` is for its first weights, and not for those on the hub.
+        weights = {"file": str(file), "custom_load": False} if file else None
         return timm.create_model(name, True, pretrained_cfg_overlay=weights, exportable=True).eval()
 
 
@@ -30,7 +34,7 @@ def export_timm(settings: ExportSettings) -> Exported:
     config = resolve_model_data_config(module)
     info = ExportInfo(
         task="classification" if module.num_classes else "embedding",
-        classes=[] if settings.checkpoint else _imagenet_classes(module),
+        classes=[] if settings.checkpoint else _classes(module),
         preprocess=ImagePreprocess(
             resize="stretch" if config["crop_mode"] == "squash" else "crop",
             crop_fraction=min(config["crop_pct"], 1.0),
@@ -55,7 +59,12 @@ def _fine_tuned(name: str, checkpoint: str) -> Any:
     return module
 
 
-def _imagenet_classes(module: Any) -> list[list[str]]:
+def _classes(module: Any) -> list[list[str]]:
+    if names := module.pretrained_cfg.get("label_names"):
+        if isinstance(names, dict):
+            by_number = {int(number): name for number, name in names.items()}
+            names = [by_number.get(number, number) for number in range(module.num_classes)]
+        return [[str(name)] for name in names]
     if not (subset := infer_imagenet_subset(module)):
         return []
     info = ImageNetInfo(subset)

@@ -19,6 +19,8 @@ from trtforge.core.tensors import relative_error
 from trtforge.ingest.sources import hf_rules, hf_step
 from trtforge.ingest.sources import loop_graph as graph
 from trtforge.ingest.sources.exported import Exported, ExportInfo
+from trtforge.ingest.sources.hf_heads import OWN_CODE
+from trtforge.ingest.sources.hf_tokenizers import generation_rules
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import SAME_AS_FRAMEWORK, Tensors, to_onnx
 from trtforge.runtime.drivers.loop import record as names
@@ -60,8 +62,8 @@ def export(
 ) -> Exported:
     """One graph, which holds the encoder and the step."""
     model, takes_audio = model.float().eval(), model.main_input_name != names.IDS
-    if model.main_input_name == "pixel_values" or not hasattr(model, "generation_config"):
-        raise TrtforgeError(f"a {type(model).__name__} does not generate from text or sound alone.")
+    if not hasattr(model, "generation_config"):
+        raise TrtforgeError(f"a {type(model).__name__} does not generate.", OWN_CODE)
     has_encoder, rules = model.config.is_encoder_decoder, model.generation_config
     info.notes += hf_rules.make_greedy(rules, has_encoder)
     prompt, output = _sizes(model.config, takes_audio, settings, info)
@@ -123,6 +125,7 @@ def _sizes(
 
 def _texts(load: Callable[[str], Any], length: int, has_encoder: bool, info: ExportInfo) -> Items:
     tokenizer = load("AutoTokenizer")
+    info.text = generation_rules(tokenizer, has_encoder)
     if getattr(tokenizer, "chat_template", None):
         info.notes.append("Each text is given as it is written. No chat template is put around it.")
     rows = [tokenizer(text)[names.IDS][-length:] for text in TRIAL_TEXTS]

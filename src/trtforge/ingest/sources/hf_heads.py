@@ -1,5 +1,6 @@
 """Which task a model of transformers has, by the name of its class."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +10,28 @@ import transformers
 from trtforge import tasks
 from trtforge.core.errors import TrtforgeError, listed
 
-OWN_CODE = "Wrap it in a function of your own, and set `source: module:function`."
+OWN_CODE = (
+    "Make it a torch.nn.Module from tensors to tensors in a function of your own, and set "
+    "`source: module:function` and `inputs`."
+)
 GENERATES = re.compile("LMHead|ForCausalLM|ForConditionalGeneration")
+# What an argument of `forward` holds.
+INPUTS = {
+    "input_ids": "text", "pixel_values": "images", "flattened_patches": "images",
+    "input_values": "audio", "input_features": "audio", "bbox": "the boxes of its words",
+    "visual_feats": "features of images", "xpath_tags_seq": "the tags of a web page",
+    "input_points": "points or boxes", "task_inputs": "the name of a task",
+    "pixel_values_videos": "videos", "past_values": "time series",
+}  # fmt: skip
+SPEAKS = re.compile("ToSpeech|^Bark|^Vits|^FastSpeech|^Musicgen|^Csm|^Dia[FM]")
 
 
 def find_head(name: str, config: Any) -> tuple[str | None, Sequence[str]]:
     """Return the task, and the outputs to export. A model that generates has neither."""
     architecture = (config.architectures or ["Model"])[0]
     known = getattr(transformers, architecture, None)
+    if known and hasattr(known, "forward"):
+        _check_inputs(f"{name} is a {architecture}", known, config)
     if known.can_generate() if known else GENERATES.search(architecture):
         return None, ()
     heads = {
@@ -33,4 +48,42 @@ def find_head(name: str, config: Any) -> tuple[str | None, Sequence[str]]:
             f"{listed(sorted(heads), 40)}.",
             OWN_CODE,
         )
-    return heads[ends[-1]]
+    task, outputs = heads[ends[-1]]
+    if known and tasks.task_class(task).is_vector and INPUTS.get(known.main_input_name) == "audio":
+        raise TrtforgeError(
+            f"{name} is a {architecture}, which takes audio and has no head. `hf:` makes "
+            "embeddings of texts and of images only.",
+            OWN_CODE,
+        )
+    return task, outputs
+
+
+def _check_inputs(subject: str, kind: Any, config: Any) -> None:
+    """Refuse, before any weights are read, a model that needs more than one text, image or clip."""
+    arguments = inspect.signature(kind.forward).parameters
+    takes = list(dict.fromkeys(INPUTS[name] for name in arguments if name in INPUTS))
+    needed = {
+        INPUTS[n] for n, each in arguments.items() if n in INPUTS and each.default is each.empty
+    }
+    main = INPUTS.get(str(kind.main_input_name))
+    if SPEAKS.search(kind.__name__) or "audio" in (getattr(kind, "output_modalities", None) or ()):
+        raise TrtforgeError(f"{subject}, which makes audio. `hf:` takes no such model.", OWN_CODE)
+    if kind.can_generate():
+        if "images" in {main, *needed}:
+            raise TrtforgeError(
+                f"{subject}, which writes text about an image. trtforge generates from a text or "
+                "from audio only.",
+                "Its image encoder alone can be an engine: return that from a function of your "
+                "own, and set `source: module:function` and `inputs`.",
+            )
+        return
+    if main == "images" and hasattr(config, "num_frames"):
+        main, takes = "videos", ["videos"]
+    # A language model that can also look at images classifies a text without any.
+    reads_text_alone = "Classification" in kind.__name__ and hasattr(config, "text_config")
+    if main not in ("text", "images", "audio") or (takes[1:] and not reads_text_alone):
+        what = " and ".join(takes) or f'an input called "{kind.main_input_name}"'
+        raise TrtforgeError(
+            f"{subject}, which takes {what}. `hf:` takes models of one text, image or audio clip.",
+            OWN_CODE,
+        )

@@ -53,7 +53,7 @@ class Source:
         return [existing_file(self.name, "the model")]
 
     def commit(self, revision: str | None) -> str | None:
-        """Its commit on the hub. This is asked only where it has no local files."""
+        """The commit of the weights that it takes from the hub, if it takes any."""
         return None
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import ModelProto
+from onnx import ModelProto, helper
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from torch.utils import _pytree
@@ -55,7 +55,12 @@ def to_onnx(
         model = files.load(file)
     # The exporter's own renaming can give an output the name of a tensor inside.
     names = dict(zip((value.name for value in model.graph.input), example, strict=True))
-    names |= zip((value.name for value in model.graph.output), outputs or (), strict=False)
+    wanted = [f"{name}_output" if name in example else name for name in outputs or ()]
+    for value, name in zip(model.graph.output, wanted, strict=False):
+        if value.name in names:  # It is an input, or an earlier output, under a second name.
+            model.graph.node.append(helper.make_node("Identity", [value.name], [f"{name}/copy"]))
+            value.name = f"{name}/copy"
+        names[value.name] = name
     edit.rename(model.graph, {name: f"{name}/inner" for name in names.values()} | names)
     _name_nodes_after_modules(model)
     for value in model.graph.input:

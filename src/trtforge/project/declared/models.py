@@ -41,7 +41,7 @@ def _export_key(context: "Context") -> Key:
     files |= context.files([model.checkpoint], "the checkpoint")
     settings = {
         "source": model.source,
-        "revision": None if files else source.commit(model.revision),
+        "revision": None if model.checkpoint else source.commit(model.revision),
         "checkpoint": model.checkpoint,
         "inputs": model.inputs,
         "shapes": {k: span for k, span in model.shapes.items() if k not in source.free_axes},

@@ -1,6 +1,7 @@
 """A text, or a pair of texts, to a model's inputs: cut to a length, or in overlapping windows."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError, explained, listed
-from trtforge.core.records.preprocessing import MASK, Preprocessing
+from trtforge.core.records.preprocessing import MASK, Preprocessing, TextRules
 from trtforge.core.tensors import Arrays
 from trtforge.tasks.item import Note
 
@@ -18,6 +19,10 @@ LONGEST_TOKEN = 1000  # In characters.
 TEXT_HEADINGS = ("text", "sentence", "sentence1", "content", "review", "query", "premise")
 PAIR_HEADINGS = ("text_pair", "sentence2", "passage", "hypothesis")
 """What a classifier's or an embedder's two texts may be called, in a table and in a dict."""
+SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+"""What transformers' `clean_up_tokenization_spaces` takes the spaces from, in its order."""
+UNSETTLED = re.compile(r" [ 'nvr]*\Z")
+"""An end of a text that could still become one of those."""
 
 
 class NoRoomError(TrtforgeError):
@@ -65,19 +70,22 @@ class TextEncoder:
     def look_ahead(self, items: Sequence[Any]) -> None:
         """Tokenize the short, single texts among these on every core, for `tokens` to find."""
         texts = [item for item in items if isinstance(item, str) and len(item) < LONGEST_TOKEN]
+        texts = [self.rules.prompt + text for text in texts]
         if self.has_file and len(texts) > 1:
             self._ahead = dict(zip(texts, self.tokenizer.encode_batch(texts), strict=True))
 
     def cut(self, text: str, pair: str | None, most: int, note: Note) -> Tokens:
         """At most so many tokens. Of a pair, the longer text loses its end first."""
-        from_start = self._config.get("truncation_side") == "left"
+        from_start, text = self.rules.truncation_side == "left", self.rules.prompt + text
+        most = min(most, self.rules.max_length or most)
         # A tokenizer works through all of a text, at 100 times its size.
         size = LONGEST_TOKEN * (most + 1)
         read = slice(-size, None) if from_start else slice(size)
         text, pair = text[read], pair and pair[read]
+        marks = not (self.rules.first_token and text.startswith(self.rules.first_token))
         if not self.has_file:
-            return self._cut_by_transformers(text, pair, most, note).first(most)
-        tokens = self.tokens(text, pair)
+            return self._cut_by_transformers(text, pair, marks, most, note).first(most)
+        tokens = self.tokens(text, pair, marks)
         if not tokens.ids:
             raise TrtforgeError("the text has no tokens, so no answer.", "Leave it out.")
         if len(tokens.ids) <= most:
@@ -130,7 +138,27 @@ class TextEncoder:
 
     def start(self, tokens: Tokens, length: int) -> int:
         """Where the first token lies in the padded input."""
-        return length - len(tokens.ids) if self._config.get("padding_side") == "left" else 0
+        return length - len(tokens.ids) if self.rules.padding_side == "left" else 0
+
+    def decoded(self, ids: Sequence[int], is_finished: bool = True) -> str:
+        """The text of some tokens. If more may follow, an end that they may change is left out."""
+        if self.has_file:
+            text = self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        else:
+            own = {"clean_up_tokenization_spaces": False} if self.rules.cleans_up_spaces else {}
+            text = self._from_transformers.decode(list(ids), skip_special_tokens=True, **own)
+        if not self.rules.cleans_up_spaces:
+            return text
+        text = text if is_finished else UNSETTLED.sub("", text)
+        for spaced in SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    @cached_property
+    def rules(self) -> TextRules:
+        """Those of the record. For an older one, the sides in the tokenizer's config."""
+        sides = {key: self._config.get(key, "right") for key in ("padding_side", "truncation_side")}
+        return self.preprocessing.text or TextRules(**sides)
 
     @cached_property
     def has_file(self) -> bool:
@@ -156,6 +184,8 @@ class TextEncoder:
 
     @cached_property
     def _padding(self) -> int:
+        if self.preprocessing.text:
+            return self.preprocessing.text.padding_token
         if not self.has_file:
             return self._from_transformers.pad_token_id
         token = self._config.get("pad_token")
@@ -163,11 +193,12 @@ class TextEncoder:
             raise TrtforgeError("the tokenizer has no padding token.", "Save it with one.")
         return self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
 
-    def _cut_by_transformers(self, text: str, pair: str | None, most: int, note: Note) -> Tokens:
+    def _cut_by_transformers(
+        self, text: str, pair: str | None, marks: bool, most: int, note: Note
+    ) -> Tokens:
+        options = {"add_special_tokens": marks, "truncation": True, "return_token_type_ids": True}
         whole, found = (
-            self._from_transformers(
-                text, pair, truncation=True, max_length=length, return_token_type_ids=True
-            )
+            self._from_transformers(text, pair, max_length=length, **options)
             for length in (most + 1, most)
         )
         if len(whole["input_ids"]) > most:
@@ -176,7 +207,9 @@ class TextEncoder:
 
     @cached_property
     def _from_transformers(self) -> Any:
-        with explained("cannot load the model's tokenizer.", "Run: pip install transformers"):
+        with explained(
+            "cannot load the model's tokenizer.", "Run: pip install transformers sentencepiece"
+        ):
             from transformers import AutoTokenizer
 
             return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
