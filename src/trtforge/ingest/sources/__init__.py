@@ -17,6 +17,7 @@ SOURCES = Registry["type[Source]"](
         "module": "trtforge.ingest.sources.builtin:Function",
         "onnx": "trtforge.ingest.sources.builtin:OnnxFile",
         "pt2": "trtforge.ingest.sources.builtin:ExportedProgram",
+        "torchscript": "trtforge.ingest.sources.builtin:TorchScriptFile",
         "keras": "trtforge.ingest.sources.builtin:KerasFile",
     }
 )

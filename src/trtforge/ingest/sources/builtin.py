@@ -1,5 +1,6 @@
 """The kinds of source that trtforge comes with. Each one's export is in a module of its own."""
 
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -43,6 +44,28 @@ class ExportedProgram(TorchSource):
 
     form, suffix = "a .pt2 file", ".pt2"
     exporter = "trtforge.ingest.sources.from_pt2:export_pt2"
+
+
+class TorchScriptFile(TorchSource):
+    """A module from `torch.jit.save`."""
+
+    form, keys = "a TorchScript file", ("inputs",)
+    exporter = "trtforge.ingest.sources.from_torchscript:export_torchscript"
+    warm_imports = ("torch",)
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        """Checkpoints share two of its suffixes, and differ in that they hold no code."""
+        file = Path(name).expanduser()
+        if file.suffix.lower() not in (".pt", ".pth"):
+            return file.suffix.lower() in (".ts", ".torchscript")
+        if not file.is_file():
+            return True  # Then `files` says that it is missing.
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return any(each.endswith("/constants.pkl") for each in archive.namelist())
+        except zipfile.BadZipFile:
+            return False
 
 
 class KerasFile(TorchSource):

@@ -91,7 +91,7 @@ def export_torch(module: Any, settings: ExportSettings) -> Exported:
         explained("the model does not run on `inputs`.", "Check their shapes and types."),
         watching(),  # A model may load its weights only when it is first called.
     ):
-        outputs = _output_names(wrapped(*make_feed(2, "opt").values()))
+        outputs = output_names(wrapped(*make_feed(2, "opt").values()))
     model, error = export_checked(
         wrapped, make_feed, axes, settings.opset, outputs, bool(settings.shapes)
     )
@@ -107,7 +107,8 @@ def _example(port: TorchInput, sizes: Mapping[str, int]) -> Any:
     return values.to(getattr(torch, port.dtype))
 
 
-def _output_names(result: Any) -> list[str] | None:
+def output_names(result: Any) -> list[str] | None:
+    """Return a name for each tensor that a module returns, or None if they are nested."""
     if torch.is_tensor(result):
         return ["output"]
     if isinstance(result, Mapping) and all(map(torch.is_tensor, result.values())):

@@ -14,7 +14,7 @@ from trtforge.core.tensors import Array, Arrays
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.hf_heads import OWN_CODE
 from trtforge.ingest.sources.hf_tokenizers import text_rules
-from trtforge.ingest.sources.padding import TRIAL_TOKENS, harmless_padding, padded
+from trtforge.ingest.sources.padding import TRIAL_LENGTHS, TRIAL_PADDING, harmless_padding, padded
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import Tensors, export_checked
 from trtforge.tasks import task_class
@@ -143,12 +143,13 @@ def _choose_padding(trials: Trials, longest: int, info: ExportInfo) -> None:
     rules, config = trials.rules, trials.module.wrapped.config.get_text_config()
     tokens = [rules.padding_token, getattr(config, "pad_token_id", None)]
     known = [token for token in tokens if token is not None and token >= 0]
-    text = trials.text(min(trials.prompt_tokens + TRIAL_TOKENS, longest // 2))
-    if found := harmless_padding(trials.run, text, ["right", "left"], known):
+    lengths = (min(trials.prompt_tokens + n, longest - TRIAL_PADDING) for n in TRIAL_LENGTHS)
+    texts = list(map(trials.text, lengths))
+    if found := harmless_padding(trials.run, texts, ["right", "left"], known):
         rules.padding_side, rules.padding_token = found
         return
     rules.padding_side, rules.pads = "right", False
-    cause = "in spite of its mask" if MASK in text else "as it takes no mask"
+    cause = "in spite of its mask" if MASK in texts[0] else "as it takes no mask"
     info.notes.append(
         f"Padding changes this model's answers, {cause}. So a text is padded only to reach the "
         "least length in `shapes`, and only texts of one length share a batch."
@@ -161,7 +162,7 @@ def _default_lengths(trials: Trials, longest: int, info: ExportInfo) -> dict[str
     least, most = own.min, min(longest, trials.rules.max_length or longest)
     if not trials.rules.pads:
         least = max(1, len(trials.tokenizer("")["input_ids"]))
-    short = min(trials.prompt_tokens + TRIAL_TOKENS, longest)
+    short = min(trials.prompt_tokens + max(TRIAL_LENGTHS), longest)
     first, second = (trials.run(trials.text(length))[0] for length in (short, short - 1))
     if first.shape != second.shape:  # It answers for each token, and a long text runs in windows.
         return {} if trials.rules.pads else {"sequence": _from(least, own).within(longest)}

@@ -9,7 +9,7 @@ import numpy as np
 from trtforge.core.errors import RunError
 from trtforge.core.records.preprocessing import TextRules
 from trtforge.core.tensors import Arrays
-from trtforge.ingest.sources.padding import TRIAL_TOKENS, harmless_padding
+from trtforge.ingest.sources.padding import TRIAL_LENGTHS, harmless_padding
 
 FORCED_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
@@ -35,13 +35,13 @@ def rules_for_graph(
     if rules.padding_side == "right":
         return rules
     options = {"return_attention_mask": True, "return_token_type_ids": True, "truncation": True}
-    found = tokenizer("one two three " * TRIAL_TOKENS, max_length=TRIAL_TOKENS, **options)
-    if not found.keys() >= {*inputs}:
+    found = [tokenizer("one two three " * n, max_length=n, **options) for n in TRIAL_LENGTHS]
+    if not found[0].keys() >= {*inputs}:
         return rules
-    text = {name: np.array([found[name]], np.int64) for name in inputs}
+    texts = [{name: np.array([each[name]], np.int64) for name in inputs} for each in found]
     with contextlib.suppress(RunError):  # A graph of one fixed length cannot be tried.
         if harmless := harmless_padding(
-            lambda feed: list(run(feed).values()), text, ["left", "right"], [rules.padding_token]
+            lambda feed: list(run(feed).values()), texts, ["left", "right"], [rules.padding_token]
         ):
             rules.padding_side = harmless[0]
     return rules

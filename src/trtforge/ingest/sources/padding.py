@@ -7,7 +7,9 @@ import numpy as np
 from trtforge.core.records.preprocessing import Side
 from trtforge.core.tensors import Array, Arrays, portable, relative_error
 
-TRIAL_TOKENS, TRIAL_PADDING = 11, 5
+TRIAL_LENGTHS = (3, 11)
+"""In the short text, even the first token is within a convolution's reach of the padding."""
+TRIAL_PADDING = 5
 SAME = 1e-4
 
 Run = Callable[[Arrays], Sequence[Array]]
@@ -23,17 +25,18 @@ def padded(text: Mapping[str, Array], count: int, side: Side, token: int) -> Arr
 
 
 def harmless_padding(
-    run: Run, text: Arrays, sides: Iterable[Side], tokens: Sequence[int]
+    run: Run, texts: Sequence[Arrays], sides: Iterable[Side], tokens: Sequence[int]
 ) -> tuple[Side, int] | None:
-    """Return the first side and token with which a text's outputs stay the same, if there is one.
+    """Return the first side and token with which the texts' outputs stay the same, if any.
 
     No config says this. Padding on the left moves the positions of a model such as BERT, while one
     such as XLNet reads its last position, and a decoder knows padding by its token.
     """
-    alone = run(text)
+    alone = [output for text in texts for output in run(text)]
     for side in sides:
         for token in dict.fromkeys(tokens):
-            outputs = run(padded(text, TRIAL_PADDING, side, token))
+            feeds = [padded(text, TRIAL_PADDING, side, token) for text in texts]
+            outputs = [output for feed in feeds for output in run(feed)]
             if all(_is_same(*pair, side) for pair in zip(outputs, alone, strict=True)):
                 return side, token
     return None

@@ -53,6 +53,18 @@ def to_onnx(
         exported = torch.onnx.export(program, opset_version=opset, verbose=False, **options)
         exported.save(file, external_data=True)
         model = files.load(file)
+    name_ports(model, example, axes, outputs)
+    _name_nodes_after_modules(model)
+    # Stack traces would put this machine's paths into the file, and so into its checksum.
+    for part in (model.graph, *model.graph.node):
+        part.ClearField("metadata_props")
+    return model
+
+
+def name_ports(
+    model: ModelProto, example: Tensors, axes: Axes, outputs: Sequence[str] | None
+) -> None:
+    """Name inputs, open axes and outputs. An output with an input's name gains `_output`."""
     # The exporter's own renaming can give an output the name of a tensor inside.
     names = dict(zip((value.name for value in model.graph.input), example, strict=True))
     wanted = [f"{name}_output" if name in example else name for name in outputs or ()]
@@ -62,15 +74,10 @@ def to_onnx(
             value.name = f"{name}/copy"
         names[value.name] = name
     edit.rename(model.graph, {name: f"{name}/inner" for name in names.values()} | names)
-    _name_nodes_after_modules(model)
     for value in model.graph.input:
         open_axes = axes.get(value.name, {})
         dims = enumerate(declared(value).dims or ())
         edit.set_dims(value, [d if isinstance(d, int) else open_axes.get(a, d) for a, d in dims])
-    # Stack traces would put this machine's paths into the file, and so into its checksum.
-    for part in (model.graph, *model.graph.node):
-        part.ClearField("metadata_props")
-    return model
 
 
 def _name_nodes_after_modules(model: ModelProto) -> None:
@@ -219,5 +226,9 @@ def export_checked(
             raise
         owner.set_attn_implementation("eager")
         model = to_onnx(module, example, axes, opset, outputs)
-    others = [make_feed(batch, at) for batch, at in zip(CHECK_BATCHES, ("max", "min"), strict=True)]
-    return model, check_export(model, module, [example, *others], asked)
+    return model, check_export(model, module, [example, *further_feeds(make_feed)], asked)
+
+
+def further_feeds(make_feed: Callable[[int, str], Tensors]) -> list[Tensors]:
+    """Return feeds at other batch sizes than the export's, and at both ends of each range."""
+    return [make_feed(batch, at) for batch, at in zip(CHECK_BATCHES, ("max", "min"), strict=True)]
