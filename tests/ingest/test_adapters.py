@@ -81,7 +81,7 @@ def test_the_base_is_in_the_key_and_one_that_is_gone_is_named(classifier, projec
         return next(project.folder.glob("models/**/export-net.json")).read_text()
 
     (project.folder / "data/texts.txt").write_text("\n".join(TEXTS))
-    project.model(source="hf:adapter", data="data/texts.txt")
+    project.model(source=f"hf:{tmp_path}/adapter", data="data/texts.txt")
     before = key()
     save(tmp_path / "base", "BertForSequenceClassification", initializer_range=0.1)
     assert key() != before

@@ -1,4 +1,4 @@
-"""Each of timm's names finds its weights. The hub's cache is made here, and the hub is not asked."""
+"""Each of timm's names finds its weights. The hub's cache is made here, with no network."""
 
 import json
 import sys

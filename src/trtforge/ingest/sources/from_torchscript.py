@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from onnx import ModelProto, helper
-from torch.jit._serialization import load  # Newer releases have no public name for it.
+from torch.jit._serialization import load  # Newer releases have no public names for these two.
+from torch.jit._trace import trace
 from torch.utils import _pytree
 
 from trtforge.compiler.graph import files
@@ -27,14 +28,25 @@ from trtforge.ingest.sources.torch_onnx import (
 NEWEST_OPSET = 20
 
 
+class Flat(torch.nn.Module):
+    """Gives a module's tensors as one tuple, since the exporter takes no dict."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.wrapped = module
+
+    def forward(self, *tensors: Any) -> Any:
+        """Return every tensor of the result, in its order."""
+        return tuple(filter(torch.is_tensor, _pytree.tree_leaves(self.wrapped(*tensors))))
+
+
 def export_torchscript(settings: ExportSettings) -> Exported:
     """Export a module that was scripted or traced, at the shapes in `inputs`."""
     file = Path(settings.source).expanduser()
     with explained(f"cannot read {file} as TorchScript.", "Give a file from torch.jit.save."):
         module = load(file, map_location="cpu").float()
         arguments = [argument.name for argument in module.forward.schema.arguments[1:]]
-    if hasattr(module, "training"):  # A frozen module has no modes.
-        module.eval()
+    flat = Flat(module).eval()
     inputs = {name: settings.inputs[name] for name in _in_order(settings, arguments)}
     make_feed, axes = feed_maker(settings.model_copy(update={"inputs": inputs}))
     torch.manual_seed(0)
@@ -42,11 +54,11 @@ def export_torchscript(settings: ExportSettings) -> Exported:
     way_out = "Check their shapes and types. A traced model may take only the sizes of its trace."
     with torch.no_grad(), explained("the model does not run on `inputs`.", way_out):
         result = module(*example.values())
-    count = sum(leaf is not None for leaf in _pytree.tree_leaves(result))
+    count = sum(map(torch.is_tensor, _pytree.tree_leaves(result)))
     outputs = output_names(result) or [f"output_{number}" for number in range(count)]
-    model = _to_onnx(module, example, axes, min(settings.opset, NEWEST_OPSET), outputs)
+    model = _to_onnx(flat, example, axes, min(settings.opset, NEWEST_OPSET), outputs)
     feeds = [example, *further_feeds(make_feed)]
-    error = check_export(model, module, feeds, bool(settings.shapes))
+    error = check_export(model, flat, feeds, bool(settings.shapes))
     return Exported(model, ExportInfo(framework_error=error))
 
 
@@ -73,7 +85,7 @@ def _to_onnx(
     ):
         file = Path(scratch) / "exported.onnx"
         torch.onnx.export(
-            module,
+            trace(module, tuple(example.values()), check_trace=False),
             tuple(example.values()),
             str(file),
             dynamo=False,
