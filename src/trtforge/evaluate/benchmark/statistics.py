@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -32,12 +33,18 @@ class Latency(BaseModel):
     iterations: int
 
 
+def median_interval(ordered: np.ndarray) -> tuple[float, float]:
+    """The 95% interval for the median of some sorted times, from order statistics."""
+    count = len(ordered)
+    rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
+    return ordered[rank], ordered[count - 1 - rank]
+
+
 def summarize(times_ms: Sequence[float], other_medians: Sequence[float] = ()) -> Latency:
     """The percentiles of some times, and an interval for their median."""
     ordered, count = np.sort(times_ms), len(times_ms)
-    rank = max(0, math.floor(count / 2 - 0.98 * math.sqrt(count)) - 1)
     p25, median, p75, p90, p95, p99 = np.percentile(ordered, [25, 50, 75, 90, 95, 99])
-    likely = [ordered[rank], ordered[count - 1 - rank], *other_medians]
+    likely = [*median_interval(ordered), *other_medians]
     return Latency(
         min=ordered[0],
         max=ordered[-1],
@@ -125,6 +132,7 @@ class Timing(Document):
 
     reason: str | None = None
     """Why nothing was timed."""
+    timed_at: datetime | None = None
     engine_sha256: str | None = None
     gpu: str | None = None
     card: Card | None = None
@@ -143,3 +151,8 @@ class Timing(Document):
     """For a split model: each engine's GPU time, and each host part's time on the host's clock."""
     driver_figures: dict[str, int | float | None] = {}
     warnings: list[str] = []
+
+    def stamp(self) -> None:
+        """Date it, if anything was timed. Otherwise its file stays the same from run to run."""
+        if self.latency_ms or self.end_to_end_ms:
+            self.timed_at = datetime.now(UTC).replace(microsecond=0)
