@@ -120,6 +120,15 @@ def test_what_a_bundle_cannot_do_is_refused(tmp_path, file, content, words):
         export(ExportSettings(source=f"hf:{tmp_path}"))
 
 
+def test_a_chat_template_is_refused(tmp_path):
+    template = {"chat_template": "one {{ messages[0].content }} two"}
+    save(tmp_path / "base", "BertModel", template)
+    library = SentenceTransformer(str(tmp_path / "base"), device="cpu")
+    library.save(str(tmp_path / "model"), create_model_card=False)
+    with pytest.raises(TrtforgeError, match="puts each text into a chat template"):
+        export(ExportSettings(source=f"hf:{tmp_path}/model"))
+
+
 def test_weights_that_the_library_would_leave_random_are_refused(tmp_path):
     config = json.loads((old_embedder(tmp_path) / "config.json").read_text())
     write(tmp_path, "config.json", config | {"num_hidden_layers": 2})

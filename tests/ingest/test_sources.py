@@ -280,10 +280,15 @@ def test_an_embedder_is_pooled_as_sentence_transformers_says(project, mode):
     net, tokenizer = save_bert(project, "BertModel")
     folder = project.folder / "data/bert"
     kinds = ("Transformer", "Pooling", "Normalize")[: 3 if mode == "mean" else 2]
-    steps = [{"type": f"x.{kind}", "path": kind} for kind in kinds]
+    steps = [
+        {"type": f"sentence_transformers.models.{kind}", "name": kind, "path": kind}
+        for kind in kinds
+    ]
+    steps[0]["path"] = ""
     (folder / "modules.json").write_text(json.dumps(steps))
     (folder / "Pooling").mkdir()
-    (folder / "Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}_tokens": True}))
+    pooling = {"word_embedding_dimension": 32, f"pooling_mode_{mode}_tokens": True}
+    (folder / "Pooling/config.json").write_text(json.dumps(pooling))
     assert passing(project)["accuracy"]["outputs"]["embedding"]["min_cosine"] > 0.9999
     for sample, reference in pairs(project):
         tokens = net(**tokenizer(sample.name, return_tensors="pt")).last_hidden_state.detach()

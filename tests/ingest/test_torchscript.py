@@ -31,6 +31,7 @@ class Cell(torch.nn.Module):
 def check(exported, module):
     found = Session(exported.model)({name: tensor.numpy() for name, tensor in FEED.items()})
     assert list(found) == ["state_output", "again", "x_output"]
+    assert 'is now called "state_output"' in exported.info.notes[0]
     for ours, theirs in zip(found.values(), module.eval()(**FEED).values(), strict=True):
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-6)
 

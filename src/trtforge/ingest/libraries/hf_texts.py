@@ -136,16 +136,18 @@ class SentenceEncoder(Library):
     """`SentenceTransformer.encode`."""
 
     package = "sentence-transformers"
+    load, method = staticmethod(hf_loading.load_sentence_transformer), "encode"
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        self._model = self.placed(hf_loading.load_sentence_transformer(request.source))
+        self._model = self.placed(self.load(request.source))
         self.network, self._own_length = self._model[0].auto_model, self._model.max_seq_length
 
     def run(self, items: Sequence[Any]) -> Any:
         """The vector of each text."""
-        self._model.max_seq_length = self.longest or self._own_length
-        return self._model.encode(list(items), batch_size=len(items), show_progress_bar=False)
+        self._model.max_seq_length = min(self.longest or self._own_length, self._own_length)
+        run = getattr(self._model, self.method)
+        return run(list(items), batch_size=len(items), show_progress_bar=False)
 
     def answer(self, item: Any) -> Expected:
         """The vector."""
@@ -154,6 +156,8 @@ class SentenceEncoder(Library):
 
 class CrossEncoder(SentenceEncoder):
     """`CrossEncoder.predict`."""
+
+    load, method = staticmethod(hf_loading.load_cross_encoder), "predict"
 
     def answer(self, item: Any) -> Expected:
         """The scores."""

@@ -29,6 +29,8 @@ def open_hf(request: Request) -> Library:
     """Return the model in the library that its users call."""
     if hf_loading.is_sentence_transformer(request.source):
         return hf_texts.SentenceEncoder(request)
+    if hf_loading.is_cross_encoder(request.source):
+        return hf_texts.CrossEncoder(request)
     model = hf_loading.load_model(request.source)
     if model.can_generate():
         takes_text = model.main_input_name == "input_ids"

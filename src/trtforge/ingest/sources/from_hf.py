@@ -32,6 +32,8 @@ class Wrapper(torch.nn.Module):
     def forward(self, *tensors: Any) -> Any:
         """What `outputs` makes of the model's result and its inputs."""
         inputs = dict(zip(self.names, tensors, strict=True))
+        if self.wrapped.config.model_type == "xlnet" and MASK in inputs:
+            inputs[MASK] = inputs[MASK].float()  # The exporter fails at its `1.0 - mask` otherwise.
         return self.outputs(self.wrapped(**inputs), inputs)
 
 

@@ -18,6 +18,7 @@ from trtforge.ingest.sources.torch_onnx import (
     export_checked,
     load_checkpoint,
     load_weights,
+    renaming_notes,
 )
 
 
@@ -95,7 +96,8 @@ def export_torch(module: Any, settings: ExportSettings) -> Exported:
     model, error = export_checked(
         wrapped, make_feed, axes, settings.opset, outputs, bool(settings.shapes)
     )
-    return Exported(model, ExportInfo(framework_error=error))
+    notes = renaming_notes(outputs, settings.inputs)
+    return Exported(model, ExportInfo(framework_error=error, notes=notes))
 
 
 def _example(port: TorchInput, sizes: Mapping[str, int]) -> Any:

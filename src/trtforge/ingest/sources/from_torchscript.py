@@ -23,6 +23,7 @@ from trtforge.ingest.sources.torch_onnx import (
     check_export,
     further_feeds,
     name_ports,
+    renaming_notes,
 )
 
 NEWEST_OPSET = 20
@@ -59,7 +60,8 @@ def export_torchscript(settings: ExportSettings) -> Exported:
     model = _to_onnx(flat, example, axes, min(settings.opset, NEWEST_OPSET), outputs)
     feeds = [example, *further_feeds(make_feed)]
     error = check_export(model, flat, feeds, bool(settings.shapes))
-    return Exported(model, ExportInfo(framework_error=error))
+    notes = renaming_notes(outputs, inputs)
+    return Exported(model, ExportInfo(framework_error=error, notes=notes))
 
 
 def _in_order(settings: ExportSettings, arguments: Sequence[str]) -> Sequence[str]:

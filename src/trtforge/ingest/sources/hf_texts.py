@@ -55,6 +55,7 @@ class Trials:
 
     def text(self, length: int) -> Arrays:
         """Return the inputs of an unpadded text of so many tokens."""
+        length = max(length, self.tokenizer.num_special_tokens_to_add() + 1)
         found = self.tokenizer(
             "one two three " * length,
             truncation=True,

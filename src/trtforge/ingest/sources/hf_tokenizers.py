@@ -26,11 +26,13 @@ def text_rules(tokenizer: Any) -> TextRules:
 
 def rules_for_graph(
     tokenizer: Any, inputs: Sequence[str], run: Callable[[Arrays], Arrays]
-) -> TextRules:
-    """Return the rules for a graph that came with no tokenizer.
+) -> TextRules | None:
+    """Return the rules for a graph that came with no tokenizer, unless no token is for padding.
 
     One that pads on the left is overruled if only the right gives the answer to an unpadded text.
     """
+    if tokenizer.pad_token_id is None:
+        return None
     rules = text_rules(tokenizer)
     if rules.padding_side == "right":
         return rules

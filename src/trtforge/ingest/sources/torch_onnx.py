@@ -3,7 +3,7 @@
 import ast
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,15 @@ def name_ports(
         open_axes = axes.get(value.name, {})
         dims = enumerate(declared(value).dims or ())
         edit.set_dims(value, [d if isinstance(d, int) else open_axes.get(a, d) for a, d in dims])
+
+
+def renaming_notes(outputs: Sequence[str] | None, inputs: Collection[str]) -> list[str]:
+    """Return a note for each output that `name_ports` gives another name."""
+    return [
+        f'Output "{name}" has the name of an input, and is now called "{name}_output".'
+        for name in outputs or ()
+        if name in inputs
+    ]
 
 
 def _name_nodes_after_modules(model: ModelProto) -> None:
