@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trtforge.core import cache
 from trtforge.core.errors import TrtforgeError, explained
-from trtforge.ingest.sources.hub import CHECK_THE_NAME, cached_file, first_file, optional_file
+from trtforge.ingest.sources.hub import CHECK_THE_NAME, cached_file, first_file
 
 ON_THE_HUB, IN_A_FOLDER = ("hf-hub:", "hf_hub:"), "local-dir:"
 USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -19,10 +19,9 @@ def weights_file(name: str, revision: str | None) -> Path | None:
     The result is None for the few models that timm downloads from an address of its own.
     """
     if name.startswith(ON_THE_HUB):
-        repository, _, own_revision = name.partition(":")[2].partition("@")
-        config = first_file(repository, ["config.json"], revision or own_revision or None)
-        optional_file(repository, USUAL_FILES[0], config.parent.name)
-        return first_file(repository, USUAL_FILES, config.parent.name)
+        named, _, own_revision = name.partition(":")[2].partition("@")
+        config = first_file(named, ["config.json"], revision or own_revision or None)
+        return first_file(named, USUAL_FILES, config.parent.name)
     with explained(f"cannot download timm:{name}.", CHECK_THE_NAME):
         if usual := cached_file(f"timm/{name}", USUAL_FILES[0], revision):
             return usual

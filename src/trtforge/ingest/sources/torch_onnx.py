@@ -67,7 +67,8 @@ def name_ports(
     """Name inputs, open axes and outputs. An output with an input's name gains `_output`."""
     # The exporter's own renaming can give an output the name of a tensor inside.
     names = dict(zip((value.name for value in model.graph.input), example, strict=True))
-    wanted = [f"{name}_output" if name in example else name for name in outputs or ()]
+    outputs = outputs or [value.name for value in model.graph.output]
+    wanted = [f"{name}_output" if name in example else name for name in outputs]
     for value, name in zip(model.graph.output, wanted, strict=False):
         if value.name in names:  # It is an input, or an earlier output, under a second name.
             model.graph.node.append(helper.make_node("Identity", [value.name], [f"{name}/copy"]))
