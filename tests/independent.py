@@ -157,7 +157,7 @@ def answers(source, data):
 def relevances(source, pairs):
     model, tokenizer = load(source), transformers.AutoTokenizer.from_pretrained(source)
     tokens = (tokenizer(*pair, truncation=True, return_tensors="pt") for pair in pairs)
-    return [model(**each).logits.sigmoid().item() for each in tokens]
+    return [model(**each).logits.item() for each in tokens]
 
 
 def ranking(source, data):

@@ -34,10 +34,8 @@ def export(
     info: ExportInfo,
 ) -> Exported:
     """With a dynamic length, and the inputs that both its tokenizer and the model know."""
-    tokenizer, model = load("AutoTokenizer"), module.wrapped
+    tokenizer = load("AutoTokenizer")
     info.text = text_rules(tokenizer)
-    if type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1:
-        info.metadata["sigmoid"] = model.config.problem_type != "regression"
     trials = Trials(module, tokenizer, info.text)
     return export_texts(trials, tokenizer.model_max_length, outputs, settings, info)
 
