@@ -1,13 +1,16 @@
 """The kinds of source that trtforge comes with. Each one's export is in a module of its own."""
 
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from trtforge.core import usercode
-from trtforge.core.inputs import existing_file
-from trtforge.ingest.sources.hub import hub_file
+from trtforge.core.inputs import existing, existing_file
+from trtforge.ingest.sources.adapter_base import adapter_base, base_name
+from trtforge.ingest.sources.hub import hub_commit
 from trtforge.ingest.sources.source import Source
+from trtforge.ingest.sources.timm_weights import IN_A_FOLDER, weights_file
 from trtforge.tasks import TASKS
 
 
@@ -41,6 +44,28 @@ class ExportedProgram(TorchSource):
 
     form, suffix = "a .pt2 file", ".pt2"
     exporter = "trtforge.ingest.sources.from_pt2:export_pt2"
+
+
+class TorchScriptFile(TorchSource):
+    """A module from `torch.jit.save`."""
+
+    form, keys = "a TorchScript file", ("inputs",)
+    exporter = "trtforge.ingest.sources.from_torchscript:export_torchscript"
+    warm_imports = ("torch",)
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        """Checkpoints share two of its suffixes, and differ in that they hold no code."""
+        file = Path(name).expanduser()
+        if file.suffix.lower() not in (".pt", ".pth"):
+            return file.suffix.lower() in (".ts", ".torchscript")
+        if not file.is_file():
+            return True  # Then `files` says that it is missing.
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return any(each.endswith("/constants.pkl") for each in archive.namelist())
+        except zipfile.BadZipFile:
+            return False
 
 
 class KerasFile(TorchSource):
@@ -81,13 +106,10 @@ class HubSource(TorchSource):
         """Whether it starts with this source's scheme."""
         return name.startswith(f"{cls.form.partition(':')[0]}:")
 
-    def files(self) -> list[Path]:
-        """It has none of its own."""
-        return []
-
-    def commit(self, revision: str | None) -> str:
-        """That of the cached copy, which is downloaded if there is none."""
-        return hub_file(self.name, revision).parent.name
+    @property
+    def model_name(self) -> str:
+        """What follows the scheme."""
+        return self.name.partition(":")[2]
 
 
 class Timm(HubSource):
@@ -97,6 +119,17 @@ class Timm(HubSource):
     exporter = "trtforge.ingest.sources.from_timm:export_timm"
     library = "trtforge.ingest.libraries.in_timm:Timm"
     extra, libraries = "timm", (*TorchSource.libraries, "huggingface-hub", "timm")
+
+    def files(self) -> list[Path]:
+        """Its folder, if it is one."""
+        if not self.model_name.startswith(IN_A_FOLDER):
+            return []
+        return [existing(self.model_name.removeprefix(IN_A_FOLDER), "the model")]
+
+    def commit(self, revision: str | None) -> str | None:
+        """That of the cached weights, which are downloaded if there are none."""
+        file = None if self.files() else weights_file(self.model_name, revision)
+        return file.parent.name if file else None
 
 
 class HuggingFace(HubSource):
@@ -111,9 +144,16 @@ class HuggingFace(HubSource):
     data_libraries = ("torch", "torchvision")
 
     def files(self) -> list[Path]:
-        """Its folder, if it is one."""
-        folder = Path(self.name.removeprefix("hf:"))
-        return [folder] if folder.is_dir() else []
+        """Its folder, if it is one, and that of an adapter's base."""
+        names = [self.model_name, *filter(None, [base_name(self.model_name)])]
+        return [Path(name) for name in names if Path(name).is_dir()]
+
+    def commit(self, revision: str | None) -> str | None:
+        """That of the cached copy, which is downloaded if need be. An adapter has its base's."""
+        if not Path(self.model_name).is_dir():
+            return hub_commit(self.model_name, revision)
+        base = adapter_base(self.model_name, revision)
+        return base[1] if base else None
 
     @property
     def tasks(self) -> Sequence[str]:
