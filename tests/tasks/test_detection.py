@@ -8,6 +8,7 @@ import torch
 import transformers
 from graphs import graph, ints, normal
 from PIL import Image
+from planting import IMAGE_MISTAKES, assert_parts_at, plant, squash
 from task_projects import TaskProject, assert_ruined, fixtures
 
 from trtforge import TrtforgeError
@@ -99,3 +100,18 @@ def test_a_bad_label_is_named(project, part, change, message):
     coco[part][0] |= change
     (project.data / "coco.json").write_text(json.dumps(coco))
     project.refuses(message)
+
+
+@pytest.mark.parametrize(("step", "mistake"), IMAGE_MISTAKES)
+def test_a_mistake_in_preparing_an_image_parts_it_from_its_library(project, step, mistake):
+    assert_parts_at(plant(project, "image", **mistake), step)
+
+
+@pytest.mark.parametrize("mistake", [{"box_units": "pixels"}, {"box_format": "xywh"}])
+def test_wrong_box_units_part_it_from_its_library(project, mistake):
+    assert_parts_at(plant(project, "postprocess", **mistake), "box units")
+
+
+def test_a_wrong_activation_parts_it_from_its_library(project, monkeypatch):
+    monkeypatch.setattr("trtforge.tasks.detection.layouts.softmax", squash)
+    assert_parts_at(project, "activation")

@@ -3,6 +3,7 @@ import json
 import independent
 import numpy as np
 import pytest
+from planting import assert_parts_at, squash, unmask_padding
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import write_table
 
@@ -44,3 +45,13 @@ def test_a_question_with_no_context_is_named(project):
     rows = [("ada met", "bo left", "bo"), ("old boat", "", "")]
     write_table(project.data / "table.csv", ["question", "context", "answer"], rows)
     project.refuses("line 3 of data/table.csv lacks its question or context", data="data/table.csv")
+
+
+def test_unmasked_padding_parts_it_from_its_library(project, monkeypatch):
+    unmask_padding(monkeypatch)
+    assert_parts_at(project, "padding")
+
+
+def test_a_wrong_activation_parts_it_from_its_library(project, monkeypatch):
+    monkeypatch.setattr("trtforge.tasks.question_answering.softmax", squash)
+    assert_parts_at(project, "activation")

@@ -2,6 +2,7 @@ import independent
 import onnx
 import pytest
 from onnx import helper
+from planting import assert_parts_at, plant, unmask_padding
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import write_table
 
@@ -66,3 +67,12 @@ def test_a_mistake_stops_the_score_stage(project, keys, message):
     (project.folder / "own.py").write_text("def broken(samples):\n    return next(samples)['x']\n")
     with pytest.raises(TrtforgeError, match=message):
         project.model(**keys).until("score", "score")
+
+
+def test_unmasked_padding_parts_it_from_its_library(project, monkeypatch):
+    unmask_padding(monkeypatch)
+    assert_parts_at(project, "padding")
+
+
+def test_a_wrong_activation_parts_it_from_its_library(project):
+    assert_parts_at(plant(project, "metadata", sigmoid=True), "activation")

@@ -3,7 +3,10 @@ import numpy as np
 import pytest
 from graphs import graph
 from PIL import Image
+from planting import IMAGE_MISTAKES, assert_parts_at, plant
 from task_projects import assert_ruined, fixtures
+
+from trtforge.tasks import segmentation
 
 example, project = fixtures("segmentation")
 
@@ -76,3 +79,14 @@ def test_a_mask_of_fractions_is_refused(project):
 def test_a_bad_mask_is_named(project, mask, message):
     mask.save(project.data / "masks/003.png")
     project.refuses(f"masks/003.png {message}")
+
+
+@pytest.mark.parametrize(("step", "mistake"), IMAGE_MISTAKES)
+def test_a_mistake_in_preparing_an_image_parts_it_from_its_library(project, step, mistake):
+    assert_parts_at(plant(project, "image", **mistake), step)
+
+
+def test_a_mask_that_is_shifted_parts_it_from_its_library(project, monkeypatch):
+    right = segmentation._positions
+    monkeypatch.setattr(segmentation, "_positions", lambda *given: right(*given) * 0.95)
+    assert_parts_at(project, "resizing the mask")

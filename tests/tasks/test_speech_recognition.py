@@ -2,13 +2,14 @@ import independent
 import numpy as np
 import pytest
 import soundfile
+from planting import assert_parts_at, plant
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import tones
 
 from trtforge.core.config.data import AudioPreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks import task_class
-from trtforge.tasks.modalities.audio import open_audio
+from trtforge.tasks.modalities.audio import AudioEncoder, open_audio
 
 example, project = fixtures("speech")
 
@@ -67,3 +68,19 @@ def test_a_broken_or_missing_sound_is_named(project):
     project.refuses("cannot read the sound .*3.wav")
     (project.data / "clips/3.wav").unlink()
     project.refuses('metadata.csv, line 5: .* no file named "3.wav"')
+
+
+def test_a_lost_normalisation_parts_it_from_its_library(project):
+    assert_parts_at(plant(project, "audio", normalize=False), "normalisation")
+
+
+def test_unmasked_padding_parts_it_from_its_library(project, monkeypatch):
+    right = AudioEncoder._window
+
+    def wrong(*given):
+        window = right(*given)
+        window.arrays["attention_mask"][:] = 1
+        return window
+
+    monkeypatch.setattr(AudioEncoder, "_window", wrong)
+    assert_parts_at(project, "padding")

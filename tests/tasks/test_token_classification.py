@@ -4,6 +4,7 @@ import independent
 import numpy as np
 import pytest
 import tokenizers
+from planting import assert_parts_at, squash, unmask_padding
 from task_projects import assert_ruined, fixtures
 from tiny_tasks import TAGS, sentences
 
@@ -91,3 +92,13 @@ def test_a_long_text_is_tagged_to_its_end(project):
 def test_a_bad_file_is_named(project, text, message):
     (project.data / "sentences.conll").write_text(text)
     project.refuses(f"sentences.conll.*{message}")
+
+
+def test_unmasked_padding_parts_it_from_its_library(project, monkeypatch):
+    unmask_padding(monkeypatch)
+    assert_parts_at(project, "padding")
+
+
+def test_a_wrong_activation_parts_it_from_its_library(project, monkeypatch):
+    monkeypatch.setattr("trtforge.tasks.token_classification.softmax", squash)
+    assert_parts_at(project, "activation")

@@ -31,6 +31,7 @@ from trtforge.tasks.modalities.images import Frame, ImageEncoder
 from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, Used, above_chance
 
 IGNORED = 255
+MASK2FORMER_SIDES = (384, 384)
 NO_CLASS = 2**16 - 1  # In a stored mask.
 MASK_SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif"}
 SMALLER = 2  # An axis this many times shorter than the others holds the classes.
@@ -87,6 +88,10 @@ class Segmentation(Task):
         """A mask for each query is added up, weighted by its classes' probabilities."""
         if (masks := getattr(result, "masks_queries_logits", None)) is None:
             return (result.logits,)
+        if type(result).__name__.startswith("Mask2Former"):  # As its processor does.
+            from torch.nn.functional import interpolate
+
+            masks = interpolate(masks, MASK2FORMER_SIDES, mode="bilinear")
         probabilities = result.class_queries_logits.softmax(-1)[..., :-1].transpose(1, 2)
         return ((probabilities @ masks.sigmoid().flatten(2)).unflatten(2, masks.shape[2:]),)
 

@@ -56,12 +56,12 @@ def image_classifier(tmp_path_factory):
 
 @pytest.fixture
 def texts(text_classifier, tmp_path):
-    return text_classifier.copy(tmp_path)
+    return text_classifier.copy(tmp_path / "texts")
 
 
 @pytest.fixture
 def images(image_classifier, tmp_path):
-    return image_classifier.copy(tmp_path)
+    return image_classifier.copy(tmp_path / "images")
 
 
 def test_the_results_say_what_was_compared(text_classifier):
@@ -89,6 +89,17 @@ def test_a_wrong_activation_is_found(texts, images, monkeypatch):
     monkeypatch.setattr("trtforge.tasks.classification.softmax", squash)
     assert_parts_at(texts, "activation")
     assert_parts_at(images, "activation")
+
+
+def test_a_wrong_pooling_is_found(texts, monkeypatch):
+    transformers.AutoModel.from_pretrained(texts.data / "model").save_pretrained(
+        texts.data / "model"
+    )
+    monkeypatch.setattr(
+        "trtforge.ingest.sources.from_hf._mean_of_tokens",
+        lambda result, inputs: result.last_hidden_state[:, 0],
+    )
+    assert_parts_at(texts.until("prepare"), "pooling")
 
 
 def test_a_text_that_is_cut_too_soon_is_found_with_only_short_texts_in_the_data(texts):

@@ -122,12 +122,13 @@ class Comparison:
     def _input_difference(self, ours: Arrays, theirs: Arrays) -> Difference | None:
         preprocessing = self.model.task.preprocessing
         if preprocessing.kind == "text":
-            return inputs.text_difference(ours, theirs)
+            return inputs.text_difference(ours, theirs, preprocessing.sizes[0].max)
         if preprocessing.kind == "audio":
             found = inputs.audio_difference(ours, theirs, preprocessing)
             length = ours[preprocessing.inputs[0]].shape[1]
             is_least = length == preprocessing.sizes[0].min
-            if found and found.step == "padding" and ("shapes" in self.asked or is_least):
+            is_fitted = found and found.step in ("padding", "truncation")
+            if is_fitted and ("shapes" in self.asked or is_least):
                 raise SkippedError("had to be padded or cut to fit the model's lengths")
             return found
         if "preprocess" in self.asked:

@@ -36,8 +36,8 @@ def image_difference(ours: Arrays, theirs: Arrays, level: float) -> Difference |
     )
 
 
-def text_difference(ours: Arrays, theirs: Arrays) -> Difference | None:
-    """Compare the tokens that each side's mask leaves."""
+def text_difference(ours: Arrays, theirs: Arrays, most: int) -> Difference | None:
+    """Compare the tokens that each side's mask leaves. trtforge takes at most `most`."""
     for name in (name for name in ours if name in theirs and name != MASK):
         mine, other = _unmasked(ours, name), _unmasked(theirs, name)
         if MASK not in ours:  # Its padding cannot be told from the text, so the answers decide.
@@ -52,7 +52,7 @@ def text_difference(ours: Arrays, theirs: Arrays) -> Difference | None:
             mine[-shared:].tolist(),
         ):
             step = "padding"
-        elif len(mine) != len(other) and at >= shared - 2:
+        elif most == len(mine) < len(other) or (len(mine) > len(other) and at >= shared - 1):
             step = "truncation"
         return Difference(
             step,
@@ -75,7 +75,8 @@ def audio_difference(
     if mask and MASK in theirs and len(theirs[MASK][0]) == len(other):
         other = other[theirs[MASK][0] > 0]
     if mine.shape != other.shape:
-        return Difference("padding", f"shape {list(mine.shape)}", f"shape {list(other.shape)}")
+        step = "truncation" if len(mine) < len(other) else "padding"
+        return Difference(step, f"shape {list(mine.shape)}", f"shape {list(other.shape)}")
     if relative_error(mine, other) <= AUDIO_ERROR:
         return None
     return Difference("normalisation" if mine.ndim == 1 else "features", shown(mine), shown(other))

@@ -179,9 +179,9 @@ class Tags(Expected):
         """Each word must lie in an entity of its tag's kind, whose score is its words' mean."""
         for word in self.words:
             around = next((e for e in ours if e["start"] <= word.start < e["end"]), None)
-            likeliest = np.flatnonzero(close(word.probabilities, word.probabilities.max()))
+            likeliest = np.flatnonzero(close(word.probabilities, word.probabilities.max())).tolist()
             if not any(_fits(self.tags[number], word, around) for number in likeliest):
-                theirs = f"{self.tags[word.probabilities.argmax()]} at character {word.start}"
+                theirs = f"{self.tags[likeliest[0]]} at character {word.start}"
                 return Difference("grouping words into entities", str(around or "none"), theirs)
         for entity in ours:
             inside = [w for w in self.words if entity["start"] <= w.start < entity["end"]]

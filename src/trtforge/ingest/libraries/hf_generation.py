@@ -79,9 +79,8 @@ class Writer(Generating):
             tokenizer(text, add_special_tokens=not (first and text.startswith(first)))[IDS]
             for text in items
         ]
-        options = {"padding_side": "right" if has_encoder else "left", "return_tensors": "pt"}
-        if len(rows) == 1:  # One text needs no padding token.
-            options["padding"] = False
+        side = "right" if has_encoder else "left"
+        options = {"padding": len(rows) > 1, "padding_side": side, "return_tensors": "pt"}
         return self.on_device(tokenizer.pad({IDS: rows}, return_attention_mask=True, **options))
 
 

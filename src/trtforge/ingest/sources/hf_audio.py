@@ -31,7 +31,7 @@ def export(
     random, name = np.random.default_rng(0), module.names[0]
     longest = _fixed_length(extractor, name)
     # A group norm takes in the padding in spite of a mask. With no mask, clips are not padded.
-    is_masked = task.classes_are_tokens or getattr(config, "feat_extract_norm", "") != "group"
+    is_masked = getattr(config, "feat_extract_norm", "") != "group"
 
     def make_feed(batch: int, at: str) -> Tensors:
         lengths = [int(rate * SECONDS[at] * (1 - row / 8)) for row in range(batch)]
@@ -81,6 +81,8 @@ def _tokens(tokenizer: Any, config: Any) -> list[list[str]]:
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
     own = {getattr(tokenizer, "word_delimiter_token", None): "|", None: "<unk>"}
     classes = [[own.get(token, token)] for token in tokens]
+    if getattr(tokenizer, "do_lower_case", False):
+        classes = [[name.lower()] for (name,) in classes]
     if (blank := config.pad_token_id) is not None and blank < len(tokens):
         classes[blank] = ["<blank>"]
     return classes
