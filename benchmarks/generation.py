@@ -21,7 +21,6 @@ import torch
 import transformers
 from common import Project  # noqa: F401 - puts the tests' helpers on the path
 from ruamel.yaml import YAML
-from trtforge.evaluate.benchmark.generation_timing import first_batch
 
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet, batches
@@ -91,7 +90,7 @@ def compiled(built: Built, batch: int, steps: int):
     kind = getattr(transformers, config.architectures[0])
     model = kind(config).half().cuda().eval()
     model.generation_config = transformers.GenerationConfig.from_pretrained(built.source)
-    feed = first_batch(built.samples, batch)[0]
+    feed = first_batch(built.samples, batch)
     used = feed[MASK].any(0) if IDS in feed else slice(None)
     given = {name: array[:, used] for name, array in feed.items() if name != FORCED}
     options = {"do_sample": False, "num_beams": 1, "cache_implementation": "static"}
@@ -118,6 +117,11 @@ def bandwidth() -> float:
     return 20 * 2**30 / median_ms(lambda: [*(target.copy_(source) for _ in range(10)), sync()])
 
 
+def first_batch(samples: SampleSet, batch: int) -> dict:
+    rows = samples.batch(batch)
+    return {name: np.concatenate([row.arrays[name] for row in rows]) for name in rows[0].arrays}
+
+
 def sync() -> None:
     torch.cuda.synchronize()
 
@@ -138,7 +142,7 @@ def loaded(built: Built, batch: int, feed: dict) -> list:
 def speed(built: Built, steps: int = 64, only: int = 0) -> None:
     for batch in [only] if only else built.params["batch_sizes"]:
         theirs, weights = compiled(built, batch, steps)
-        feed = first_batch(built.samples, batch)[0]
+        feed = first_batch(built.samples, batch)
         del feed[FORCED]
         for precision, manifest, generator in loaded(built, batch, feed):
 

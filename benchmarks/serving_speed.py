@@ -26,6 +26,7 @@ from common import new_dvc_project
 from trtforge import Engine, Predictor, TrtforgeError
 from trtforge.core.batching import chunks
 from trtforge.evaluate.benchmark.items import rate_alone
+from trtforge.project import Cell
 from trtforge.report.package.bundle import write_bundle
 from trtforge.report.results import Results
 from trtforge.runtime.gpu import cuda
@@ -63,7 +64,8 @@ def bundle(folder: Path) -> Path:
     row = next(r for r in results.results if (r.precision, r.batch) == ("fp16", BATCH))
     row.engine = str(folder / str(row.engine))
     shutil.rmtree(out, ignore_errors=True)
-    write_bundle(results, row, folder / "models/dataset/net", None, out)
+    cell = Cell("net", "fp16", BATCH)
+    write_bundle(results, row, folder / cell.dataset, folder / cell.validation, None, out)
     return out
 
 

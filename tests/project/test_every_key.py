@@ -52,6 +52,11 @@ def photos(project):
     project.model(scores={"top1": {"at_least": 0}})  # Noise has no right labels.
 
 
+def letterboxed(project):
+    photos(project)
+    project.model(preprocess={"resize": "letterbox"})
+
+
 def scores(project):
     """At int8 its first and fifth classes both change, so every budget has something to find."""
     x = normal(400, 16)
@@ -230,6 +235,7 @@ KEYS = {
     "models.net.classes": (photos, list("abcd"), DATA),
     "models.net.preprocess.resize": (photos, "stretch", DATA),
     "models.net.preprocess.crop_fraction": (photos, 0.8, DATA),
+    "models.net.preprocess.fill": (letterboxed, 0, DATA),
     "models.net.preprocess.interpolation": (photos, "nearest", DATA),
     "models.net.preprocess.channels": (photos, "bgr", DATA),
     "models.net.preprocess.scale": (photos, 1, DATA),
@@ -265,6 +271,7 @@ KEYS = {
     "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),
     "models.net.input_type": (pinned, "uint8", ENGINES),
     "models.net.task": (photos, "other", DATA),
+    "models.net.parity": (scores, False, REPORT),
     "models.net.metric": (scores, "scoring:misses", refused("score", "misses")),
     **{
         f"{place}.{key}": (scores, value, VERDICTS)

@@ -10,6 +10,7 @@ from trtforge.core.config.recipe import RECIPE_PRECISIONS
 from trtforge.core.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, SIXTEEN_BIT
 from trtforge.core.records.hardware import Machine
 from trtforge.ingest.datasets.kinds import GENERATED
+from trtforge.ingest.sources import find_source
 from trtforge.project.params.schema import Model, Params
 
 
@@ -87,6 +88,8 @@ def _model(model: Model, params: Params) -> Iterator[tuple[str, str]]:
     functions = (model.source, model.data, model.calibration_data, model.metric)
     if model.depends_on and not any(usercode.is_reference(each or "") for each in functions):
         yield "depends_on", "the model names no function of yours"
+    if not model.parity and not find_source(model.source).library:
+        yield "parity", "the model has no library to be compared with"
     if model.keep_fp32 and listed <= {*FULL_WIDTH}:
         yield "keep_fp32", "no precision is below 32 bits"
     if model.keep_16bit and listed.isdisjoint((*QUANTIZED, "auto")):
