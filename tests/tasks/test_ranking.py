@@ -75,4 +75,4 @@ def test_unmasked_padding_parts_it_from_its_library(project, monkeypatch):
 
 
 def test_a_wrong_activation_parts_it_from_its_library(project):
-    assert_parts_at(plant(project, "metadata", sigmoid=True), "activation")
+    assert_parts_at(plant(project, "metadata", sigmoid=False), "activation")

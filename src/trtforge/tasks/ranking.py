@@ -42,6 +42,7 @@ class Ranking(Task):
     takes = "text"
     Metadata = RankingMetadata
     metadata: RankingMetadata
+    head_metadata = {"sigmoid": True}
     extra, libraries = "text", ("tokenizers",)
     item_columns = {field: COLUMNS[field] for field in ("text", "text_pair")}
     lengths = Range(min=32, opt=128, max=512)

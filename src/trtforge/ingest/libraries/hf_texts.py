@@ -55,11 +55,8 @@ class Classifier(TextModel):
         return self._called(items, top_k=5)
 
     def answer(self, item: Any) -> Expected:
-        """The score of every class. A ranker, which has one and names no problem, gives it raw."""
-        config = self.network.config
-        is_ranker = config.num_labels == 1 and not config.problem_type
-        options = {"function_to_apply": "none"} if is_ranker else {}
-        return self.scores(self._called([item], top_k=None, **options)[0])
+        """The score of every class."""
+        return self.scores(self._called([item], top_k=None)[0])
 
     def _called(self, items: Sequence[Any], **options: Any) -> Any:
         given = [i if isinstance(i, str) else {"text": i[0], "text_pair": i[1]} for i in items]

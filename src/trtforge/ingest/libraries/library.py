@@ -77,9 +77,7 @@ class Library:
 
     def answer_from(self, item: Any, pixels: Array) -> Expected:
         """Return the library's answer to an image if its model is given these pixels."""
-        import torch
-
-        forward, tensor = self.network.forward, torch.from_numpy(pixels).float()
+        forward, tensor = self.network.forward, next(self.network.parameters()).new_tensor(pixels)
 
         def replaced(*args: Any, **kwargs: Any) -> Any:
             kwargs.pop("pixel_mask", None)

@@ -60,7 +60,7 @@ def export_hf(settings: ExportSettings) -> Exported:
     if module.outputs is _mean_of_tokens:
         info.notes.append("The model names no pooling, so its embedding is the mean of its tokens.")
     info.task = kind.of_head(task, config, takes)
-    info.metadata |= kind.head_metadata
+    info.metadata |= {**kind.head_metadata, **tasks.task_class(info.task).head_metadata}
     labels = [label for _, label in sorted(config.id2label.items())]
     info.classes = tasks.task_class(info.task).class_names(labels)
     modality = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
