@@ -120,8 +120,9 @@ class Check:
         summary = self.results["models"][model]
         section = self.tab.locator(f"nav section:has([data-model='{model}'])").text_content()
         self.holds(f"{model}'s source", section, get(summary, "source", "name") or "")
-        fault, items = (get(summary, "parity", key) for key in ("fault", "items"))
-        said = "differ from" if fault else f"on {items:,} raw item" if items else "not compared"
+        fault = get(summary, "parity", "fault")
+        items = get(summary, "parity", "answers") or get(summary, "parity", "items")
+        said = fault or (f"on {items:,} raw item" if items else "not compared")
         self.holds(f"{model}'s library", section, said)
 
     def card(self, card, model, batch):

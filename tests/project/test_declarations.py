@@ -57,7 +57,7 @@ def test_a_key_holds_no_other_stage_and_not_the_schema_of_the_parameters(name):
         ("evaluate/validate/floats.py", {"validate", "search"}),
         ("evaluate/benchmark/gpu.py", {"benchmark", "search"}),
         ("tasks/readers/tables.py", {"dataset"}),
-        ("ingest/sources/export.py", {"export"}),
+        ("ingest/sources/export.py", {"export", "parity", "library"}),
         ("report/charts.py", {"report"}),
     ],
 )
@@ -85,5 +85,6 @@ def test_jobs_wait_for_what_they_read():
     assert waits["export@a"] == set()
     assert waits["lower@b-fp16"] == {"prepare@b", "dataset@b", "support@fp16"}
     assert waits["benchmark@a-fp16-8"] == {"dataset@a", "build@a-fp16-8", "validate@a-fp16-8"}
-    assert {name.split("@")[0] for name in waits["report"]} == {"validate", "benchmark", "baseline"}
-    assert (len(waits["report"]), waits["package"]) == (12, {"report", "gate"})
+    results = {"validate", "benchmark", "baseline", "parity", "library"}
+    assert {name.split("@")[0] for name in waits["report"]} == results
+    assert (len(waits["report"]), waits["package"]) == (16, {"report", "gate"})

@@ -110,7 +110,7 @@ def test_a_module_and_a_loader_from_a_script_with_no_main_guard(tmp_path):
 
     assert "export@model" in call(SCRIPT)
     assert call(SCRIPT) == set()
-    assert "export@model" in call(SCRIPT.replace("tanh", "sigmoid"))
+    assert "export@model" in call(SCRIPT.replace("tanh", "sin"))
 
 
 def test_a_cell_that_fails_is_a_row_and_gives_no_bundle(here):
