@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-import trtforge
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.hardware import Machine
 from trtforge.core.stored import digest, sha256
@@ -19,13 +18,12 @@ from trtforge.project.context import Context
 from trtforge.project.declared import Pipeline
 from trtforge.project.extras import check_installed
 from trtforge.project.generations import Generations
-from trtforge.project.imports import imported_files
+from trtforge.project.imports import LIBRARY, imported_files
 from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
 from trtforge.project.params.schema import Params
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
 from trtforge.runtime.drivers import DRIVERS
 
-LIBRARY = Path(trtforge.__file__).parent
 Keys = dict[str, dict[str, Any]]
 """Cache keys, by the path of each key's file."""
 
@@ -108,6 +106,11 @@ def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
 @functools.cache
 def _code(stage: Stage, others: tuple[str, ...]) -> tuple[str, set[str]]:
     """The checksum of a stage's code, and the libraries that it imports."""
-    checksum = digest([sha256(file) for file in code_files(stage, others)])
-    used = [file for file in code_files(stage, others) if file.suffix == ".py"]
-    return checksum, imported_libraries(used, ignored=BYSTANDERS)
+    checksums, libraries = zip(*map(_code_file, code_files(stage, others)), strict=True)
+    return digest(list(checksums)), set[str]().union(*libraries)
+
+
+@functools.cache
+def _code_file(file: Path) -> tuple[str, set[str]]:
+    modules = [file] if file.suffix == ".py" else []
+    return sha256(file), imported_libraries(modules, ignored=BYSTANDERS)
