@@ -13,6 +13,8 @@ from projects import BUILT, Project, new_dvc_project
 from trtforge.runtime.gpu.lock import Use, gpu_lock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, before any fork.
+# Each worker has a core, and threads that spin while they wait would take the others'.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With a second thread in this process, TensorRT would start in a fresh Python for each build.
 tqdm.tqdm.monitor_interval = 0
 

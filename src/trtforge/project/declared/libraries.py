@@ -28,9 +28,10 @@ def _with_source(context: "Context", settings: dict[str, Any]) -> Key | None:
     )
 
 
-def _library_module(params: "Params", at: Place) -> tuple[str, ...]:
-    library = find_source(params.models[at.model].source).library
-    return (library.partition(":")[0],) if library else ()
+def _framework(params: "Params", at: Place) -> tuple[str, ...]:
+    """Those of the export, so that both start from one warm process."""
+    has_library = find_source(params.models[at.model].source).library
+    return EXPORT.heavy_imports(params, at) if has_library else ()
 
 
 def _parity_key(context: "Context") -> Key | None:
@@ -49,7 +50,7 @@ PARITY = Stage(
     folder=RESULTS / "parity",
     key=_parity_key,
     seconds=8,
-    heavy_imports=_library_module,
+    heavy_imports=_framework,
 )
 
 
@@ -70,5 +71,5 @@ LIBRARY = Stage(
     key=_library_key,
     needs=Needs.GPU_ALONE,
     seconds=8,
-    heavy_imports=_library_module,
+    heavy_imports=_framework,
 )

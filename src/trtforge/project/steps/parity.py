@@ -10,6 +10,7 @@ from trtforge.core.logs import log
 from trtforge.core.records.graph import GraphSettings, PreparedInfo
 from trtforge.core.records.library import Parity
 from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.core.resources import all_cores
 from trtforge.evaluate.parity.compare import ACCEPT, Comparison
 from trtforge.evaluate.parity.items import choose
 from trtforge.ingest.datasets.raw import read_raw
@@ -22,6 +23,7 @@ from trtforge.runtime.contexts import ContextPool
 from trtforge.serve.bundle import PREPROCESSING, open_task
 from trtforge.serve.model import Model
 
+CORES_FOR_A_THREAD = 4
 REPLACING = ("audio", "tokenizer")
 """With these keys the library's processing is not used at all."""
 
@@ -61,6 +63,8 @@ def run(settings: ParitySettings, *, export: Path, items: Path, prepared: Path, 
 def _compare(settings: ParitySettings, info: ExportInfo, items: Path, prepared: Path) -> Parity:
     import torch
 
+    # PyTorch's threads wait for each other by spinning, which is ruinous beside other stages.
+    torch.set_num_threads(max(1, all_cores() // CORES_FOR_A_THREAD))
     interface, folder = PreparedInfo.load(prepared).interface, items / PREPROCESSING
     preprocessing, asked = Preprocessing.load(folder), [*settings.asked]
     asked += ["task"] if settings.task not in (None, info.task) else []
