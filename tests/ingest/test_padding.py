@@ -43,6 +43,22 @@ def test_a_classifier_gives_the_logits_of_an_unpadded_text(tmp_path, architectur
     assert any("cut to 512" in note for note in bundled.info.notes) == is_unlimited
 
 
+def test_a_decoder_with_no_padding_token_reads_its_last_token_whatever_that_is(tmp_path):
+    options = {"model_input_names": ["input_ids", "attention_mask"]}
+    config = SHORT | {"pad_token_id": None}
+    model = save(tmp_path / "model", "GPT2ForSequenceClassification", options, **config)
+    bundled = Bundled(tmp_path / "model", tmp_path)
+    ids, mask = torch.tensor([[5, 6, 0, 0, 0]]), torch.tensor([[1, 1, 1, 0, 0]])
+    with torch.no_grad():
+        (found,), expected = bundled.module(ids, mask), model(ids[:, :3]).logits
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_model_with_rotary_positions_reads_as_far_as_its_tokenizer_lets_it(tmp_path):
+    save(tmp_path / "model", "LlamaForSequenceClassification", {"model_max_length": 300}, **SHORT)
+    assert Bundled(tmp_path / "model", tmp_path).info.default_ranges["sequence"].max == 300
+
+
 def test_a_tagger_gives_each_word_the_logits_that_it_has_with_no_padding(tmp_path):
     labels = {"id2label": {0: "O", 1: "B-PER", 2: "I-PER"}}
     model = save(tmp_path / "model", "BertForTokenClassification", LEFT, **labels, **SHORT)

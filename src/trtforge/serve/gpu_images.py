@@ -83,7 +83,7 @@ class GpuImageEncoder:
         if (file := plain_jpeg(item)) is None:
             return None
         size = (file.height, file.width) if file.orientation > 4 else (file.width, file.height)
-        if max(size) > LONGEST_SHAPE * min(size):  # The CPU first cuts the ends off a strip.
+        if max(size) > LONGEST_SHAPE * min(size):  # The CPU resizes only the middle of a strip.
             return None
         frame, notes = self._framed(size)
         for said in notes:

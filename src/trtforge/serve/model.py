@@ -163,6 +163,12 @@ class Model:
 def _from_row(item: Any, columns: Mapping[str, Sequence[str]], ports: Mapping[str, Input]) -> Any:
     """The inputs in a row that has its values by column name. Any other item stays as it is."""
     if not hasattr(item, "keys"):
+        names = [name for own in columns.values() for name in own]
+        if isinstance(item, list | tuple) and np.ndim(item) == 1 and len(item) != len(names):
+            raise TrtforgeError(
+                f"the row has {len(item)} values, and the model takes {len(names)}.",
+                f"Give {listed(names)}, in that order.",
+            )
         return item
     row = dict(item)
     if lacking := [name for own in columns.values() for name in own if name not in row]:

@@ -142,9 +142,10 @@ def test_a_library_that_cannot_run_closes_the_gate(images, monkeypatch):
     assert "could not be run" in found.fault and "division by zero" in found.shown[0]
 
 
-@pytest.mark.parametrize("size", [(333, 501), (700, 301), (131, 97)])
+@pytest.mark.parametrize("size", [(333, 501), (700, 301), (131, 97), (1500, 20), (41, 4301)])
 @pytest.mark.parametrize(
-    ("mode", "fraction"), [("center", 0.875), ("center", 1.15), ("squash", 0.9), ("border", 1.0)]
+    ("mode", "fraction"),
+    [("center", 0.875), ("center", 1.15), ("squash", 0.9), ("border", 1.0), ("border", 0.9)],
 )
 def test_every_way_in_which_timm_fits_an_image(mode, fraction, size):
     config = {"crop_mode": mode, "crop_pct": fraction, "interpolation": "bicubic"}

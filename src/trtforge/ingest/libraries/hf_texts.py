@@ -25,7 +25,8 @@ class TextModel(Transformers):
         super().__init__(request, model)
         self.processor.pad_token = self.processor.pad_token or self.processor.eos_token
         config = model.config.get_text_config()
-        if getattr(config, "pad_token_id", 0) is None:  # A decoder refuses a batch without it.
+        # A decoder refuses a batch without it. Only the timing, on the GPU, has batches.
+        if request.device != "cpu" and getattr(config, "pad_token_id", 0) is None:
             config.pad_token_id = self.processor.pad_token_id
 
     @property

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ LONGEST_DEFAULT = 1024
 """Attention's memory grows with the square of the length, so a larger limit must be asked for."""
 NO_LIMIT = 2**31
 RESERVED_POSITIONS = 4
+NO_TOKEN = -1
 
 
 def export(
@@ -117,8 +119,19 @@ def _name_padding(config: Any, trials: Trials, info: ExportInfo) -> None:
             "its padding token, so it is not clear which token the model is to read.",
             "Set pad_token_id there, as it was in training.",
         )
-    config.pad_token_id = trials.rules.padding_token
-    info.notes.append("The model's config.json has no pad_token_id, so its tokenizer's is used.")
+    model, config.pad_token_id = trials.module.wrapped, NO_TOKEN
+
+    # Any real token could end a text, so the mask marks the padding with one that does not exist.
+    def marked(_: Any, args: Any, inputs: dict[str, Any]) -> Any:
+        if MASK not in inputs:
+            return None
+        return args, inputs | {"input_ids": inputs["input_ids"].where(inputs[MASK] > 0, NO_TOKEN)}
+
+    model.register_forward_pre_hook(marked, with_kwargs=True)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: args[0].clamp(min=0))
+    info.notes.append(
+        "The model's config.json has no pad_token_id, so it reads a text's last token."
+    )
 
 
 def _longest(trials: Trials, limit: int) -> int:
@@ -128,6 +141,10 @@ def _longest(trials: Trials, limit: int) -> int:
         return min(limit, NO_LIMIT)
     if positions > LONGEST_DEFAULT + RESERVED_POSITIONS:
         return positions
+    # A model with rotary or relative positions runs past them, and its library then lets it.
+    with suppress(IndexError, RuntimeError, ValueError):
+        trials.run(trials.text(positions + RESERVED_POSITIONS))
+        return min(limit, NO_LIMIT)
     for length in range(positions, positions - RESERVED_POSITIONS, -1):
         try:
             trials.run(trials.text(length))

@@ -15,6 +15,7 @@ from trtforge.core.tensors import Array, Arrays, Shape
 from trtforge.tasks import task_class
 from trtforge.tasks.item import Note, Window
 
+FILTER_REACH = 3  # In pixels, for Lanczos, which is the widest.
 LONGEST_SHAPE = 64  # Width over height, or the reverse.
 
 
@@ -144,8 +145,7 @@ def _frame(image: tuple[int, int], into: tuple[int, int], preprocessing: Preproc
     if settings.resize == "letterbox":
         scale = min(wide / image[0], tall / image[1])
         wide, tall = (max(1, round(side * scale)) for side in image)
-        return Frame(image, into, (wide, tall), ((width - wide) // 2, (height - tall) // 2))
-    if settings.resize != "stretch":
+    elif settings.resize != "stretch":
         if image[0] * tall >= image[1] * wide:
             wide = tall * image[0] // image[1]
         else:
@@ -158,9 +158,9 @@ def _frame(image: tuple[int, int], into: tuple[int, int], preprocessing: Preproc
     return Frame(image, into, (wide, tall), (left, top))
 
 
-def _middle(image: Image.Image, longest: int = LONGEST_SHAPE) -> Image.Image:
+def _middle(image: Image.Image) -> Image.Image:
     """Without the ends of a long strip, which would be resized only to be cropped away."""
-    width, height = (min(side, longest * min(image.size)) for side in image.size)
+    width, height = (min(side, LONGEST_SHAPE * min(image.size)) for side in image.size)
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height)) if left or top else image
 
@@ -174,16 +174,35 @@ def _resized(
 ) -> Array:
     if len(settings.fill) not in (1, preprocessing.channels):
         raise TrtforgeError(f"preprocess: fill takes one number, or {preprocessing.channels}.")
-    if settings.resize not in ("stretch", "letterbox"):
-        image = _middle(image, max(LONGEST_SHAPE, 2 * width // height, 2 * height // width))
     frame = _frame(image.size, (width, height), preprocessing)
-    resized = image.resize(frame.size, Image.Resampling[settings.interpolation.upper()])
+    method = Image.Resampling[settings.interpolation.upper()]
+    if settings.resize != "letterbox" and max(frame.size) > LONGEST_SHAPE * min(frame.size):
+        resized, frame = _visible(image, frame, method)  # A strip's ends would be cropped away.
+    else:
+        resized = image.resize(frame.size, method)
     if frame.size != frame.input:
         colour = np.broadcast_to(settings.fill, preprocessing.channels)
         canvas = Image.new(image.mode, frame.input, tuple(colour.tolist()))
         canvas.paste(resized, frame.corner)
         resized = canvas
     return np.atleast_3d(np.asarray(resized))
+
+
+def _visible(
+    image: Image.Image, frame: Frame, method: Image.Resampling
+) -> tuple[Image.Image, Frame]:
+    """The part of the resized image that lies in the input, and that part's frame."""
+    start = np.maximum(0, np.negative(frame.corner))
+    stop = np.minimum(frame.size, np.subtract(frame.input, frame.corner))
+    scale = np.divide(frame.image, frame.size)
+    # Pillow orders its two passes by an image's proportions, so the far ends are cut off first.
+    margin = FILTER_REACH * np.maximum(scale, 1) + 1
+    low = np.maximum(0, start * scale - margin).astype(int)
+    high = np.minimum(frame.image, stop * scale + margin).astype(int)
+    box = np.minimum(np.array([start, stop]) * scale, high) - low
+    size, corner = (tuple(each.tolist()) for each in (stop - start, start + frame.corner))
+    near = image.crop((*low.tolist(), *high.tolist()))
+    return near.resize(size, method, tuple(box.ravel())), frame._replace(size=size, corner=corner)
 
 
 def _normalized(pixels: Array, settings: ImagePreprocess) -> Array:
