@@ -57,6 +57,12 @@ def test_the_baseline_has_the_cpu_to_itself(order):
     assert list(map(bool, seated(member(), *map(demand, order)))) == [True, False]
 
 
+@pytest.mark.parametrize("uses_gpu", [True, False])
+def test_a_library_is_timed_on_a_quiet_machine(uses_gpu):
+    seats = seated(member(gpus=1), demand("reference"), demand("library", uses_gpu=uses_gpu))
+    assert list(map(bool, seats)) == [True, not uses_gpu]
+
+
 def test_cpu_work_goes_to_machines_with_no_gpu_first():
     plain, with_gpu = member(cores=2), member(gpus=1)
     seats = [take_seat(demand("build", uses_gpu=False), [with_gpu, plain]) for _ in range(3)]

@@ -154,3 +154,13 @@ def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     )
     found = np.array([[*box["box"], box["score"]] for box in answer])
     assert found == pytest.approx(np.array([[20, 20, 60, 40, 0.9], [80, 40, 120, 50, 0.6]]))
+
+
+def test_what_an_ultralytics_head_has_beside_its_boxes_is_never_lost_silently(project):
+    file = project.folder / project.params["models"]["net"]["source"]
+    onnx.helper.set_model_props(model := onnx.load(file), {"task": "pose"})
+    onnx.save(model, file)
+    assert "not their keypoints" in project.until("dataset").notes
+    onnx.helper.set_model_props(model, {"task": "obb"})
+    onnx.save(model, file)
+    project.until("check").refuses("rotated")

@@ -104,6 +104,8 @@ class Stage:
     needs: Needs = Needs.CPU
     after: Callable[["Params", Place], Sequence["Stage"]] = lambda params, at: ()
     """Stages that are best finished first, though this one reads nothing of theirs."""
+    is_host_bound: bool = False
+    """Whether what it times on a GPU depends on the CPU too, so that it needs a quiet machine."""
     cores: int = 1
     copies: float = 4
     """The memory that it takes, as a multiple of the weights that it reads."""

@@ -11,6 +11,8 @@ from trtforge.core.config.data import ImagePreprocess
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.settings import ExportSettings
 
+BESIDE_BOXES = {"segment": "masks", "pose": "keypoints", "obb": "angles"}
+
 
 def export_onnx(settings: ExportSettings) -> Exported:
     """The graph as it is, with the class names and the task that Ultralytics writes into it."""
@@ -20,7 +22,7 @@ def export_onnx(settings: ExportSettings) -> Exported:
     if task == "classify":  # Ultralytics crops the centre, and only scales the pixels to 0..1.
         info.task, info.preprocess = "classification", ImagePreprocess(resize="crop")
     elif task in ("detect", "segment", "pose", "obb"):
-        info.metadata["objectness"] = False
+        info.metadata |= {"objectness": False, "beside_boxes": BESIDE_BOXES.get(task)}
     return Exported(model, info)
 
 

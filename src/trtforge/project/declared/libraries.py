@@ -70,6 +70,7 @@ LIBRARY = Stage(
     folder=RESULTS / "library",
     key=_library_key,
     needs=Needs.GPU_ALONE,
+    is_host_bound=True,
     seconds=8,
     heavy_imports=_framework,
 )

@@ -37,7 +37,8 @@ class Demand:
     @property
     def wants_machine(self) -> bool:
         """Whether nothing else may run beside it."""
-        return self.alone or self.job.needs is Needs.CPU_ALONE
+        times_the_host = self.job.needs is Needs.GPU_ALONE and self.job.stage.is_host_bound
+        return self.alone or times_the_host or self.job.needs is Needs.CPU_ALONE
 
 
 @dataclass(eq=False)

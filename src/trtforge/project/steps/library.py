@@ -51,6 +51,7 @@ def _measure(settings: LibrarySettings, export: Path, items: Path) -> LibraryTim
     timing = LibraryTiming(gpu=expected_gpu(settings.gpu))
     if not torch.cuda.is_available():
         return LibraryTiming(reason="This build of PyTorch cannot use the GPU.")
+    torch.set_num_threads(1)  # On one image's pixels, threads mostly wait for each other.
     request = Request(settings.source, ExportInfo.load(export), device="cuda")
     preprocessing, bus_id = Preprocessing.load(items / PREPROCESSING), cuda.bus_id()
     try:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Arrays
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
@@ -80,6 +81,15 @@ class Detection(BoxTask):
         from trtforge.tasks.detection.labels import find_labels
         from trtforge.tasks.detection.readings import settle
 
+        if (beside := self.metadata.beside_boxes) == "angles":
+            raise TrtforgeError(
+                "the model's boxes are rotated, and the task detection would serve them upright.",
+                "Set `task: other` to get the model's own outputs.",
+            )
+        if beside:
+            data.note(
+                f"An answer holds the boxes and not their {beside}. `task: other` gives both."
+            )
         items = data.images()
         labels = find_labels(data) if data.labelled else None
         settle(self, data, items, labels)

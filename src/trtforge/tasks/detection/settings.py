@@ -34,6 +34,8 @@ class BoxMetadata(TaskMetadata):
     """How many the model's processor keeps."""
     objectness: bool | None = None
     """Whether a YOLO head scores each candidate as an object, where the model's source says."""
+    beside_boxes: Literal["masks", "keypoints", "angles"] | None = None
+    """What a YOLO head gives with each box, where the model's source says."""
     min_score: float | None = None
     """The score from which boxes are served, unless the user or a call says otherwise.
 
