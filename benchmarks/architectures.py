@@ -121,7 +121,9 @@ def holds(name: str, folder: Path) -> bool:
     theirs = getattr(independent, task)(model["source"].removeprefix("hf:"), *paths)
     pairs = {key: (each["reference"], float(theirs[key])) for key, each in row["scores"].items()}
     print(f"{name}: {row['status']}; the reference and the script {pairs}. {row['reason'] or ''}")
-    return row["status"] == "passed" and all(abs(a - b) <= 0.005 for a, b in pairs.values())
+    print(*row["refused"], end="\n" * bool(row["refused"]), flush=True)
+    is_near = all(abs(a - b) <= 0.005 for a, b in pairs.values())
+    return row["status"] == "passed" and not row["refused"] and is_near
 
 
 if __name__ == "__main__":

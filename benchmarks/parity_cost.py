@@ -19,7 +19,7 @@ from task_projects import EXAMPLES  # isort: skip
 from tiny_tasks import write_table  # isort: skip
 
 TARGET = 0.15
-SAMPLES = {"detection": 12, "speech": 12, "resnet50": 100, "vit": 100}
+SAMPLES = {"detection": 12, "speech": 12, "resnet50": 250, "vit": 250}
 MANUAL = "\n".join(file.read_text() for file in sorted((ROOT / "docs").glob("*.md")))
 SENTENCES = re.findall(r"(?<=\. )[A-Z][\w ,':;-]{40,200}\.", MANUAL)[:200]
 
