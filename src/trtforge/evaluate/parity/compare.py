@@ -87,9 +87,9 @@ class Comparison:
         library, preprocessing = self.library, self.model.task.preprocessing
         if preprocessing.kind == "text":
             most = preprocessing.sizes[0].max
-            is_held = "shapes" in self.asked or (trial.is_made_up and most == USUAL_LIMIT)
             own = library.request.info.size_limits.get("sequence", most)
-            library.longest = most if is_held and (most < own or "shapes" in self.asked) else None
+            is_held = "shapes" in self.asked or (trial.is_made_up and most == USUAL_LIMIT < own)
+            library.longest = most if is_held else None
         item = library.adapt(trial.value)
         window = self._window(item)
         with explained(f"{library.name} fails on {trial.name}.", ACCEPT):
@@ -127,15 +127,13 @@ class Comparison:
             found = inputs.audio_difference(ours, theirs, preprocessing)
             length = ours[preprocessing.inputs[0]].shape[1]
             is_least = length == preprocessing.sizes[0].min
-            is_fitted = found and found.step in ("padding", "truncation")
-            if is_fitted and ("shapes" in self.asked or is_least):
+            if found and found.is_of_shape and ("shapes" in self.asked or is_least):
                 raise SkippedError("had to be padded or cut to fit the model's lengths")
             return found
         if "preprocess" in self.asked:
             return None
         found = inputs.image_difference(ours, theirs, self._grey_level)
-        is_resized = found and found.step == "resize" and found.ours.startswith("shape")
-        return None if is_resized and "shapes" in self.asked else found
+        return None if found and found.is_of_shape and "shapes" in self.asked else found
 
     def _answer_difference(self, window: Window, expected: Expected) -> Difference | None:
         (outputs,) = self.model.run([window])

@@ -18,7 +18,7 @@ def image_difference(ours: Arrays, theirs: Arrays, level: float) -> Difference |
     if (mask := theirs.get("pixel_mask")) is not None and mine.shape != other.shape:
         other = other[:, :, : mask[0, :, 0].sum(), : mask[0, 0].sum()]
     if mine.shape != other.shape:
-        return Difference("resize", f"shape {list(mine.shape)}", f"shape {list(other.shape)}")
+        return _of_shape("resize", mine, other)
     a, b = (each[0].reshape(each.shape[1], -1) / level for each in (mine, other))
     gap = np.abs(a - b).mean()
     if gap <= MEAN_GAP and np.abs((a - b).mean(1)).max() <= MEAN_SHIFT:
@@ -54,13 +54,10 @@ def text_difference(ours: Arrays, theirs: Arrays, most: int) -> Difference | Non
             step = "padding"
         elif most == len(mine) < len(other) or (len(mine) > len(other) and at >= shared - 1):
             step = "truncation"
-        return Difference(
-            step,
-            *(
-                f"{len(e)} tokens, with {name} {e[at:][:5].tolist()} from {at}"
-                for e in (mine, other)
-            ),
+        ours_shown, theirs_shown = (
+            f"{len(e)} tokens, with {name} {e[at:][:5].tolist()} from {at}" for e in (mine, other)
         )
+        return Difference(step, ours_shown, theirs_shown)
     return None
 
 
@@ -75,11 +72,15 @@ def audio_difference(
     if mask and MASK in theirs and len(theirs[MASK][0]) == len(other):
         other = other[theirs[MASK][0] > 0]
     if mine.shape != other.shape:
-        step = "truncation" if len(mine) < len(other) else "padding"
-        return Difference(step, f"shape {list(mine.shape)}", f"shape {list(other.shape)}")
+        return _of_shape("truncation" if len(mine) < len(other) else "padding", mine, other)
     if relative_error(mine, other) <= AUDIO_ERROR:
         return None
     return Difference("normalisation" if mine.ndim == 1 else "features", shown(mine), shown(other))
+
+
+def _of_shape(step: str, ours: Array, theirs: Array) -> Difference:
+    shapes = f"shape {list(ours.shape)}", f"shape {list(theirs.shape)}"
+    return Difference(step, *shapes, is_of_shape=True)
 
 
 def _unmasked(arrays: Arrays, name: str) -> Array:

@@ -31,6 +31,8 @@ class Difference(NamedTuple):
     step: str
     ours: str
     theirs: str
+    is_of_shape: bool = False
+    """Whether two inputs differ in shape, so that their values were not compared."""
 
 
 class Expected:

@@ -18,8 +18,8 @@ DEPARTURES = ("audio", "classes", "preprocess", "shapes", "tokenizer")
 
 def _with_source(context: "Context", settings: dict[str, Any]) -> Key | None:
     """The library reads all that the export reads."""
-    export, library = EXPORT.key(context), context.source.library
-    if not (export and library):
+    library = context.source.library
+    if not (library and (export := EXPORT.key(context))):
         return None
     return replace(
         export,

@@ -1,6 +1,7 @@
 """Whether trtforge's fp32 program gives the answers of the model's own library."""
 
 from pathlib import Path
+from typing import Any
 
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.session import host_program
@@ -43,11 +44,13 @@ def run(settings: ParitySettings, *, export: Path, items: Path, prepared: Path, 
         parity = Parity(unchecked="`parity` is false.")
     elif replaced := [key for key in settings.asked if key in REPLACING]:
         parity = Parity(unchecked=f"The library's processing is replaced by {listed(replaced)}.")
-    elif not read_raw(items):
+    elif not (raw := read_raw(items)):
         parity = Parity(unchecked="The data is arrays, so there is no raw item to give a library.")
     else:
         try:
-            parity = _compare(settings, ExportInfo.load(export), items, prepared)
+            parity = _compare(
+                settings, ExportInfo.load(export), raw, items / PREPROCESSING, prepared
+            )
         except ExhaustedError:
             raise
         except TrtforgeError as error:
@@ -60,12 +63,14 @@ def run(settings: ParitySettings, *, export: Path, items: Path, prepared: Path, 
     log.info("\n".join([parity.fault or parity.unchecked or same, *parity.shown]))
 
 
-def _compare(settings: ParitySettings, info: ExportInfo, items: Path, prepared: Path) -> Parity:
+def _compare(
+    settings: ParitySettings, info: ExportInfo, raw: dict[int, Any], folder: Path, prepared: Path
+) -> Parity:
     import torch
 
     # PyTorch's threads wait for each other by spinning, which is ruinous beside other stages.
     torch.set_num_threads(max(1, all_cores() // CORES_FOR_A_THREAD))
-    interface, folder = PreparedInfo.load(prepared).interface, items / PREPROCESSING
+    interface = PreparedInfo.load(prepared).interface
     preprocessing, asked = Preprocessing.load(folder), [*settings.asked]
     asked += ["task"] if settings.task not in (None, info.task) else []
     request = Request(settings.source, info, preprocessing.classes if "classes" in asked else ())
@@ -76,4 +81,4 @@ def _compare(settings: ParitySettings, info: ExportInfo, items: Path, prepared: 
         program = host_program(graph, interface, settings.onnxruntime_ops)
         contexts = ContextPool(program, (interface.only_batch or 1,) * 2)
         model = Model(contexts, open_task(preprocessing, folder))
-        return Comparison(model, library, asked).run(choose(read_raw(items), preprocessing))
+        return Comparison(model, library, asked).run(choose(raw, preprocessing))
