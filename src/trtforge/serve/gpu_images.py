@@ -68,6 +68,8 @@ class GpuImageEncoder:
     def __init__(self, contexts: ContextPool, task: Task, ports: Mapping[str, Input]) -> None:
         if not contexts.has_runners or contexts.interface.draws_noise:
             raise UnsupportedError("The GPU decodes only for a model that is one engine.")
+        if not task.resizes_whole_image:
+            raise UnsupportedError("This task prepares its images on the CPU.")
         self._contexts, self._name = contexts, task.preprocessing.inputs[0]
         images = ImageEncoder(task.preprocessing, task.folder)
         self._framed = functools.lru_cache(KNOWN_SIZES)(functools.partial(_framed, images))

@@ -14,7 +14,7 @@ from trtforge.tasks.task import Answer, Task
 class Other(Task):
     """Takes an image, a text or audio, whichever its data was."""
 
-    is_raw = True
+    is_raw = resizes_whole_image = True
 
     def encode(self, item: Any, note: Note) -> list[Window]:
         """A text or an audio clip is cut to the longest length that the model takes."""

@@ -61,6 +61,7 @@ class Segmentation(Task):
     """An answer is an array with a class for each of the image's pixels."""
 
     takes = "image"
+    resizes_whole_image = True
     heads = dict.fromkeys(
         ("ForSemanticSegmentation", "ForUniversalSegmentation", "ForInstanceSegmentation"),
         ("logits",),

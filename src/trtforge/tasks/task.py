@@ -80,6 +80,8 @@ class Task:
     """Whether its answer is one pooled vector, whose direction matters."""
     is_raw: ClassVar[bool] = False
     """Whether its answer is the outputs themselves, which may then hold any value."""
+    resizes_whole_image: ClassVar[bool] = False
+    """Whether `encode` gives an image as `ImageEncoder.window` does, so that the GPU may do it."""
     classes_are_tokens: ClassVar[bool] = False
     """Whether `classes` lists a vocabulary, in which white space is a token too."""
     values_beside_classes: ClassVar[Sequence[int]] = (0,)

@@ -28,6 +28,7 @@ class Detection(BoxTask):
     """An answer is an array with a row for each box: four corners, the score, and the class."""
 
     takes = "image"
+    resizes_whole_image = True
     extra, libraries = "detection", ("faster-coco-eval", "scipy")
     heads = {"ForObjectDetection": ["logits", "pred_boxes"]}
     has_label_files, values_beside_classes = True, (0, 1, 4, 5)
