@@ -16,6 +16,7 @@ from trtforge.evaluate.validate.answers import answers
 from trtforge.ingest.datasets.raw import read_raw
 from trtforge.runtime.manifest import Manifest
 from trtforge.tasks import task_class
+from trtforge.tasks.json_answers import to_json
 
 BUNDLE = "models/package/bundles/net_batch_4"
 WORDS = ["ada", "bo", "lima", "oslo", "met", "left", "saw", "in", "at", "river", "boat", "old"]
@@ -175,12 +176,27 @@ def scored(project, run=None):
     found = {sample.number: task.plain(answer) for sample, answer in answers(task, outputs)}
     raw = read_raw(dataset / "items")
     assert len(raw) == len(found) > 6
-    assert len({json.dumps(answer) for answer in found.values()}) > 6
+    assert len({to_json(answer) for answer in found.values()}) > 6
     return list(raw.values()), [found[number] for number in raw]
+
+
+class SameArray:
+    """Equal to an array as a whole, also inside a list."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, array, tolerance):
+        self.array, self.tolerance = array, tolerance * (array.dtype.kind == "f")
+
+    def __eq__(self, other):
+        is_like = (other.shape, other.dtype) == (self.array.shape, self.array.dtype)
+        return is_like and np.allclose(other, self.array, self.tolerance, self.tolerance)
 
 
 def like(expected, tolerance=1e-4):
     """Equal to an answer, but for the last digits of its floats."""
+    if isinstance(expected, np.ndarray):
+        return SameArray(expected, tolerance)
     if isinstance(expected, dict):
         return {key: like(value, tolerance) for key, value in expected.items()}
     if isinstance(expected, list):

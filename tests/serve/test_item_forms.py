@@ -7,7 +7,7 @@ import pytest
 import soundfile
 from graphs import mlp, normal
 from PIL import Image
-from served import BUNDLE, LOOSE, packaged
+from served import BUNDLE, LOOSE, like, packaged
 
 from trtforge import Predictor, TrtforgeError
 from trtforge.runtime.manifest import Manifest
@@ -82,7 +82,7 @@ def test_a_stream_gives_a_rotated_pillow_image_the_answer_of_its_file(tmp_path_f
     ]
     bundle = packaged(tmp_path_factory, "segmentation") / BUNDLE
     with Predictor.load(bundle, device="cpu") as loaded:
-        assert list(loaded.stream(map(Image.open, files))) == loaded([GREY] * 3)
+        assert list(loaded.stream(map(Image.open, files))) == like(loaded([GREY] * 3))
 
 
 def test_a_class_name_may_hold_any_white_space_but_a_line_feed(project):

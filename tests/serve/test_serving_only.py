@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import tiny_generators as tiny
 import triton_server
@@ -25,7 +26,7 @@ held = {each.name for each in pkgutil.iter_modules(trtforge.__path__)}
 assert held == {"core", "runtime", "serve", "tasks"}
 jobs = json.loads(pathlib.Path("jobs.json").read_text())
 found = [trtforge.Predictor.load(bundle, device="cpu")(items) for bundle, items in jobs]
-pathlib.Path("answers.json").write_text(json.dumps(found))
+pathlib.Path("answers.json").write_text(json.dumps(found, default=numpy.ndarray.tolist))
 """
 
 
@@ -56,7 +57,7 @@ def test_every_task_gives_the_answers_that_validation_scored(machine, tmp_path_f
     succeed("python", "-I", "-c", ANSWER, cwd=tmp_path, **machine)
     found = json.loads((tmp_path / "answers.json").read_text())
     for task, own, wanted in zip(TASKS, found, expected, strict=True):
-        assert own == like(wanted), task
+        assert own == like(json.loads(json.dumps(wanted, default=np.ndarray.tolist))), task
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "whisper"])

@@ -148,11 +148,14 @@ def predict(
     min_score: Annotated[
         float | None, Option(help="Show only the boxes, classes or entities that score this much.")
     ] = None,
+    draw: Annotated[
+        Path | None, Option(help="Write each image with its answer on it to this folder.")
+    ] = None,
 ) -> None:
     """Give the answers of a bundle, or of a model's recommended engine."""
     from trtforge.cli.predict import predict
 
-    predict(model, files, top, as_json, device, min_score)
+    predict(model, files, top, as_json, device, min_score, draw)
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`trtforge predict`."""
 
-import json
 import tempfile
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trtforge.cli.predict_items import read_items
+from trtforge.cli.predict_pictures import picture_files, write_picture
 from trtforge.compiler.build.machine import find_machine
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
@@ -30,6 +30,7 @@ from trtforge.serve.flow import Flow
 from trtforge.serve.model import Model
 from trtforge.serve.predictor import Predictor, check_min_score
 from trtforge.tasks.item import Item
+from trtforge.tasks.json_answers import to_json
 from trtforge.tasks.other import Other
 
 ON_CPU = "the CPU with ONNX Runtime in fp32, not the engine"
@@ -52,11 +53,16 @@ def predict(
     as_json: bool,
     device: str | None = None,
     min_score: float | None = None,
+    draw: Path | None = None,
 ) -> None:
-    """Print the answers for some items. A bad one is named at the end, and costs no other."""
+    """Print the answers for some items. A bad one is named at the end, and costs no other.
+
+    With `draw`, that folder gets a picture of each answer.
+    """
     is_bundle = "/" in model or (Path(model) / Manifest.FILE).exists()
     job = _from_bundle(model, items, device) if is_bundle else _from_project(model, items, device)
     check_min_score(min_score, job.model.task)
+    pictures = picture_files(draw.expanduser(), job.items, job.model.task) if draw else []
     if isinstance(task := job.model.task, Other):
         job.model.task = Outputs(task, top)
     with suppress(Exception):  # Loads the processor, which is not part of the time.
@@ -73,12 +79,17 @@ def predict(
         {"input": item.name, **_entry(answer, key)}
         for item, answer in zip(job.items, answers, strict=True)
     ]
+    for file, item, prediction in zip(pictures, job.items, predictions, strict=False):
+        if "error" not in prediction:
+            write_picture(file, task, item, prediction.get("answer"), _lines(prediction))
+            prediction["picture"] = str(file)
     if len(errors) < len(answers) and as_json:
         whole = {"ran_on": job.ran_on, "total_ms": total_ms, "predictions": predictions}
-        print(json.dumps({"schema": 1, **whole}))
+        print(to_json({"schema": 1, **whole}))
     elif len(errors) < len(answers):
         for prediction in predictions:
-            print(prediction["input"], *(f"  {line}" for line in _lines(prediction)), sep="\n")
+            drawn = [f"drawn in {prediction['picture']}"] if "picture" in prediction else []
+            print(prediction["input"], *_lines(prediction), *drawn, sep="\n  ")
         print(f"{len(predictions)} in {total_ms:.1f} ms, preprocessing included, on {job.ran_on}")
     if errors:
         raise TrtforgeError(*errors)
@@ -181,6 +192,8 @@ def _lines(prediction: dict[str, Any]) -> list[str]:
     if "error" in prediction:
         return ["no answer"]
     answer = prediction["answer"]
+    if isinstance(answer, np.ndarray):
+        return [f"{answer.dtype} {list(answer.shape)}, from {answer.min():g} to {answer.max():g}"]
     if isinstance(answer, list) and answer and not isinstance(answer[0], dict):
         return _brief(answer).splitlines()
     entries = answer if isinstance(answer, list) else [answer]

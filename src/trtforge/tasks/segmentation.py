@@ -110,9 +110,9 @@ class Segmentation(Task):
             classes[rows, columns] = self._classes_at(planes, across[columns], down[rows])
         return classes
 
-    def plain(self, answer: Answer) -> Any:
-        """Rows of class numbers."""
-        return answer.tolist()
+    def draw(self, image: Image.Image, answer: Any) -> Image.Image:
+        """A colour for each class."""
+        return tinted(image, answer)
 
     def read(self, data: TaskData) -> Iterator[Item]:
         """Images, and a folder with a mask for each."""

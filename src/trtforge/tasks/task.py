@@ -16,6 +16,8 @@ from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from trtforge.tasks.data import TaskData
 
 Answer = Any
@@ -116,7 +118,7 @@ class Task:
         raise NotImplementedError
 
     def plain(self, answer: Answer) -> Any:
-        """An answer in a form that JSON can hold."""
+        """An answer as a caller gets it: what JSON can hold, but that an image is an array."""
         return answer
 
     def answers(self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any]) -> list[Any]:
@@ -131,6 +133,14 @@ class Task:
         if min_score is None:
             return answers
         return [[entry for entry in own if entry["score"] >= min_score] for own in answers]
+
+    def draw(self, image: "Image", answer: Any) -> "Image | None":
+        """The picture of a plain answer, for `trtforge predict --draw`.
+
+        `image` is the item in RGB at its own size, and may be drawn on. With None, the answer is
+        written under the image as it is printed.
+        """
+        return None
 
     @classmethod
     def typed_item(cls, text: str) -> Any:
@@ -259,6 +269,11 @@ class Task:
             if 0 <= number < len(self.preprocessing.classes)
             else str(number)
         )
+
+    def class_number(self, name: str) -> int:
+        """The reverse of `class_name`. Of classes that share a name, the first."""
+        classes = self.preprocessing.classes
+        return classes.index(name) if name in classes else int(name)
 
     def output(self, role: str, outputs: Arrays) -> Array:
         """The output that holds something. Floats come as fp32, whatever the engine gave."""

@@ -77,6 +77,20 @@ class Detection(BoxTask):
             for own, about in zip(outputs, abouts, strict=True)
         ]
 
+    def draw(self, image: Image.Image, answer: Any) -> Image.Image:
+        """Each box with its label and its score, the best on top."""
+        return boxed(
+            image,
+            (
+                (
+                    np.array(e["box"]),
+                    self.class_number(e["label"]),
+                    f"{e['label']} {e['score']:.2f}",
+                )
+                for e in reversed(answer)
+            ),
+        )
+
     def read(self, data: TaskData) -> Iterator[Item]:
         """Images, with a COCO file or a folder of YOLO files."""
         from trtforge.tasks.detection.labels import find_labels

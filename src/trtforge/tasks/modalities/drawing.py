@@ -1,6 +1,7 @@
-"""Boxes and masks drawn on an image, for the report."""
+"""Boxes, masks and captions drawn on an image, for the report and for `trtforge predict`."""
 
 import colorsys
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from trtforge.core.tensors import Array
 
 SIDE = 640
 CAPTION_SIZE = 18
+NARROWEST_CAPTION = 320
 GOLDEN = 0.618034  # Steps of this keep the hues of near class numbers apart.
 CHANGE_COLOURS = {
     "lost": "#ff5a4f", "new": "#38b6ff", "moved": "#ffd21f", "relabelled": "#d88bff",
@@ -34,6 +36,11 @@ def colour(number: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * GOLDEN % 1, 0.8, 1))
 
 
+def pen_scale(image: Image.Image) -> float:
+    """How much thicker lines and letters are on this image than on one of the report's."""
+    return max(0.5, max(image.size) / SIDE)
+
+
 def tinted(image: Image.Image, classes: Array) -> Image.Image:
     """Under a mask of class numbers, which may have any size."""
     small = Image.fromarray(classes.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
@@ -53,16 +60,30 @@ def draw_box(
     image: Image.Image, box: Array, ink: str | tuple[int, ...], caption: str = "", width: int = 4
 ) -> None:
     """Draw one box, with its caption above it where there is room."""
-    pen = ImageDraw.Draw(image)
+    pen, scale = ImageDraw.Draw(image), pen_scale(image)
     left, right = sorted(box[::2].tolist())
     top, bottom = sorted(box[1::2].tolist())
-    pen.rectangle((left, top, right, bottom), outline=ink, width=width)
+    pen.rectangle((left, top, right, bottom), outline=ink, width=max(1, round(width * scale)))
     if caption:
-        font = ImageFont.load_default(CAPTION_SIZE)
-        wide, tall = font.getlength(caption) + 6, CAPTION_SIZE + 4
+        font = ImageFont.load_default(CAPTION_SIZE * scale)
+        wide, tall = font.getlength(caption) + 6, CAPTION_SIZE * scale + 4
         x, y = max(0, min(left, image.width - wide)), max(0, top - tall)
         pen.rectangle((x, y, x + wide, y + tall), fill=ink)
         pen.text((x + 3, y), caption, fill="black", font=font)
+
+
+def captioned(image: Image.Image, lines: Iterable[str]) -> Image.Image:
+    """The image above some lines of text, which cover none of it."""
+    width = max(image.width, NARROWEST_CAPTION)
+    size = round(CAPTION_SIZE * max(1, width / SIDE))
+    font, margin = ImageFont.load_default(size), size // 3
+    letters = int((width - 2 * margin) / font.getlength("0"))
+    text = "\n".join(textwrap.fill(line.strip(), letters) for line in lines)
+    tall = ImageDraw.Draw(image).multiline_textbbox((0, 0), text, font)[3]
+    canvas = Image.new("RGB", (width, image.height + int(tall) + 2 * margin), "white")
+    canvas.paste(image)
+    ImageDraw.Draw(canvas).multiline_text((margin, image.height + margin), text, "black", font)
+    return canvas
 
 
 def faded(image: Image.Image) -> Image.Image:

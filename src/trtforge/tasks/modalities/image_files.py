@@ -22,7 +22,7 @@ MAX_PIXELS = 250_000_000
 PIXEL_BYTES = 8
 """The memory that a pixel takes: once as it is decoded, and once in RGB."""
 SEGMENTED_PIXEL_BYTES = 14
-"""The same for a segmenter, whose answer is a list with an entry for each pixel."""
+"""The same for a model whose answer has a value for each pixel."""
 THINNEST = 256
 """Resizing a thinner strip takes as much memory as resizing one that is this thick."""
 

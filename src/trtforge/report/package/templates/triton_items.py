@@ -12,6 +12,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 import trtforge
+from trtforge.tasks.json_answers import to_json
 
 
 class TritonPythonModel:
@@ -78,5 +79,5 @@ def _response(answers: list[Any]) -> Any:
     ]
     if errors:
         return triton.InferenceResponse([], error=triton.TritonError("\n".join(errors)))
-    texts = np.array([[json.dumps(answer).encode()] for answer in answers], object)
+    texts = np.array([[to_json(answer).encode()] for answer in answers], object)
     return triton.InferenceResponse([triton.Tensor("answer", texts)])

@@ -1,0 +1,57 @@
+"""The pictures of `trtforge predict --draw`: one PNG file for each image, with its answer."""
+
+import io
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.stored import write_atomically
+from trtforge.tasks.item import Item
+from trtforge.tasks.modalities.drawing import captioned
+from trtforge.tasks.modalities.image_files import open_image
+from trtforge.tasks.task import Task
+
+SOFTWARE = "trtforge"
+"""Each picture names this as its maker, and only such a file is ever replaced."""
+
+
+def picture_files(folder: Path, items: Sequence[Item], task: Task) -> list[Path]:
+    """Return a file for each item, named after it. Images that share a name get numbers."""
+    if task.preprocessing.kind != "image":
+        raise TrtforgeError(
+            f"--draw draws answers on images, and this model takes {task.preprocessing.kind}.",
+            "Leave it out.",
+        )
+    if folder.exists() and not folder.is_dir():
+        raise TrtforgeError(f"--draw takes a folder, and {folder} is a file.", "Name another.")
+    given, files = {Path(item.name).resolve() for item in items}, dict[str, Path]()
+    for item in items:
+        stem, number = Path(item.name).stem, 1
+        name = f"{stem}.png"
+        while name.casefold() in files:
+            name = f"{stem}-{(number := number + 1)}.png"
+        file = files[name.casefold()] = folder / name
+        if file.resolve() in given or (file.exists() and not _is_own(file)):
+            raise TrtforgeError(f"--draw would replace {file}.", "Name another folder.")
+    return list(files.values())
+
+
+def write_picture(file: Path, task: Task, item: Item, answer: Any, lines: Sequence[str]) -> None:
+    """Write an image with its answer. `lines` go under it if the task has nothing to draw."""
+    image = open_image(item.value).convert("RGB")
+    picture = task.draw(image, answer) or captioned(image, lines)
+    (info := PngInfo()).add_text("Software", SOFTWARE)
+    picture.save(encoded := io.BytesIO(), "PNG", pnginfo=info, compress_level=1)
+    with explained(f"cannot write {file}.", "Give --draw a folder that you may write to."):
+        write_atomically(file, encoded.getvalue())
+
+
+def _is_own(file: Path) -> bool:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file) as image:
+        return image.info.get("Software") == SOFTWARE
+    return False
