@@ -170,6 +170,23 @@ class Task:
         return [[label] for label in labels]
 
     @classmethod
+    def listed_classes(
+        cls, lines: list[str], file: Path, fits: Callable[[list[str]], bool]
+    ) -> list[str]:
+        """The classes in a `classes` file. `fits` says whether the model could have a list."""
+        from trtforge.tasks.readers.name_lists import names_of, tokens_of
+
+        return (tokens_of if cls.classes_are_tokens else names_of)(lines, file, fits)
+
+    @classmethod
+    def default_sides(cls, metadata: Mapping[str, Any]) -> dict[str, Range]:
+        """An image's `height` and `width`, where the graph, its source and `shapes` give none.
+
+        `metadata` is what the source knows of the model.
+        """
+        return {}
+
+    @classmethod
     def exported(cls, result: Any, names: Sequence[str]) -> tuple[Any, ...]:
         """The outputs to export, from what a model of transformers returns."""
         return tuple(getattr(result, name) for name in names)

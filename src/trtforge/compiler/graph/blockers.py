@@ -24,14 +24,28 @@ class Named(Settings):
 
 
 def axis_keys(inputs: Mapping[str, Declared]) -> dict[str, list[tuple[str, int]]]:
-    """Return the dynamic axes by each key that names them: the graph's name, and INPUT:AXIS."""
+    """Return the dynamic axes by each key that names them: the graph's name, and INPUT:AXIS.
+
+    The sides of a model's only image are also `height` and `width`, whatever the graph calls them.
+    """
     keys: dict[str, list[tuple[str, int]]] = {}
     for name, port in inputs.items():
         for axis, dim in enumerate(port.dims or ()):
             if not isinstance(dim, int):
                 for key in {dim or f"{name}:{axis}", f"{name}:{axis}"}:
                     keys.setdefault(key, []).append((name, axis))
-    return dict(sorted(keys.items()))
+    return dict(sorted((_side_keys(inputs) | keys).items()))
+
+
+def _side_keys(inputs: Mapping[str, Declared]) -> dict[str, list[tuple[str, int]]]:
+    if len(inputs) != 1:
+        return {}
+    ((name, port),) = inputs.items()
+    dims = port.dims or ()
+    if len(dims) != 4 or not {dims[1], dims[3]} & {1, 3}:
+        return {}
+    sides = zip(("height", "width"), (2, 3) if dims[1] in (1, 3) else (1, 2), strict=True)
+    return {side: [(name, axis)] for side, axis in sides if not isinstance(dims[axis], int)}
 
 
 def blockers(model: ModelProto, named: Named) -> Iterator[str]:

@@ -13,7 +13,7 @@ from trtforge.core.inputs import existing_file
 from trtforge.ingest.datasets.reader import Context
 from trtforge.tasks import task_class
 from trtforge.tasks.readers.list_cells import parse_cell
-from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines, tokens_of
+from trtforge.tasks.readers.name_lists import plain_name, read_lines
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "class_id", "class_name")
 
@@ -51,9 +51,8 @@ def settle_classes(context: Context) -> None:
         sizes = {dim.dim_value for each in outputs for dim in each.type.tensor_type.shape.dim}
         return any(len(names) + extra in sizes for extra in task.values_beside_classes)
 
-    settle = tokens_of if task.classes_are_tokens else names_of
     lines = [names[0] for names in context.classes]
-    context.classes = [[name] for name in settle(lines, Path(file), fits)]
+    context.classes = [[name] for name in task.listed_classes(lines, Path(file), fits)]
     if not context.classes:
         raise TrtforgeError(f"{file} names no class.", "Write one name on each line.")
 

@@ -54,7 +54,8 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     settings, task = context.settings, task_class(context.task)
     settle_classes(context)
     if holds_items(settings.data, task):
-        lengths = task.lengths
+        lengths, info = task.lengths, context.info
+        info.default_ranges = task.default_sides(info.metadata) | info.default_ranges
     else:
         lengths = audio.LENGTHS if reader_kind(settings.data, context) == "audio" else None
     context.ranges = ranges = resolve_shapes(context, lengths)
