@@ -237,6 +237,7 @@ KEYS = {
     "models.net.preprocess.crop_fraction": (photos, 0.8, DATA),
     "models.net.preprocess.fill": (letterboxed, 0, DATA),
     "models.net.preprocess.interpolation": (photos, "nearest", DATA),
+    "models.net.preprocess.antialias": (photos, False, DATA),
     "models.net.preprocess.channels": (photos, "bgr", DATA),
     "models.net.preprocess.scale": (photos, 1, DATA),
     "models.net.preprocess.mean": (photos, 0.5, DATA),

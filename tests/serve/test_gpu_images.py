@@ -18,6 +18,7 @@ from trtforge.serve.gpu_images import style_of
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tasks.modalities.image_files import open_image
 from trtforge.tasks.modalities.images import ImageEncoder
+from trtforge.tasks.modalities.linear_resize import resize_linear
 
 # The kernels' own source, compiled for the host, where a loop takes the place of the threads.
 ON_THE_HOST = """#include <math.h>
@@ -28,7 +29,7 @@ struct { long x, y; } blockIdx, threadIdx, blockDim = {1, 1};
 extern "C" void run(DeviceImage* p, int* w, const unsigned* values, void* input, Long* n) {
     for (blockIdx.x = 0; blockIdx.x < n[0] + n[1] + 9; blockIdx.x++) weigh(p, w, n[0], n[1], n[2]);
     for (blockIdx.x = 0; blockIdx.x < n[0] * n[1] + 9; blockIdx.x++)
-        resize(p, w, n[0], n[1], values, input, n[3], n[4], n[5], n[6]);
+        resize(p, w, n[0], n[1], values, input, n[3], n[4], n[5], n[6], n[2]);
 }"""
 
 
@@ -59,7 +60,9 @@ def kernels(tmp_path_factory):
         ({"resize": "stretch", "scale": 1, "mean": [0], "std": [1]}, False, "uint8"),
     ],
 )
-def test_the_kernels_give_pillows_input_bit_for_bit(kernels, interpolation, keys, last, dtype):
+def test_the_kernels_give_the_cpus_input_bit_for_bit(kernels, interpolation, keys, last, dtype):
+    if interpolation == resize.NO_ANTIALIAS:
+        keys = keys | {"interpolation": "bilinear", "antialias": False}
     image = IMAGENET.model_copy(update={"interpolation": interpolation, **keys})
     sizes, shape = [Range.only(24), Range.only(33)], (1, 24, 33, 3) if last else (1, 3, 24, 33)
     preprocessing = Preprocessing(
@@ -86,6 +89,15 @@ def test_the_kernels_give_pillows_input_bit_for_bit(kernels, interpolation, keys
         kernels.run(*(ctypes.c_void_p(each.ctypes.data) for each in arrays))
         assert np.array_equal(batch[1:3], port.typed(window.arrays["x"]).repeat(2, 0))
         assert not batch[::3].any()
+
+
+def test_with_no_antialiasing_the_pixels_are_opencvs():
+    import cv2
+
+    random = np.random.default_rng(0)
+    for old, new in [((64, 48), (32, 24)), *random.integers(1, 200, (40, 2, 2)).tolist()]:
+        pixels = random.integers(256, size=(*old[::-1], 3), dtype="u1")
+        assert np.array_equal(resize_linear(pixels, tuple(new)), cv2.resize(pixels, new))
 
 
 def test_the_kernels_compile_for_a_gpu():

@@ -15,7 +15,14 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Arrays
 from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.gpu.nvjpeg import Jpeg, JpegDecoder
-from trtforge.runtime.gpu.resize import REACH, DeviceImage, Resizer, Style, load_kernels
+from trtforge.runtime.gpu.resize import (
+    NO_ANTIALIAS,
+    REACH,
+    DeviceImage,
+    Resizer,
+    Style,
+    load_kernels,
+)
 from trtforge.runtime.tensorrt.runner import Runner
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.tasks.item import Note, Window
@@ -54,7 +61,7 @@ def style_of(preprocessing: Preprocessing, port: Input) -> Style:
     values = port.typed(values)[0]
     values = values[0].T if preprocessing.channels_last else values[:, 0]
     return Style(
-        settings.interpolation,
+        settings.interpolation if settings.antialias else NO_ANTIALIAS,
         values,
         preprocessing.channels_last,
         settings.channels == "bgr",

@@ -51,10 +51,18 @@ class ImagePreprocess(Section):
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], AnyCase] = (
         "bilinear"
     )
+    antialias: bool = True
+    """True is Pillow's and torchvision's way of shrinking an image, and false is OpenCV's."""
     channels: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
     scale: Positive = 1 / 255
     mean: Numbers = [0.0]
     std: Annotated[list[Positive], BeforeValidator(as_list)] = [1.0]
+
+    @model_validator(mode="after")
+    def _has_a_filter(self) -> Self:
+        if not self.antialias and self.interpolation != "bilinear":
+            raise ValueError("`antialias: false` goes only with `interpolation: bilinear`")
+        return self
 
 
 IMAGENET = ImagePreprocess(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])

@@ -42,7 +42,7 @@ class TextRules(BaseModel):
 class Preprocessing(Document):
     """Saved in one folder with the files of its Hugging Face processor, if it has one."""
 
-    SCHEMA: ClassVar[int] = 4
+    SCHEMA: ClassVar[int] = 5
     FILE: ClassVar[str] = "preprocessing.json"
 
     kind: Kind
@@ -58,6 +58,8 @@ class Preprocessing(Document):
     channels_last: bool = False
     crop_rounds_down: bool = False
     edges: Edges | None = None
+    stride: int | None = None
+    """An image is letterboxed for the largest input, but padded only to a multiple of this."""
     audio: AudioPreprocess | None = None
     has_channel_axis: bool = False
     """Whether a waveform is `[batch, 1, samples]`."""

@@ -2,7 +2,8 @@
 
 The arithmetic is that of Pillow's resizing: weights of 22 bits, rows first, and a rounding to 8
 bits after each direction. So the same pixels give the same input, bit for bit, but for the rounding
-where Pillow squashes a tall image and takes its columns first.
+where Pillow squashes a tall image and takes its columns first. With no antialiasing the arithmetic
+is OpenCV's, as in `tasks.modalities.linear_resize`.
 """
 
 import math
@@ -16,8 +17,9 @@ from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.kernels import Kernels
 from trtforge.runtime.tensorrt.runner import Buffer
 
-REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
-"""How many pixels to each side a filter weighs. The kernel knows a filter by this number."""
+NO_ANTIALIAS = "bilinear with no antialiasing"
+REACH = {NO_ANTIALIAS: 0, "bilinear": 1, "bicubic": 2, "lanczos": 3}
+"""How many new pixels to each side a filter weighs. The kernel knows a filter by this number."""
 
 SOURCE = r"""
 typedef long long Long;
@@ -66,6 +68,14 @@ extern "C" __global__ void weigh(
     if (place < 0 || place >= p.size[axis]) return;
     double scale = (double)p.sides[axis] / p.size[axis], stretch = scale > 1 ? scale : 1;
     double middle = (place + 0.5) * scale, shrink = 1 / stretch, total = 0;
+    if (reach == 0) {
+        float centre = middle - 0.5, before = floorf(centre), share = centre - before;
+        span[0] = before;
+        span[1] = 2;
+        span[2] = rintf((1 - share) * 2048);
+        span[3] = rintf(share * 2048);
+        return;
+    }
     Long low = middle - reach * stretch + 0.5, high = middle + reach * stretch + 0.5;
     low = low < 0 ? 0 : low;
     high = high > p.sides[axis] ? p.sides[axis] : high;
@@ -78,9 +88,27 @@ extern "C" __global__ void weigh(
     span[1] = high - low;
 }
 
+// One channel of the four pixels around a new one's centre. Those past an edge repeat it.
+__device__ int mix_of_four(const DeviceImage& p, const int* across, const int* down, int c) {
+    int total = 2;
+    for (int y = 0; y < 2; y++) {
+        Long row = down[0] + y;
+        row = row < 0 ? 0 : row >= p.sides[1] ? p.sides[1] - 1 : row;
+        int line = 0;
+        for (int x = 0; x < 2; x++) {
+            Long column = across[0] + x;
+            column = column < 0 ? 0 : column >= p.sides[0] ? p.sides[0] - 1 : column;
+            Long address = p.origin + row * p.step[1] + column * p.step[0];
+            line += ((const unsigned char*)address)[c] * across[2 + x];
+        }
+        total += (line >> 4) * down[2 + y] >> 16;
+    }
+    return total >> 2;
+}
+
 extern "C" __global__ void resize(
     const DeviceImage* images, int* weights, Long width, Long height, const unsigned* values,
-    void* input, Long value_bytes, Long channels_last, Long is_bgr, Long fill
+    void* input, Long value_bytes, Long channels_last, Long is_bgr, Long fill, Long reach
 ) {
     const DeviceImage p = images[blockIdx.y];
     Long at = (Long)blockIdx.x * blockDim.x + threadIdx.x, area = width * height;
@@ -89,7 +117,7 @@ extern "C" __global__ void resize(
     const int* down = span_of(p, weights, width, 1, at / width);
     const int columns = across[1], lines = down[1];
     int sums[3] = {0, 0, 0};
-    for (int y = 0; y < lines; y++) {
+    for (int y = 0; reach && y < lines; y++) {
         const unsigned char* pixel =
             (const unsigned char*)(p.origin + (down[0] + y) * p.step[1] + across[0] * p.step[0]);
         int line[3] = {0, 0, 0};
@@ -99,7 +127,9 @@ extern "C" __global__ void resize(
     }
     for (int c = 0; c < 3; c++) {
         int channel = is_bgr ? 2 - c : c;
-        unsigned value = values[channel * 256 + (columns && lines ? to_byte(sums[c]) : fill)];
+        int level = fill;
+        if (columns && lines) level = reach ? to_byte(sums[c]) : mix_of_four(p, across, down, c);
+        unsigned value = values[channel * 256 + level];
         for (Long row = p.first_row; row < p.first_row + p.rows; row++) {
             Long to = row * 3 * area + (channels_last ? at * 3 + channel : channel * area + at);
             if (value_bytes == 4) ((unsigned*)input)[to] = value;
@@ -150,8 +180,8 @@ def describe(
             address, down = address + down * (tall - 1), -down
         if orientation > 4:
             across, down, wide, tall = down, across, tall, wide
-        columns = 2 * math.ceil(reach * max(1, wide / size[0])) + 1
-        lines = 2 * math.ceil(reach * max(1, tall / size[1])) + 1
+        columns = max(2, 2 * math.ceil(reach * max(1, wide / size[0])) + 1)
+        lines = max(2, 2 * math.ceil(reach * max(1, tall / size[1])) + 1)
         placed = (address, across, down, wide, tall, *size, *corner, rows.start, len(rows))
         records.append((*placed, columns, lines, weights))
         weights += width * (columns + 2) + height * (lines + 2)
@@ -189,7 +219,7 @@ class Resizer:
         launch("weigh", self._stream, width + height, count, *shared, reach)
         places = self._values.device.address, target.device.address
         form = style.values.itemsize, int(style.channels_last), int(style.is_bgr), style.fill
-        launch("resize", self._stream, width * height, count, *shared, *places, *form)
+        launch("resize", self._stream, width * height, count, *shared, *places, *form, reach)
 
     def _send(self, array: Array, buffer: Buffer) -> None:
         buffer.reserve(1 << array.nbytes.bit_length())

@@ -14,6 +14,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, Shape
 from trtforge.tasks import task_class
 from trtforge.tasks.item import Note, Window
+from trtforge.tasks.modalities.linear_resize import resize_linear
 
 FILTER_REACH = 3  # In pixels, for Lanczos, which is the widest.
 LONGEST_SHAPE = 64  # Width over height, or the reverse.
@@ -29,8 +30,11 @@ class Frame(NamedTuple):
 
     def in_image(self, boxes: Array) -> Array:
         """Corners in the input's pixels, as corners in the image's."""
-        scale = np.tile(np.divide(self.image, self.size), 2)
-        return ((boxes - np.tile(self.corner, 2)) * scale).clip(0, np.tile(self.image, 2))
+        return self.points_in_image(boxes.reshape(-1, 2)).clip(0, self.image).reshape(boxes.shape)
+
+    def points_in_image(self, points: Array) -> Array:
+        """The same for points, `[..., 2]`, which may then lie outside the image."""
+        return (points - self.corner) * np.divide(self.image, self.size)
 
 
 class ImageEncoder:
@@ -57,6 +61,11 @@ class ImageEncoder:
 
     def own_sides(self, size: tuple[int, int]) -> list[int] | None:
         """The height and width at which it keeps its proportions, if the model wants that."""
+        if stride := self.preprocessing.stride:
+            fitted = zip(
+                _at_largest(size, self.preprocessing)[::-1], self.preprocessing.sizes, strict=True
+            )
+            return [min(max(-(-n // stride) * stride, span.min), span.max) for n, span in fitted]
         if (edges := self.preprocessing.edges) is None:
             return None
         sides = size[::-1]
@@ -143,8 +152,9 @@ def _frame(image: tuple[int, int], into: tuple[int, int], preprocessing: Preproc
     settings, (width, height) = preprocessing.image or ImagePreprocess(resize="stretch"), into
     wide, tall = int(width / settings.crop_fraction), int(height / settings.crop_fraction)
     if settings.resize == "letterbox":
-        scale = min(wide / image[0], tall / image[1])
-        wide, tall = (max(1, round(side * scale)) for side in image)
+        own = _at_largest(image, preprocessing) if preprocessing.stride else None
+        is_own = own and own[0] <= width and own[1] <= height
+        wide, tall = own if own and is_own else _within(image, (wide, tall))
     elif settings.resize != "stretch":
         if image[0] * tall >= image[1] * wide:
             wide = tall * image[0] // image[1]
@@ -156,6 +166,17 @@ def _frame(image: tuple[int, int], into: tuple[int, int], preprocessing: Preproc
         for side, room in ((wide, width), (tall, height))
     )
     return Frame(image, into, (wide, tall), (left, top))
+
+
+def _within(image: tuple[int, int], room: tuple[int, int]) -> tuple[int, int]:
+    """The largest width and height in the image's proportions that fit a room."""
+    scale = min(room[0] / image[0], room[1] / image[1])
+    return max(1, round(image[0] * scale)), max(1, round(image[1] * scale))
+
+
+def _at_largest(image: tuple[int, int], preprocessing: Preprocessing) -> tuple[int, int]:
+    height, width = (span.max for span in preprocessing.sizes)
+    return _within(image, (width, height))
 
 
 def _middle(image: Image.Image) -> Image.Image:
@@ -178,8 +199,11 @@ def _resized(
     method = Image.Resampling[settings.interpolation.upper()]
     if settings.resize != "letterbox" and max(frame.size) > LONGEST_SHAPE * min(frame.size):
         resized, frame = _visible(image, frame, method)  # A strip's ends would be cropped away.
-    else:
+    elif settings.antialias:
         resized = image.resize(frame.size, method)
+    else:
+        pixels = resize_linear(np.atleast_3d(np.asarray(image)), frame.size)
+        resized = Image.fromarray(pixels if image.mode == "RGB" else pixels[..., 0])
     if frame.size != frame.input:
         colour = np.broadcast_to(settings.fill, preprocessing.channels)
         canvas = Image.new(image.mode, frame.input, tuple(colour.tolist()))
