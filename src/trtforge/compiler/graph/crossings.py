@@ -10,7 +10,8 @@ from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Crossing, Input, Interface, chunks, join
-from trtforge.core.tensors import Arrays, Shape
+from trtforge.core.records.preprocessing import MASK
+from trtforge.core.tensors import Array, Arrays, Shape
 
 # An engine takes this many times the largest size that the data chose in the samples.
 HEADROOM = 2
@@ -18,11 +19,26 @@ HEADROOM = 2
 
 def fitted(sample: Arrays, inputs: Mapping[str, Input], end: str) -> Arrays:
     """Return a sample cut or repeated to `min_shape` or `max_shape`."""
-    arrays = dict(sample)
+    arrays, mask = dict(sample), sample.get(MASK, np.zeros(0))
     for name, port in inputs.items():
         for axis, size in enumerate(getattr(port, end)):
-            arrays[name] = arrays[name].take(np.arange(size), axis, mode="wrap")
+            is_masked = (axis, mask.ndim) == (1, 2) and sample[name].shape == mask.shape
+            positions = _kept(arrays[name].shape[axis], size, mask[0] > 0 if is_masked else None)
+            arrays[name] = arrays[name].take(positions, axis, mode="wrap")
     return arrays
+
+
+def _kept(length: int, size: int, real: Array | None) -> Array:
+    """The positions that make an axis this long. `real` marks those that are no padding.
+
+    A cut drops padding first, and keeps the last real position, since a model such as BART's
+    classifier looks for its text's end token.
+    """
+    if size >= length:
+        return np.arange(size)
+    rank = np.ones(length) if real is None else np.where(real, 1, 2)
+    rank[np.flatnonzero(rank == 1)[-1:]] = 0
+    return np.sort(np.argsort(rank, kind="stable")[:size])
 
 
 class Observer:

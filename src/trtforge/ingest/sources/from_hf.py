@@ -11,6 +11,7 @@ from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.records.preprocessing import MASK
 from trtforge.ingest.sources import (
     hf_audio,
+    hf_end_token,
     hf_generation,
     hf_images,
     hf_loading,
@@ -54,6 +55,7 @@ def export_hf(settings: ExportSettings) -> Exported:
     load = partial(hf_loading.load_processor, settings)
     if task is None:
         return hf_generation.export(model, load, settings, info)
+    hf_end_token.select_by_row(model)
     module = Wrapper(model, lambda result, _: kind.exported(result, outputs))
     if kind.is_vector:
         module.outputs = _pooler_output if takes == "pixel_values" else _mean_of_tokens
