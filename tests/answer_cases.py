@@ -19,6 +19,7 @@ from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.validator import Recording, Validator
 from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS, NO_TOKEN, TOKENS
 from trtforge.tasks import task_class
+from trtforge.tasks.task import softmax
 
 SIDE = 640
 FRAME = [[SIDE, SIDE], [SIDE, SIDE], [SIDE, SIDE], [0, 0]]
@@ -296,6 +297,28 @@ class Transcriber(Subject):
         rows[: len(wanted)] = 7 * np.eye(8)[wanted]
 
 
+class LineReader(Transcriber):
+    task, kind = "text-recognition", "image"
+    classes = ["<blank>", " ", *"abcdef"]
+
+    def __init__(self, logits):
+        self.found = {"logits": logits}
+
+    def item(self, random):
+        outputs, _ = super().item(random)
+        return {"y": self.scores(outputs["y"])}, [0, 128]
+
+    def scores(self, logits):
+        return logits if self.found["logits"] else softmax(logits)
+
+    def spoil(self, outputs, random):
+        """The first character is lost, becomes another, or is doubled."""
+        rows = outputs["y"][0]
+        first, other = rows[0].argmax(), rows[0, 2:].argmin() + 2
+        wanted = [[0, 0], [other], [first, 0, first, other]][random.integers(3)]
+        rows[: len(wanted)] = self.scores(7 * np.eye(8)[wanted])
+
+
 class Decoder(Subject):
     """Token 0 ends an answer."""
 
@@ -346,6 +369,10 @@ class LoopedTranscriber(Decoder):
     task, kind = "speech-recognition", "audio"
 
 
+class LoopedLineReader(Decoder):
+    task, kind = "text-recognition", "image"
+
+
 SUBJECTS = {
     "classification": [Classifier()],
     "embedding": [Embedder()],
@@ -361,6 +388,7 @@ SUBJECTS = {
     "question-answering": [Reader()],
     "ranking": [Ranker()],
     "speech-recognition": [Transcriber(), LoopedTranscriber()],
+    "text-recognition": [*map(LineReader, (True, False)), *map(LoopedLineReader, (8, 12))],
     "generation": [Decoder()],
 }
 

@@ -15,6 +15,7 @@ import torch
 import transformers
 from graphs import graph, ints
 from PIL import Image, ImageDraw
+from tiny_readers import lines
 
 CLASSES = ["red", "green", "blue"]
 CATEGORIES = [7, 2, 40]
@@ -264,5 +265,5 @@ def speech(folder, count=8, config=None, extractor=None):
 
 MAKERS = {
     make.__name__: make
-    for make in (detection, yolo, segmentation, entities, answers, ranking, speech)
+    for make in (detection, yolo, segmentation, entities, answers, ranking, speech, lines)
 }

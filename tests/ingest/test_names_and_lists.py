@@ -49,7 +49,7 @@ def test_each_token_keeps_its_number(project, content, tokens):
 
 
 def test_an_empty_line_that_could_be_a_token_is_refused(project):
-    with pytest.raises(TrtforgeError, match=r"names\.txt, line 2, is blank(.|\n)*The space is \|"):
+    with pytest.raises(TrtforgeError, match=r"names\.txt, line 2, is blank(.|\n)*is <space>"):
         classes(project, "speech-recognition", "<pad>\n\na\nb\n")
 
 

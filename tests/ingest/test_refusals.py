@@ -11,7 +11,7 @@ from trtforge.ingest.sources.export import export
 from trtforge.ingest.sources.settings import ExportSettings
 
 REFUSED = {
-    "VisionEncoderDecoderModel": "writes text about an image",
+    "Pix2StructForConditionalGeneration": "writes text about an image",
     "BlipForQuestionAnswering": "writes text about an image",
     "CLIPModel": "takes text and images",
     "SamModel": "takes images and points or boxes",
@@ -29,8 +29,6 @@ REFUSED = {
 @pytest.mark.parametrize("architecture", REFUSED)
 def test_a_model_of_another_kind_is_refused_before_its_weights_are_read(tmp_path, architecture):
     config = {"model_type": getattr(transformers, architecture).config_class.model_type}
-    if architecture == "VisionEncoderDecoderModel":
-        config |= {"encoder": {"model_type": "vit"}, "decoder": {"model_type": "trocr"}}
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
     words = f"(?s)is a {architecture}, which {REFUSED[architecture]}.*module:function"
     with pytest.raises(TrtforgeError, match=words):

@@ -250,6 +250,7 @@ KEYS = {
     "models.net.postprocess.min_score": (boxes, 0.01, ANSWERS),
     "models.net.postprocess.max_iou": (boxes, 0.1, ANSWERS),
     "models.net.postprocess.ignore_label": (boxes, 9, refused("dataset", "would have no effect")),
+    "models.net.postprocess.ignore_case": (boxes, True, refused("dataset", "would have no effect")),
     "models.net.postprocess.scores": (boxes, "logits", ANSWERS),
     "models.net.postprocess.class_axis": (
         boxes,

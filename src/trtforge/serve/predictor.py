@@ -106,7 +106,7 @@ class Predictor:
         """Generate one item's text, and give it as its tokens come.
 
         Args:
-            item: A prompt, or audio.
+            item: A prompt, audio or an image.
 
         Yields:
             Pieces of text, which join to the item's answer.

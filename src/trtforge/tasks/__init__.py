@@ -20,6 +20,7 @@ TASKS = Registry["type[Task]"](
         "regression": "trtforge.tasks.regression:Regression",
         "segmentation": "trtforge.tasks.segmentation:Segmentation",
         "speech-recognition": "trtforge.tasks.speech_recognition:SpeechRecognition",
+        "text-recognition": "trtforge.tasks.text_recognition:TextRecognition",
         "token-classification": "trtforge.tasks.token_classification:TokenClassification",
     }
 )

@@ -84,6 +84,8 @@ class Task:
     """Whether its answer is the outputs themselves, which may then hold any value."""
     resizes_whole_image: ClassVar[bool] = False
     """Whether `encode` gives an image as `ImageEncoder.window` does, so that the GPU may do it."""
+    pads_width: ClassVar[bool] = False
+    """Whether `encode` pads an image on the right, to the next of any `buckets`."""
     classes_are_tokens: ClassVar[bool] = False
     """Whether `classes` lists a vocabulary, in which white space is a token too."""
     values_beside_classes: ClassVar[Sequence[int]] = (0,)

@@ -1,4 +1,4 @@
-"""The few lengths to which texts or audio clips are padded, chosen from the data's own lengths."""
+"""The few lengths to which texts, audio clips or lines are padded, chosen from the data's own."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +22,9 @@ def add_buckets(context: Context, parts: Parts, count: int) -> None:
     reader, preprocessing = parts.reader, parts.reader.preprocessing
     if (cause := _obstacle(context, preprocessing)) or not preprocessing:
         raise TrtforgeError(f"`buckets` cannot be used: {cause}.", "Remove `buckets`.")
+    if preprocessing.kind == "image":
+        _add_widths(context, parts, preprocessing, count)
+        return
     span, sizes = preprocessing.sizes[0], {axis: each.max for axis, each in context.ranges.items()}
     found = [
         (int(each.arrays[preprocessing.mask].sum()), place)
@@ -55,6 +58,19 @@ def add_buckets(context: Context, parts: Parts, count: int) -> None:
     )
     longest = context.run(reader.samples(shortest, sizes, "max")[0].arrays)
     _compare_paddings(context, own, longest, sample[preprocessing.mask][0])
+
+
+def _add_widths(context: Context, parts: Parts, preprocessing: Preprocessing, count: int) -> None:
+    """For the images of lines, whose padding no mask hides."""
+    span, axis = preprocessing.sizes[1], 2 if preprocessing.channels_last else 3
+    samples = (each for place in parts.unseen for each in parts.reader.samples(place, {}, None))
+    widths = [each.arrays[preprocessing.inputs[0]].shape[axis] for each in samples]
+    preprocessing.buckets = choose(widths, count, span.min, span.max)
+    context.note(
+        f"Lines are padded to the next of these widths: "
+        f"{', '.join(map(str, preprocessing.buckets))}. Padding can change a text, and the scores "
+        "are those with buckets: compare them with a run without."
+    )
 
 
 def _compare_paddings(context: Context, own: Arrays, longest: Arrays, mask: Array) -> None:
@@ -94,10 +110,14 @@ def choose(lengths: Sequence[int], count: int, least: int, most: int) -> list[in
 
 
 def _obstacle(context: Context, preprocessing: Preprocessing | None) -> str:
-    if not preprocessing or preprocessing.kind == "image":
-        return "the data is not text or sound"
+    is_image = preprocessing is not None and preprocessing.kind == "image"
+    if not preprocessing or (is_image and not task_class(context.task).pads_width):
+        return "the data is not text or sound, or lines for `text-recognition`"
     if make_driver(context.info.driver).owns_shapes:
         return "a model that generates has lengths of its own"
+    if is_image:
+        is_stretched = preprocessing.image and preprocessing.image.resize == "stretch"
+        return "all lines have one width" if is_stretched or not preprocessing.varies else ""
     if not preprocessing.mask:
         return "the model takes no mask, which for text is an input named attention_mask"
     if any(

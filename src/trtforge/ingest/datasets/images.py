@@ -80,6 +80,7 @@ def image_preprocessing(context: Context) -> Preprocessing:
     preprocessing.image = context.settings.preprocess or info.preprocess
     if not context.settings.preprocess:
         preprocessing.crop_rounds_down, preprocessing.edges = info.crop_rounds_down, info.edges
+    preprocessing.text = info.text  # A model that writes about an image has a tokenizer too.
     if preprocessing.image is None and info.processor != "image":
         is_raw = not is_float(context.inputs[name].dtype)
         preprocessing.image = ImagePreprocess(scale=1) if is_raw else ImagePreprocess()
@@ -98,8 +99,9 @@ def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: An
         return
     context.guessed_normalisation = True
     usual = IMAGENET if preprocessing.channels == 3 else ImagePreprocess()
-    preprocessing.image = usual.model_copy(
-        update=guess if preprocessing.channels == 3 else {"resize": guess["resize"]}
+    suits_channels = len(guess.get("mean", [0])) in (1, preprocessing.channels)
+    preprocessing.image = image = usual.model_copy(
+        update=guess if suits_channels else {"resize": guess["resize"]}
     )
     fitted = (
         ""
@@ -107,7 +109,8 @@ def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: An
         else f" Images were fitted by `{preprocessing.image.resize}`."
     )
     context.note(
-        "No `preprocess` is given, so pixels were scaled to 0..1"
+        "No `preprocess` is given, so pixels were scaled to "
+        + ("-1..1" if image.mean == image.std == [0.5] else "0..1")
         + (" and normalised as for ImageNet." if preprocessing.image.mean == IMAGENET.mean else ".")
         + fitted
     )

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trtforge.core.tensors import Arrays
+from trtforge.core.tensors import Array, Arrays
 from trtforge.ingest.libraries.answers import TIE, Expected, Text
 from trtforge.ingest.libraries.hf_audio import AudioModel
 from trtforge.ingest.libraries.hf_model import Transformers
+from trtforge.ingest.libraries.images import ImageLibrary
 from trtforge.ingest.libraries.library import Request
 from trtforge.ingest.sources import hf_rules
 from trtforge.ingest.sources.hf_loading import load_processor
@@ -35,12 +36,15 @@ class Generating(Transformers):
 
     def run(self, items: Sequence[Any]) -> object:
         """The text for each item."""
-        tokens, _ = self._generate(items, with_scores=False)
+        tokens, _ = self._generate(self.encoded(items), with_scores=False)
         return self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
     def answer(self, item: Any) -> Expected:
         """The text, and where a choice was a tie."""
-        (tokens,), scores = self._generate([item], with_scores=True)
+        return self._answer_to(self.encoded([item]))
+
+    def _answer_to(self, inputs: dict[str, Any]) -> Expected:
+        (tokens,), scores = self._generate(inputs, with_scores=True)
         leads = (step[0].topk(2).values for step in scores)
         tie = next(
             (at for at, (best, next_best) in enumerate(leads) if best - next_best < TIE), None
@@ -55,8 +59,8 @@ class Generating(Transformers):
     def model_alone(self, items: Sequence[Any]) -> None:
         """None, since the length of a run depends on its answers."""
 
-    def _generate(self, items: Sequence[Any], with_scores: bool) -> tuple[Any, Any]:
-        inputs, model = self.encoded(items), self.network
+    def _generate(self, inputs: dict[str, Any], with_scores: bool) -> tuple[Any, Any]:
+        model = self.network
         model.generation_config.output_scores = with_scores
         found = model.generate(**inputs)
         prompt = 1 if model.config.is_encoder_decoder else inputs[IDS].shape[1]
@@ -93,3 +97,24 @@ class Listener(Generating, AudioModel):
         """The feature extractor's result."""
         pads_itself = hasattr(self.processor, "n_samples") or len(items) == 1
         return self.features(items, **({} if pads_itself else {"padding": True}))
+
+
+class ImageReader(Generating, ImageLibrary):
+    """From an image."""
+
+    loader = "AutoImageProcessor"
+
+    def encoded(self, items: Sequence[Any]) -> dict[str, Any]:
+        """The image processor's pixels."""
+        found = self.processor(list(map(self.image, items)), return_tensors="pt")
+        return self.on_device({"pixel_values": found["pixel_values"]})
+
+    def answer_from(self, item: Any, pixels: Array) -> Expected:
+        """The pixels go straight to `generate`, which calls the encoder and not the model."""
+        return self._answer_to({"pixel_values": next(self.network.parameters()).new_tensor(pixels)})
+
+
+def open_generating(request: Request, model: Any) -> Generating:
+    """Return the kind that suits the model's input."""
+    kinds = {IDS: Writer, "pixel_values": ImageReader}
+    return kinds.get(model.main_input_name, Listener)(request, model)

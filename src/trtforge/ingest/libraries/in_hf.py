@@ -33,8 +33,7 @@ def open_hf(request: Request) -> Library:
         return hf_texts.CrossEncoder(request)
     model = hf_loading.load_model(request.source)
     if model.can_generate():
-        takes_text = model.main_input_name == "input_ids"
-        return (hf_generation.Writer if takes_text else hf_generation.Listener)(request, model)
+        return hf_generation.open_generating(request, model)
     heads = HEADS.get(model.main_input_name, AUDIO_HEADS)
     kind = next(kind for end, kind in heads.items() if type(model).__name__.endswith(end))
     return kind(request, model)

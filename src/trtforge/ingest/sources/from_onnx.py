@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from trtforge.compiler.graph import files
 from trtforge.core.config.data import ImagePreprocess
+from trtforge.ingest.sources import paddle_ocr
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.settings import ExportSettings
 
@@ -23,6 +24,7 @@ def export_onnx(settings: ExportSettings) -> Exported:
         info.task, info.preprocess = "classification", ImagePreprocess(resize="crop")
     elif task in ("detect", "segment", "pose", "obb"):
         info.metadata |= {"objectness": False, "beside_boxes": BESIDE_BOXES.get(task)}
+    paddle_ocr.describe(model, info)
     return Exported(model, info)
 
 

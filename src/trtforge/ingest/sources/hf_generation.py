@@ -1,84 +1,64 @@
 """Exporting a model of transformers that generates, and proving it against `generate`."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from onnx import ModelProto, TensorProto, helper
 
 from trtforge.compiler.graph.session import SessionBackend
 from trtforge.core.batching import DriverRecord
-from trtforge.core.config.data import AudioPreprocess, Range
+from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.records.preprocessing import Kind
 from trtforge.core.tensors import relative_error
-from trtforge.ingest.sources import hf_rules, hf_step
+from trtforge.ingest.sources import hf_rules, hf_step, hf_trial_items
 from trtforge.ingest.sources import loop_graph as graph
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.hf_heads import OWN_CODE
-from trtforge.ingest.sources.hf_tokenizers import generation_rules
+from trtforge.ingest.sources.hf_trial_items import Items
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import SAME_AS_FRAMEWORK, Tensors, to_onnx
 from trtforge.runtime.drivers.loop import record as names
 from trtforge.runtime.drivers.loop.driver import LoopDriver, loop_parts
 from trtforge.runtime.drivers.loop.generator import Generator, HostSteps
 from trtforge.runtime.drivers.loop.record import Loop, following
-from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum
 
 PROMPT, OUTPUT, SPOKEN_OUTPUT = 384, 128, 224
-SECONDS = 30
-TRIAL_TEXTS = ("One, two.", "It was the first of several long days at sea, and the wind had")
+KINDS: dict[str, Kind] = {names.IDS: "text", "pixel_values": "image"}
+"""By a model's main input. Any other is audio."""
+TASK_OF_KIND = {"text": "generation", "image": "text-recognition", "audio": "speech-recognition"}
 TRIAL_STEPS = 12
 TIE = 1e-3
 ALIGNMENT = 8
 UNFIT = "trtforge takes models that work with transformers' static cache."
 
 
-@dataclass
-class Items:
-    """What is particular to texts or to audio clips."""
-
-    padded: Tensors
-    """Some trial items, as the graph takes them."""
-    alone: list[Tensors]
-    """Each of those as transformers takes it."""
-    saved: list[Any]
-    mel_filters: Any = None
-
-    def save_pretrained(self, folder: Path) -> None:
-        """All that encoding and decoding need."""
-        for each in self.saved:
-            each.save_pretrained(folder)
-        if self.mel_filters is not None:
-            np.save(folder / MEL_FILTERS, self.mel_filters)
-
-
 def export(
     model: Any, load: Callable[[str], Any], settings: ExportSettings, info: ExportInfo
 ) -> Exported:
     """One graph, which holds the encoder and the step."""
-    model, takes_audio = model.float().eval(), model.main_input_name != names.IDS
+    model, takes = model.float().eval(), KINDS.get(model.main_input_name, "audio")
     if not hasattr(model, "generation_config"):
         raise TrtforgeError(f"a {type(model).__name__} does not generate.", OWN_CODE)
     has_encoder, rules = model.config.is_encoder_decoder, model.generation_config
     info.notes += hf_rules.make_greedy(rules, has_encoder)
-    prompt, output = _sizes(model.config, takes_audio, settings, info)
+    prompt, output = _sizes(model.config, takes, settings, info)
     if output <= (opening := len(hf_rules.openings(rules))):
         raise TrtforgeError(
             f"shapes: the model opens every answer with {opening} tokens of its own, so an output "
             f"of {output} holds no word.",
             f"Raise it to {opening + 1} or more.",
         )
-    info.task, info.processor = (
-        ("speech-recognition", "audio") if takes_audio else ("generation", "text")
-    )
-    items = (
-        _audio_items(model, load, info) if takes_audio else _texts(load, prompt, has_encoder, info)
-    )
+    info.task, info.processor = TASK_OF_KIND[takes], takes
+    if takes == "text":
+        items = hf_trial_items.texts(load, prompt, has_encoder, info)
+    elif takes == "image":
+        items = hf_trial_items.images(load, info)
+    else:
+        items = hf_trial_items.audio(model, load, info)
     with torch.no_grad(), explained(f"cannot run {type(model).__name__} step by step.", UNFIT):
         loop, hidden = _loop(model, items, 1 if has_encoder else prompt, output)
         trials = [_generated(model, item, loop) for item in items.alone]
@@ -93,19 +73,21 @@ def export(
     return Exported(whole, info, items)
 
 
-def _sizes(
-    config: Any, takes_audio: bool, settings: ExportSettings, info: ExportInfo
-) -> tuple[int, int]:
+def _sizes(config: Any, takes: Kind, settings: ExportSettings, info: ExportInfo) -> tuple[int, int]:
     """The most tokens in a prompt and in an answer."""
     keys = ("max_target_positions", "max_position_embeddings", "max_seq_len")
-    text = config if config.is_encoder_decoder else config.get_text_config()
+    text = (
+        getattr(config, "decoder", config)
+        if config.is_encoder_decoder
+        else config.get_text_config()
+    )
     most = next(filter(None, (getattr(text, key, None) for key in keys)), 2**31)
     asked = {key: span.max for key, span in settings.shapes.items()}
-    LoopDriver.check_shapes(asked, [] if takes_audio else [names.IDS])
+    LoopDriver.check_shapes(asked, [names.IDS] if takes == "text" else [])
     if any(span.min < span.max for span in settings.shapes.values()):
         info.notes.append("Only the `max` of `shapes` counts here. Any shorter length is taken.")
     if config.is_encoder_decoder:
-        output = asked.get("output", min(SPOKEN_OUTPUT if takes_audio else OUTPUT, most - 1))
+        output = asked.get("output", min(SPOKEN_OUTPUT if takes == "audio" else OUTPUT, most - 1))
         prompt = asked.get("prompt", min(PROMPT + OUTPUT, most))
         needed = max(output, prompt)
     else:
@@ -119,51 +101,8 @@ def _sizes(
             f"positions, and the model has {most}.",
             "Lower them.",
         )
-    info.default_ranges = {"prompt": Range.only(prompt)}
+    info.default_ranges = {"prompt": Range.only(prompt)} if takes == "text" else {}
     return prompt, output
-
-
-def _texts(load: Callable[[str], Any], length: int, has_encoder: bool, info: ExportInfo) -> Items:
-    tokenizer = load("AutoTokenizer")
-    info.text = generation_rules(tokenizer, has_encoder)
-    if getattr(tokenizer, "chat_template", None):
-        info.notes.append("Each text is given as it is written. No chat template is put around it.")
-    rows = [tokenizer(text)[names.IDS][-length:] for text in TRIAL_TEXTS]
-    ids, mask = (torch.zeros(len(rows), length, dtype=torch.long) for _ in range(2))
-    for number, row in enumerate(rows):
-        own = slice(len(row)) if has_encoder else slice(length - len(row), None)
-        ids[number, own], mask[number, own] = torch.tensor(row), 1
-    alone = [
-        {names.IDS: torch.tensor([row]), names.MASK: torch.ones(1, len(row)).long()} for row in rows
-    ]
-    return Items({names.IDS: ids, names.MASK: mask}, alone, [tokenizer])
-
-
-def _audio_items(model: Any, load: Callable[[str], Any], info: ExportInfo) -> Items:
-    extractor, name = load("AutoFeatureExtractor"), model.main_input_name
-    rate, random = extractor.sampling_rate, np.random.default_rng(0)
-    length = getattr(extractor, "n_samples", None) or SECONDS * rate
-    waves = [random.standard_normal(length, np.float32) * loudness for loudness in (0.1, 0.01)]
-    found = extractor(waves, sampling_rate=rate, return_tensors="pt")
-    feed = {name: found[name].float()}
-    items = Items(feed, [], [extractor, load("AutoTokenizer")])
-    is_raw = feed[name].ndim == 2
-    info.audio = AudioPreprocess(
-        sample_rate=rate, normalize=is_raw and getattr(extractor, "do_normalize", False)
-    )
-    info.default_ranges, info.metadata["window"] = {}, length
-    info.metadata["features"] = not is_raw
-    if all(hasattr(extractor, key) for key in ("mel_filters", "n_fft", "hop_length", "n_samples")):
-        ours = Spectrum(extractor.mel_filters, extractor.hop_length)(waves[0], length)
-        if ours.shape == feed[name].shape[1:] and np.allclose(ours, feed[name][0], atol=1e-3):
-            info.metadata["hop"], items.mel_filters = extractor.hop_length, extractor.mel_filters
-    if items.mel_filters is None:
-        if names.MASK in inspect.signature(model.forward).parameters:
-            feed[names.MASK] = torch.ones(feed[name].shape[:2], dtype=torch.long)
-        if not is_raw:
-            info.notes.append("This model's features come from its processor, in transformers.")
-    items.alone = [{key: tensor[row : row + 1] for key, tensor in feed.items()} for row in (0, 1)]
-    return items
 
 
 def _loop(model: Any, items: Items, prompt: int, output: int) -> tuple[Loop, tuple[int, ...]]:
@@ -172,9 +111,14 @@ def _loop(model: Any, items: Items, prompt: int, output: int) -> tuple[Loop, tup
         settings.decoder_start_token_id,
         getattr(model.config, "decoder_start_token_id", None),
     )
-    start = (
-        next(t for t in (*starts, settings.bos_token_id) if t is not None) if has_encoder else None
-    )
+    start = next((t for t in (*starts, settings.bos_token_id) if t is not None), None)
+    if not has_encoder:
+        start = None
+    elif start is None:
+        raise TrtforgeError(
+            "the model names no token for its decoder to start with.",
+            "Set decoder_start_token_id in its generation_config.json.",
+        )
     given = {name: tensor[:1] for name, tensor in items.padded.items()}
     found = hf_step.first_pass(model, given if has_encoder else items.alone[0], start)
     places = -(-(prompt + output - 1) // ALIGNMENT) * ALIGNMENT

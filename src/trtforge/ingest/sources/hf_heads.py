@@ -69,10 +69,11 @@ def _check_inputs(subject: str, kind: Any, config: Any) -> None:
     if SPEAKS.search(kind.__name__) or "audio" in (getattr(kind, "output_modalities", None) or ()):
         raise TrtforgeError(f"{subject}, which makes audio. `hf:` takes no such model.", OWN_CODE)
     if kind.can_generate():
-        if "images" in {main, *needed}:
+        reads_image_alone = kind.main_input_name == "pixel_values" and takes == ["images"]
+        if "images" in {main, *needed} and not (reads_image_alone and config.is_encoder_decoder):
             raise TrtforgeError(
-                f"{subject}, which writes text about an image. trtforge generates from a text or "
-                "from audio only.",
+                f"{subject}, which writes text about an image. Of such models, `hf:` takes "
+                "encoder-decoders whose only input is the pixels, such as TrOCR.",
                 "Its image encoder alone can be an engine: return that from a function of your "
                 "own, and set `source: module:function` and `inputs`.",
             )

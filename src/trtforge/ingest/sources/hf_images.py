@@ -40,7 +40,7 @@ def export(
     """With dynamic sides where the processor keeps an image's proportions, and the task can."""
     processor, info.processor = load("AutoImageProcessor"), "image"
     has_positions = task_class(info.task).takes == "image"
-    preprocessing = _imitation(processor, has_positions)
+    preprocessing = imitation(processor, has_positions)
     if preprocessing is None:
         info.notes.append("trtforge cannot imitate this image processor, so it needs transformers.")
     elif (
@@ -112,7 +112,8 @@ def _pixels(processor: Any, image: Image.Image, unpadded: bool) -> Array:
     return pixels
 
 
-def _imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
+def imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
+    """Return trtforge's own way to the processor's pixels, if it has one."""
     black, white, red = (
         _pixels(processor, Image.new("RGB", USUAL, colour), unpadded)
         for colour in ("black", "white", "red")

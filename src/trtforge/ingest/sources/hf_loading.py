@@ -82,7 +82,8 @@ def load_model(settings: ExportSettings) -> Any:
     if adapter:
         name, missing = f"{adapter.folder}, with its base,", adapter.lacking(missing)
         model = adapter.merged_into(model)
-    _refuse_missing(name, model, missing, is_vector and model.main_input_name == "input_ids")
+    pools_tokens = is_vector and model.main_input_name == "input_ids"
+    _refuse_missing(name, model, missing, skips_pooler=pools_tokens or generates)
     return (model.base_model if is_vector and not is_bare else model).eval()
 
 
@@ -134,8 +135,8 @@ def _adapter(settings: ExportSettings) -> Adapter | None:
     return Adapter(name) if adapter_base(name, settings.revision) else None
 
 
-def _refuse_missing(name: str, model: Any, missing: Iterable[str], is_pooled: bool) -> None:
-    idle = (*FOR_TRAINING, "pooler") if is_pooled else FOR_TRAINING
+def _refuse_missing(name: str, model: Any, missing: Iterable[str], skips_pooler: bool) -> None:
+    idle = (*FOR_TRAINING, "pooler") if skips_pooler else FOR_TRAINING
     if needed := sorted(key for key in missing if not any(word in key for word in idle)):
         raise TrtforgeError(
             f"{name} has no weights for {listed(needed)}, which a {type(model).__name__} needs, "

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -104,7 +105,10 @@ class Step(torch.nn.Module):
                 feed["position_ids"] = (slots - pads[:, None]).clamp(min=0)
         wanted = count - 1 - given[names.BACK]
         head = self.wrapped.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, args: args[0].index_select(1, wanted)):
+        with (
+            head.register_forward_pre_hook(lambda _, args: args[0].index_select(1, wanted)),
+            _positions_given(self.wrapped, slots),
+        ):
             feed[_cache_argument(self.wrapped)] = cache
             logits = self.wrapped(**feed, use_cache=True).logits
         scores = self.rules(logits[:, -1], history, after, pads)
@@ -112,6 +116,32 @@ class Step(torch.nn.Module):
         is_open = (torch.arange(loop.places + 1) == after) & (history == names.NO_TOKEN)
         history = torch.where(is_open, choice[:, None], history)
         return after, history, *tensors_of(own), logits, scores, choice
+
+
+@contextmanager
+def _positions_given(model: Any, slots: Any) -> Iterator[None]:
+    """Hand the tokens' positions to embeddings that would otherwise count from the cache's length.
+
+    They do that with a slice or a range, which cannot be exported with a tensor as its start.
+    """
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if (positions := _positions_for(module, slots)) is not None:
+
+                def give(_: Any, args: Any, kwargs: Any, positions: Any = positions) -> Any:
+                    is_given = kwargs.get("position_ids") is not None
+                    return args, kwargs if is_given else kwargs | {"position_ids": positions}
+
+                hooks.enter_context(module.register_forward_pre_hook(give, with_kwargs=True))
+        yield
+
+
+def _positions_for(module: Any, slots: Any) -> Any:
+    """In the shape that such an embedding takes, or None for any other module."""
+    name = type(module).__name__
+    if name == "TrOCRLearnedPositionalEmbedding":
+        return slots
+    return slots[None] if name == "BertEmbeddings" else None
 
 
 def _cache(tensors: Sequence[Any], length: Any, write: Callable[..., Any] | None = None) -> Any:

@@ -197,7 +197,8 @@ def _resized(
         raise TrtforgeError(f"preprocess: fill takes one number, or {preprocessing.channels}.")
     frame = _frame(image.size, (width, height), preprocessing)
     method = Image.Resampling[settings.interpolation.upper()]
-    if settings.resize != "letterbox" and max(frame.size) > LONGEST_SHAPE * min(frame.size):
+    is_cropped = settings.resize != "letterbox" and frame.size != frame.input
+    if is_cropped and max(frame.size) > LONGEST_SHAPE * min(frame.size):
         resized, frame = _visible(image, frame, method)  # A strip's ends would be cropped away.
     elif settings.antialias:
         resized = image.resize(frame.size, method)

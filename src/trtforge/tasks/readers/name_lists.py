@@ -44,6 +44,19 @@ def tokens_of(lines: list[str], file: Path, fits: Fits) -> list[str]:
     return _numbered(tokens, file, fits, may_be_unnamed=False)
 
 
+def characters_of(lines: list[str], file: Path, fits: Fits) -> list[str]:
+    """A text recogniser's characters, in order. A file of one line is those of that line."""
+    if len(filled := [line for line in lines if line.strip(SPACES)]) == 1:
+        return list(filled[0])
+    characters = [line if line == " " else line.strip(SPACES) for line in lines]
+    for number, character in enumerate(characters, 1):
+        if character != " " and any(space in character for space in SPACES):
+            raise TrtforgeError(
+                f"{file}, line {number}, has several words.", "Write one character on each line."
+            )
+    return _numbered(characters, file, fits, may_be_unnamed=False)
+
+
 def _numbered(lines: list[str], file: Path, fits: Fits, may_be_unnamed: bool = True) -> list[str]:
     """An empty line between names may or may not count. The model's size must say which."""
     last = max((number for number, line in enumerate(lines, 1) if line), default=0)
@@ -56,7 +69,7 @@ def _numbered(lines: list[str], file: Path, fits: Fits, may_be_unnamed: bool = T
         f"{file}, line {lines.index('') + 1}, is blank. It may stand for a class, which would "
         "change the number of every later one.",
         "Remove the line, or write that class's name on it."
-        + ("" if may_be_unnamed else " The space is |, and CTC's blank is <blank>."),
+        + ("" if may_be_unnamed else " The space is <space>, and CTC's blank is <blank>."),
     )
 
 

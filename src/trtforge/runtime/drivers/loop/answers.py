@@ -23,8 +23,8 @@ def add_answers(generator: Generator, data: DatasetInfo, folder: Path) -> None:
     loop, answers = generator.loop, dict[str, Array]()
     if data.scoring is None:
         raise TrtforgeError(
-            f"{data.data} holds no texts or sounds, and a model that generates needs those.",
-            "Give a table with a `text` column, or a folder of audio. Leave `task` out.",
+            f"{data.data} holds no texts, audio or images, and a model that generates needs those.",
+            "Give a table with a `text` column, or a folder of audio or images. Leave `task` out.",
         )
 
     def key(sample: Sample) -> str:
