@@ -65,7 +65,7 @@ def test_int8_sums_that_overflow_fp16_are_failed_blamed_and_found(project, capsy
     project.configure(precisions=["int8"], build={"runtime": "tensorrt-rtx"})
     project.configure(validate={"workaround_seconds": 0}).give(model, x=normal(24, 32, 768))
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(project.folder):
-        patch.setattr(lower, "integer_products", all_but_the_wide_product)
+        patch.setattr(lower, "integer_matmuls", all_but_the_wide_product)
         row = project.run()["int8", 4]
         assert (row["status"], row["fault"]) == ("failed", "tensorrt")
         diagnose("net", "int8", tmp_path / "bug")

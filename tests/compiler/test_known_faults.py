@@ -25,10 +25,10 @@ def test_other_graphs_are_left_alone(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mix-ffn", "broadcast product"])
-def test_where_it_is_not_known_the_search_finds_a_workaround(project, name, monkeypatch):
+def test_where_it_is_not_known_the_search_finds_a_workaround(project, monkeypatch):
+    """`mix_ffn` alone computes rightly, so `benchmarks/workarounds.py` has all of SegFormer."""
     monkeypatch.setattr(known_faults, "KNOWN_FAULTS", {})
-    model, arrays = FAULTS[name][0]
+    model, arrays = FAULTS["broadcast product"][0]
     row = project.give(model, **arrays).until("package").rows()["fp16", 4]
     assert (row["status"], row["headline"]) == ("passed", "fp16 (with a workaround)"), row["notes"]
     assert row["workaround"].startswith("TensorRT miscomputes the layers")
