@@ -163,16 +163,12 @@ class Detector(Subject):
     def unpacked(self, outputs):
         from trtforge.tasks.detection.layouts import candidates
 
-        boxes, scores, labels, extras = candidates(
+        boxes, scores, labels, extras, _ = candidates(
             task_class(self.task)(self.preprocessing()), outputs
         )
         if labels is not None:
             scores = np.where(labels[:, None] == np.arange(3), scores, 1e-5)
-        return (
-            boxes.copy(),
-            scores.copy(),
-            np.zeros((self.rows, 0)) if extras is None else extras.copy(),
-        )
+        return boxes.copy(), scores.copy(), extras[:, : self.extras].copy()
 
     def spoil(self, outputs, random, fault=None):
         boxes, scores, extras = self.unpacked(outputs)
@@ -195,7 +191,83 @@ class Detector(Subject):
         outputs |= self.packed(boxes, scores, extras)
 
     def label(self, task, answer):
-        return [{"box": r[:4], "class": int(r[5]), "crowd": False} for r in answer[:3].tolist()]
+        return [
+            {"box": row[:4].tolist(), "class": int(row[5]), "crowd": False}
+            | task.label_fields(row, answer)
+            for row in answer.rows[:3]
+        ]
+
+
+class Poser(Detector):
+    """Each object has three keypoints."""
+
+    task = "pose"
+
+    def __init__(self, layout):
+        super().__init__(layout, extras=9)
+        self.postprocess["keypoint_shape"] = [3, 3]
+
+    def spoil(self, outputs, random, fault=None):
+        if (fault := fault or random.choice(["keypoint", "keypoint scores", ""])) != "keypoint":
+            return super().spoil(outputs, random, fault)
+        boxes, scores, extras = self.unpacked(outputs)
+        at = random.integers(3), 3 * random.integers(3)
+        extras[at] = (extras[at] + SIDE / 2) % SIDE
+        outputs |= self.packed(boxes, scores, extras)
+
+
+class RotatedDetector(Detector):
+    task = "oriented-detection"
+
+    def __init__(self, layout):
+        super().__init__(layout, extras=1)
+
+    def item(self, random):
+        outputs, about = super().item(random)
+        boxes, scores, extras = self.unpacked(outputs)
+        return self.packed(boxes, scores, extras / SIDE), about
+
+    def spoil(self, outputs, random, fault=None):
+        if (fault or random.choice(["angle", "box"])) != "angle":
+            faults = ["lost", "invented", "relabelled", "moved"]
+            return super().spoil(outputs, random, fault or random.choice(faults))
+        boxes, scores, extras = self.unpacked(outputs)
+        extras[random.integers(3)] += 1
+        outputs |= self.packed(boxes, scores, extras)
+
+
+class InstanceSegmenter(Detector):
+    """Its masks are stripes: made from four prototypes, or one for each query."""
+
+    task, grid = "instance-segmentation", 32
+
+    def __init__(self, layout):
+        super().__init__(layout, extras=0 if layout == "queries" else 4)
+        self.outputs = self.outputs | {"masks": "masks"}
+
+    def item(self, random):
+        outputs, _ = super().item(random)
+        boxes, scores, extras = self.unpacked(outputs)
+        phases = random.uniform(0, 6, (self.extras or self.rows, 1, 1))
+        stripes = 5 * np.sin(np.arange(self.grid) * 1.5 + phases).repeat(self.grid, 1)
+        weights = extras / extras.max(0, initial=1e-9) - 0.5
+        # A small image's masks are quick to make. Rounding a box must not cut off a pixel of one.
+        frame, boxes = [[SIDE // 8] * 2, *FRAME[1:]], boxes // 4 * 4
+        return self.packed(boxes, scores, weights) | {"masks": stripes[None].astype("f")}, frame
+
+    def spoil(self, outputs, random, fault=None):
+        faults = ["lost", "invented", "relabelled", "moved", "mask", "mask", "planes"]
+        boxes, scores, extras = self.unpacked(outputs)
+        match fault or random.choice(faults):
+            case "planes":
+                outputs["masks"] = np.roll(outputs["masks"], 2, 3)
+            case "mask" if self.extras:
+                extras[random.integers(3)] *= -1
+                outputs |= self.packed(boxes, scores, extras)
+            case "mask":
+                outputs["masks"][0, random.integers(3)] *= -1
+            case other:
+                super().spoil(outputs, random, other)
 
 
 class Segmenter(Subject):
@@ -383,6 +455,9 @@ SUBJECTS = {
         *map(Detector, ("yolov8", "yolov5", "rows", "dense", "queries", "lists")),
         *(Detector(layout, extras=9) for layout in ("yolov8", "rows")),
     ],
+    "instance-segmentation": [*map(InstanceSegmenter, ("yolov8", "rows", "queries"))],
+    "pose": [Poser("yolov8"), Poser("rows")],
+    "oriented-detection": [RotatedDetector("yolov8"), RotatedDetector("rows")],
     "segmentation": [Segmenter()],
     "token-classification": [Tagger()],
     "question-answering": [Reader()],

@@ -257,6 +257,7 @@ KEYS = {
         "last",
         refused("dataset", "would have no effect"),
     ),
+    "models.net.postprocess.keypoint_shape": (boxes, [1, 3], refused("dataset", "no effect")),
     "models.net.postprocess.output": (boxes, "y", refused("dataset", "would have no effect")),
     "models.net.scores.metric.at_least": (scores, 400, SCORES),
     "models.net.scores.metric.at_most": (scores, 1, SCORES),

@@ -9,7 +9,7 @@ from trtforge import tasks
 from trtforge.evaluate.validate import answers
 
 pytestmark = pytest.mark.slow
-CASES = 84  # For each task, so over 1,000 in all.
+CASES = 1 + 1000 // len(SUBJECTS)  # For each task.
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
@@ -26,6 +26,7 @@ def case(task, seed, folder):
 def few_resamples(monkeypatch):
     monkeypatch.setattr(answers, "RESAMPLES", 40)
     monkeypatch.setattr(answers, "SLOW_RESAMPLES", 40)
+    monkeypatch.setattr(answers, "SHOWN", 1)
 
 
 def test_every_task_has_a_subject():

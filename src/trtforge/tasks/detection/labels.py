@@ -1,4 +1,4 @@
-"""True boxes, from a COCO file or from a folder of YOLO files."""
+"""True objects, from a COCO file or from YOLO's text files."""
 
 import math
 from collections import defaultdict
@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from ruamel.yaml import YAML
 
 from trtforge.core.errors import TrtforgeError, explained, listed
 from trtforge.core.inputs import files_under
@@ -18,15 +16,29 @@ from trtforge.tasks.modalities.image_files import image_size
 from trtforge.tasks.readers.folders import Finder, companions
 from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines
 from trtforge.tasks.readers.tables import open_text, read_json
+from trtforge.tasks.readers.yolo_dataset import (
+    YoloDataset,
+    class_names,
+    is_yolo_dataset,
+    label_file,
+    read_yaml,
+)
 
-NAME_FILES = ("classes.txt", "labels.txt", "obj.names", "data.yaml", "dataset.yaml")
+NAME_FILES = ("classes.txt", "labels.txt", "obj.names", "data.yaml", "dataset.yaml", "data.yml")
 COCO_FORM = "Give a COCO file with `images`, `categories`, and `annotations` that have a `bbox`."
 
 
 def find_labels(data: TaskData) -> "Coco | Yolo | None":
-    """Those that `labels` names, or else those that lie among the images."""
+    """Those that `labels` names, or else a data set's own, or those among the images."""
     if data.labels:
         return (Yolo if data.labels.is_dir() else Coco)(data.labels, data)
+    if is_yolo_dataset(data.path):
+        dataset = YoloDataset(data.path)
+        if any(label_file(image).exists() for image in dataset.evaluation):
+            return Yolo(dataset, data)
+        example = label_file(dataset.evaluation[0])
+        data.note(f"The `val` images of {data.path} have no label files, such as {example}.")
+        return None
     inside = list(files_under(data.path)) if data.path.is_dir() else []
     tables = [file for file in inside if file.suffix.lower() == ".json"]
     if tables[1:]:
@@ -42,7 +54,7 @@ def find_labels(data: TaskData) -> "Coco | Yolo | None":
 
 
 class Coco:
-    """The true boxes in a COCO file."""
+    """The true objects in a COCO file."""
 
     def __init__(self, file: Path, data: TaskData) -> None:
         self.file, self.data, document = file, data, read_json(file)
@@ -52,6 +64,9 @@ class Coco:
             self.images = {each["id"]: each for each in document["images"]}
             annotations = [dict(each) for each in document["annotations"]]
         self.count = len(self.names)
+        lengths = (len(each.get("keypoints") or ()) // 3 for each in annotations)
+        self.keys = {"kpt_shape": [most, 3]} if (most := max(lengths, default=0)) else {}
+        """What a `data.yaml` would say of these labels."""
         for number, each in enumerate(annotations, 1):
             where = f"annotation {each.get('id', number)} of {file}"
             with explained(f"cannot read {where}.", COCO_FORM):
@@ -63,7 +78,8 @@ class Coco:
                 raise TrtforgeError(f"{where} names {lost}, which is not listed.", "Correct it.")
             if not (width >= 0 and height >= 0 and math.isfinite(left + top + width + height)):
                 raise TrtforgeError(f"{where} has the box {each['bbox']}.", "Give x, y, w and h.")
-            self.boxes[image].append(([left, top, left + width, top + height], category, is_crowd))
+            box = [left, top, left + width, top + height]
+            self.boxes[image].append(({"box": box, "crowd": is_crowd}, category, (each, where)))
 
     def label(self, items: Sequence[Item], task: BoxTask) -> Iterator[Item]:
         """The images that the file lists. One with no annotation holds no object."""
@@ -93,32 +109,44 @@ class Coco:
                     f"{said[0]} x {said[1]}, so its boxes would not fit it.",
                     "Give the image that was labelled, or correct its size and boxes.",
                 )
-            label = [
-                {"label": self.names[n], "class": numbers[n], "box": box, "crowd": is_crowd}
-                for box, n, is_crowd in self.boxes[key]
-            ]
+            label = []
+            for fields, n, (annotation, where) in self.boxes[key]:
+                try:
+                    fields = fields | task.coco_fields(annotation, size)
+                except TrtforgeError as error:
+                    raise error.about(where) from None
+                label.append({"label": self.names[n], "class": numbers[n]} | fields)
             yield replace(item, label=label, id=key)
 
 
 class Yolo:
-    """The true boxes in a folder of YOLO files."""
+    """The true objects in YOLO's text files, which are in a folder or those of a data set."""
 
-    def __init__(self, folder: Path, data: TaskData) -> None:
-        self.folder, self.data = folder, data
-        files = list(files_under(folder))
-        lists = [file for file in files if file.name.lower() in NAME_FILES]
-        texts = (file for file in files if file.suffix.lower() == ".txt" and file not in lists)
-        self.files = [file.relative_to(folder).as_posix() for file in texts]
-        self.names = self._class_names(lists[0]) if lists else {}
+    def __init__(self, place: Path | YoloDataset, data: TaskData) -> None:
+        self.place, self.data = place, data
+        self.keys: dict[str, Any] = {}
+        """Those of its `data.yaml`, if it has one."""
+        self.names: dict[int, str] = {}
+        if isinstance(place, YoloDataset):
+            self.keys, self.names = place.keys, class_names(place.keys, place.file)
+        else:
+            files = list(files_under(place))
+            lists = [file for file in files if file.name.lower() in NAME_FILES]
+            self._texts = [f for f in files if f.suffix.lower() == ".txt" and f not in lists]
+            if lists and is_yolo_dataset(lists[0]):
+                self.keys = read_yaml(lists[0])
+                self.names = class_names(self.keys, lists[0])
+            elif lists:
+                names = names_of(read_lines(lists[0]), lists[0], self._names_every_box)
+                self.names = dict(enumerate(names))
         self.count = len(self.names) or None
 
     def label(self, items: Sequence[Item], task: BoxTask) -> Iterator[Item]:
         """Every image. One with no file holds no object."""
-        data, names = self.data, [item.name for item in items]
-        files = companions(names, self.files, self.folder, ".txt file", data.note, exact=True)
+        data, files = self.data, self._files(items)
         if len(files) < len(items):
             data.note(f"{len(items) - len(files)} images have no .txt file, and so no object.")
-        rows = {name: list(_yolo_rows(file)) for name, file in files.items()}
+        rows = {name: self._rows(file) for name, file in files.items()}
         used = {number for own in rows.values() for _, number, _ in own}
         count = task.metadata.count or len(task.preprocessing.classes)
         numbers = {n: n for n in used if n < (count or math.inf)}
@@ -127,55 +155,54 @@ class Yolo:
         elif "N/A" in task.preprocessing.classes:
             data.note(
                 "The labels' class numbers were taken for the model's own, which have gaps. If "
-                f"they are not, list their names in {self.folder / NAME_FILES[0]}."
+                f"they are not, list their names in a {NAME_FILES[0]} beside them."
             )
         for item in items:
-            size, label = image_size(item.value) * 2, []
-            for where, number, box in rows.get(item.name, ()):
+            size, label = image_size(item.value), []
+            for where, number, values in rows.get(item.name, ()):
                 if number not in numbers:
                     raise TrtforgeError(
                         f"{where}: there is no class {number}.",
                         f"They are 0 to {(len(self.names) or count) - 1}.",
                     )
-                corners, own = [a * b for a, b in zip(box, size, strict=True)], numbers[number]
-                name = task.preprocessing.classes[own] if task.preprocessing.classes else own
-                label.append({"label": name, "class": own, "box": corners, "crowd": False})
+                if "kpt_shape" in self.keys and not task.part:
+                    values = values[:4]
+                try:
+                    fields = task.yolo_fields(values, size)
+                except TrtforgeError as error:
+                    raise error.about(where) from None
+                own = numbers[number]
+                name = task.class_name(own) if task.preprocessing.classes else own
+                label.append({"label": name, "class": own, "crowd": False} | fields)
             yield replace(item, label=label)
 
-    def _class_names(self, file: Path) -> dict[int, str]:
-        if file.suffix.lower() != ".yaml":
-            return dict(enumerate(names_of(read_lines(file), file, self._names_every_box)))
-        with open_text(file) as stream, explained(f"cannot read {file}.", "List the class names."):
-            names = YAML(typ="safe").load(stream)["names"]
-            pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
-            return {int(number): str(name).strip() for number, name in pairs}
+    def _files(self, items: Sequence[Item]) -> dict[str, Path]:
+        """The file of each image that has one, by the image's name."""
+        if isinstance(self.place, YoloDataset):
+            files = {item.name: label_file(item.value) for item in items}
+            return {name: file for name, file in files.items() if file.exists()}
+        names = [item.name for item in items]
+        texts = [file.relative_to(self.place).as_posix() for file in self._texts]
+        return companions(names, texts, self.place, ".txt file", self.data.note, exact=True)
+
+    def _rows(self, file: Path) -> list[tuple[str, int, tuple[float, ...]]]:
+        """Each line's place, its class and its other values."""
+        rows, way_out = dict[tuple[float, ...], str](), "Write a class number, and then numbers."
+        with open_text(file) as stream:
+            for line, text in ((n, text) for n, text in enumerate(stream, 1) if text.strip()):
+                where = f"{file}, line {line}"
+                with explained(f"cannot read {where}.", way_out):
+                    row = tuple(float(cell.replace(",", ".")) for cell in text.split())
+                if not (row[0] >= 0 and row[0].is_integer() and math.isfinite(sum(row))):
+                    raise TrtforgeError(f'{where}: "{text.strip()[:80]}" is no box.', way_out)
+                if rows.setdefault(row, where) != where:
+                    self.data.note("Lines that a label file repeats were counted once.")
+        return [(where, int(row[0]), row[1:]) for row, where in rows.items()]
 
     def _names_every_box(self, names: list[str]) -> bool:
         """Whether each class number in the label files is that of a name."""
-        rows = (row for file in self.files for row in _yolo_rows(self.folder / file))
+        rows = (row for file in self._texts for row in self._rows(file))
         return all(number < len(names) and names[number] for _, number, _ in rows)
-
-
-def _yolo_rows(file: Path) -> Iterator[tuple[str, int, list[float]]]:
-    """A class and a box in shares of the image, from a box or from a polygon."""
-    with open_text(file) as stream:
-        for line, text in ((n, text) for n, text in enumerate(stream, 1) if text.strip()):
-            where, way_out = f"{file}, line {line}", "Write: class, x, y, width, height."
-            with explained(f"cannot read {where}.", way_out):
-                number, *values = (float(cell.replace(",", ".")) for cell in text.split())
-            is_polygon = len(values) >= 6 and len(values) % 2 == 0
-            if not (number >= 0 and number.is_integer() and (len(values) == 4 or is_polygon)):
-                raise TrtforgeError(f'{where}: "{text.strip()[:80]}" is no box.', way_out)
-            if not all(-0.01 <= value <= 1.01 for value in values):
-                raise TrtforgeError(
-                    f"{where}: the box has values outside 0 to 1.",
-                    "Give them as shares of the image's width and height, not in pixels.",
-                )
-            if is_polygon:
-                box = [end(values[axis::2]) for end in (min, max) for axis in (0, 1)]
-            else:
-                box = [values[a] + side * values[a + 2] / 2 for side in (-1, 1) for a in (0, 1)]
-            yield where, int(number), box
 
 
 def _numbering(

@@ -7,6 +7,9 @@
 | yolov5  | [N, 5 + classes], where the fifth says if it is an object at all  | yes       |
 | rows    | [N, 6]: a box, its score and its class                            | no        |
 | lists   | boxes [N, 4], scores [N] and labels [N], and perhaps their count  | no        |
+
+A YOLO head may have further values after the scores. The other layouts may have an output of
+keypoints or of masks, with one entry for each box. Queries that have masks need no boxes.
 """
 
 from typing import NamedTuple
@@ -19,7 +22,6 @@ from trtforge.tasks.task import sigmoid, softmax
 
 # Mean precision counts even unlikely boxes, so these are what detectors are scored with.
 MIN_SCORE, MAX_IOU, MOST_BOXES = 0.001, 0.7, 300
-MOST_CANDIDATES = 30_000
 SUPPRESSED = ("dense", "yolov8", "yolov5")
 YOLO = ("yolov8", "yolov5", "rows")
 
@@ -31,27 +33,11 @@ class Candidates(NamedTuple):
     """As the model gives them."""
     probabilities: Array
     """For each class. With `labels`, for that class alone."""
-    labels: Array | None = None
-    extras: Array | None = None
-    """Any further columns of a YOLO head, such as keypoints or mask coefficients."""
-
-
-def detections(task: BoxTask, outputs: Arrays, size: tuple[int, int], min_score: float) -> Array:
-    """Rows of four corners in the input's pixels, a score and a class, the best first."""
-    options, (boxes, probabilities, labels, _) = task.options, candidates(task, outputs)
-    if options.layout == "queries" and not task.metadata.no_object:  # A query may be two classes.
-        most = task.metadata.most_boxes or min(len(boxes), MOST_BOXES)
-        best = np.argsort(-probabilities, axis=None, kind="stable")[:most]
-        rows, labels = np.divmod(best, probabilities.shape[1])
-        boxes, scores = boxes[rows], probabilities[rows, labels]
-    else:
-        labels, scores = probabilities.argmax(1) if labels is None else labels, probabilities.max(1)
-    kept = np.flatnonzero(scores.astype(np.float64) >= min_score)
-    order = kept[np.argsort(-scores[kept], kind="stable")[:MOST_CANDIDATES]]
-    found = np.column_stack([corners(task, boxes[order], size), scores[order], labels[order]])
-    if options.layout in SUPPRESSED:
-        found = _suppressed(found, MAX_IOU if options.max_iou is None else options.max_iou)
-    return found
+    labels: Array | None
+    extras: Array
+    """Any further values: keypoints, an angle, mask coefficients, or the number of a mask."""
+    quality: Array | None = None
+    """For queries with masks and no boxes: the factor in `probabilities` that rates the mask."""
 
 
 def corners(task: BoxTask, boxes: Array, size: tuple[int, int]) -> Array:
@@ -70,7 +56,10 @@ def corners(task: BoxTask, boxes: Array, size: tuple[int, int]) -> Array:
 
 def candidates(task: BoxTask, outputs: Arrays) -> Candidates:
     """Every box that the outputs hold, before any is dropped or suppressed."""
-    layout, found, head = task.options.layout, task.metadata, task.output("boxes", outputs)
+    layout, found = task.options.layout, task.metadata
+    if "boxes" not in task.preprocessing.outputs:
+        return _mask_queries(task, outputs)
+    head = task.output("boxes", outputs)
     squash = sigmoid if found.logits else np.asarray
     if layout in YOLO:
         head = head.reshape(head.shape[-2:])
@@ -79,35 +68,49 @@ def candidates(task: BoxTask, outputs: Arrays) -> Candidates:
             return Candidates(head[:, :4], squash(head[:, 4:5]), np.rint(head[:, 5]), head[:, 6:])
         start = 5 if layout == "yolov5" else 4
         probabilities = squash(head[:, start : start + found.count])
-        probabilities = probabilities * squash(head[:, 4:start]).prod(1, keepdims=True)
+        if layout == "yolov5":
+            probabilities = probabilities * squash(head[:, 4:5])
         return Candidates(head[:, :4], probabilities, None, head[:, start + found.count :])
     boxes, scores = head.reshape(-1, 4), task.output("scores", outputs)
+    extras = _extras(task, outputs, len(boxes))
     if layout == "lists":
         has_count = "count" in task.preprocessing.outputs
         real = slice(int(task.output("count", outputs).item()) if has_count else None)
         labels = task.output("labels", outputs).ravel()
-        return Candidates(boxes[real], squash(scores.reshape(-1, 1)[real]), labels[real])
+        scores, extras = squash(scores.reshape(-1, 1)[real]), extras[real]
+        return Candidates(boxes[real], scores, labels[real], extras)
     scores = scores.reshape(len(boxes), -1)
-    if layout == "dense":
-        return Candidates(boxes, squash(scores))
-    if task.options.scores == "probabilities":
-        return Candidates(boxes, scores[:, :-1] if found.no_object else scores)
-    return Candidates(boxes, softmax(scores)[:, :-1] if found.no_object else sigmoid(scores))
+    probabilities = squash(scores) if layout == "dense" else _of_queries(task, scores)
+    return Candidates(boxes, probabilities, None, extras)
 
 
-def _suppressed(rows: Array, max_iou: float) -> Array:
-    """Without each box that overlaps a better one of its class by more than this."""
-    areas, kept, left = (
-        np.prod(rows[:, 2:4] - rows[:, :2], 1),
-        list[int](),
-        np.ones(len(rows), bool),
-    )
-    while len(kept) < MOST_BOXES and left.any():
-        kept.append(at := int(left.argmax()))
-        left[at] = False
-        rivals = np.flatnonzero(left & (rows[:, 5] == rows[at, 5]))
-        best, others = rows[at], rows[rivals]
-        sides = np.minimum(best[2:4], others[:, 2:4]) - np.maximum(best[:2], others[:, :2])
-        shared = sides.clip(0).prod(1)
-        left[rivals] = shared <= max_iou * (areas[at] + areas[rivals] - shared).clip(0)
-    return rows[kept]
+def _of_queries(task: BoxTask, scores: Array) -> Array:
+    """Each query's probability for each class."""
+    found = task.metadata
+    if task.options.scores != "probabilities":
+        scores = softmax(scores) if found.no_object else sigmoid(scores)
+    return scores[:, : found.count or None]
+
+
+def _extras(task: BoxTask, outputs: Arrays, count: int) -> Array:
+    if "keypoints" in task.preprocessing.outputs:
+        return task.output("keypoints", outputs).reshape(count, task.metadata.extra)
+    if "masks" in task.preprocessing.outputs:
+        return np.arange(count, dtype=np.float32)[:, None]
+    return np.zeros((count, 0), np.float32)
+
+
+def _mask_queries(task: BoxTask, outputs: Arrays) -> Candidates:
+    """As in MaskFormer. A mask's quality is the mean probability of its own pixels."""
+    scores = task.output("scores", outputs)
+    scores = scores.reshape(scores.shape[-2:])
+    if "quality" in task.preprocessing.outputs:
+        quality = task.output("quality", outputs).reshape(-1, 1)
+    else:
+        logits = task.output("masks", outputs).reshape(len(scores), -1)
+        inside = logits > 0
+        total = (inside / (1 + np.exp(-abs(logits)))).sum(1, keepdims=True)
+        quality = total / (inside.sum(1, keepdims=True) + 1e-6)
+    whole = np.tile(np.array([0, 0, 1, 1], np.float32), (len(scores), 1))
+    extras = _extras(task, outputs, len(scores))
+    return Candidates(whole, _of_queries(task, scores) * quality, None, extras, quality)

@@ -12,6 +12,9 @@ def find_outputs(task: BoxTask, outputs: Arrays, classes: int | None) -> Layout:
     `classes` is how many the model or else the labels name.
     """
     layout, found = task.options.layout, task.metadata
+    parts = task.preprocessing.outputs.values()
+    is_rf_detr = {"dets", "labels"} <= outputs.keys() and outputs["labels"].ndim == 3
+    outputs = {name: array for name, array in outputs.items() if name not in parts}
     four = [a for a in outputs.values() if is_float(a.dtype) and a.ndim > 1 and a.shape[-1] == 4]
     if layout in YOLO or (layout is None and not (four and len(outputs) > 1)):
         head = task.find(
@@ -38,10 +41,13 @@ def find_outputs(task: BoxTask, outputs: Arrays, classes: int | None) -> Layout:
         "scores", outputs, lambda a: is_float(a.dtype) and a.shape[-2:-1] == (count,), ["logit"]
     )
     is_logits = "logit" in task.preprocessing.outputs["scores"].lower()
-    layout = layout or ("queries" if is_logits else "dense")
-    found.no_object = layout == "queries" and scores.shape[-1] == (classes or 0) + 1
-    found.count = scores.shape[-1] - found.no_object
-    if layout == "queries" and not classes:
+    layout = layout or ("queries" if is_logits or is_rf_detr else "dense")
+    has_one_more = layout == "queries" and scores.shape[-1] == (classes or 0) + 1
+    # RF-DETR has a logit more than it has classes, and yet takes no softmax.
+    found.takes_sigmoid |= is_rf_detr
+    found.no_object = has_one_more and not found.takes_sigmoid
+    found.count = scores.shape[-1] - has_one_more
+    if layout == "queries" and not (classes or found.takes_sigmoid):
         raise unknown_last_logit()
     if task.preprocessing.classes and len(task.preprocessing.classes) != found.count:
         raise task.misfit(f"{len(task.preprocessing.classes)} classes are named", outputs)
@@ -61,10 +67,12 @@ def _head_layout(
 ) -> Layout:
     layout = task.options.layout
     if layout == "rows":
-        if shape[1] < 6:
-            raise task.misfit("a row holds fewer than six values", outputs)
+        if shape[1] < (least := 6 + task.metadata.extra):
+            raise task.misfit(f"a row holds fewer than {least} values", outputs)
         return layout
-    suits = [classes is not None and size - classes in (4, 5) for size in shape]
+    suits = [
+        classes is not None and size - classes - task.metadata.extra in (4, 5) for size in shape
+    ]
     is_wide = shape[0] < shape[1] or (shape[0] == shape[1] and layout == "yolov8")
     task.metadata.transposed = suits[0] if sum(suits) == 1 else is_wide
     return layout or ("yolov8" if task.metadata.transposed else "yolov5")

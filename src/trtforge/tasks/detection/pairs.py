@@ -32,7 +32,7 @@ class Pairs:
         self.cutoff = float(scores[-1]) if is_top_k else 0.0
         count = max(len(ours.boxes), len(theirs.boxes))
         ours, theirs = _padded(ours, count), _padded(theirs, count)
-        if task.options.layout not in layouts.SUPPRESSED:
+        if task.options.layout not in layouts.SUPPRESSED and theirs.quality is None:
             ours = _rows(ours, _assigned(ours, theirs))
         least = min(self.bar, SURE)
         best = scores.max(initial=0) or least
@@ -41,27 +41,23 @@ class Pairs:
 
     def used(self) -> Used:
         """Boxes and scores apart, since coordinates in the hundreds would hide the scores."""
-        name, rows = self.task.preprocessing.outputs["boxes"], self._in_both()
-        scores = self.task.preprocessing.outputs.get("scores", f"{name}#scores")
-        return {
-            name: (self.ours.boxes[rows], self.theirs.boxes[rows]),
-            scores: (self.ours.probabilities[rows], self.theirs.probabilities[rows]),
+        names, rows = self.task.preprocessing.outputs, self.in_both()
+        scores = names.get("scores") or f"{names['boxes']}#scores"
+        boxes = (self.ours.boxes[rows], self.theirs.boxes[rows])
+        return ({names["boxes"]: boxes} if "boxes" in names else {}) | {
+            scores: (self.ours.probabilities[rows], self.theirs.probabilities[rows])
         }
 
-    def unread(self) -> Used:
-        """The further columns, if there are any."""
-        ours, theirs, rows = self.ours.extras, self.theirs.extras, self._in_both()
-        if ours is None or theirs is None or not theirs.shape[1]:
-            return {}
-        return {
-            f"{self.task.preprocessing.outputs['boxes']}#further columns": (
-                ours[rows],
-                theirs[rows],
-            )
-        }
+    def extras(self) -> tuple[Array, Array]:
+        """The engine's further values and the reference's."""
+        rows = self.in_both()
+        return self.ours.extras[rows], self.theirs.extras[rows]
 
-    def decisions(self, size: tuple[int, int]) -> Decisions:
-        """Whether each candidate is a box, of which class, and where. `size` is the input's."""
+    def decisions(self, size: tuple[int, int], reshaped: Array | float = 0) -> Decisions:
+        """Whether each candidate is a box, of which class, and where. `size` is the input's.
+
+        `reshaped` is the share of each one's mask that has changed, where that counts as a move.
+        """
         (actual, _), (expected, score) = self._choices(self.ours), self._choices(self.theirs)
         # The reference's score for the engine's class, which a list of boxes does not hold.
         rival = np.where(self._labels(self.ours) == self._labels(self.theirs), score, 0)
@@ -74,16 +70,18 @@ class Pairs:
         )
         gaps = np.where(abs(_scores(self.ours) - score) > HALF_WRONG, np.inf, gaps)
         of_box, of_input = self._shifts(size)
-        moved = (actual == expected) & (expected != NOTHING) & (of_box > LEAST_MOVE)
+        has_moved = (of_box > LEAST_MOVE) | (reshaped > 0)
+        moved = (actual == expected) & (expected != NOTHING) & has_moved
         # A move is never a tie. Its error is a share of the input, unless it leaves the box behind.
         moves = np.where(of_box > 1, of_box, np.maximum(of_input, LEAST_MOVE))
+        moves = np.maximum(moves, reshaped)
         actual, gaps = np.where(moved, MOVED, actual), np.where(moved, moves, gaps)
         if self.cutoff:
             past_cutoff = np.maximum(score, _scores(self.ours)) - self.cutoff
             gaps = np.minimum(gaps, past_cutoff)
         return Decisions(expected, actual, gaps)
 
-    def _in_both(self) -> Array:
+    def in_both(self) -> Array:
         """Without the rows at the end of a list, which one side may have dropped or swapped."""
         scores = _scores(self.ours), _scores(self.theirs)
         lowest, highest = np.minimum(*scores), np.maximum(*scores)
@@ -98,11 +96,17 @@ class Pairs:
         return np.where(scores >= self.bar, self._labels(side), NOTHING), scores
 
     def _shifts(self, size: tuple[int, int]) -> tuple[Array, Array]:
-        """How far each box's worst edge has moved, as a share of its side and of the input's."""
+        """How far each box's worst edge or point moved, as a share of its side and the input's."""
         ours, theirs = (layouts.corners(self.task, s.boxes, size) for s in (self.ours, self.theirs))
         sides = np.tile(abs(theirs[:, 2:] - theirs[:, :2]), 2).clip(1)
         shifts = abs(ours - theirs) - GRID * max(size)
-        return (shifts / sides).max(1, initial=0), shifts.max(1, initial=0) / max(size)
+        shares = shifts / sides
+        if (points := self.task.points(theirs, self.theirs.extras, size)) is not None:
+            moved = abs(self.task.points(ours, self.ours.extras, size) - points).max(2)
+            moved -= GRID * max(size)
+            shares = np.hstack([shares, moved / sides.max(1, keepdims=True)])
+            shifts = np.hstack([shifts, moved])
+        return shares.max(1, initial=0), shifts.max(1, initial=0) / max(size)
 
 
 def _scores(side: Candidates) -> Array:
@@ -110,10 +114,7 @@ def _scores(side: Candidates) -> Array:
 
 
 def _rows(side: Candidates, rows: Array) -> Candidates:
-    boxes, probabilities, *others = side
-    return Candidates(
-        boxes[rows], probabilities[rows], *(o if o is None else o[rows] for o in others)
-    )
+    return Candidates._make(each if each is None else each[rows] for each in side)
 
 
 def _padded(side: Candidates, count: int) -> Candidates:
@@ -122,8 +123,7 @@ def _padded(side: Candidates, count: int) -> Candidates:
     def pad(array: Array) -> Array:
         return np.pad(array, [(0, count - len(array))] + [(0, 0)] * (array.ndim - 1))
 
-    boxes, probabilities, *others = side
-    return Candidates(pad(boxes), pad(probabilities), *(o if o is None else pad(o) for o in others))
+    return Candidates._make(each if each is None else pad(each) for each in side)
 
 
 def _assigned(ours: Candidates, theirs: Candidates) -> Array:

@@ -5,7 +5,7 @@ A reading is a copy of the task with one choice of layout, box format, units and
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,6 +28,7 @@ LARGEST_FRACTION = 2
 CLEAR_LEAD = 0.1  # In map50.
 GOOD_SCORE = 0.7  # No wrong format of the boxes reaches this map50.
 REVERSED_SHARE = 0.25
+LEAST_FOLLOWERS = 3
 FEW = 4  # So many images confirm what the outputs' names say.
 
 
@@ -35,11 +36,15 @@ def settle(task: BoxTask, data: TaskData, items: Sequence[Item], labels: Labels)
     """Fill in what `postprocess` leaves open. If two readings fit, refuse, and show both."""
     given, outputs = task.options.model_dump(exclude_none=True), data.run(items[0].value)
     count = len(task.preprocessing.classes) or (labels.count if labels else None)
+    task.find_parts(outputs, count)
+    if task.options.layout == "queries" and "scores" in task.preprocessing.outputs:
+        data.guess_preprocess(resize="stretch", **IMAGENET.model_dump(include={"mean", "std"}))
+        return  # They have masks and no boxes, so nothing is left to read in another way.
     task.options.layout = layout = find_outputs(task, outputs, count)
     pixels = IMAGENET.model_dump(include={"mean", "std"}) if layout == "queries" else {}
     resize = "letterbox" if layout in YOLO else "stretch"
     data.guess_preprocess(**{"resize": resize, "mean": [0], "std": [1]} | pixels)
-    is_detr = [*outputs] == ["logits", "pred_boxes"]  # The names that transformers gives them.
+    is_detr = [*outputs][:2] == ["logits", "pred_boxes"]  # As transformers names them.
     surveyed = items[:FEW] if is_detr else items
     survey = Survey(task, data, [] if given.keys() >= {*KEYS} else surveyed)
     if layout in BEFORE_CLASSES:
@@ -47,13 +52,16 @@ def settle(task: BoxTask, data: TaskData, items: Sequence[Item], labels: Labels)
     else:
         chosen = _reading(task, survey, layout)
     # A spare category in the labels makes the logit for no object look like one more class.
-    is_counted_by_labels = not (task.preprocessing.classes or task.metadata.no_object)
+    is_known = task.metadata.no_object or task.metadata.takes_sigmoid
+    is_counted_by_labels = not (task.preprocessing.classes or is_known)
     if layout == "queries" and is_counted_by_labels and survey.last_logit_leads(chosen):
         raise unknown_last_logit()
     if not is_detr:
         chosen = _best_by_labels(chosen, survey, labels, given)
     if "box_format" not in given:
         _refuse_reversed_corners(chosen, survey)
+        if labels is None and chosen.options.box_format == "xyxy":
+            chosen.options.box_format = _corner_order(chosen, survey, data)
     task.options, task.metadata = chosen.options, chosen.metadata
     if task.options.max_iou is not None and task.options.layout not in SUPPRESSED:
         raise TrtforgeError(
@@ -80,7 +88,7 @@ def _reading(task: BoxTask, survey: Survey, layout: str, count: int | None = Non
     metadata.transposed &= layout != "rows"
     options.scores = options.scores or ("logits" if survey.has_logits(reading) else "probabilities")
     metadata.logits = options.scores == "logits"
-    is_centred = layout in ("queries", *BEFORE_CLASSES)
+    is_centred = layout in ("queries", *BEFORE_CLASSES) or task.part == "angles"
     options.box_format = options.box_format or ("cxcywh" if is_centred else "xyxy")
     if options.box_units is None:
         reaches = abs(survey.best_boxes(reading)).max(1)
@@ -97,7 +105,9 @@ def _head(
         return _reading(task, survey, "rows")
     usual, named = task.options.layout or "", len(task.preprocessing.classes)
     width = task.output("boxes", outputs).shape[-2 if task.metadata.transposed else -1]
-    rooms = {layout: width - before for layout, before in BEFORE_CLASSES.items()}
+    rooms = {
+        layout: width - before - task.metadata.extra for layout, before in BEFORE_CLASSES.items()
+    }
     if is_given or task.metadata.objectness is not None:
         known = usual if is_given else "yolov5" if task.metadata.objectness else "yolov8"
         rooms = {known: rooms[known]}
@@ -153,6 +163,21 @@ def _best_by_labels(
             if (own := survey.score(other, labels)) >= least:
                 reading, score, least = other, own, own
     return reading
+
+
+def _corner_order(reading: BoxTask, survey: Survey, data: TaskData) -> Literal["xyxy", "yxyx"]:
+    """With no labels, the order shows in the values that follow a sideways shift of an image."""
+    x_first, y_first = survey.followers(reading)
+    if max(x_first, y_first) >= max(LEAST_FOLLOWERS, 2 * min(x_first, y_first) + 1):
+        return "xyxy" if x_first > y_first else "yxyx"
+    unknown = "with no labels, the images do not show whether x or y comes first in a box"
+    way_out = "Set `postprocess: {box_format: xyxy}` or `postprocess: {box_format: yxyx}`."
+    preprocessing = reading.preprocessing
+    # These are the marks of TensorFlow's detectors, most of which put y first.
+    if preprocessing.channels_last or "detection_boxes" in preprocessing.outputs["boxes"]:
+        raise TrtforgeError(f"{unknown}.", way_out)
+    data.note(f"x was taken to come first, as in PyTorch's detectors: {unknown}. {way_out}")
+    return "xyxy"
 
 
 def _refuse_reversed_corners(reading: BoxTask, survey: Survey) -> None:

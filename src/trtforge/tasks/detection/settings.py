@@ -1,9 +1,13 @@
 """What the user says, and what is found out, about how a detector's outputs hold its boxes."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from trtforge.core.config.fields import AnyCase, Fraction
+from trtforge.core.errors import TrtforgeError
+from trtforge.core.tensors import Array, Arrays
 from trtforge.tasks.activation import ScoreOptions
+from trtforge.tasks.detection import geometry
 from trtforge.tasks.task import Task, TaskMetadata
 
 Layout = Literal["queries", "dense", "yolov8", "yolov5", "rows", "lists"]
@@ -28,10 +32,22 @@ class BoxMetadata(TaskMetadata):
     """Whether the scores need a sigmoid."""
     no_object: bool = False
     """Whether a query's last logit stands for no object."""
+    takes_sigmoid: bool = False
+    """Whether a query's logits are known to stand each for itself, even if one is to spare."""
+    extra: int = 0
+    """How many values a YOLO head has after each box's scores, such as mask coefficients."""
     transposed: bool = False
     """Whether a head has a column for each candidate, and not a row."""
     most_boxes: int | None = None
     """How many the model's processor keeps."""
+    least_score: float = 0
+    """The score under which the model's own NMS dropped a box."""
+    suppresses_any_class: bool = False
+    """Whether a box suppresses those of other classes too."""
+    scores_every_class: bool = False
+    """Whether, for the scores alone, a candidate is a box of each class and not of its best."""
+    has_yolo_labels: bool = False
+    """Whether the labels are YOLO's, which are scored by its conventions and not by COCO's."""
     objectness: bool | None = None
     """Whether a YOLO head scores each candidate as an object, where the model's source says."""
     beside_boxes: Literal["masks", "keypoints", "angles"] | None = None
@@ -44,8 +60,38 @@ class BoxMetadata(TaskMetadata):
 
 
 class BoxTask(Task):
-    """A task whose outputs hold boxes."""
+    """A task whose outputs hold boxes. These members say how a box, and what it has, is read."""
 
     Options, Metadata = BoxOptions, BoxMetadata
     options: BoxOptions
     metadata: BoxMetadata
+    part: ClassVar[str | None] = None
+    """What it gives with each box, as `beside_boxes` names it."""
+    suppresses_greedily: ClassVar[bool] = True
+    """Whether only a box that is kept suppresses others. Otherwise any better box does."""
+
+    def overlaps(self, first: Array, second: Array) -> Array:
+        """How far objects overlap, pair by pair, from 0 to 1. Each is a row of `decoding`."""
+        return geometry.box_overlaps(first, second)
+
+    def find_parts(self, outputs: Arrays, classes: int | None) -> None:
+        """Record any output that holds the parts, and `metadata.extra` if a YOLO head has some."""
+
+    def points(self, boxes: Array, extras: Array, size: tuple[int, int]) -> Array | None:
+        """Any positions beyond its corners that each candidate has, `[N, points, 2]`.
+
+        They and the `boxes` are in the pixels of an input of this size.
+        """
+        return None
+
+    def coco_fields(self, annotation: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+        """What a label holds beyond its class and its box, from an annotation of a COCO file."""
+        return {}
+
+    def yolo_fields(self, values: Sequence[float], size: tuple[int, int]) -> dict[str, Any]:
+        """A label's `box` and any further fields, from the values after a line's class."""
+        if len(values) == 4:
+            return {"box": geometry.yolo_box(values, size)}
+        if len(values) < 6 or len(values) % 2:
+            raise TrtforgeError("this is no box.", "Write: class, x, y, width, height.")
+        return {"box": geometry.bounds(geometry.yolo_polygon(values, size))}

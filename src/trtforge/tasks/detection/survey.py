@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from PIL import ImageChops
 
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Array, Arrays
@@ -14,15 +15,16 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection import layouts
 from trtforge.tasks.detection.labels import Coco, Yolo
 from trtforge.tasks.detection.pairs import SURE
-from trtforge.tasks.detection.precision import match, mean_precision
 from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item
-from trtforge.tasks.modalities.image_files import image_size
+from trtforge.tasks.modalities.image_files import image_size, open_image
 from trtforge.tasks.modalities.images import ImageEncoder
+from trtforge.tasks.skill import stacked
 
 KEPT = 32
 """The outputs of so many images with boxes stay in memory, to try readings on."""
 BEST_BOXES = 5
+SHIFTED_IMAGES, SHIFT = 8, 1 / 8  # So many images are moved sideways, by this share of their width.
 BACKGROUND = 0.05  # Most candidates of a trained head lie on no object, and score less.
 
 
@@ -33,7 +35,7 @@ class Survey:
         self._data = data
         self.kept: list[tuple[Item, Arrays]] = []
         self.could_be_rows = task.options.layout in layouts.YOLO
-        """Whether a head's sixth and last value is a whole number in every row."""
+        """Whether a head's sixth value is always a whole number, and only parts follow it."""
         self._outside: Array = np.zeros(1, bool)
         for item in data.surveyed(items):
             outputs = data.run(item.value)
@@ -55,12 +57,8 @@ class Survey:
 
     def best_boxes(self, reading: BoxTask) -> Array:
         """Each image's likeliest boxes as the model gives them, without any padding."""
-        found = [np.zeros((0, 4))]
-        for _, outputs in self.kept:
-            boxes, scores, *_ = layouts.candidates(reading, outputs)
-            found.append(boxes[np.argsort(-scores.max(1, initial=0))[:BEST_BOXES]])
-        boxes = np.concatenate(found)
-        return boxes[np.ptp(boxes, axis=1) > 0]
+        found = (_best_boxes(reading, outputs, BEST_BOXES) for _, outputs in self.kept)
+        return np.concatenate([np.zeros((0, 4)), *found])
 
     def is_plausible(self, reading: BoxTask) -> bool:
         """Whether it is sure of some candidates, and finds nothing in most."""
@@ -86,10 +84,27 @@ class Survey:
         with suppress(TrtforgeError):  # A fault in the labels is named when they are read for good.
             for item in quiet.label([item for item, _ in self.kept], own):
                 frame = images.frame(image_size(item.value), lambda _: None)
-                true = [[*each["box"], each["class"], each["crowd"]] for each in item.label]
-                found = own.decode([outputs[item.name]], [frame])
-                matches.append(match(np.nan_to_num(found), np.reshape(true, (-1, 6))))
-        return float(mean_precision(matches).get("map50", 0))
+                finite = {name: np.nan_to_num(each) for name, each in outputs[item.name].items()}
+                matches.append(own.tally_outputs([finite], [frame], item.label))
+        return float(own.skill(stacked(matches)) or 0) if matches else 0
+
+    def followers(self, reading: BoxTask) -> tuple[int, int]:
+        """How many boxes follow a sideways shift of their image if x comes first, and if y does."""
+        images, counts = ImageEncoder(reading.preprocessing, reading.folder), np.zeros(2, int)
+        for item, outputs in self.kept[:SHIFTED_IMAGES]:
+            image = open_image(item.value)
+            shifted = ImageChops.offset(image, shift := round(SHIFT * image.width), 0)
+            if shifted.tobytes() == image.tobytes():
+                continue
+            frame = images.frame(image.size, lambda _: None)
+            step = shift * frame.size[0] / image.width
+            step /= frame.input[0] if reading.options.box_units == "fractions" else 1
+            before = _best_boxes(reading, outputs, BEST_BOXES)
+            after = _best_boxes(reading, self._data.run(shifted), 4 * BEST_BOXES)
+            for order, move in enumerate(([step, 0, step, 0], [0, step, 0, step])):
+                misses = abs((before + move)[:, None] - after).max(2).min(1, initial=np.inf)
+                counts[order] += np.sum(misses < step / 2)
+        return counts[0], counts[1]
 
     def _add(self, task: BoxTask, outputs: Arrays) -> None:
         if task.options.layout not in layouts.YOLO:
@@ -102,10 +117,16 @@ class Survey:
             return
         whole = task.output("boxes", outputs)
         head: Array = whole.reshape(whole.shape[-2:])
-        self.could_be_rows &= head.shape[-1] == 6 and np.array_equal(
+        self.could_be_rows &= head.shape[-1] == 6 + task.metadata.extra and np.array_equal(
             head[:, 5], np.rint(head[:, 5])
         )
         # Rows may be fewer than six, and so look like a head that has a column for each candidate.
         columns = head if task.metadata.transposed and not self.could_be_rows else head.T
         outside = np.array([not are_in_unit_range(column) for column in columns])
         self._outside = outside | (self._outside if self._outside.shape == outside.shape else False)
+
+
+def _best_boxes(reading: BoxTask, outputs: Arrays, count: int) -> Array:
+    boxes, scores, *_ = layouts.candidates(reading, outputs)
+    boxes = boxes[np.argsort(-scores.max(1, initial=0))[:count]]
+    return boxes[np.ptp(boxes, axis=1) > 0]
