@@ -24,7 +24,8 @@ dataset:
 
 lower:
   calibration: max          # or entropy; for int8 and fp8
-  repair: null              # keep layers wider to meet a budget; null is at 8 bits, where you set one
+  repair: null              # keep layers wider to pass; null is at 16 bits, and at 8 where you set a budget
+  repair_seconds: 300       # for a 16-bit cell that fails
 
 auto:
   seconds: 150              # to search, for each model and batch size

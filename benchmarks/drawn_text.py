@@ -38,6 +38,8 @@ def pages(count: int, side: int) -> np.ndarray:
     for _ in range(count):
         image = _canvas(random, side, side)
         for top in range(8, side - 32, 48):
-            _write(random, image, (int(random.integers(side // 3)), top), int(random.integers(12, 30)))
+            _write(
+                random, image, (int(random.integers(side // 3)), top), int(random.integers(12, 30))
+            )
         found.append(_scanned(random, image))
     return np.stack(found)

@@ -20,6 +20,8 @@ from trtforge.project.run.jobs import plan
 
 ROOT = Path(__file__).parents[1]
 BUILT = {"precisions": ["fp32"], "package": {"allow_emulated": True}}
+NO_REPAIR = {"repair": False}
+"""As `lower`, for a test whose point is a 16-bit cell that fails."""
 QUICK = {"warmup_ms": 0, "duration_s": 0, "iterations": 2}
 
 

@@ -479,6 +479,7 @@ def test_a_fault_only_at_the_largest_shape_fails_the_cell(project):
     text = """(float[b, steps, 16] x) => (float[b, 1, 16] y) {
         h = MatMul(x, w)  p = Abs(h)  s = ReduceSum(p, a)  y = Div(s, k) }"""
     project.model(shapes={"steps": {"min": 1, "opt": 2, "max": 400}})
+    project.configure(lower={"repair": False})
     row = project.give(graph(text, w=W, a=ints(1), k=F(100)), x=normal(N, 2, 16, scale=400)).run()[
         "fp16", 4
     ]

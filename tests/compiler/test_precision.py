@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from graphs import convnet, graph, ints, mlp, normal
+from projects import NO_REPAIR
 
 from trtforge import TrtforgeError
 from trtforge.compiler.build.engine import build_safely
@@ -146,7 +147,7 @@ def test_budgets_per_output_and_a_metric_of_the_users(project):
         "    return sum(float(s['outputs']['y'].astype('f2').item(0) != "
         "s['outputs']['y'].item(0)) for s in samples)\n"
     )
-    project.give(mlp(), x=normal(20, 16)).configure(precisions=["fp32", "fp16"])
+    project.give(mlp(), x=normal(20, 16)).configure(precisions=["fp32", "fp16"], lower=NO_REPAIR)
     fp32, fp16 = project.model(metric="my_metric:fine_digits").run().values()
     assert (fp32["status"], fp32["accuracy"]["metric"]) == ("passed", 20)
     assert fp16["reason"] == "my_metric:fine_digits drops by 20, from 20, and may drop by 0.01."

@@ -109,8 +109,8 @@ def sounds(project):
 def offset(project):
     """At fp16 a large offset swallows the digits of the values."""
     text = """(float[batch, 16] x) => (float[batch, 4] y) {
-        high = Add(x, offset)  low = Sub(high, offset)  y = MatMul(low, w) }"""
-    project.give(graph(text, offset=np.full(16, 500, "f"), w=normal(16, 4)), x=normal(32, 16))
+        h = MatMul(x, w)  high = Add(h, offset)  y = Sub(high, offset) }"""
+    project.give(graph(text, offset=np.full(4, 5000, "f"), w=normal(16, 4)), x=normal(32, 16))
     project.configure(precisions=["fp32", "fp16"])
 
 
@@ -288,7 +288,8 @@ KEYS = {
     "dataset.evaluation_samples": (scores, 7, DATA),
     "dataset.seed": (scores, 7, DATA),
     "lower.calibration": (outliers, "entropy", ENGINES),
-    "lower.repair": (offset, True, Effect("lower", "validate", verdicts)),
+    "lower.repair": (offset, False, VERDICTS),
+    "lower.repair_seconds": (scores, 1, REPORT),
     "auto.seconds": (photos, 1, REPORT),
     "auto.precisions": (searched, ["bf16"], REPORT),
     "build.runtime": (photos, "tensorrt", refused("export", '"tensorrt" is not installed')),

@@ -120,7 +120,13 @@ def test_a_cell_that_fails_is_a_row_and_gives_no_bundle(here):
 
     samples = (row for row in normal(20, 16))
     result = trtforge.optimize(
-        "net.onnx", samples, precisions=["fp16"], metric=fine_digits, benchmark=QUICK, quiet=True
+        "net.onnx",
+        samples,
+        precisions=["fp16"],
+        metric=fine_digits,
+        lower={"repair": False},
+        benchmark=QUICK,
+        quiet=True,
     )
     assert [row["status"] for row in result.rows] == ["failed"]
     with pytest.raises(TrtforgeError, match=r"(?s)the gate is closed.*drops by 20, from 20"):

@@ -153,7 +153,7 @@ def reported(tmp_path_factory):
         task="classification",
         accuracy={"relative_error": 1e-4},
     )
-    project.run()
+    project.configure(lower={"repair": False}).run()
     return project.folder / "reports"
 
 

@@ -111,8 +111,9 @@ def diagnose(model: str, precision: str, reduce: Path | None) -> None:
             f"\nNo choice of layers to keep makes the cell pass and leaves any in {precision}. "
             "Use a higher precision."
         )
-        if precision in SIXTEEN_BIT and not settings.repair and row.fault != "tensorrt":
-            print("Or set `lower: {repair: true}`, which can also keep matmuls out of TF32.")
+        is_off = precision in SIXTEEN_BIT and not cell.settings("validate").repair
+        if is_off and row.fault != "tensorrt":
+            print("Or remove `lower: {repair: false}`. Repair can also keep matmuls out of TF32.")
 
 
 def _progress(text: str) -> None:

@@ -28,7 +28,11 @@ def read_samples(
         yield from _stored(existing_file(argument, "the arrays"), ports)
     elif suffix in tables.SUFFIXES and preprocessing.columns:
         features = [name for own in preprocessing.columns.values() for name in own]
-        table = read_numbers(existing_file(argument, "the table"), features, {}, lambda *_: None)
+        file, missing = (
+            existing_file(argument, "the table"),
+            any(p.takes_missing for p in ports.values()),
+        )
+        table = read_numbers(file, features, {}, lambda *_: None, missing)
         for (line, _), values in zip(table.rows, table.values, strict=True):
             yield Item(dict(zip(features, values, strict=True)), f"line {line} of {argument}")
     else:

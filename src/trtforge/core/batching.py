@@ -42,6 +42,8 @@ class Input(BaseModel):
     """Set where the graph takes raw pixels, and does this to them itself."""
     noise: Noise | None = None
     """Set where it stands for a random operator, and is drawn rather than given."""
+    takes_missing: bool = False
+    """Whether the model was validated with NaN here, as a missing value."""
 
     def drawn(self, random: np.random.Generator, batch: int) -> Array:
         """The noise for some samples."""

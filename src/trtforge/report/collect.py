@@ -160,6 +160,7 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         fault=validation.fault,
         load_test=validation.load_test,
         workaround=validation.workaround,
+        repaired=validation.repaired,
         engine=checksum and (folder / ENGINE).as_posix(),
         engine_sha256=checksum,
         engine_bytes=manifest.engine_bytes,
@@ -238,10 +239,10 @@ def _add_library(results: Results, model: str, places: CellFolders) -> None:
 def _share_engine(rows: Sequence[Row]) -> None:
     """The rows of a dynamic engine name one file, and it is good only if it is good in all.
 
-    A row with a workaround has a file of its own, which was validated over the whole range.
+    A row with a workaround or a repair has a file of its own, which serves the whole range.
     """
-    rebuilt = next((row for row in rows if row.workaround), None)
-    rows = [row for row in rows if not row.workaround]
+    rebuilt = next((row for row in rows if row.workaround or row.repaired), None)
+    rows = [row for row in rows if not (row.workaround or row.repaired)]
     bad = next((row for row in rows if row.status != "passed"), None)
     for row in rows:
         twins = [other for other in rows if other.engine_sha256 == row.engine_sha256]
@@ -256,8 +257,9 @@ def _share_engine(rows: Sequence[Row]) -> None:
             row.status, row.fault = bad.status, bad.fault
             row.reason = f"This engine also serves batch size {bad.batch}, where: {bad.reason}"
         elif rebuilt and row.status == "passed":
-            row.status, row.fault = "failed", "tensorrt"
+            row.status, row.fault = "failed", "tensorrt" if rebuilt.workaround else "precision"
+            cure = "has a workaround" if rebuilt.workaround else "is repaired"
             row.reason = (
                 f"This engine also serves batch size {rebuilt.batch}, where it is wrong. That "
-                "row's engine has a workaround, and serves this batch size too."
+                f"row's engine {cure}, and serves this batch size too."
             )

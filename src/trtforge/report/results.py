@@ -47,6 +47,8 @@ class Row(BaseModel):
     load_test: LoadTest | None = None
     workaround: str | None = None
     """What was changed, where the engine was rebuilt around a fault of TensorRT's."""
+    repaired: list[str] = []
+    """The layers that were kept in fp32, where a 16-bit cell passed only so."""
     refused: list[str] = []
     """For a cell that passed, each budget of the gate that it misses."""
     recommended: bool = False
@@ -118,6 +120,8 @@ class Row(BaseModel):
             if most != named and (named, most) != ("tf32", "fp32"):
                 place = "on the host" if most == "host" else f"in {most}"
                 remarks.append(f"{math.floor(100 * shares[most])}% of {what} {place}")
+        if count := len(self.repaired):
+            remarks.append(f"repaired with {count} layer{'s' if count > 1 else ''} in fp32")
         remarks += ["with a workaround"] * bool(self.workaround)
         remarks += ["with a part on the host"] * bool(self.parts)
         return f"{self.precision} ({', '.join(remarks)})" if remarks else self.precision

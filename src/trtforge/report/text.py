@@ -191,7 +191,7 @@ def next_step(row: Row) -> str:
         return "Raise dataset.calibration_samples, on which the search judges, or pin a recipe."
     diagnose = f"trtforge diagnose {row.model} {row.precision}"
     if row.fault == "precision":
-        return f"The precision lost the accuracy. `{diagnose}` finds the layers to keep."
+        return f"The precision lost the accuracy. `{diagnose}` ranks the layers by their errors."
     if row.fault == "tensorrt":
         return (
             f"The fault is TensorRT's: emulating the same graph does better. "
@@ -217,8 +217,9 @@ def remarks(results: Results, model: str, problems: bool) -> Iterator[tuple[str,
         else:
             accuracy = row.accuracy or Accuracy()
             texts = [note for note in row.notes if note != refusal(row)]
-            if accuracy.decisions and accuracy.decisions.changed and row.status == "passed":
-                texts.append(str(accuracy.decisions))
+            for counts in (accuracy.decisions, accuracy.choices):
+                if counts and counts.changed and row.status == "passed":
+                    texts.append(str(counts))
             texts += [*(f"There are too few samples to decide {u}." for u in accuracy.undecided)]
             texts += [f"{text} The scores hold, and overrule that." for text in accuracy.overruled]
         for text in texts:

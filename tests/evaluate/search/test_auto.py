@@ -7,6 +7,7 @@ import pytest
 from conftest import no_gpu_reason
 from graphs import convnet, graph, ints, mlp, normal
 from PIL import Image
+from projects import NO_REPAIR
 
 from trtforge import TrtforgeError
 from trtforge.compiler.graph import files
@@ -36,7 +37,9 @@ def test_auto_reports_its_trials_and_says_if_it_could_not_measure(project):
 
 def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project):
     recipe = {"precision": "bf16", "rewrites": ["gelu", "channels"], "optimization_level": 1}
-    project.configure(precisions=["auto"]).give(convnet(), image=normal(20, 3, 8, 8))
+    project.configure(precisions=["auto"], lower=NO_REPAIR).give(
+        convnet(), image=normal(20, 3, 8, 8)
+    )
     row = project.model(recipes={4: recipe}, accuracy={"relative_error": 1e-4}).run()["auto", 4]
     assert (row["status"], row["trials"], row["multiply_add_share"]) == ("failed", [], {"bf16": 1})
     assert project.read(f"{ENGINE}/manifest.json")["settings"]["optimization_level"] == 1
@@ -47,9 +50,11 @@ def test_a_pinned_recipe_is_built_with_no_search_and_is_still_validated(project)
 def test_an_engine_gets_the_limits_of_its_precision_whatever_its_cell_is_called(project):
     # Rounding the sum to 16 bits leaves an error of about 0.035.
     text = """(float[batch, 16] x) => (float[batch, 16] y) {
-        far = Add(x, k) bent = Relu(far) near = Sub(bent, k) y = MatMul(near, w) }"""
-    project.configure(precisions=["fp16", "auto"]).model(recipes={4: {"precision": "fp16"}})
-    rows = project.give(graph(text, k=np.float32(150), w=normal(16, 16)), x=normal(40, 16)).run()
+        h = MatMul(x, w) far = Add(h, k) bent = Relu(far) y = Sub(bent, k) }"""
+    project.configure(precisions=["fp16", "auto"], lower=NO_REPAIR)
+    project.model(recipes={4: {"precision": "fp16"}})
+    model = graph(text, k=np.float32(150), w=normal(16, 16, scale=0.25))
+    rows = project.give(model, x=normal(40, 16)).run()
     assert 0.01 < rows["auto", 4]["accuracy"]["relative_error"] < 0.05
     assert [row["status"] for row in rows.values()] == ["failed", "failed"]
     project.configure(validate={"tolerances": {"fp16": {"relative_error": 0.06}}})
@@ -58,10 +63,12 @@ def test_an_engine_gets_the_limits_of_its_precision_whatever_its_cell_is_called(
 
 def test_auto_is_refused_for_a_sample_that_only_its_calibration_holds(project):
     text = """(float[batch, 16] x, float[batch, 1] offset) => (float[batch, 16] y) {
-        far = Add(x, offset) bent = Relu(far) near = Sub(bent, offset) y = MatMul(near, w) }"""
-    project.configure(precisions=["auto"]).model(recipes={4: {"precision": "fp16"}})
+        h = MatMul(x, w) far = Add(h, offset) bent = Relu(far) y = Sub(bent, offset) }"""
+    project.configure(precisions=["auto"], lower=NO_REPAIR).model(
+        recipes={4: {"precision": "fp16"}}
+    )
     offset = np.full((40, 1), 8, "f")
-    project.give(graph(text, w=normal(16, 16)), x=normal(40, 16), offset=offset)
+    project.give(graph(text, w=normal(16, 16, scale=0.25)), x=normal(40, 16), offset=offset)
     assert project.run()["auto", 4]["status"] == "passed"
     held_out = next(iter(SampleSet(project.folder / Cell("net").calibration))).number
     offset[held_out] = 3000
@@ -226,34 +233,6 @@ def test_repair_keeps_the_one_sensitive_layer(project):
     assert row["status"] == "passed"
     assert row["multiply_add_share"]["int8"] == pytest.approx(2 / 3, abs=1e-3)
     assert any('at 16 bits "second_node".' in note for note in row["notes"])
-
-
-@pytest.mark.parametrize(
-    ("sensitive", "tf32", "share"),
-    [
-        ("high = Add(x, offset) low = Sub(high, offset) first = MatMul(low, same)", True, 1),
-        ("high = Add(x, offset) low = MatMul(high, same) first = Sub(low, offset)", False, 2 / 3),
-    ],
-)
-def test_fp16_is_repaired_when_asked_and_leaves_tf32_only_if_it_must(
-    project, sensitive, tf32, share
-):
-    """A large offset swallows the digits of the values, in a sum or in a product's operand."""
-    model = graph(
-        f"""(float[batch, 64] x) => (float[batch, 64] y) {{
-            {sensitive} second = MatMul(first, w2) bent = Tanh(second) y = MatMul(bent, w3) }}""",
-        same=np.eye(64, dtype="f"),
-        w2=normal(64, 64, seed=2, scale=0.12),
-        w3=normal(64, 64, seed=3, scale=0.12),
-        offset=np.full(64, 500, "f"),
-    )
-    assert project.give(model, x=normal(64, 64)).run()["fp16", 4]["status"] == "failed"
-    row = project.configure(lower={"repair": True}).run()["fp16", 4]
-    assert (row["status"], row["accuracy"]["samples"]) == ("passed", 48)
-    assert row["multiply_add_share"]["fp16"] == pytest.approx(share, abs=1e-3)
-    assert "tf32" not in row["multiply_add_share"]
-    assert project.read("engines/net/fp16/4/manifest.json")["tf32"] == tf32
-    assert any("Repaired" in note and ("no TF32" in note) != tf32 for note in row["notes"])
 
 
 @pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, w)"])

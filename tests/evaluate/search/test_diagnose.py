@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import graph, normal
+from projects import NO_REPAIR
 from ruamel.yaml import YAML
 
 from trtforge import TrtforgeError
@@ -35,7 +36,8 @@ def chain(planted, **weights):
 
 
 def paste_and_rerun(project, precision, capsys, reduce=None):
-    assert project.configure(precisions=[precision]).run()[precision, 4]["status"] == "failed"
+    project.configure(precisions=[precision], lower=NO_REPAIR)
+    assert project.run()[precision, 4]["status"] == "failed"
     capsys.readouterr()
     show_progress()
     with contextlib.chdir(project.folder):

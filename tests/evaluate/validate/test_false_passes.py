@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from graphs import graph, mlp, normal
+from projects import NO_REPAIR
 
 from trtforge.cli.diagnose import diagnose
 
@@ -10,7 +11,7 @@ METRIC = "def count(samples):\n    return len(list(samples))\n"
 
 
 def fp16(project):
-    return project.run()["fp16", 4]
+    return project.configure(lower=NO_REPAIR).run()["fp16", 4]
 
 
 @pytest.mark.parametrize("output", ["bool", "float", "int32"])

@@ -1,7 +1,7 @@
 """The nodes that must stay in fp32 when the rest of a graph goes to 16 bits."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -16,7 +16,7 @@ from trtforge.compiler.graph.walk import (
     producers,
     subgraphs,
 )
-from trtforge.compiler.graph.widen import EXACT, STAYS_FP32
+from trtforge.compiler.graph.widen import STAYS_FP32
 
 # A tensor's peak must lie between these. fp16 keeps half its range spare for unseen samples.
 SAFE_RANGE = {"fp16": (2.0**-14, 65504 / 2), "bf16": (0.0, 1e38)}
@@ -26,6 +26,7 @@ SMALLEST_GUARD = {"fp16": 1e-6, "bf16": 0.0}
 GUARDS = {"Add", "Clip", "Max"}
 # Past a few turns, rounding an angle moves its sine by more than rounding the sine would.
 WIDEST_ANGLE = 8 * math.pi
+WAVES = {"Cos", "Sin", "Tan"}
 ARITHMETIC = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
 INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 ROOTS = {"ReduceMean", "Add", "Sqrt", "Reciprocal"}
@@ -38,7 +39,6 @@ def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> li
     graph, types, moving = model.graph, edit.element_types(model), activations(model.graph)
     least, most = SAFE_RANGE[half]
     unsafe = {n for n, peak in peaks.items() if peak > most or (0 < peak < least and n in moving)}
-    angles = set()
     for node in graph.node:
         first, result = next(iter(node.input), ""), node.output[0]
         constants = [peaks.get(name, 0) for name in node.input if name not in moving]
@@ -46,18 +46,33 @@ def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> li
             unsafe.add(result)
         elif node.op_type == "Cast" and types.get(first) in INTEGERS:
             unsafe.update([result] if peaks.get(result, 0) > LARGEST_EXACT_INTEGER[half] else [])
-        elif node.op_type in ("Cos", "Sin") and peaks.get(first, 0) > WIDEST_ANGLE:
-            angles.add(first)
-    made_by = producers(graph)
-    while angles:
-        unsafe.add(name := angles.pop())
-        if name in made_by and made_by[name].op_type in ARITHMETIC | EXACT:
-            angles.update(n for n in made_by[name].input if n in peaks and n not in unsafe)
     return [
         node.name
         for node in graph.node
         if node.op_type not in SHAPE_READERS and unsafe.intersection([*node.input, *node.output])
     ]
+
+
+def wide_angles(
+    model: ModelProto, peaks: Mapping[str, float], is_short: Callable[[NodeProto], bool]
+) -> list[str]:
+    """Return the sines and cosines of angles of many turns, and the arithmetic that makes those.
+
+    That goes back through short matmuls, such as an outer product, and ends at a long one.
+    """
+    graph, made_by = model.graph, producers(model.graph)
+    waves = [
+        n for n in graph.node if n.op_type in WAVES and peaks.get(n.input[0], 0) > WIDEST_ANGLE
+    ]
+    kept, pending = {node.name for node in waves}, [node.input[0] for node in waves]
+    while pending:
+        node = made_by.get(name := pending.pop())
+        if node is None or name not in peaks or node.name in kept or subgraphs(node):
+            continue
+        kept.add(node.name)
+        if is_short(node) if node.op_type in MULTIPLIERS else node.op_type not in WAVES:
+            pending += node.input
+    return [node.name for node in graph.node if node.name in kept]
 
 
 def mean_squares(model: ModelProto) -> list[str]:

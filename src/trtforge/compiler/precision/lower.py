@@ -12,15 +12,17 @@ from onnx import ModelProto, NodeProto
 from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.multiply_adds import count_multiply_adds
 from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.observe import shapes_of
 from trtforge.compiler.graph.parts import host_nodes
 from trtforge.compiler.graph.walk import activations
 from trtforge.compiler.graph.widen import EXACT
-from trtforge.compiler.precision import hazards, operands
+from trtforge.compiler.precision import exact_products, hazards, operands
 from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.compiler.precision.known_faults import without_known_faults
 from trtforge.compiler.precision.long_sums import with_short_sums
 from trtforge.compiler.precision.masks import FILL, with_small_fills
+from trtforge.compiler.precision.offsets import offset_removers
 from trtforge.compiler.precision.operands import FAMILY, Operand
 from trtforge.compiler.precision.quantizers import (
     integer_matmuls,
@@ -42,7 +44,7 @@ from trtforge.core.records.dataset import CalibrationInfo
 from trtforge.core.records.graph import PreparedInfo
 from trtforge.core.records.lowered import Shares, Support
 from trtforge.core.samples import SampleSet
-from trtforge.core.tensors import Arrays
+from trtforge.core.tensors import Arrays, Shape
 from trtforge.runtime.drivers import make_driver
 
 CALIBRATION_BATCH = 2
@@ -153,6 +155,35 @@ class Lowering:
         found = hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
         squares = hazards.mean_squares(self.source) if self.is_memory_bound else []
         return list(dict.fromkeys([*found, *squares]))
+
+    @cached_property
+    def needing_digits(self) -> list[str]:
+        """The nodes that make a wide angle, or take a large offset from the inputs."""
+        model, feeds = self.unmasked[0], list(islice(self.feeds(), FEW_FEEDS))
+        found = hazards.wide_angles(model, self.peaks, self.is_short)
+        kept = {*found, *self.out_of_range, *hazards.never_lowered(model), *self.on_host}
+        return list(dict.fromkeys([*found, *offset_removers(model, feeds, self.half, kept)]))
+
+    def is_short(self, node: NodeProto) -> bool:
+        """Whether a node is a matmul that is written out where it is kept, to avoid TF32."""
+        shapes = self._operand_shapes if node.op_type in exact_products.PRODUCTS else {}
+        return shapes.keys() >= {*node.input[:2]} and exact_products.is_short(node, shapes)
+
+    def with_exact_products(
+        self, model: ModelProto, kept: Collection[str]
+    ) -> tuple[ModelProto, set[str]]:
+        """The graph with the short matmuls among `kept` written out, and the nodes that do it."""
+        nodes = (node for node in model.graph.node if node.name in kept and self.tf32)
+        short = {n.name for n in nodes if n.name not in self.on_host and self.is_short(n)}
+        return exact_products.with_exact_products(
+            model, short, self._operand_shapes if short else {}
+        )
+
+    @cached_property
+    def _operand_shapes(self) -> dict[str, Shape]:
+        products = (n for n in self.source.graph.node if n.op_type in exact_products.PRODUCTS)
+        names = {name for node in products for name in node.input[:2]}
+        return shapes_of(self.source, names, next(self.feeds()), self.settings.onnxruntime_ops)
 
     @cached_property
     def quantized(self) -> tuple[ModelProto, list[str]]:
@@ -272,7 +303,10 @@ class Lowering:
             notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")
         if unknown := [name for name in hazards.untyped(model, known) if name not in self.on_host]:
             notes.append(f"Kept in fp32, as ONNX cannot tell their types: {listed(unknown)}.")
-        full = {*keep_fp32, *self.out_of_range, *places, *self.on_host}
+        if fine := [n for n in self.needing_digits if n not in {*always, *too_wide, *moves}]:
+            notes.append(f"Kept in fp32, as {self.half} has too few digits: {listed(fine)}.")
+        exact = {*keep_fp32, *self.needing_digits, *places}
+        full = {*exact, *self.out_of_range, *self.on_host}
         if self.precision in QUANTIZED:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
@@ -280,7 +314,8 @@ class Lowering:
             never = hazards.never_lowered(model)
             if self.precision == "int8" and not self._is_classic:
                 full.update(integer_matmuls(model))
-        full.update(never)
+        model, written_out = self.with_exact_products(model, exact)
+        full.update(never, written_out)
         model = to_half(model, self.half, full)
         if self.precision in CALIBRATED:
             store_lone_weights(model)

@@ -1,9 +1,10 @@
 """How large each float tensor gets on the calibration samples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 
 import numpy as np
-from onnx import ModelProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.session import Session
@@ -34,17 +35,31 @@ def peaks(
         *(n for node in graph.node for n in node.output),
     ]
     watched = [name for name in names if types.get(name) == FLOAT]
-    for name in watched:
-        graph.node.append(helper.make_node("Abs", [name], [f"{name}/abs"]))
-        graph.node.append(
-            helper.make_node("ReduceMax", [f"{name}/abs"], [f"{name}/peak"], keepdims=0)
-        )
     edit.add_outputs(probe, (f"{name}/peak" for name in watched))
-    session = Session(probe, libraries)
-    for outputs in map(session, feeds):
+    own = len(graph.node)
+
+    @cache
+    def session(skips_nan: bool) -> Session:
+        del graph.node[own:]
+        graph.node.extend(node for name in watched for node in _peak_of(name, skips_nan))
+        return Session(probe, libraries)
+
+    for feed in feeds:
+        outputs = session(any(np.isnan(array).any() for array in feed.values()))(feed)
         for name in watched:
             found[name] = max(found.get(name, 0.0), float(outputs[f"{name}/peak"]))
     return found
+
+
+def _peak_of(name: str, skips_nan: bool) -> Iterator[NodeProto]:
+    """A missing value would hide the others from a maximum, so it can be counted as zero."""
+    real = f"{name}/real" if skips_nan else name
+    if skips_nan:
+        yield helper.make_node("Constant", [], [f"{name}/zero_for_nan"], value_float=0.0)
+        yield helper.make_node("IsNaN", [name], [f"{name}/nan"])
+        yield helper.make_node("Where", [f"{name}/nan", f"{name}/zero_for_nan", name], [real])
+    yield helper.make_node("Abs", [real], [f"{name}/abs"])
+    yield helper.make_node("ReduceMax", [f"{name}/abs"], [f"{name}/peak"], keepdims=0)
 
 
 def entropy_ranges(

@@ -58,6 +58,9 @@ def measure_shares(
             work[matmuls[node.name]] += costs.get(node.name, 0)
         elif node.name in on_host:
             work["host"] += costs.get(node.name, 0)
+        elif node.op_type == "Mul" and node.name in costs:  # A matmul that was written out.
+            operands, matmuls[node.name] = node.input[:], type_of(node.output[0])
+            work[matmuls[node.name]] += costs[node.name]
         elif node.op_type == "Gather" and node.input[1] in moving:
             operands = node.input[:1]
         for name in operands:

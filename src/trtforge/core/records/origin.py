@@ -13,4 +13,4 @@ class Origin(BaseModel):
     tensors: list[str] = []
     axis: int = 0
     rounding: str = ""
-    """For `rounded`: the operator before the cast, if it is Round, Floor or Ceil."""
+    """For `rounded`: the operator before the cast, if it is one that rounds."""

@@ -64,8 +64,12 @@ def search(
     precisions: Sequence[str],
     seconds: float,
     clock: Callable[[], float] = time.monotonic,
+    repairs: bool = False,
 ) -> Search:
-    """If no recipe is accurate, the closest that builds is chosen, for validation to fail."""
+    """If no recipe is accurate, the closest that builds is chosen, for validation to fail.
+
+    Where validation `repairs`, it is the closest at 16 bits, since only those can be repaired.
+    """
     run = _Run(trials, clock() + seconds * (1 - RACE_SHARE), clock)
     halves = [precision for precision in precisions if precision not in QUANTIZED]
     quantized = [precision for precision in precisions if precision in QUANTIZED]
@@ -85,7 +89,8 @@ def search(
     tried = run.finish()
     if run.best is None:
         built = [each for each in tried if each.fate == "inaccurate"] or tried
-        closest = min(built, key=lambda each: each.relative_error or float("inf"))
+        repairable = [each for each in built if each.recipe.precision in halves and repairs]
+        closest = min(repairable or built, key=lambda each: each.relative_error or float("inf"))
         return Search(recipe=closest.recipe, trials=tried)
     winner = _final(trials, tried)
     winner.fate = "chosen"

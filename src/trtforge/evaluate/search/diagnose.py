@@ -9,21 +9,18 @@ from onnx import ModelProto
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.compiler.precision.quantizers import quantized_types
-from trtforge.compiler.precision.ranges import peaks
-from trtforge.core.batching import chunks, join
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.precisions import FULL_WIDTH, QUANTIZED
-from trtforge.core.samples import SampleSet, batches
-from trtforge.core.tensors import Arrays
 from trtforge.evaluate.search.bisect import Cutter, Measure, Piece
 from trtforge.evaluate.search.kept_layers import Judge, fewest_to_keep
 from trtforge.evaluate.search.pace import Pace, Say, silent
+from trtforge.evaluate.search.probes import evaluation_peaks, worst_feeds
 from trtforge.evaluate.search.sensitivity import RANKED, TRY_ALL, Sensitivity
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.validator import Validator
+from trtforge.evaluate.validate.witnesses import emulated_witness
 
 LARGEST = {"fp16": 65504.0, "bf16": 3.38e38}
-RANKING_SAMPLES = 8
 QUIET_S = 15
 
 
@@ -48,11 +45,11 @@ class Diagnosis:
 class _Ranker(Sensitivity):
     """Says now and then how long it has left."""
 
-    def ranking(self, say: Say = silent) -> list[tuple[str, float]]:
+    def ranked(self, say: Say) -> list[tuple[str, float]]:
         self._say, self._pace, self._quiet_until = say, Pace(), 0.0
         splits = (max(0, len(self.layers) - 1) // TRY_ALL).bit_length()
         self._most = min(len(self.layers), TRY_ALL) + 2 * RANKED * splits
-        return super().ranking()
+        return self.ranking()
 
     def error(self, lowered: Collection[str]) -> float:
         left = self._pace.left(self._most - self._pace.trials)
@@ -67,7 +64,8 @@ def diagnose_precision(lowering: Lowering, validator: Validator, say: Say = sile
     libraries = lowering.settings.onnxruntime_ops
 
     def judge(model: ModelProto) -> Accuracy:
-        return validator.judge(emulator(model, lowering.tf32, libraries))
+        witness = emulated_witness(lambda: model, lowering.tf32, libraries)
+        return validator.judge(emulator(model, lowering.tf32, libraries), witness=witness)
 
     say("Validating the whole graph.")
     started, lowered = time.monotonic(), lowering.lower().model
@@ -77,9 +75,9 @@ def diagnose_precision(lowering: Lowering, validator: Validator, say: Say = sile
         return found
     say("Looking for overflow.")
     found.overflow, found.keep_fp32 = _overflows(lowering, validator)
-    feeds = _feeds(validator, before)
+    feeds = worst_feeds(validator, before)
     kept = {*found.keep_fp32, *lowering.kept_fp32, *lowering.kept_16bit}
-    found.ranking = _Ranker(lowering, feeds, kept).ranking(say)
+    found.ranking = _Ranker(lowering, feeds, kept).ranked(say)
     order = [layer for layer, _ in found.ranking]
     if found.problems and (
         fix := fewest_to_keep(lowering, judge, order, found.keep_fp32, say, seconds)
@@ -137,17 +135,7 @@ def _overflows(
     lowering: Lowering, validator: Validator
 ) -> tuple[tuple[str, float] | None, list[str]]:
     """Lowering saw only the calibration samples, and the others may go higher."""
-    model, inputs, batch = (
-        lowering.unmasked[0],
-        validator.interface.inputs,
-        validator.interface.only_batch or 4,
-    )
-    feeds = (
-        join(inputs, [sample.arrays for sample in chunk], validator.interface.only_batch or 0)
-        for name in validator.info.dataset.sets
-        for chunk in batches(SampleSet(validator.dataset / name), batch)
-    )
-    found = peaks(model, feeds, lowering.settings.onnxruntime_ops)
+    model, found = lowering.unmasked[0], evaluation_peaks(lowering, validator)
     kept = {*lowering.out_of_range, *lowering.kept_fp32}
     highest = {
         node.name: max(found.get(name, 0.0) for name in (*node.input, *node.output))
@@ -156,11 +144,3 @@ def _overflows(
     }
     over = [name for name, peak in highest.items() if peak > LARGEST[lowering.half]]
     return ((over[0], highest[over[0]]) if over else None), over
-
-
-def _feeds(validator: Validator, accuracy: Accuracy) -> list[Arrays]:
-    batch = validator.interface.only_batch or RANKING_SAMPLES
-    return [
-        join(validator.interface.inputs, rows, batch)
-        for rows in chunks(validator.worst_samples(accuracy, RANKING_SAMPLES), batch)
-    ]

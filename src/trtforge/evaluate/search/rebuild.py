@@ -5,6 +5,7 @@ import functools
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,23 +100,39 @@ class FailedCell:
 
     def _validate(self, scratch: Path, model: ModelProto) -> Rebuilt | None:
         folder = Path(tempfile.mkdtemp(dir=scratch))
+        graph, out, settings = files.save(model, folder), folder / "engine", self.settings
         try:
-            return self._build_and_validate(files.save(model, folder), folder / "engine")
+            build_again(Manifest.load(self.engine), graph, out, settings.onnxruntime_ops)
+            found = validate_over_range(
+                self.validator, out, self.gpu, settings.runs_under_load, graph
+            )
         except UnsupportedError:
             return None
+        return None if found.accuracy.problems else Rebuilt(out, found)
 
-    def _build_and_validate(self, graph: Path, out: Path) -> Rebuilt | None:
-        out.mkdir()
-        manifest, validator = Manifest.load(self.engine), self.validator
-        built = build_model(graph, manifest, out)
-        manifest.build_seconds, manifest.outputs = built.seconds, built.outputs
-        manifest.seal(out, self.settings.onnxruntime_ops)
-        manifest.save(out)
-        findings = []
-        # No other cell validates this file, so a dynamic one is tried at both ends of its range.
-        for batch in dict.fromkeys([validator.batch, *manifest.batch_range]):
-            own = dataclasses.replace(validator, batch=batch)
-            findings.append(validate_engine(own, out, self.gpu, self.settings.runs_under_load))
-            if findings[-1].accuracy.problems:
-                return None
-        return Rebuilt(out, findings[0])
+
+def build_again(manifest: Manifest, graph: Path, out: Path, libraries: Sequence[str]) -> None:
+    """Build another graph as a manifest says, into a new folder."""
+    out.mkdir()
+    built = build_model(graph, manifest, out)
+    manifest = manifest.model_copy(
+        update={"build_seconds": built.seconds, "outputs": built.outputs}
+    )
+    manifest.seal(out, libraries)
+    manifest.save(out)
+
+
+def validate_over_range(
+    validator: Validator, engine: Path, gpu: Gpu, runs: int, graph: Path
+) -> EngineFindings:
+    """No other cell validates a rebuilt file, so a dynamic one is tried at both ends of its range.
+
+    Returns the findings of the first batch size that fails, or else those of the cell's own.
+    """
+    findings = []
+    for batch in dict.fromkeys([validator.batch, *Manifest.load(engine).batch_range]):
+        own = dataclasses.replace(validator, batch=batch)
+        findings.append(validate_engine(own, engine, gpu, runs, graph))
+        if findings[-1].accuracy.problems:
+            return findings[-1]
+    return findings[0]

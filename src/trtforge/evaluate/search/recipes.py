@@ -66,11 +66,15 @@ class GraphFromRecipe:
         if self._idle:
             lowered.notes.append(f"These rewrites changed nothing: {', '.join(self._idle)}.")
         if self._input_type:
-            lowered.model = self._with_input_type(lowered.model, self._input_type)[0]
+            lowered.model = self.taking_input_type(lowered.model)
             lowered.notes.append(
                 f"The engine takes {self._input_type} where the model took floats."
             )
         return lowered, self.interface
+
+    def taking_input_type(self, model: ModelProto) -> ModelProto:
+        """A lowered graph with the inputs that `interface` describes."""
+        return self._with_input_type(model, self._input_type)[0] if self._input_type else model
 
     def lowering(self, recipe: Recipe, samples: SampleSet | None = None) -> Lowering:
         """The lowering of the graph that the recipe's rewrites give."""

@@ -1,4 +1,4 @@
-"""Bringing a lowered graph within its budget, by emulation on held-out samples."""
+"""Bringing a quantised graph within its budget, by emulation on held-out samples."""
 
 import functools
 import math
@@ -16,19 +16,18 @@ from trtforge.compiler.precision.lower import Lowered, Lowering
 from trtforge.compiler.precision.quantizers import quantized_types
 from trtforge.core.config.recipe import Calibration
 from trtforge.core.errors import UnsupportedError, listed
-from trtforge.core.precisions import CALIBRATED, SIXTEEN_BIT
+from trtforge.core.precisions import CALIBRATED
 from trtforge.core.records.graph import Goal
-from trtforge.evaluate.search.kept_layers import Kept, fewest_to_keep
+from trtforge.evaluate.search.kept_layers import Kept, by_error_for_work, fewest_to_keep
 from trtforge.evaluate.search.sensitivity import Sensitivity
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.held_out import HeldOut, hold_out
 from trtforge.evaluate.validate.validator import Validator
+from trtforge.evaluate.validate.witnesses import emulated_witness
 from trtforge.runtime.program import driven
 
 BATCH = 4
 RANKING_FEEDS = 8
-# A layer with no multiply-adds still costs a cast to keep: this share of an average layer's work.
-LEAST_COST = 0.1
 
 
 def lower_within(goal: Goal, lowering: Lowering, prepared: Path) -> Lowered:
@@ -44,19 +43,22 @@ def lower_within(goal: Goal, lowering: Lowering, prepared: Path) -> Lowered:
         )
     if found is None:
         lowered = lowering.lower()
-        lowered.notes.append(f"No choice of layers to keep meets the budget on {where}.")
+        methods = "each calibration method, and then " * (lowering.precision in CALIBRATED)
+        lowered.notes.append(
+            f"Repair tried {methods}more and more layers at 16 bits. Nothing that leaves a layer "
+            f"in {lowering.precision} meets the budget on {where}."
+        )
         return lowered
     best, kept = found
     method, whole = best.settings.calibration, lowering.calibrated_by(best.settings.calibration)
-    whole.tf32 = best.tf32
     lowered = whole.lower(kept.fp32, kept.half)
     changes = [f"{method} calibration"] if method != lowering.settings.calibration else []
     changes += [f"at 16 bits {listed(kept.half, most=40)}"] if kept.half else []
-    changes += [f"in fp32 {listed(kept.fp32, most=40)}"] if kept.fp32 else []
-    changes += [] if best.tf32 else ["no TF32"]
     if changes:
         lowered.repaired = True
         lowered.notes.append(f"Repaired on {where}: {', and '.join(changes)}.")
+    else:
+        lowered.notes.append(f"Repair changed nothing, since the budget holds on {where}.")
     return lowered
 
 
@@ -77,24 +79,19 @@ def _repair(lowering: Lowering, held_out: HeldOut) -> tuple[Lowering, Kept] | No
             return each, Kept([], [], 1)
         errors[each] = math.inf if accuracy.broken else accuracy.relative_error or 0
     best = min(errors, key=lambda each: errors[each])
-    judge = functools.partial(emulated_accuracy, best, validator)
-    # TF32 has no more digits than fp16, so a model that it spoils needs its matmuls in full.
-    if best.precision in SIXTEEN_BIT and judge(best.source).problems:
-        best.tf32 = False
-    kept = layers_to_keep(best, judge)
+    kept = layers_to_keep(best, functools.partial(emulated_accuracy, best, validator))
     return None if kept is None else (best, kept)
 
 
 def layers_to_keep(lowering: Lowering, judge: Callable[[ModelProto], Accuracy]) -> Kept | None:
-    """Errors add in squares, so layers are kept in order of squared error for their work."""
-    feeds, costs = list(islice(lowering.feeds(), RANKING_FEEDS)), lowering.costs
+    """The fewest that pass, ranked on the calibration samples."""
+    feeds = list(islice(lowering.feeds(), RANKING_FEEDS))
     ranking = Sensitivity(lowering, feeds, {*lowering.kept_fp32, *lowering.kept_16bit}).ranking()
-    least = 1 + LEAST_COST * sum(costs.values()) / max(1, len(costs))
-    ranking.sort(key=lambda entry: -(entry[1] ** 2) / (least + costs.get(entry[0], 0)))
-    return fewest_to_keep(lowering, judge, [layer for layer, _ in ranking])
+    return fewest_to_keep(lowering, judge, by_error_for_work(ranking, lowering.costs))
 
 
 def emulated_accuracy(lowering: Lowering, validator: Validator, model: ModelProto) -> Accuracy:
     """The accuracy of a lowering with some layers kept, on the CPU."""
     graph = emulator(model, lowering.tf32, lowering.settings.onnxruntime_ops)
-    return validator.measure(driven(validator.interface, graph))
+    witness = emulated_witness(lambda: model, lowering.tf32, lowering.settings.onnxruntime_ops)
+    return validator.measure(driven(validator.interface, graph), witness)

@@ -2,16 +2,19 @@
 
 import heapq
 import math
+import time
 from collections.abc import Collection, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
+from trtforge.compiler.graph.choices import find_choices, with_given_choices
 from trtforge.compiler.graph.discrete_outputs import find_origins
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import activations, producers
 from trtforge.compiler.graph.widen import EXACT, FLOAT, cast, widened
+from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.compiler.precision.quantizers import quantized_nodes
 from trtforge.compiler.precision.sixteen_bit import HALF_TYPES
@@ -21,6 +24,7 @@ from trtforge.core.tensors import Arrays, is_float, relative_error
 GATES = "trtforge/gates"
 # Up to this many layers are each tried. Past it, groups are split until the worst are found.
 TRY_ALL = 80
+FEWEST_GROUPS = 8
 RANKED = 32
 
 
@@ -33,7 +37,11 @@ class Sensitivity:
         quantizes = lowering.precision in QUANTIZED
         model = widened(lowering.quantized[0] if quantizes else lowering.unmasked[0])
         edit.add_outputs(model, (n for w in find_origins(model).values() for n in w.tensors))
-        skipped = {*kept, *lowering.out_of_range}
+        own, libraries = {n.name for n in model.graph.node}, lowering.settings.onnxruntime_ops
+        model, feeds = _with_fixed_choices(model, feeds, libraries)
+        added = {node.name for node in model.graph.node} - own
+        skipped = {*kept, *lowering.out_of_range, *lowering.needing_digits, *added}
+        self._lowering, self._outputs = lowering, [value.name for value in model.graph.output]
         if quantizes:
             self.layers = _gate_quantizers(model, skipped)
         else:
@@ -41,26 +49,40 @@ class Sensitivity:
         model.graph.input.append(
             helper.make_tensor_value_info(GATES, TensorProto.BOOL, [len(self.layers)])
         )
-        self._session, self._feeds = Session(model, lowering.settings.onnxruntime_ops), feeds
+        self._session, self._feeds = Session(model, libraries), list(feeds)
+        started = time.monotonic()
         self._exact = self._run(())
+        self._seconds_a_feed = (time.monotonic() - started) / len(feeds)
 
     def error(self, lowered: Collection[str]) -> float:
         """The largest relative error in any output, with just these layers lowered."""
-        pairs = list(zip(self._run(lowered), self._exact, strict=True))
-        return max(
-            _error([a[name] for a, _ in pairs], [e[name] for _, e in pairs]) for name in pairs[0][1]
-        )
+        return self._distance(self._run(lowered))
 
-    def ranking(self) -> list[tuple[str, float]]:
-        """Layers with their errors, the worst first."""
-        size = math.ceil(len(self.layers) / TRY_ALL) or 1
+    def error_of_tf32(self) -> float:
+        """The error that stays with every layer of a 16-bit graph kept in fp32."""
+        lowering, libraries = self._lowering, self._lowering.settings.onnxruntime_ops
+        model = widened(lowering.unmasked[0])
+        model = lowering.with_exact_products(model, lowering.costs)[0]
+        edit.add_outputs(model, (n for w in find_origins(model).values() for n in w.tensors))
+        session = emulator(_with_fixed_choices(model, [], libraries)[0], True, libraries)
+        return self._distance(list(map(session, self._feeds)))
+
+    def ranking(self, seconds: float = math.inf) -> list[tuple[str, float]]:
+        """Layers with their errors, the worst first.
+
+        To fit in `seconds`, it leaves out the last feeds, and then ranks larger groups as wholes.
+        """
+        deadline, runs = time.monotonic() + seconds, max(0, seconds) / self._seconds_a_feed
+        feeds = int(np.clip(runs / (2 * TRY_ALL), 1, len(self._feeds)))
+        del self._feeds[feeds:], self._exact[feeds:]
+        size = math.ceil(len(self.layers) / np.clip(runs / 2, FEWEST_GROUPS, TRY_ALL)) or 1
         groups = [self.layers[at : at + size] for at in range(0, len(self.layers), size)]
         heap = [(-self.error(group), self.layers.index(group[0]), group) for group in groups]
         heapq.heapify(heap)
         ranked: list[tuple[str, float]] = []
         while heap:
             negative, at, group = heapq.heappop(heap)
-            if len(group) == 1 or len(ranked) >= RANKED:
+            if len(group) == 1 or len(ranked) >= RANKED or time.monotonic() > deadline:
                 ranked += [(layer, -negative / math.sqrt(len(group))) for layer in group]
                 continue
             middle = len(group) // 2
@@ -71,6 +93,31 @@ class Sensitivity:
     def _run(self, lowered: Collection[str]) -> list[Arrays]:
         gates = np.array([layer in lowered for layer in self.layers], bool)
         return [self._session(feed | {GATES: gates}) for feed in self._feeds]
+
+    def _distance(self, runs: Sequence[Arrays]) -> float:
+        sides = runs, self._exact
+        return max(_error(*([run[n] for run in side] for side in sides)) for n in self._outputs)
+
+
+def _with_fixed_choices(
+    model: ModelProto, feeds: Sequence[Arrays], libraries: Sequence[str]
+) -> tuple[ModelProto, Sequence[Arrays]]:
+    """A tie that flips would drown every error. So each choice is fed, and its scores count."""
+    if not (choices := find_choices(model)):
+        return model, feeds
+    choosers, types = {choice.node for choice in choices}, edit.element_types(model)
+    scores = [name for node in model.graph.node if node.name in choosers for name in node.input]
+    fixed, exact = with_given_choices(model, choices), edit.copy(model)
+    del fixed.graph.output[len(model.graph.output) :]
+    moving = activations(model.graph)
+    edit.add_outputs(fixed, (n for n in scores if n in moving and types.get(n) == FLOAT))
+    edit.prune(fixed.graph)
+    edit.add_outputs(exact, (choice.result for choice in choices))
+    runs = map(Session(exact, libraries), feeds) if feeds else ()
+    return fixed, [
+        feed | {choice.given: run[choice.result] for choice in choices}
+        for feed, run in zip(feeds, runs, strict=True)
+    ]
 
 
 def _error(actual: Sequence[np.ndarray], exact: Sequence[np.ndarray]) -> float:

@@ -27,9 +27,11 @@ from trtforge.evaluate.gpu_work import on_gpu
 from trtforge.evaluate.search import repair
 from trtforge.evaluate.search.recipes import GraphFromRecipe
 from trtforge.evaluate.validate.emulation import EmulatedBackend
+from trtforge.evaluate.validate.engine import engine_witness
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.held_out import HeldOut
 from trtforge.evaluate.validate.validator import Recording, Validator
+from trtforge.evaluate.validate.witnesses import emulated_witness
 from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
@@ -93,18 +95,21 @@ class Workshop:
         )
         folder.mkdir()
         with tempfile.TemporaryDirectory() as scratch:
-            build_model(files.save(lowered.model, Path(scratch)), manifest, folder)
+            graph = files.save(lowered.model, Path(scratch))
+            build_model(graph, manifest, folder)
             manifest.seal(folder, libraries)
             manifest.save(folder)
             if self.timed:
                 job = (_record_and_time, folder, validator, Path(scratch))
                 recording, ms = on_gpu(self.settings.target, *job)
-                return validator.judge_recording(recording), ms
+                witness = engine_witness(graph, manifest, libraries)
+                return validator.judge_recording(recording, witness), ms
         if interface.has_host_parts:
             infer: Infer = EmulatedBackend(folder, manifest, lowered.model, libraries).program().run
         else:
             infer = driven(interface, emulator(lowered.model, True, libraries))
-        return validator.measure(lambda feed: infer(interface.typed(feed))), None
+        witness = emulated_witness(lambda: lowered.model, True, libraries)
+        return validator.measure(lambda feed: infer(interface.typed(feed)), witness), None
 
 
 class ParallelTrials:

@@ -1,11 +1,12 @@
 """Compare a stream of outputs with the reference's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 
 import numpy as np
 
 from trtforge.core.config.limits import Limits, Tolerance
+from trtforge.core.records.origin import Origin
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Arrays, is_float
 from trtforge.evaluate.validate.classes import ClassCheck
@@ -29,21 +30,27 @@ def compare(
     task_metrics: bool = True,
     task: Task | None = None,
     subjects: Mapping[str, str] = {},
+    replayed: Iterable[Sample] | None = None,
 ) -> Accuracy:
     """Every check that needs the reference, which must be readable twice.
 
     Of the outputs that a `task` reads, only the part that its answers come with is compared.
     `subjects` has what the problems call a tensor that is not an output of the model.
+    `replayed` is what the reference makes of the engine's choices. It then stands in for the
+    reference in all but the top class, and an integer output has no tie left to excuse it.
     """
 
     def subject(name: str) -> str:
         return subjects.get(name, f'Output "{name}"')
 
     scores = info.scores if task_metrics else None
-    typical = _typical(reference) if info.origins or scores else []
+    typical = typical_outputs(reference) if info.origins or scores else []
     read = _read_by(task, info)
+    origins = (
+        info.origins if replayed is None else dict.fromkeys(info.origins, Origin(kind="exact"))
+    )
     discrete = {
-        name: DiscreteCheck(name, tolerance.of(name), info.origins[name], typical)
+        name: DiscreteCheck(name, tolerance.of(name), origins[name], typical)
         for name in info.outputs
         if name in info.origins and name not in read
     }
@@ -53,7 +60,7 @@ def compare(
         ClassCheck(tolerance.of(scores), [each[scores] for each in typical]) if scores else None
     )
     accuracy = Accuracy()
-    for ours, theirs in zip(actual, reference, strict=True):
+    for ours, (own, theirs) in zip(actual, _paired(reference, replayed), strict=True):
         if mismatch := _mismatch(ours, theirs, info.outputs, subject):
             accuracy.problems.append(mismatch)
             return accuracy
@@ -69,7 +76,7 @@ def compare(
         for name, check in discrete.items():
             check.add(ours.arrays[name], theirs)
         if classes and scores:
-            classes.add(ours.arrays[scores], theirs.arrays[scores], theirs)
+            classes.add(ours.arrays[scores], own.arrays[scores], own)
         accuracy.samples += 1
     checks = floats | discrete
     for name in dict.fromkeys(name for name in (*info.outputs, *floats) if name in checks):
@@ -110,7 +117,16 @@ def _used(task: Task | None, read: list[str], ours: Sample, theirs: Sample) -> t
     return task.used(*window), task.unread(*window)
 
 
-def _typical(reference: Iterable[Sample]) -> list[Arrays]:
+def _paired(
+    reference: Iterable[Sample], replayed: Iterable[Sample] | None
+) -> Iterator[tuple[Sample, Sample]]:
+    if replayed is None:
+        return ((each, each) for each in reference)
+    return ((own, own.holding(new.arrays)) for own, new in zip(reference, replayed, strict=True))
+
+
+def typical_outputs(reference: Iterable[Sample]) -> list[Arrays]:
+    """The arrays of the first samples, as many as show how far apart scores lie."""
     found, values = list[Arrays](), 0
     for sample in islice(reference, TYPICAL_SAMPLES):
         found.append(sample.arrays)

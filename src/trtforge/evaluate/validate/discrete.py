@@ -47,11 +47,16 @@ class DiscreteCheck:
             self.worst = (agreement, reference.holding({}))
         self.is_large = ours.size >= MANY_VALUES
 
-    def finish(self, subject: str = "The output") -> tuple[OutputAccuracy, list[str]]:
-        """The figures, and what is wrong with them."""
+    def finish(
+        self, subject: str = "The output", most_changed: float = 1
+    ) -> tuple[OutputAccuracy, list[str]]:
+        """The figures, and what is wrong with them.
+
+        By default any share may change as ties, since rounded amounts and the order of a top k are
+        on the edge in most of their values.
+        """
         changes, (lowest, sample) = self.changes, self.worst
-        # Rounded amounts and the order of a top k are on the edge in most of their values.
-        problem = changes.problem(most_changed=1)
+        problem = changes.problem(most_changed)
         if (
             changes.agreement >= changes.least
             and self.is_large
@@ -91,6 +96,8 @@ class DiscreteCheck:
         scores = self._scores(reference)
         if self.origin.kind == "comparison":
             return np.where(np.isin(ours, (0, 1)), np.abs(scores).ravel(), np.inf)
+        if self.origin.rounding == "Sign":
+            return np.where(np.isin(ours, (-1, 0, 1)), np.abs(scores).ravel(), np.inf)
         if self.origin.kind == "rounded":
             # A plain cast goes towards zero.
             low, high = CELLS.get(self.origin.rounding) or (-1.0 * (ours <= 0), 1.0 * (ours >= 0))

@@ -22,6 +22,7 @@ from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.seeded_check import make_self_check
 from trtforge.evaluate.validate.settings import ValidateSettings
 from trtforge.evaluate.validate.validator import Validator
+from trtforge.evaluate.validate.witnesses import emulated_witness
 from trtforge.runtime.backends.base import Graph
 from trtforge.runtime.backends.built import BuiltBackend
 from trtforge.runtime.checks.self_check import SelfCheck
@@ -64,10 +65,16 @@ class Emulation:
     """A cell's lowered graph on the CPU, in place of its engine."""
 
     def __init__(
-        self, validator: Validator, lowered: Path, engine: Path, settings: ValidateSettings
+        self,
+        validator: Validator,
+        lowered: Path,
+        engine: Path,
+        settings: ValidateSettings,
+        manifest: Manifest | None = None,
     ) -> None:
+        """A `manifest` is for a graph with no engine yet. `engine` then gives the host's parts."""
         self._validator, self._lowered, self._engine = validator, lowered, engine
-        self._manifest, self._settings = Manifest.load(engine), settings
+        self._manifest, self._settings = manifest or Manifest.load(engine), settings
 
     def judge(self) -> Accuracy:
         """Every check of validation.
@@ -81,23 +88,24 @@ class Emulation:
         def infer(feed: Arrays) -> Arrays:
             return self.part(None)(interface.typed(feed))
 
+        witness = emulated_witness(self._graph, manifest.tf32, self._settings.onnxruntime_ops)
         # A host part depends on the batch size, and trying a second size costs a loop too much.
         if interface.has_host_parts or make_driver(interface.driver).steps > 1:
-            return dataclasses.replace(validator, pads=interface.has_host_parts).judge(infer)
+            return dataclasses.replace(validator, pads=interface.has_host_parts).judge(
+                infer, witness=witness
+            )
         first, sizes = validator.samples.first(validator.batch), (validator.batch, SHARED_BATCH)
         if (
             interface.only_batch
             or not interface.separable
             or not same_at_both_sizes(infer, first, interface, sizes, validator.tolerance)
         ):
-            return validator.judge(infer)
-        read = [file for at in (validator.dataset, validator.reference) for file in files_under(at)]
-        settings = self._settings.model_dump()
-        key = [settings, manifest.input_sha256, manifest.tf32, list(map(sha256, read))]
+            return validator.judge(infer, witness=witness)
+        key = verdict_key(validator, self._settings, manifest)
         with cache.turn("emulation", key):
             if not (stored := cache.read("emulation", key)):
                 shared = dataclasses.replace(validator, batch=SHARED_BATCH, pads=False)
-                stored = shared.judge(infer).model_dump_json().encode()
+                stored = shared.judge(infer, witness=witness).model_dump_json().encode()
                 cache.write("emulation", key, stored)
         return Accuracy.model_validate_json(stored)
 
@@ -112,5 +120,14 @@ class Emulation:
 
     @functools.cached_property
     def _program(self) -> Program:
-        graph, libraries = files.load(self._lowered / files.MODEL), self._settings.onnxruntime_ops
+        graph, libraries = self._graph(), self._settings.onnxruntime_ops
         return EmulatedBackend(self._engine, self._manifest, graph, libraries).program()
+
+    def _graph(self) -> ModelProto:
+        return files.load(self._lowered / files.MODEL)
+
+
+def verdict_key(validator: Validator, settings: ValidateSettings, manifest: Manifest) -> object:
+    """All that a verdict depends on but the batch size, for work that cells share."""
+    read = [file for at in (validator.dataset, validator.reference) for file in files_under(at)]
+    return [settings.model_dump(), manifest.input_sha256, manifest.tf32, list(map(sha256, read))]

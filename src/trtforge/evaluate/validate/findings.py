@@ -120,6 +120,8 @@ class Accuracy(BaseModel):
     """The share of samples whose top class is the reference's, or a task's score against it."""
     agreement_with_ties: float | None = None
     decisions: DecisionCounts | None = None
+    choices: DecisionCounts | None = None
+    """Set where the errors are measured from what the reference makes of the engine's choices."""
     top1: Change | None = None
     top5: Change | None = None
     metric: float | None = None
@@ -172,7 +174,8 @@ class Accuracy(BaseModel):
             each.agreement if each.strict_agreement is None else each.strict_agreement
             for each in self.outputs.values()
         )
-        own = min((share for share in shares if share is not None), default=None)
+        chosen = [1 - self.choices.changed / max(1, self.choices.total)] if self.choices else []
+        own = min((share for share in (*shares, *chosen) if share is not None), default=None)
         return own if self.agreement is None else self.agreement
 
     @property

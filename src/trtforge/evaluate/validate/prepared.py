@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trtforge.core.batching import Interface, Part
 from trtforge.core.samples import Infer
+from trtforge.evaluate.validate.ties import Ties, Witness
 from trtforge.runtime.program import driven
 
 
@@ -24,6 +25,16 @@ class PreparedReference:
         origins = discrete_outputs.find_origins(model).values()
         edit.add_outputs(model, (name for origin in origins for name in origin.tensors))
         return driven(interface, session.Session(model, self.libraries))
+
+    def ties(self, witness: Witness) -> Ties | None:
+        """With the choices that a witness reports. None if no choice is hidden in the graph."""
+        from trtforge.compiler.graph import choices, files, session, widen
+
+        model = widen.widened(files.load(self.file))
+        if not (found := choices.find_choices(model)):
+            return None
+        given = choices.with_given_choices(model, found)
+        return Ties(found, session.Session(given, self.libraries), witness)
 
     def parts(self, interface: Interface) -> list[Infer]:
         """One for each part of a split model."""

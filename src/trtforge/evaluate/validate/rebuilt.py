@@ -1,4 +1,4 @@
-"""Where validation keeps an engine that it rebuilt around a fault of TensorRT's."""
+"""Where validation keeps an engine that it repaired, or rebuilt around a fault of TensorRT's."""
 
 from pathlib import Path
 

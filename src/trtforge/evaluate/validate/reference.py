@@ -94,6 +94,13 @@ def checked(samples: Iterable[Sample], info: ReferenceInfo) -> Iterator[Sample]:
                     f'the model itself gives no finite value in "{name}" for {sample}.',
                     "Check the data and its preprocessing.",
                 )
+            origin = info.origins.get(name)
+            behind = origin.tensors if origin and origin.kind != "comparison" else []
+            if any(np.isnan(sample.arrays[scores]).any() for scores in behind):
+                raise TrtforgeError(
+                    f'the model itself works out "{name}" from NaN for {sample}.',
+                    "Check the data for missing values, and check its preprocessing.",
+                )
         if task_class(dataset.task).has_class_labels:
             info.scores = info.scores or _scores(sample, info)
             count = sample.arrays[info.scores].size

@@ -24,6 +24,8 @@ from trtforge.tasks.task import Scale
 
 # Scores this close, as a share of their size, are tied however coarse the precision is.
 WIDEST_TIE = 1e-2
+# A rounding inside a graph is on the edge within this share of a step.
+WIDEST_ROUNDING_TIE = 0.1
 # No more than this share of all decisions may change, even as ties.
 MOST_CHANGED = 0.25
 # One class may disagree this many times as often as the whole may.

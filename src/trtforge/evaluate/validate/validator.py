@@ -2,15 +2,17 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 
 from trtforge.core.batching import Interface, join
 from trtforge.core.config.limits import Tolerance
+from trtforge.core.errors import GraphError, RunError, UnsupportedError
 from trtforge.core.records.dataset import EVALUATION, OWN_SIZES, PREPROCESSING
-from trtforge.core.samples import Infer, Sample, SampleSet, batches, infer_each
+from trtforge.core.samples import Infer, Sample, SampleSet, infer_each
 from trtforge.core.tensors import Arrays
 from trtforge.evaluate.validate.compare import compare
 from trtforge.evaluate.validate.consistency import check_consistency
@@ -19,6 +21,7 @@ from trtforge.evaluate.validate.judge import Judge, MainSet
 from trtforge.evaluate.validate.prepared import PreparedReference
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.replay import Replay
+from trtforge.evaluate.validate.ties import Batches, Ties, Witness
 from trtforge.runtime.drivers import make_driver
 from trtforge.tasks import task_class
 from trtforge.tasks.task import Task
@@ -60,6 +63,8 @@ class Validator:
     """Whether every batch must be full, as an engine's must."""
     preprocessing: Path | None = None
     """The folder of the task's files, if it is not the data set's own."""
+    ties: Ties | None = None
+    """Set while outputs that failed are judged again, with the choices that led to them."""
 
     def __post_init__(self) -> None:
         self.info = ReferenceInfo.load(self.reference)
@@ -81,6 +86,11 @@ class Validator:
             self.preprocessing or self.dataset / PREPROCESSING,
         )
         return task_class(preprocessing.task)(preprocessing, folder) if preprocessing else None
+
+    @property
+    def libraries(self) -> Sequence[str]:
+        """Those of ONNX Runtime's custom operators."""
+        return self.prepared.libraries if self.prepared else ()
 
     def for_recipe(self, precision: str) -> "Validator":
         """The same checks, with the limits for an engine that a search made at this precision."""
@@ -104,23 +114,21 @@ class Validator:
         samples = self.worst_samples(accuracy, self.batch)
         return self.interface.typed(join(self.interface.inputs, samples, self.batch))
 
-    def measure(self, infer: Infer) -> Accuracy:
+    def measure(self, infer: Infer, witness: Witness | None = None) -> Accuracy:
         """The comparison with the reference alone, on the main set."""
         main = self.info.dataset.sets[0]
         with tempfile.TemporaryDirectory() as scratch:
             self._write(main, infer, Path(scratch))
-            accuracy = self._compare(main, Path(scratch))
-            self._score(accuracy, Path(scratch))
-            return accuracy
+            return self._allowing_ties(lambda each: each._measure(Path(scratch)), witness)
 
-    def judge(self, infer: Infer, repeats: int = 1) -> Accuracy:
+    def judge(self, infer: Infer, repeats: int = 1, witness: Witness | None = None) -> Accuracy:
         """Every check, in one go."""
         with tempfile.TemporaryDirectory() as scratch:
-            return self.judge_recording(self.record(infer, Path(scratch), repeats))
+            return self.judge_recording(self.record(infer, Path(scratch), repeats), witness)
 
-    def judge_engine(self, run: RunEngine) -> Accuracy:
+    def judge_engine(self, run: RunEngine, witness: Witness | None = None) -> Accuracy:
         """Every check of an engine, in one go."""
-        return self.judge(self._poisoning(run), ENGINE_REPEATS)
+        return self.judge(self._poisoning(run), ENGINE_REPEATS, witness)
 
     def record_engine(self, run: RunEngine, folder: Path) -> Recording:
         """The part of an engine's validation that needs the GPU."""
@@ -141,8 +149,33 @@ class Validator:
             found = driver.inconsistencies(self.inputs(name), SampleSet(folder / name)) + found
         return Recording(folder, found)
 
-    def judge_recording(self, recording: Recording) -> Accuracy:
-        """The figures are those of the evaluation set. The problems come from every set."""
+    def judge_recording(self, recording: Recording, witness: Witness | None = None) -> Accuracy:
+        """The figures are those of the evaluation set. The problems come from every set.
+
+        Without a `witness`, no tie inside the graph can be seen, and so none is excused.
+        """
+        return self._allowing_ties(lambda each: each._judge_sets(recording), witness)
+
+    def _allowing_ties(
+        self, judge: Callable[["Validator"], Accuracy], witness: Witness | None
+    ) -> Accuracy:
+        """A selection by the host, and the tokens of a loop, have their own ways to find ties."""
+        accuracy, driver = judge(self), make_driver(self.interface.driver)
+        has_own_ties = self._selected or driver.checked_outputs
+        if accuracy.broken or not accuracy.problems or has_own_ties:
+            return accuracy
+        # The failure stands if the choices cannot be seen, or are such that the reference stops.
+        with suppress(GraphError, RunError, UnsupportedError):
+            if witness and self.prepared and (ties := self.prepared.ties(witness)):
+                return judge(replace(self, ties=ties))
+        return accuracy
+
+    def _measure(self, folder: Path) -> Accuracy:
+        accuracy = self._compare(self.info.dataset.sets[0], folder)
+        self._score(accuracy, folder)
+        return accuracy
+
+    def _judge_sets(self, recording: Recording) -> Accuracy:
         main, *ends = self.info.dataset.sets
         accuracy = self._compare(main, recording.folder / main)
         scored = self._score(accuracy, recording.folder / main)
@@ -157,8 +190,7 @@ class Validator:
             accuracy.overruled += [at + problem for problem in found.overruled]
             accuracy.fails_at_an_end |= bool(found.problems)
         if not accuracy.problems and (whole := self._with_held_out):
-            found = whole._compare(main, recording.folder / WITH_HELD_OUT)
-            whole._score(found, recording.folder / WITH_HELD_OUT)
+            found = whole._measure(recording.folder / WITH_HELD_OUT)
             accuracy.problems += [
                 f"With the calibration samples: {each}" for each in found.problems
             ]
@@ -184,11 +216,8 @@ class Validator:
         between = self.interface.inner_tensors
         return lambda feed: {name: a for name, a in infer(feed).items() if name not in between}
 
-    def _batches(self, name: str) -> Iterator[Sample]:
-        for chunk in batches(self.inputs(name), self.batch):
-            feed = join(self.interface.inputs, [sample.arrays for sample in chunk], self.batch)
-            title = f"the batch from {chunk[0]}" if self.batch > 1 else str(chunk[0])
-            yield Sample(feed, title, number=chunk[0].number)
+    def _batches(self, name: str) -> Batches:
+        return Batches(self.inputs(name), self.interface, self.batch)
 
     def _outputs(self, name: str, infer: Infer) -> Iterator[Sample]:
         if self.by_batch:
@@ -212,16 +241,22 @@ class Validator:
         actual, is_main = SampleSet(folder), name == self.info.dataset.sets[0]
         plain = [output for output in self.info.outputs if output not in self._selected]
         info = self.info.model_copy(update={"outputs": plain})
-        expected = self.inputs(name, self.reference)
+        expected, limits = self.inputs(name, self.reference), self.tolerance.default
+        tied = self.ties and self.ties.replay(self._batches(name), self.by_batch, limits, folder)
+        replayed = tied.outputs if tied and not tied.problems else None
         if not plain:
             accuracy = Accuracy(samples=len(expected))
         elif self.by_batch and self.prepared:
             whole = SampleSet(folder / "reference").write(
                 self._outputs(name, self.prepared.whole(self.interface))
             )
-            accuracy = compare(actual, whole, info, self.tolerance, task_metrics=False)
+            accuracy = compare(actual, whole, info, self.tolerance, False, replayed=replayed)
         else:
-            accuracy = compare(actual, expected, info, self.tolerance, is_main, self.task)
+            judging = self.tolerance, is_main, self.task
+            accuracy = compare(actual, expected, info, *judging, replayed=replayed)
+        if tied:
+            accuracy.problems += tied.problems
+            accuracy.choices = None if tied.problems else tied.counts
         if self._selected and self.prepared and (accuracy.outputs or not plain):
             parts = self.prepared.parts(self.interface)
             replay = Replay(self.interface, parts, self.info, self.tolerance)

@@ -34,6 +34,8 @@ class Validation(Document):
     load_test: LoadTest | None = None
     workaround: str | None = None
     """What was changed, where the engine was rebuilt around a fault of TensorRT's."""
+    repaired: list[str] = []
+    """The layers that were kept in fp32, where the cell passed only so."""
     gpu_decoding: GpuDecoding | None = None
     manifest: Manifest
     shares: Shares

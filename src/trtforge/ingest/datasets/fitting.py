@@ -1,6 +1,6 @@
 """Samples checked against a model's inputs, and put in their types."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from trtforge.compiler.graph.walk import Declared
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.samples import Sample
-from trtforge.core.tensors import Array, Shape, cast_exactly, is_float, portable
+from trtforge.core.tensors import Array, Arrays, Shape, cast_exactly, is_float, portable
 from trtforge.ingest.datasets.reader import Axis, Reader
 
 
@@ -22,8 +22,10 @@ class Fitter:
         batch_axes: Mapping[str, int | None],
         ranges: Mapping[Axis, Range],
         at: str | None,
+        run: Callable[[Arrays, Mapping[str, int | None]], Arrays],
     ) -> None:
-        """With no `at`, each sample has a size of its own."""
+        """With no `at`, each sample has a size of its own. `run` gives a sample's outputs."""
+        self.run, self.with_missing = run, set[str]()
         self.inputs, self.batch_axes, self.at = inputs, batch_axes, at
         self.sizes = {axis: getattr(span, at or "opt") for axis, span in ranges.items()}
         self.shapes: dict[str, Shape] = {}
@@ -35,7 +37,24 @@ class Fitter:
             fitted = {
                 name: self._fit(name, sample.arrays[name], str(sample)) for name in self.inputs
             }
+            self._check_missing(fitted, str(sample))
             yield replace(sample, arrays=fitted)
+
+    def _check_missing(self, arrays: Arrays, sample: str) -> None:
+        """NaN is a missing value if the model deals with it, and otherwise a fault in the data."""
+        if not (missing := [name for name, array in arrays.items() if np.isnan(array).any()]):
+            return
+        outputs = self.run(arrays, self.batch_axes)
+        if spoiled := [name for name, array in outputs.items() if np.isnan(array).any()]:
+            place = np.argwhere(np.isnan(arrays[missing[0]]))[0].tolist()
+            raise TrtforgeError(
+                f'"{missing[0]}" in {sample} holds NaN, or an empty cell, at {place}. The model '
+                f'does not fill it in, and gives NaN in "{spoiled[0]}".',
+                "Fill in missing values as you did for training, or remove that sample.",
+            )
+        self.with_missing.update(missing)
+        for name in missing:
+            self.notes[f'The data for "{name}" has missing values, which the model takes.'] = None
 
     def _fit(self, name: str, array: Array, sample: str) -> Array:
         port = self.inputs[name]
@@ -60,11 +79,13 @@ class Fitter:
             return portable(cast_exactly(array, port.dtype, name, sample))
         with np.errstate(all="ignore"):
             rounded = portable(array.astype(port.dtype))
-        if np.isnan(array).any() or (np.isinf(rounded) != np.isinf(array)).any():
+        if (np.isinf(rounded) != np.isinf(array)).any():
             raise TrtforgeError(
-                f'"{name}" in {sample} holds NaN, or values too large for {port.dtype}.',
+                f'"{name}" in {sample} holds values too large for {port.dtype}.',
                 "Correct or remove that sample.",
             )
-        if array.dtype.itemsize > port.dtype.itemsize and not np.array_equal(rounded, array):
+        if array.dtype.itemsize > port.dtype.itemsize and not np.array_equal(
+            rounded, array, equal_nan=True
+        ):
             self.notes[f'The {array.dtype} data for "{name}" was rounded to {port.dtype}.'] = None
         return rounded

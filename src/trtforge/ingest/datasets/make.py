@@ -145,7 +145,7 @@ class _Writer:
         self.has_own_sizes = bool(self.ends) and can_vary
         self.sets = [*[OWN_SIZES] * self.has_own_sizes, EVALUATION, *self.ends]
         self.fitters = {
-            at: Fitter(context.inputs, reader.batch_axes, ranges, at)
+            at: Fitter(context.inputs, reader.batch_axes, ranges, at, context.run)
             for at in (None, "opt", *self.ends)
         }
 
@@ -195,6 +195,7 @@ class _Writer:
                 min_shape=low[name],
                 shape=usual[name],
                 max_shape=high[name],
+                takes_missing=any(name in each.with_missing for each in fitters.values()),
             )
             for name, port in self.context.inputs.items()
         }

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trtforge.compiler.graph.walk import Declared
+from trtforge.compiler.graph import files
+from trtforge.compiler.graph.discrete_outputs import COMPARISONS
+from trtforge.compiler.graph.walk import Declared, nodes
 from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample
+from trtforge.core.tensors import is_float
 from trtforge.ingest.datasets.label_columns import LabelColumns
 from trtforge.ingest.datasets.labels import as_written, read_labels
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes
@@ -21,6 +24,7 @@ from trtforge.tasks.readers.tables import plain_heading, read_headings
 
 INDEX = re.compile(r"ids?|unnamed:_\d+|__index_level_\d+__")
 """The headings of columns that only number or name the rows, as pandas writes them too."""
+NAN_TESTS = {*COMPARISONS, "Equal", "IsNaN", "Where"}
 NO_FEATURES = {"text", "sentence", "file", "file_name", "filename"}
 SURE_LABELS = ("label", "labels", "target", "targets")
 """Any other heading for labels, such as `y` or `class`, may also be a feature's."""
@@ -43,7 +47,8 @@ def read_table(file: Path, context: Context, labelled: bool) -> Reader:
         field: [heading for heading in headings if heading not in taken]
         for field, headings in {"id": ("id",), **(own.columns if labelled else {})}.items()
     }
-    table = read_numbers(file, features, further, partial(context.unused, source=file))
+    unused = partial(context.unused, source=file)
+    table = read_numbers(file, features, further, unused, _may_take_missing(context))
     places = [f"{file}, line {line}," for line, _ in table.rows]
     found = [own.label(row, place) for (_, row), place in zip(table.rows, places, strict=True)]
     labels = own.of_rows(found, places)
@@ -65,6 +70,13 @@ def read_table(file: Path, context: Context, labelled: bool) -> Reader:
     record = Preprocessing(kind="arrays", inputs=list(context.inputs), columns=columns)
     axes: dict[str, int | None] = dict.fromkeys(context.inputs, 0)
     return Reader(len(table.rows), read, axes, record, labelling.classes, labelling.notes)
+
+
+def _may_take_missing(context: Context) -> bool:
+    """Whether the graph could tell NaN from a number. If so, running it shows whether it does."""
+    model = files.load(context.export / files.MODEL, weights=False)
+    takes_floats = any(is_float(port.dtype) for port in context.inputs.values())
+    return takes_floats and any(n.op_type in NAN_TESTS or n.domain for n in nodes(model.graph))
 
 
 def _shape(port: Declared) -> list[int]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trtforge import tasks
-from trtforge.core.precisions import FULL_WIDTH, QUANTIZED, calibrates
+from trtforge.core.precisions import FULL_WIDTH, QUANTIZED, SIXTEEN_BIT, calibrates
 from trtforge.project.declared.models import (
     CALIBRATION,
     DATASET,
@@ -68,9 +68,7 @@ def _lower_key(context: "Context") -> Key | None:
     if context.precision == "auto":
         return None
     settings, repair = lower_settings(context), context.params.lower.repair
-    if repair is None:
-        repair = context.has_budget and context.precision in QUANTIZED
-    if repair and context.precision not in FULL_WIDTH:
+    if context.precision in QUANTIZED and (context.has_budget if repair is None else repair):
         settings["repair"], files = _goal(context)
         code = ["trtforge.evaluate.search.repair", *context.task_code]
         return Key(settings, files=files, code=code)
@@ -114,6 +112,7 @@ def _search_key(context: "Context") -> Key | None:
         return Key(settings | {"pinned": model.recipes[batch]}, files=context.operators)
     settings["goal"], files = _goal(context)
     settings |= {"auto": context.params.auto, "gpu": context.machine.gpu}
+    settings["repairs"] = _repairs_16_bits(context)
     files, gpu = files | context.plugins, bool(settings["gpu"])
     return Key(settings, files=files, code=context.task_code, uses_gpu=gpu)
 
@@ -185,18 +184,30 @@ BUILD = Stage(
 )
 
 
+def _repairs_16_bits(context: "Context") -> bool:
+    return context.precision in (*SIXTEEN_BIT, "auto") and context.params.lower.repair is not False
+
+
 def _validate_key(context: "Context") -> Key:
     gpu, metric = context.machine.gpu, context.model.metric
     settings = context.graph | {"tolerance": context.tolerance, "metric": metric, "gpu": gpu}
     settings |= {"asked": context.asked, "calibrated": calibrates(context.precision)}
     if gpu:
         settings |= context.params.validation.model_dump(exclude={"tolerances"})
-    files = context.operators | context.code(metric)
+    files, code = context.operators | context.code(metric), [*context.task_code, KERNELS]
+    if _repairs_16_bits(context):
+        seconds = context.params.lower.repair_seconds
+        repair = {"lower": lower_settings(context), "seconds": seconds}
+        code.append("trtforge.evaluate.search.repaired_cell")
+        if context.precision == "auto":
+            repair["input_type"] = context.model.input_type
+            code.append("trtforge.evaluate.search.recipes")
+        settings |= {"repair": repair}
     return Key(
         settings,
         GPU_DECODER if gpu else (),
         files,
-        [*context.task_code, KERNELS],
+        code,
         uses_gpu=bool(gpu),
         shares_work=not gpu,
     )

@@ -72,10 +72,13 @@ def _project(params: Params, has_gpu: bool) -> Iterator[tuple[str, str]]:
         yield f"validate.{key}", "there is no GPU to run an engine"
     if searches and not has_gpu and _changed(params.auto, "seconds"):
         yield "auto.seconds", "with no GPU the search stops at the first accurate recipe"
-    if params.lower.repair is False and listed.isdisjoint(QUANTIZED):
-        yield "lower.repair", "no precision is quantised"
-    if params.lower.repair and listed.isdisjoint((*SIXTEEN_BIT, *QUANTIZED)):
+    if params.lower.repair is not None and listed <= {*FULL_WIDTH}:
         yield "lower.repair", "no precision has 16 bits or fewer"
+    if _changed(params.lower, "repair_seconds"):
+        if params.lower.repair is False:
+            yield "lower.repair_seconds", "lower.repair is false"
+        elif listed.isdisjoint((*SIXTEEN_BIT, "auto")):
+            yield "lower.repair_seconds", "no precision has 16 bits"
     if params.build.profile == "dynamic" and len(params.batch_sizes) == 1:
         yield "build.profile", "there is only one batch size"
     built = listed | {*RECIPE_PRECISIONS} if "auto" in listed else listed

@@ -162,6 +162,7 @@ class Lower(Section):
 
     calibration: Annotated[Calibration, AnyCase] = "max"
     repair: bool | None = None
+    repair_seconds: Positive = 300
 
 
 class Build(Section):

@@ -29,9 +29,7 @@ UNMEASURED = (
     "The search could not measure, because there is no GPU. This is the first recipe that builds "
     "and is accurate in emulation, and not the fastest."
 )
-NONE_ACCURATE = (
-    "No recipe was accurate on the calibration samples. This is the closest that builds."
-)
+NONE_ACCURATE = "No recipe was accurate on the calibration samples. This is the likeliest to pass."
 
 
 class SearchSettings(Settings):
@@ -45,6 +43,8 @@ class SearchSettings(Settings):
     goal: Goal | None = None
     auto: Auto = Auto()
     gpu: Gpu | None = None
+    repairs: bool = False
+    """Whether validation repairs a 16-bit engine that fails."""
 
 
 def run(
@@ -132,7 +132,7 @@ def _search(
         with closing(ParallelTrials(workshop, width)) as trials:
             gpu, wanted = settings.gpu, settings.auto.precisions
             usable = [precision for precision in wanted if not (gpu and gpu.lacks(precision))]
-            return search(trials, usable, deadline - time.monotonic())
+            return search(trials, usable, deadline - time.monotonic(), repairs=settings.repairs)
 
 
 def search_width(settings: SearchSettings, weights: Path) -> int:

@@ -1,11 +1,14 @@
 """An engine, or where no GPU can run it an emulation of its graph, against the reference."""
 
+import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtforge.compiler.graph.files import MODEL
 from trtforge.core.errors import GraphError, UnsupportedError
 from trtforge.core.logs import log
-from trtforge.core.precisions import QUANTIZED
+from trtforge.core.precisions import QUANTIZED, SIXTEEN_BIT
 from trtforge.core.records.dataset import EVALUATION, PREPROCESSING
 from trtforge.core.records.graph import PreparedInfo
 from trtforge.core.records.hardware import Gpu
@@ -79,11 +82,6 @@ def run(
     )
     if guided and (held_out := validator.info.dataset.held_out):
         result.notes.append(f"The {held_out} samples that guided the repair count in no figure.")
-    for name, value in manifest.environment.items() if not manifest.unsupported else ():
-        result.notes.append(
-            f"To stay exact this engine needs a process of its own, with {name}={value}. "
-            "trtforge.Engine sets that."
-        )
     cell, self_check = _Cell(validator, lowered, engine, out / REBUILT, settings, result), None
     try:
         if manifest.unsupported:
@@ -92,6 +90,8 @@ def run(
         if settings.gpu:
             manifest.check_gpu(settings.gpu)
         accuracy, self_check = cell.on_gpu(settings.gpu) if settings.gpu else cell.by_emulation()
+        if cell.may_repair(accuracy):
+            accuracy, self_check = cell.repaired(accuracy, prepared)
     except (UnsupportedError, GraphError) as error:
         result.reason = str(error)
     else:
@@ -102,6 +102,7 @@ def run(
         result.status = "failed" if accuracy.problems else "passed"
         result.reason = "\n".join(accuracy.problems) or None
         _illustrate(accuracy, dataset)
+    result.notes += _remarks(result, settings)
     if result.status == "passed":
         if self_check:
             self_check.save(out)
@@ -113,7 +114,7 @@ def run(
             result.gpu_decoding = check_gpu_decoding(
                 validator, shipped_engine(engine, cell.rebuilt)
             )
-    if not result.workaround:
+    if not (result.workaround or result.repaired):
         mark_as_unused(cell.rebuilt)
     result.save(out)
     where = f" on {result.validated_on}" if result.validated_on else ""
@@ -143,7 +144,8 @@ class _Cell:
         from trtforge.evaluate.validate.engine import validate_engine
 
         validator, settings, result = self.validator, self.settings, self.result
-        found = validate_engine(validator, self.engine, gpu, settings.runs_under_load)
+        graph = self.lowered / MODEL
+        found = validate_engine(validator, self.engine, gpu, settings.runs_under_load, graph)
         if found.accuracy.problems or settings.always_emulate:
             try:
                 result.emulation = Emulation(validator, self.lowered, self.engine, settings).judge()
@@ -164,14 +166,48 @@ class _Cell:
                 result.workaround, result.manifest = workaround.note, Manifest.load(self.rebuilt)
                 result.shares = failed.shares(workaround.model, result.shares)
         result.gpu, result.load_test = found.gpu, found.load_test
-        if (test := found.load_test) and not test.wrong:
-            result.notes += [test.summary] * bool(test.differing)
-            if test.runs < settings.runs_under_load:
-                result.notes.append(
-                    f"The engine is slow, so the load test stopped at {test.runs:,} runs. Raise "
-                    "validate.runs_under_load to give it more time."
-                )
         return found.accuracy, found.self_check
+
+    def may_repair(self, accuracy: Accuracy) -> bool:
+        """Whether the cell fails for being in 16 bits, whatever else is wrong with its engine."""
+        result = self.result
+        is_coarse = result.fault == "precision" or (result.emulation and result.emulation.problems)
+        is_wanted = self.settings.repair and result.manifest.built_precision in SIXTEEN_BIT
+        return bool(accuracy.problems and is_wanted and is_coarse and not accuracy.inconsistent)
+
+    def repaired(self, failed: Accuracy, prepared: Path) -> tuple[Accuracy, SelfCheck | None]:
+        """The repair is imported by name, so that only the cache keys of 16-bit cells hold it."""
+        module = importlib.import_module("trtforge.evaluate.search.repaired_cell")
+        settings, result = self.settings, self.result
+        cell = self.validator, failed, prepared, self.engine, settings, settings.repair
+        if isinstance(outcome := module.CellRepair(*cell).run(self.rebuilt), str):
+            failed.problems.append(outcome)
+            return failed, None
+        result.notes.append(f"{outcome.note} Before that: {failed.problems[0]}")
+        result.repaired, result.manifest = outcome.repair.layers, Manifest.load(self.rebuilt)
+        result.shares = outcome.shares.model_copy(update={"work": result.shares.work})
+        result.fault, result.emulation, found = None, outcome.emulation, outcome.findings
+        result.load_test = found.load_test
+        return found.accuracy, found.self_check
+
+
+def _remarks(result: Validation, settings: ValidateSettings) -> Iterator[str]:
+    """The notes on the engine that the verdict is about."""
+    for name, value in (
+        result.manifest.environment.items() if not result.manifest.unsupported else ()
+    ):
+        yield (
+            f"To stay exact this engine needs a process of its own, with {name}={value}. "
+            "trtforge.Engine sets that."
+        )
+    if (test := result.load_test) and not test.wrong:
+        if test.differing:
+            yield test.summary
+        if test.runs < settings.runs_under_load:
+            yield (
+                f"The engine is slow, so the load test stopped at {test.runs:,} runs. Raise "
+                "validate.runs_under_load to give it more time."
+            )
 
 
 def _illustrate(accuracy: Accuracy, dataset: Path) -> None:

@@ -19,6 +19,9 @@ from trtforge.tasks.readers.tables import (
     read_rows,
 )
 
+MISSING = {"", "?", "#n/a", "<na>", "n/a", "na", "nan", "none", "null"}
+"""How spreadsheets, pandas, R and databases write a missing value."""
+
 
 @dataclass
 class NumberTable:
@@ -46,9 +49,12 @@ def column_names(file: Path) -> list[str]:
 
 
 def read_numbers(
-    file: Path, features: Sequence[str], further: Columns, unused: Unused
+    file: Path, features: Sequence[str], further: Columns, unused: Unused, missing: bool = False
 ) -> NumberTable:
-    """The columns with these headings, in this order, wherever they stand in the file."""
+    """The columns with these headings, in this order, wherever they stand in the file.
+
+    With `missing`, a cell that is empty or says so is NaN.
+    """
     present = {plain_heading(name) for name in column_names(file)}
     if lacking := [name for name in features if plain_heading(name) not in present]:
         raise TrtforgeError(f"{file} has no column {listed(lacking)}.", "Give every feature.")
@@ -61,7 +67,10 @@ def read_numbers(
     values, rows = [], list[Row]()
     for line, row in read_rows(file, {**fields, **further}, unused):
         cells = [row.pop(field, "") for field in fields]
-        numbers = [number_in(cell, commas) for cell in cells]
+        numbers = [
+            np.nan if missing and cell.lower() in MISSING else number_in(cell, commas)
+            for cell in cells
+        ]
         if None in numbers:
             at = numbers.index(None)
             found = f'"{cells[at][:40]}"' if cells[at] else "nothing"

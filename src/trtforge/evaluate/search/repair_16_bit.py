@@ -1,0 +1,136 @@
+"""The fewest layers to keep in fp32 so that a 16-bit cell that failed passes, in bounded time."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from onnx import ModelProto
+from pydantic import BaseModel
+
+from trtforge.compiler.precision import hazards
+from trtforge.compiler.precision.lower import Lowering
+from trtforge.core.config.limits import ERRORS, Tolerance
+from trtforge.evaluate.search.kept_layers import Judge, by_error_for_work, fewest_to_keep
+from trtforge.evaluate.search.pace import Say, silent
+from trtforge.evaluate.search.probes import evaluation_peaks, worst_feeds
+from trtforge.evaluate.search.sensitivity import Sensitivity
+from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.held_out import MARGIN
+from trtforge.evaluate.validate.validator import Validator
+
+RANKING_SHARE = 0.4  # Of the time.
+FIRST_GUESS = 0.75  # Of a limit: the error that the first trial aims at.
+TOO_NARROW = "It passes, but with no margin."
+
+
+class Repair(BaseModel):
+    """What a search found, or else what it tried."""
+
+    layers: list[str] | None = None
+    tf32: bool = True
+    failure: str = ""
+
+
+def find_repair(
+    lowering: Lowering,
+    validator: Validator,
+    failed: Accuracy,
+    judge: Judge,
+    seconds: float,
+    say: Say = silent,
+) -> Repair:
+    """Keep what overflows, and then the layers that add the most error for their work.
+
+    `judge` validates a lowered graph, with TF32 if `lowering.tf32` allows it at that moment. One
+    trial is made however little time is left.
+    """
+    deadline, trials = time.monotonic() + seconds, _Trials(lowering, validator.tolerance, judge)
+    unsafe = _unseen_hazards(lowering, validator) if failed.broken or failed.fails_at_an_end else []
+    if unsafe and (kept := fewest_to_keep(lowering, trials.judge, [], unsafe, say)):
+        return Repair(layers=kept.fp32)
+    feeds = worst_feeds(validator, trials.closest or failed, batch=2)
+    sensitivity = Sensitivity(lowering, feeds, {*unsafe, *lowering.kept_fp32})
+    ranking = sensitivity.ranking(RANKING_SHARE * (deadline - time.monotonic()))
+    # Where decisions fail and no error does, nothing says how far the errors must fall.
+    excess = _excess(trials.closest or failed, validator.tolerance)
+    left = FIRST_GUESS / excess if excess > 1 else 0.5
+    order = by_error_for_work(ranking, lowering.costs, left)
+    first = _count_that_leaves(left, order, dict(ranking))
+    # TF32 has no more digits than fp16, and an engine without it needs a process of its own.
+    is_enough = sensitivity.error_of_tf32() <= left * sensitivity.error(sensitivity.layers)
+    for lowering.tf32 in (True, False) if is_enough else (False,):
+        if kept := fewest_to_keep(
+            lowering, trials.judge, order, unsafe, say, first=first, deadline=deadline
+        ):
+            return Repair(layers=kept.fp32, tf32=lowering.tf32)
+        if time.monotonic() + trials.longest_seconds > deadline:
+            way_out = (
+                f"It stopped at lower.repair_seconds: {seconds:g}, and may get further with more."
+            )
+            return Repair(failure=f"{trials.summary()} {way_out}")
+    return Repair(failure=f"{trials.summary()} Use a higher precision.")
+
+
+class _Trials:
+    """Judges each trial with a margin, since the samples that judge it also guide the search."""
+
+    def __init__(self, lowering: Lowering, tolerance: Tolerance, judge: Judge) -> None:
+        self._lowering, self._tolerance, self._judge = lowering, tolerance, judge
+        self._used_tf32: list[bool] = []
+        self.closest: Accuracy | None = None
+        self.longest_seconds = 0.0
+
+    def judge(self, model: ModelProto) -> Accuracy:
+        started = time.monotonic()
+        accuracy = self._judge(model)
+        self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
+        self._used_tf32.append(self._lowering.tf32)
+        excess = _excess(accuracy, self._tolerance)
+        if not accuracy.problems and MARGIN < excess <= 1:
+            accuracy.problems.append(TOO_NARROW)
+        if not accuracy.broken:
+            others = [self.closest] if self.closest else []
+            self.closest = min([*others, accuracy], key=lambda a: _excess(a, self._tolerance))
+        return accuracy
+
+    def summary(self) -> str:
+        precision, count = self._lowering.precision, len(self._used_tf32)
+        if not count:
+            return f"Repair found no layer to keep in fp32 that would leave any in {precision}."
+        modes = ["with" if tf32 else "without" for tf32 in dict.fromkeys(self._used_tf32)]
+        tried = (
+            f"Repair tried {count} choice{'s' if count > 1 else ''} of layers to keep in fp32, "
+            f"{' and '.join(modes)} TF32, and none passed."
+        )
+        if self.closest and self.closest.problems:
+            return f"{tried} In the closest: {self.closest.problems[0]}"
+        return tried
+
+
+def _unseen_hazards(lowering: Lowering, validator: Validator) -> list[str]:
+    """Lowering saw only the calibration samples at the usual shape, and others may go higher."""
+    model, peaks = lowering.unmasked[0], evaluation_peaks(lowering, validator)
+    found = [
+        *hazards.out_of_range(model, peaks, lowering.half),
+        *hazards.wide_angles(model, peaks, lowering.is_short),
+    ]
+    known = {*lowering.out_of_range, *lowering.needing_digits, *lowering.kept_fp32}
+    return [name for name in dict.fromkeys(found) if name not in known]
+
+
+def _excess(accuracy: Accuracy, tolerance: Tolerance) -> float:
+    """The largest ratio of an error to its limit."""
+    ratios = (
+        (getattr(output, key) or 0) / max(getattr(tolerance.of(name), key), math.ulp(1))
+        for name, output in accuracy.outputs.items()
+        for key in ERRORS
+    )
+    return max(ratios, default=0)
+
+
+def _count_that_leaves(share: float, order: Sequence[str], errors: Mapping[str, float]) -> int:
+    """How many layers must be kept for the rest to add this share of the error, in squares."""
+    squares = [min(errors[layer], 1) ** 2 for layer in order]
+    wanted = (1 - share**2) * sum(squares)
+    return 1 + sum(total < wanted for total in accumulate(squares))
