@@ -4,6 +4,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from trtforge.compiler.graph.prepare import prepare
+from trtforge.core.batching import Input
+
 
 def normal(*shape, seed=0, scale=1.0):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype("f")
@@ -103,3 +106,35 @@ def two_stage():
         last=ints(-1),
         least=np.float32(1.5),
     )
+
+
+def samples_for(model, count, **sizes):
+    """Seeded float samples. An open axis has the size given for its name, or else 1."""
+    shapes = {
+        value.name: [
+            d.dim_value or sizes.get(d.dim_param, 1) for d in value.type.tensor_type.shape.dim
+        ]
+        for value in model.graph.input
+    }
+    return [
+        {name: normal(*shape, seed=10 * seed + n) for n, (name, shape) in enumerate(shapes.items())}
+        for seed in range(count)
+    ]
+
+
+def prepared(model, samples, longest=None):
+    """The graph that engines are made from. An input's first axis of size 1 is its batch axis.
+
+    With `longest`, the second axis of each input may grow to that size.
+    """
+    inputs = {
+        name: Input(
+            dtype=array.dtype.name,
+            batch_axis=array.shape.index(1) if 1 in array.shape else None,
+            min_shape=array.shape,
+            shape=array.shape,
+            max_shape=(1, longest, *array.shape[2:]) if longest else array.shape,
+        )
+        for name, array in samples[0].items()
+    }
+    return prepare(model, inputs, samples)

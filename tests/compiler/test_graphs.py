@@ -196,6 +196,15 @@ GOOD = {
         {"x": X},
         "",
     ),
+    "batch axis squeezed away": (
+        graph(
+            "(float[batch, 16] x) => (float[16] y) { h = MatMul(x, w)  y = Squeeze(h, s) }",
+            w=W,
+            s=ints(0),
+        ),
+        {"x": X},
+        "written for one sample",
+    ),
     "token ids stored as int32": (
         graph(
             "(int64[b, 6] ids) => (float[b, 6, 16] y) { e = Gather(t, ids)  y = MatMul(e, w) }",
@@ -390,14 +399,15 @@ ONLY_ONE = {
         X,
         '"y" for one sample changes',
     ),
-    "fixed shape": (
+    "fixed shape, before a selection": (
         graph(
-            "(float[batch, 16] x) => (float[16] y) { h = MatMul(x, w)  y = Squeeze(h, s) }",
+            """(float[batch, 16] x) => (int64[1, n] y) {
+            h = MatMul(x, w)  row = Squeeze(h, s)  high = Relu(row)  y = NonZero(high) }""",
             w=W,
             s=ints(0),
         ),
         X,
-        "y_node",
+        "row_node",
     ),
     "no batch axis": (
         graph("(float[16] x) => (float[16] y) { y = MatMul(x, w) }", w=W),

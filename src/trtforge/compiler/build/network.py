@@ -7,6 +7,8 @@ from typing import Any
 from onnx import ModelProto, TensorProto, helper
 
 from trtforge.compiler.graph import edit, files
+from trtforge.compiler.graph.editor import edited
+from trtforge.compiler.graph.per_sample.copies import EACH_SAMPLE, unroll_samples
 from trtforge.compiler.graph.ragged import SELECTORS, with_bodies
 from trtforge.compiler.graph.unfused import unfused_tensors
 from trtforge.compiler.graph.walk import nodes
@@ -38,6 +40,8 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
     for value in model.graph.input:
         if value.name in dims:
             edit.set_dims(value, dims[value.name])
+    if any(node.name.startswith(EACH_SAMPLE) for node in model.graph.node):
+        model = edited(model, unroll_samples)
     _name_squeezed_axes(model)
     try:
         builder = api.Builder(tensorrt.logger)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from onnx import ModelProto
 from onnxruntime.capi import _pybind_state as onnxruntime_registry
 
+from trtforge.compiler.graph.expansions.registry import MMDEPLOY, TENSORRT
 from trtforge.compiler.graph.normalize import random_nodes
 from trtforge.compiler.graph.walk import Declared, declared, describe, is_standard, nodes
 from trtforge.core.config.fields import Settings
@@ -69,10 +70,14 @@ def blockers(model: ModelProto, named: Named) -> Iterator[str]:
             (node.domain, node.op_type): node for node in nodes(graph) if not is_standard(node)
         }
         for node in (node for key, node in unknown.items() if key not in known):
-            yield (
-                f"ONNX Runtime, the reference, has no operator for node {describe(node)}. Name a "
-                "library that provides it under `onnxruntime_ops`."
-            )
+            way_out = "Name a library that provides it under `onnxruntime_ops`."
+            if node.domain in (TENSORRT, MMDEPLOY) or node.op_type.endswith("_TRT"):
+                way_out = (
+                    "It is a TensorRT plugin that trtforge cannot write out. Export the model for "
+                    "ONNX Runtime, or name a library that provides it under `onnxruntime_ops`."
+                )
+            cause = f"ONNX Runtime, the reference, has no operator for node {describe(node)}."
+            yield f"{cause} {way_out}"
     inputs = {value.name: ports[value.name] for value in graph.input if value.name in ports}
     axes, outputs = axis_keys(inputs), [value.name for value in graph.output]
     for key in (key for key in named.shapes if key not in axes):
@@ -82,7 +87,7 @@ def blockers(model: ModelProto, named: Named) -> Iterator[str]:
         yield f'batch_axis: there is no input "{name}". {nearest(name, inputs)}'
     for name in (name for name in named.outputs if name not in outputs):
         yield f'outputs: the model has no output "{name}". {nearest(name, outputs)}'
-    layers = [node.name for node in graph.node]
+    layers = [node.name for node in nodes(graph)]
     for key, patterns in (("keep_fp32", named.keep_fp32), ("keep_16bit", named.keep_16bit)):
         for pattern in (p for p in patterns if p not in layers and not fnmatch.filter(layers, p)):
             yield f'{key}: no node is named "{pattern}". {nearest(pattern, layers)}'

@@ -7,7 +7,7 @@ from onnx_ir import DataType
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.editor import Editor, Pass
-from trtforge.compiler.graph.expansions.registry import FUSED
+from trtforge.compiler.graph.expansions.registry import EXACT, FUSED, MMDEPLOY, TENSORRT
 from trtforge.compiler.graph.values import FLOAT, Value, attribute, subgraphs
 from trtforge.compiler.graph.walk import is_standard, nodes, opset
 from trtforge.compiler.graph.widen import HALVES
@@ -17,7 +17,15 @@ LAYOUT = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Trans
 STRAYS = {"LayerNormalization": 17, "SimplifiedLayerNormalization": math.inf}
 # Those of ONNX Runtime's own operators whose results are not of their first input's type.
 MAKE_FLOATS = {"DequantizeLinear", "EmbedLayerNormalization", "MatMulIntegerToFloat", "QAttention"}
-RESULT_TYPES: dict[tuple[str, int], int] = {("EmbedLayerNormalization", 1): TensorProto.INT32}
+RESULT_TYPES: dict[tuple[str, int], int] = {
+    ("EmbedLayerNormalization", 1): TensorProto.INT32,
+    ("BatchedNMS_TRT", 0): TensorProto.INT32,
+    ("BatchedNMSDynamic_TRT", 0): TensorProto.INT32,
+    **{("EfficientNMS_TRT", number): TensorProto.INT32 for number in (0, 3)},
+    **{("EfficientIdxNMS_TRT", number): TensorProto.INT32 for number in (0, 3, 4)},
+    **{("TRTBatchedNMS", number): TensorProto.INT64 for number in (1, 2)},
+}
+PLUGIN_DOMAINS = (TENSORRT, MMDEPLOY)
 ZERO_POINT_OF_RESULT = {"QGemm": 8, "QLinearConcat": 1, "QuantizeLinear": 2}
 
 
@@ -83,7 +91,10 @@ def cast_pixels_first(op: Editor) -> None:
 
 
 def give_subgraphs_weights(op: Editor) -> None:
-    """Give each subgraph its own copy of the weights that it reads, since it is never lowered."""
+    """Give each subgraph its own copy of the weights that it reads.
+
+    Shape inference does not see the values of an outer graph's weights.
+    """
     for node in op.nodes():
         for number, body in enumerate(subgraphs(node)):
             for inner in body.all_nodes():
@@ -117,11 +128,23 @@ def type_custom_results(model: ModelProto, recorded: dict[str, int]) -> None:
                 )
 
 
-def rehouse_fused_operators(model: ModelProto) -> None:
-    """Move ONNX Runtime's own operators out of ONNX's domain, where other tools trip on them."""
+def rehouse_operators(model: ModelProto) -> None:
+    """Move ONNX Runtime's own operators and known plugin nodes to the domains that they belong to.
+
+    Other tools trip on them in ONNX's domain. TensorRT finds a plugin by its name alone, so
+    exporters put one in any domain.
+    """
     version = opset(model)
+    plugins = {operator: domain for domain, operator in EXACT if domain in PLUGIN_DOMAINS}
     for node in nodes(model.graph):
         if not node.domain and version < STRAYS.get(node.op_type, 0):
             node.domain = FUSED
-            if all(each.domain != FUSED for each in model.opset_import):
-                model.opset_import.add(domain=FUSED, version=1)
+        node.domain = plugins.get(node.op_type, node.domain)
+    declare_domains(model)
+
+
+def declare_domains(model: ModelProto) -> None:
+    """Import each domain that a node uses. TensorRT does without that, and ONNX's tools do not."""
+    declared = {"", "ai.onnx", *(each.domain for each in model.opset_import)}
+    for domain in sorted({node.domain for node in nodes(model.graph)} - declared):
+        model.opset_import.add(domain=domain, version=1)

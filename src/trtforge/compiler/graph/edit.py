@@ -6,7 +6,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from trtforge.compiler.graph.files import skeleton, with_weights
-from trtforge.compiler.graph.walk import graphs, nodes, opset, producers, reads
+from trtforge.compiler.graph.walk import graphs, nodes, opset, producers, reads, subgraphs
 from trtforge.core.errors import UnsupportedError, explained
 from trtforge.core.tensors import Arrays
 
@@ -85,6 +85,9 @@ def prune(graph: GraphProto) -> None:
         for index in reversed(range(len(field))):
             if field[index].name not in needed:
                 del field[index]
+    for node in graph.node:
+        for body in subgraphs(node):
+            prune(body)
 
 
 def add_outputs(model: ModelProto, names: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ A pass is a function that takes an `Editor`, by custom called `op`, and changes 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -143,9 +143,13 @@ class Editor:
                 return None
         if subgraphs(node) or node.op_type.startswith("Random"):
             return None
+        return self.computed(value, feed)
+
+    def computed(self, value: Value, feed: Mapping[Any, Array | None]) -> Array:
+        """Return the values of a tensor, given those of its producer's inputs by name."""
         from onnx.reference import ReferenceEvaluator
 
-        proto = helper.make_graph([ir.serde.serialize_node(node)], "one", [], [])
+        proto = helper.make_graph([ir.serde.serialize_node(value.producer())], "one", [], [])
         evaluator: Any = ReferenceEvaluator(proto, opsets={"": self.model.opset_imports[""]})
         return np.asarray(evaluator.run([value.name], feed)[0])
 
@@ -208,6 +212,15 @@ class Editor:
         """Stage a node with another's operator, name and attributes, except for `changes`."""
         return self.make(node.op_type, *inputs, name=node.name, **{**node.attributes, **changes})
 
+    def again(self, *inputs: Value, **changes: Any) -> list[Value]:
+        """Stage the current node anew with other inputs or attributes, and return its results."""
+        node, count = self.node, len(self.node.outputs)
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        own = {"name": node.name, "domain": node.domain, **node.attributes, **changes}
+        results = self.make(node.op_type, *inputs, outputs=count, **own)
+        return list(results) if count > 1 else [results]
+
     def tensor(self, value: Value, name: str | None = None) -> Value:
         """Return a tensor as it is, and stage anything else as a weight. float64 becomes fp32."""
         if isinstance(value, ir.Value):
@@ -219,6 +232,30 @@ class Editor:
         self.by_name[name] = weight = ir.val(name, const_value=value)
         self._staged.append(weight)
         return weight
+
+    def inline(self, body: ir.Graph, *arguments: Value) -> list[Value]:
+        """Move a subgraph's nodes and weights to the stage, and return its results.
+
+        Its nodes then read `arguments` in place of its inputs.
+        """
+        given = dict(zip(body.inputs, map(self.tensor, arguments), strict=True))
+        for parameter, argument in given.items():
+            parameter.replace_all_uses_with(argument, replace_graph_outputs=False)
+        results, nodes = [given.get(each, each) for each in body.outputs], list(body)
+        weights = list(body.initializers.values())
+        body.outputs.clear()
+        body.initializers.clear()
+        body.remove(nodes)
+        self._staged += [*weights, *nodes]
+        return results
+
+    def subgraph(self, inputs: Sequence[Value], make: Callable[[], Sequence[Value]]) -> ir.Graph:
+        """Return a subgraph of the nodes that `make` stages, whose results are its outputs."""
+        outer, self._staged = self._staged, []
+        body = ir.Graph(inputs, make(), nodes=[], name=self._fresh_name("body"))
+        self._insert(body)
+        self._staged = outer
+        return body
 
     def cast(self, x: Value, to: int, into: str) -> Value:
         """Stage a Cast that is named after its output."""
@@ -289,6 +326,12 @@ class Editor:
         self._hand_over(value, result)
         value.name, value.type, value.shape = renamed, None, None
         self.by_name[renamed] = value
+
+    def replace_output(self, value: Value, result: Value) -> None:
+        """Make `result` an output under a tensor's name, and put the staged nodes at the end."""
+        self._insert(self.graph)
+        self._hand_over(value, result)
+        value.name, value.type, value.shape = self._fresh_name("before"), None, None
 
     def add_input(self, name: str, kind: int, dims: Sequence[int | str | None]) -> Value:
         """Give the graph a further input of an ONNX element type, and return it."""

@@ -19,7 +19,7 @@ def count_multiply_adds(
 ) -> dict[str, int]:
     """Count each node's multiply-adds, from the shapes that one run gives.
 
-    Nodes inside If and Loop are not counted. A custom operator with a matrix among its weights is
+    Nodes inside a body are not counted here. A custom operator with a matrix among its weights is
     taken to multiply each row by that.
     """
     matrices = {t.name: math.prod(t.dims) for t in model.graph.initializer if len(t.dims) > 1}

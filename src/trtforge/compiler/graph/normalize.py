@@ -1,12 +1,16 @@
 """Rewrite any valid graph into the plain form that lowering and TensorRT expect."""
 
+import itertools
+from typing import Any
+
 import onnx
 import onnx_ir
 from onnx import ModelProto, NodeProto, TensorProto
 from onnx_ir.passes import common as passes
 
 from trtforge.compiler.graph import conversions, edit, files
-from trtforge.compiler.graph.editor import edit_in_place
+from trtforge.compiler.graph.branches import take_fixed_branches
+from trtforge.compiler.graph.editor import edit_in_place, edited
 from trtforge.compiler.graph.expansions.apply import expanded
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
 from trtforge.compiler.graph.expansions.registry import EXACT, TO_FLOATS
@@ -40,7 +44,7 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
             "The source is quantised in a form that TensorRT does not take, so it went back to "
             "floats. That float graph is the reference."
         )
-    plain, done = expanded(plain, EXACT, tidied)
+    plain, done = expanded(without_fixed_branches(plain), EXACT, tidied)
     if done:
         notes.append(f"Written out in operators that TensorRT has: {listed(sorted(done), 30)}.")
     last = limit_suppression, conversions.spell_out_defaults, conversions.give_subgraphs_weights
@@ -60,11 +64,21 @@ def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
         plain = tidied(model)
     if not opset(plain):  # Every node is of another domain, as in a scikit-learn export.
         plain.opset_import.add(domain="", version=MIN_OPSET)
-    conversions.rehouse_fused_operators(plain)
+    conversions.rehouse_operators(plain)
     if (old := opset(plain)) >= MIN_OPSET:
         return plain, []
     note = f"Converted from opset {old} to {MIN_OPSET}."
     return tidied(edit.with_opset(plain, MIN_OPSET)), [note]
+
+
+def without_fixed_branches(model: ModelProto) -> ModelProto:
+    """Return a graph with no If whose condition is the same in every run."""
+    while any(node.op_type == "If" for node in nodes(model.graph)):
+        # Taking a branch shows the shapes behind it, which may decide the next If.
+        if (new := edited(model, take_fixed_branches, infer=True)) is model:
+            break
+        model = tidied(new)
+    return model
 
 
 def tidied(model: ModelProto) -> ModelProto:
@@ -90,12 +104,29 @@ def tidied(model: ModelProto) -> ModelProto:
         node.name = node.name or f"{node.op_type}_{node.outputs[0].name}"
     passes.NameFixPass()(tree)
     passes.OutputFixPass()(tree)
+    _name_subgraphs_apart(tree)
     tidy = files.with_weights(onnx_ir.to_proto(tree), large)
     tidy.ir_version = max(tidy.ir_version, 9)
     del tidy.graph.value_info[:]
     recorded = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
     conversions.type_custom_results(tidy, recorded)
     return tidy
+
+
+def _name_subgraphs_apart(tree: onnx_ir.Model) -> None:
+    """ONNX lets two subgraphs use one name, and here a name stands for one tensor or node."""
+    tensors, layers = set[str | None](), set[str | None]()
+    for graph in tree.graphs():
+        results = (output for node in graph for output in node.outputs if output.name)
+        values = [*graph.inputs, *graph.initializers.values(), *results]
+        groups: list[tuple[list[Any], set[str | None]]] = [(values, tensors), ([*graph], layers)]
+        for items, taken in groups:
+            clashing = [item for item in items if item.name in taken]
+            taken.update(item.name for item in items)
+            for item in clashing:
+                names = (f"{item.name}_{number}" for number in itertools.count(1))
+                item.name = next(name for name in names if name not in taken)
+                taken.add(item.name)
 
 
 def random_nodes(model: ModelProto) -> list[NodeProto]:

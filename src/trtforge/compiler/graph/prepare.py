@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 from onnx import ModelProto
@@ -13,7 +13,8 @@ from trtforge.compiler.graph.baked import following_the_batch
 from trtforge.compiler.graph.batch_axes import MixedSamples, find_outputs, find_outputs_at
 from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
-from trtforge.compiler.graph.normalize import normalized, tidied
+from trtforge.compiler.graph.normalize import normalized, tidied, without_fixed_branches
+from trtforge.compiler.graph.per_sample.rewrite import decides_by_sample, for_a_batch
 from trtforge.compiler.graph.proof import prove
 from trtforge.compiler.graph.ragged import trace_flow
 from trtforge.compiler.graph.session import Session
@@ -21,7 +22,7 @@ from trtforge.compiler.graph.values import padded
 from trtforge.compiler.graph.walk import activations, declared_inputs
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Input, Interface, Output
-from trtforge.core.errors import RunError, TrtforgeError, listed
+from trtforge.core.errors import GraphError, RunError, TrtforgeError, listed
 from trtforge.core.tensors import Arrays
 
 
@@ -97,6 +98,7 @@ def _open_batch(
     """Fill in the interface's outputs, and return the graph that takes the most batch sizes."""
     inputs = interface.inputs
     _declare(model, inputs, "batch")
+    model = without_fixed_branches(model)  # The data has now fixed more inputs and sizes.
     ragged = trace_flow(model).ragged.intersection(value.name for value in model.graph.output)
     if native and ragged:
         problem = (
@@ -106,16 +108,18 @@ def _open_batch(
         problem = "Its inputs have no batch axis, or one without it differs between samples."
     else:
         problem = ""
-        candidates = _candidates(model, inputs, samples, native or 1, libraries)
+        candidates = _candidates(model, inputs, samples, native, libraries)
         for candidate, changes in islice(candidates, 1 if ragged else None):
             try:
                 infer = Session(widened(candidate), libraries)
                 outputs = find_outputs(infer, inputs, samples, ragged)
             except MixedSamples as mixed:
                 problem = problem or _mixing(mixed)
-                if not native:  # It runs batches as exported, and a repair would change them.
+                if not (native or changes):  # It runs batches as exported, so that is the model.
                     break
-            except RunError as error:
+            except GraphError as error:
+                if not (changes or isinstance(error, RunError)):
+                    raise
                 problem = problem or error.cause
             else:
                 if native:
@@ -125,12 +129,41 @@ def _open_batch(
                 return candidate
     batch = native or 1
     _declare(model, inputs, batch)
+    model = without_fixed_branches(model)
     interface.only_batch, interface.only_batch_reason = batch, problem
     interface.outputs = outputs_at(model, inputs, samples, batch, libraries)
     return model
 
 
 def _candidates(
+    model: ModelProto,
+    inputs: Mapping[str, Input],
+    samples: Sequence[Arrays],
+    native: int | None,
+    libraries: Sequence[str],
+) -> Iterator[tuple[ModelProto, list[str]]]:
+    """Graphs that may take a batch. As a rule the least changed comes first."""
+    slightly_changed = _with_constants_opened(model, inputs, samples, native or 1, libraries)
+    if native not in (None, 1):
+        return slightly_changed
+    rewritten = _rewritten(model, inputs, samples[0], libraries)
+    if native and decides_by_sample(model, inputs):
+        return chain(rewritten, slightly_changed)
+    return chain(slightly_changed, rewritten)
+
+
+def _rewritten(
+    model: ModelProto, inputs: Mapping[str, Input], sample: Arrays, libraries: Sequence[str]
+) -> Iterator[tuple[ModelProto, list[str]]]:
+    """The graph for one sample, rewritten node by node."""
+    single = edit.copy(model)
+    _declare(single, inputs, 1)
+    for candidate, notes in for_a_batch(without_fixed_branches(single), inputs, sample, libraries):
+        _declare(candidate, inputs, "batch")
+        yield candidate, notes
+
+
+def _with_constants_opened(
     model: ModelProto,
     inputs: Mapping[str, Input],
     samples: Sequence[Arrays],

@@ -48,3 +48,9 @@ def padded(inputs: Any, count: int) -> list[Value]:
 def subgraphs(node: Node) -> list[ir.Graph]:
     """Return the body of a Loop or a Scan, or the branches of an If."""
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def readers_within(node: Node) -> list[tuple[Node, int]]:
+    """Return each input of a node and of the nodes in its subgraphs, as a node and an index."""
+    readers = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+    return [(reader, index) for reader in readers for index in range(len(reader.inputs))]

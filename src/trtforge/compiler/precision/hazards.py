@@ -98,8 +98,8 @@ def untyped(model: ModelProto, known: Mapping[str, ValueInfoProto]) -> list[str]
 def never_lowered(model: ModelProto) -> list[str]:
     """Return the nodes that stay in fp32 whatever their values.
 
-    They are arithmetic on shapes, which 16 bits would round; operators of unknown types; loops and
-    branches, whose bodies stay as they are; and the statistics that a rewrite has spelled out.
+    They are arithmetic on shapes, which 16 bits would round; operators of unknown types; and the
+    statistics that a rewrite has spelled out.
     """
     graph = model.graph
     sizes = [node.output[0] for node in graph.node if node.op_type in SHAPE_READERS]
@@ -109,7 +109,6 @@ def never_lowered(model: ModelProto) -> list[str]:
         for node in graph.node
         if (node.op_type in ARITHMETIC and node.output[0] in derived)
         or not is_standard(node)
-        or subgraphs(node)
         or node.name.startswith(STAYS_FP32)
     ]
 

@@ -1,22 +1,23 @@
 """An fp32 graph to one at a lower precision."""
 
 import fnmatch
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.multiply_adds import count_multiply_adds
 from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.observe import shapes_of
 from trtforge.compiler.graph.parts import host_nodes
-from trtforge.compiler.graph.walk import activations
+from trtforge.compiler.graph.ragged import with_bodies
+from trtforge.compiler.graph.walk import activations, nodes
 from trtforge.compiler.graph.widen import EXACT
-from trtforge.compiler.precision import exact_products, hazards, operands
+from trtforge.compiler.precision import exact_products, hazards, operands, subgraphs
 from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.compiler.precision.known_faults import without_known_faults
@@ -129,7 +130,9 @@ class Lowering:
     @cached_property
     def costs(self) -> dict[str, int]:
         """Each matmul's multiply-adds."""
-        return count_multiply_adds(self.source, next(self.feeds()), self.settings.onnxruntime_ops)
+        feeds, libraries = list(islice(self.feeds(), FEW_FEEDS)), self.settings.onnxruntime_ops
+        inner = subgraphs.multiply_adds_in_bodies(self.source, feeds, libraries, self.on_host)
+        return count_multiply_adds(self.source, feeds[0], libraries) | inner
 
     @cached_property
     def unmasked(self) -> tuple[ModelProto, list[str]]:
@@ -140,29 +143,40 @@ class Lowering:
     @cached_property
     def peaks(self) -> dict[str, float]:
         """The largest magnitude in each float tensor."""
-        model, libraries = self.unmasked[0], self.settings.onnxruntime_ops
         if self.like is None:
-            return peaks(model, self.feeds(), libraries)
+            return self._measured_peaks(None)
         if self.like.source is self.source:
             return self.like.peaks
         # A rewrite leaves most tensors as they were, and a few samples show the size of the rest.
-        own = peaks(model, islice(self.feeds(), FEW_FEEDS), libraries)
+        own = self._measured_peaks(FEW_FEEDS)
         return {name: max(peak, self.like.peaks.get(name, 0)) for name, peak in own.items()}
+
+    def _measured_peaks(self, most_feeds: int | None) -> dict[str, float]:
+        def feeds() -> Iterator[Arrays]:
+            return islice(self.feeds(), most_feeds)
+
+        model, libraries = self.unmasked[0], self.settings.onnxruntime_ops
+        return subgraphs.largest_everywhere(peaks, model, feeds, libraries, self.on_host)
+
+    @cached_property
+    def flat(self) -> ModelProto:
+        """The graph in which hazards are looked for, with its bodies written in line."""
+        return subgraphs.flattened(self.unmasked[0])
 
     @cached_property
     def out_of_range(self) -> list[str]:
         """The nodes that must stay in fp32."""
-        found = hazards.out_of_range(self.unmasked[0], self.peaks, self.half)
+        found = hazards.out_of_range(self.flat, self.peaks, self.half)
         squares = hazards.mean_squares(self.source) if self.is_memory_bound else []
-        return list(dict.fromkeys([*found, *squares]))
+        return self._own([*found, *squares])
 
     @cached_property
     def needing_digits(self) -> list[str]:
         """The nodes that make a wide angle, or take a large offset from the inputs."""
         model, feeds = self.unmasked[0], list(islice(self.feeds(), FEW_FEEDS))
-        found = hazards.wide_angles(model, self.peaks, self.is_short)
-        kept = {*found, *self.out_of_range, *hazards.never_lowered(model), *self.on_host}
-        return list(dict.fromkeys([*found, *offset_removers(model, feeds, self.half, kept)]))
+        found = hazards.wide_angles(self.flat, self.peaks, self.is_short)
+        kept = {*found, *self.out_of_range, *hazards.never_lowered(self.flat), *self.on_host}
+        return self._own([*found, *offset_removers(model, feeds, self.half, kept)])
 
     def is_short(self, node: NodeProto) -> bool:
         """Whether a node is a matmul that is written out where it is kept, to avoid TF32."""
@@ -173,8 +187,8 @@ class Lowering:
         self, model: ModelProto, kept: Collection[str]
     ) -> tuple[ModelProto, set[str]]:
         """The graph with the short matmuls among `kept` written out, and the nodes that do it."""
-        nodes = (node for node in model.graph.node if node.name in kept and self.tf32)
-        short = {n.name for n in nodes if n.name not in self.on_host and self.is_short(n)}
+        own = (node for node in model.graph.node if node.name in kept and self.tf32)
+        short = {n.name for n in own if n.name not in self.on_host and self.is_short(n)}
         return exact_products.with_exact_products(
             model, short, self._operand_shapes if short else {}
         )
@@ -292,13 +306,13 @@ class Lowering:
             notes.append(
                 f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
             )
-        never = hazards.never_lowered(model)
+        never = hazards.never_lowered(self.flat)
         always = {*self.on_host, *never}
         if too_wide := [name for name in self.out_of_range if name not in always]:
             notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
         known = edit.inferred(model)
-        places = hazards.coordinates(model, known, self.interface.handoffs)
-        moves = {node.name for node in model.graph.node if node.op_type in EXACT} | self.on_host
+        places = self._own(hazards.coordinates(self.flat, known, self.interface.handoffs))
+        moves = {node.name for node in nodes(model.graph) if node.op_type in EXACT} | self.on_host
         if shown := [name for name in places if name not in moves]:
             notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")
         if unknown := [name for name in hazards.untyped(model, known) if name not in self.on_host]:
@@ -306,12 +320,12 @@ class Lowering:
         if fine := [n for n in self.needing_digits if n not in {*always, *too_wide, *moves}]:
             notes.append(f"Kept in fp32, as {self.half} has too few digits: {listed(fine)}.")
         exact = {*keep_fp32, *self.needing_digits, *places}
-        full = {*exact, *self.out_of_range, *self.on_host}
+        full = {*exact, *self.out_of_range, *self.on_host, *self._kept_in_bodies(known, notes)}
         if self.precision in QUANTIZED:
             model, said = edit.copy(self.quantized[0]), self.quantized[1]
             unquantize(model, lambda node, _: node.name in full or node.name in keep_16bit)
             notes += said
-            never = hazards.never_lowered(model)
+            never = hazards.never_lowered(subgraphs.flattened(model))
             if self.precision == "int8" and not self._is_classic:
                 full.update(integer_matmuls(model))
         model, written_out = self.with_exact_products(model, exact)
@@ -324,9 +338,30 @@ class Lowering:
             notes.append(f"Respelled, to avoid known faults of TensorRT's: {listed(respelled, 4)}.")
         return model, notes
 
+    def _kept_in_bodies(self, known: Mapping[str, ValueInfoProto], notes: list[str]) -> set[str]:
+        """Return the nodes that stay in fp32 for what they do in a loop or a branch."""
+        model = self.unmasked[0]
+        owners = [node for node in model.graph.node if node.name not in self.on_host]
+        bodies = {node.name: with_bodies(node)[1:] for node in owners}
+        unreached = subgraphs.unreached(model, self.peaks, known)
+        partly = [name for name, inner in bodies.items() if any(n.name in unreached for n in inner)]
+        if partly:
+            notes.append(f"Kept in fp32: what no calibration sample runs in {listed(partly)}.")
+        if endless := subgraphs.open_ended(model, known):
+            notes.append(f"Kept in fp32, as rounding might never let them end: {listed(endless)}.")
+        layers = [n.name for inner in bodies.values() for n in inner if self.costs.get(n.name)]
+        if layers and self.precision in QUANTIZED:
+            notes.append(f"Not quantised, as they are in a loop or a branch: {listed(layers)}.")
+        return {*unreached, *endless, *subgraphs.accumulators(model)}
+
+    def _own(self, names: Iterable[str]) -> list[str]:
+        """Return each of these names once, without those that only the flat graph has."""
+        own = {node.name for node in nodes(self.source.graph)}
+        return [name for name in dict.fromkeys(names) if name in own]
+
     def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
         """The nodes that the names or patterns under a key select."""
-        names = [node.name for node in self.source.graph.node]
+        names = [node.name for node in nodes(self.source.graph)]
         matched = []
         for pattern in patterns:
             found = [pattern] if pattern in names else fnmatch.filter(names, pattern)

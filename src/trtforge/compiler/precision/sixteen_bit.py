@@ -39,19 +39,27 @@ QUANTIZERS = {"DequantizeLinear", "QuantizeLinear"}
 
 
 def to_half(model: ModelProto, precision: str, keep: Collection[str]) -> ModelProto:
-    """Return a model in fp16 or bf16, but for the nodes in `keep` and its inputs and outputs."""
+    """Return a model in fp16 or bf16, but for the nodes in `keep` and its inputs and outputs.
+
+    The body of an If, a Loop or a Scan is lowered likewise, unless that node is in `keep`.
+    """
     kept = set(keep)
 
-    def lower(op: Editor) -> None:
-        converter = _Converter(op, precision)
-        for node in op.nodes():
+    def lower(op: Editor, graph: ir.Graph | None = None, scope: str = "") -> None:
+        converter = _Converter(op, precision, scope)
+        for node in op.nodes() if graph is None else list(graph):
             converter.convert(node, may_lower=node.name not in kept)
+            for number, body in enumerate(subgraphs(node) if node.name not in kept else ()):
+                lower(op, body, f"/in_{node.name}_{number}")
 
     return edited(model, lower, opset=BF16_OPSET if precision == "bf16" else 0)
 
 
 class _Converter:
-    def __init__(self, op: Editor, precision: str) -> None:
+    """Lowers one graph or body. `scope` sets the names of its copies apart from another's."""
+
+    def __init__(self, op: Editor, precision: str, scope: str) -> None:
+        self.scope = scope
         self.op, self.precision, self.half = op, precision, HALF_TYPES[precision]
         self.copies: dict[tuple[Value, int], Value] = {}
         self.made_in_half: set[Value] = set()
@@ -126,7 +134,7 @@ class _Converter:
         if (value, kind) not in self.copies:
             if kind == FLOAT and value not in self.made_in_half:
                 return value
-            name = f"{value.name}/as_{'fp32' if kind == FLOAT else self.precision}"
+            name = f"{value.name}/as_{'fp32' if kind == FLOAT else self.precision}{self.scope}"
             if value.is_initializer():
                 # It is rounded as the model is written, so that only one is in memory twice.
                 dtype = ir.DataType(kind)

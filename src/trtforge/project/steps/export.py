@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trtforge.compiler.graph import files
-from trtforge.compiler.graph.conversions import name_outputs_apart
+from trtforge.compiler.graph.conversions import declare_domains, name_outputs_apart
 from trtforge.compiler.graph.noise import with_noise_inputs
 from trtforge.core.logs import log
 from trtforge.ingest.sources.export import export
@@ -14,6 +14,7 @@ from trtforge.ingest.sources.settings import ExportSettings
 def run(settings: ExportSettings, *, out: Path) -> None:
     """Write the ONNX graph, with its processor and class names if it has any."""
     exported = export(settings)
+    declare_domains(exported.model)
     exported.info.notes += name_outputs_apart(exported.model)
     exported.model, exported.info.noise, notes = with_noise_inputs(exported.model)
     exported.info.notes += notes

@@ -7,10 +7,13 @@ from onnx import ModelProto
 
 from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions import (  # noqa: F401 - importing one registers its expansions
+    deformable,
+    einsum,
     forms,
     functions,
     fused,
     masked,
+    nms_plugins,
     quantized,
     recurrent,
     scatters,

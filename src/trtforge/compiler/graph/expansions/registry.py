@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 FUSED = "com.microsoft"
+TENSORRT, MMDEPLOY = "TRT", "mmdeploy"
+"""The domains of plugin nodes. A node with a plugin's name is moved there from any other."""
 
 Expansion = Callable[..., Any]
 """A function from an editor and a node's inputs to its outputs, or to None to leave it as it is."""

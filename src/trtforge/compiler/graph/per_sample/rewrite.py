@@ -1,0 +1,171 @@
+"""Rewriting a whole graph, node by node."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from onnx import ModelProto
+
+from trtforge.compiler.graph import conversions
+from trtforge.compiler.graph.branches import compute_both_branches
+from trtforge.compiler.graph.editor import Editor, edit_in_place, edited
+from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.observe import Observed
+from trtforge.compiler.graph.per_sample.batch import Batch, Forms, Sizes
+from trtforge.compiler.graph.per_sample.copies import in_a_loop
+from trtforge.compiler.graph.per_sample.rules import REDUCTIONS, RULES, measure_one
+from trtforge.compiler.graph.ragged import trace_flow, with_bodies
+from trtforge.compiler.graph.values import Node, Value, readers_within
+from trtforge.compiler.graph.walk import SHAPE_READERS, downstream, reads, subgraphs
+from trtforge.core.batching import Input
+from trtforge.core.errors import GraphError, listed
+from trtforge.core.tensors import Arrays
+
+
+def decides_by_sample(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
+    """Return whether a graph for one sample would take a decision for a whole batch together.
+
+    A branch or a maximum over all axes may agree with each sample's own in a trial, by chance.
+    """
+    varying = _varying(model, inputs)
+    return any(
+        (node.op_type == "If" and node.input[0] in varying)
+        or (node.op_type == "Loop" and any(node.input[1:2]) and varying.intersection(reads(node)))
+        or (node.op_type in REDUCTIONS and node.input[0] in varying and not any(node.input[1:]))
+        for node in model.graph.node
+    )
+
+
+def for_a_batch(
+    model: ModelProto, inputs: Mapping[str, Input], sample: Arrays, libraries: Sequence[str]
+) -> Iterator[tuple[ModelProto, list[str]]]:
+    """Yield graphs that give each sample of a batch what `model` gives it alone, with notes.
+
+    The faster comes first. There is none where the data decides a shape.
+    """
+    if trace_flow(model).selectors:
+        return
+    selecting, branches = _with_both_branches(model, inputs)
+    for start in [selecting, model] if branches else [model]:
+        with contextlib.suppress(GraphError):  # A branch may fail on samples that do not take it.
+            seen = Observed(start, sample, libraries)
+            if not _has_steady_shapes(seen, inputs, branches):
+                return
+            op = Editor(start).run(partial(_rewrite, inputs=inputs, shapes=_shapes(seen, inputs)))
+            notes = ["The graph was written for one sample, and now takes a batch.", *op.notes]
+            if start is not model:
+                notes.append(
+                    f"Both branches of {listed(branches)} run, and each sample takes its own."
+                )
+            batched = tidied(op.finish())
+            edit_in_place(batched, conversions.give_subgraphs_weights)
+            yield batched, notes
+
+
+def _varying(model: ModelProto, inputs: Mapping[str, Input]) -> set[str]:
+    batched = (name for name, port in inputs.items() if port.batch_axis is not None)
+    return downstream(model.graph, batched, SHAPE_READERS)
+
+
+def _with_both_branches(
+    model: ModelProto, inputs: Mapping[str, Input]
+) -> tuple[ModelProto, list[str]]:
+    """Turn each If that a sample decides into a Where, unless it guards a loop. Name those."""
+    done: list[str] = []
+    while True:
+        varying = _varying(model, inputs)
+        names = [
+            node.name
+            for node in model.graph.node
+            if node.op_type == "If" and node.input[0] in varying
+            if all(inner.op_type != "Loop" for inner in with_bodies(node))
+        ]
+        if not names:
+            return model, done
+        model = tidied(edited(model, *(partial(compute_both_branches, name=n) for n in names)))
+        done += names
+
+
+def _has_steady_shapes(seen: Observed, inputs: Mapping[str, Input], branches: list[str]) -> bool:
+    """Return whether all that differs by sample is a tensor, with one shape for every sample."""
+    graph, varying = seen.model.graph, _varying(seen.model, inputs)
+    for node in (node for node in graph.node if varying.intersection(reads(node))):
+        if not seen.shapes.keys() >= {*filter(None, [*node.input, *node.output])}:
+            return False
+        is_selection = node.op_type == "Where" and node.name.rpartition("/")[0] in branches
+        if is_selection and seen.shapes[node.input[1]] != seen.shapes[node.input[2]]:
+            return False
+        if node.op_type == "Loop" and len(node.output) > len(node.input[2:]):
+            (body,) = subgraphs(node)
+            decided = downstream(body, varying | {v.name for v in body.input[2:]}, SHAPE_READERS)
+            if varying.intersection(node.input[:2]) or body.output[0].name in decided:
+                return False  # It collects a result from each step, and a sample decides how many.
+    return True
+
+
+def _shapes(seen: Observed, inputs: Mapping[str, Input]) -> dict[str, Sizes]:
+    """Where the inputs' sizes vary, a run shows only ranks, and sizes come from inference."""
+    if all(port.min_shape == port.max_shape for port in inputs.values()):
+        return {name: list(shape) for name, shape in seen.shapes.items()}
+    shapes: dict[str, Sizes] = {}
+    for name, shape in seen.shapes.items():
+        dims = seen.inferred[name].type.tensor_type.shape.dim
+        inferred: Sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in dims]
+        shapes[name] = inferred if len(dims) == len(shape) else [None] * len(shape)
+    return shapes
+
+
+def _rewrite(op: Editor, inputs: Mapping[str, Input], shapes: Mapping[str, Sizes]) -> None:
+    axes = {name: port.batch_axis for name, port in inputs.items() if port.batch_axis is not None}
+    nodes, first = op.nodes(), op.by_name[next(iter(axes))]
+    op.name_with("batch/")
+    batch = Batch(op, shapes, op.size(first, next(iter(axes.values()))))
+    for name, axis in axes.items():
+        x, others = op.by_name[name], [n for n in range(len(shapes[name])) if n != axis]
+        if axis:
+            turned = op.Transpose(x, perm=[axis, *others])
+            batch.forms[name] = Forms(stacked=op.Unsqueeze(turned, [axis + 1]))
+        else:
+            batch.forms[name] = Forms(joined=x)
+    op.insert_after(first)
+    looped = [node.name or "" for node in nodes if _rewrite_node(batch, node)]
+    if looped:
+        op.notes.append(f"Each sample has its own run of {listed(looped)}.")
+    for output in [output for output in op.graph.outputs if batch.varies(output)]:
+        shape = batch.shape(output)
+        # A state comes back along the axis on which it went in.
+        states = (axis for name, axis in axes.items() if shapes[name] == shape)
+        axis = next(states, shape.index(1) if 1 in shape else 0)
+        op.name_with(f"{output.name}/by_sample/")
+        op.replace_output(output, op.Identity(_along(batch, output, axis)))
+
+
+def _rewrite_node(batch: Batch, node: Node) -> bool:
+    """Make a node take the batch, and return whether it must run once for each sample."""
+    op = batch.op
+    if not batch.varies(*(reader.inputs[index] for reader, index in readers_within(node))):
+        return False
+    op.visit(node)
+    if node.op_type in SHAPE_READERS:
+        op.replace(node, *measure_one(batch, *node.inputs))
+        op.commit()
+        return False
+    names = [output.name or "" for output in node.outputs]
+    rule = None if node.domain else RULES.get(node.op_type)
+    at_once = rule(batch, *node.inputs) if rule else None
+    results = at_once or in_a_loop(batch, node)
+    op.replace(node, *(forms.joined or forms.stacked for forms in results))
+    op.commit()
+    batch.forms |= dict(zip(names, results, strict=True))
+    return at_once is None
+
+
+def _along(batch: Batch, value: Value, axis: int) -> Value:
+    """Return a tensor with the samples along one of its own axes, as an output has them."""
+    op, rank = batch.op, batch.rank(value)
+    if not rank:  # It stays a scalar at batch size 1.
+        return op.Squeeze(batch.stacked(value))
+    if not axis:
+        return batch.joined(value)
+    order = [*range(1, axis + 1), 0, *range(axis + 1, rank)]
+    return op.Transpose(op.Squeeze(batch.stacked(value), [axis + 1]), perm=order)
