@@ -19,6 +19,7 @@ from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.validator import Recording, Validator
 from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS, NO_TOKEN, TOKENS
 from trtforge.tasks import task_class
+from trtforge.tasks.readers.label_images import packed
 from trtforge.tasks.task import softmax
 
 SIDE = 640
@@ -303,6 +304,67 @@ class Segmenter(Subject):
         return answer
 
 
+class DepthEstimator(Subject):
+    """A slope with bumps, in a padded input. Inverse depth is 0 in the sky."""
+
+    task, kind, outputs = "depth", "image", {"depth": "y"}
+    frame = [[20, 14], [16, 12], [14, 10], [0, 0]]
+
+    def __init__(self, depth_type):
+        self.postprocess = {"depth_type": depth_type}
+
+    def item(self, random):
+        depths = np.linspace(1, 5, 12)[:, None] + random.uniform(0, 2, (12, 16))
+        depths[0] *= self.postprocess["depth_type"] != "inverse"
+        return {"y": depths[None].astype("f")}, self.frame
+
+    def spoil(self, outputs, random):
+        """A scale, a shift, a small hole, a mirror, and the last row that is no padding."""
+        depths = outputs["y"][0]
+        match random.integers(5):
+            case 0:
+                depths *= 1.8
+            case 1:
+                depths += 3
+            case 2:
+                depths[7:9, 4:6] = 0
+            case 3:
+                depths[:] = depths[::-1]
+            case 4:
+                depths[9] = 0
+
+    def label(self, task, answer):
+        return packed(1 / (answer + 1) if self.postprocess["depth_type"] == "inverse" else answer)
+
+
+class Upscaler(Subject):
+    task, kind, outputs = "image-to-image", "image", {"image": "y"}
+    found = {"upscale": 2, "output_range": [0, 1]}
+    frame = [[6, 5], [8, 8], [6, 5], [0, 0]]
+
+    def item(self, random):
+        pixels = random.uniform(0, 0.4, (1, 3, 16, 16)) + np.reshape([0, 0.3, 0.6], (3, 1, 1))
+        return {"y": pixels.astype("f")}, self.frame
+
+    def spoil(self, outputs, random):
+        """The colours' order, a lost colour, a white speck, a mirror, and the last column."""
+        pixels = outputs["y"][0]
+        match random.integers(5):
+            case 0:
+                pixels[:] = pixels[::-1]
+            case 1:
+                pixels[2] = 0
+            case 2:
+                pixels[:, 4, 4] = 1
+            case 3:
+                pixels[:] = pixels[:, ::-1]
+            case 4:
+                pixels[..., 11] = 0
+
+    def label(self, task, answer):
+        return packed(answer)
+
+
 class Tagger(Subject):
     task, outputs = "token-classification", {"logits": "y"}
     classes = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -459,6 +521,8 @@ SUBJECTS = {
     "pose": [Poser("yolov8"), Poser("rows")],
     "oriented-detection": [RotatedDetector("yolov8"), RotatedDetector("rows")],
     "segmentation": [Segmenter()],
+    "depth": [*map(DepthEstimator, ("metric", "relative", "inverse", "inverse"))],
+    "image-to-image": [Upscaler()],
     "token-classification": [Tagger()],
     "question-answering": [Reader()],
     "ranking": [Ranker()],

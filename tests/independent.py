@@ -86,6 +86,50 @@ def segmentation(source, data, labels):
     return {"miou": jaccard_score(true[true != 255], found[true != 255], average="macro")}
 
 
+def depths(source, files):
+    return [each["predicted_depth"].numpy() for each in _images(source, files, "depth_estimation")]
+
+
+def depth(source, data, labels):
+    """Inverse depth is fitted to each label by least squares, as in the paper on MiDaS."""
+    files, found = sorted(Path(data).iterdir()), []
+    for file, inverse in zip(files, depths(source, files), strict=True):
+        true = np.asarray(Image.open(Path(labels, file.name)), float)
+        inverse, true = inverse[true > 0].astype(float), true[true > 0]
+        ours = np.minimum(
+            1 / abs(np.polyval(np.polyfit(inverse, 1 / true, 1), inverse)), true.max()
+        )
+        ratios = np.maximum(ours / true, true / ours)
+        found.append([np.mean(abs(ours - true) / true), np.mean(ratios < 1.25)])
+    return dict(zip(("abs_rel", "delta1"), np.mean(found, 0), strict=True))
+
+
+@torch.no_grad()
+def upscaled(source, files):
+    model, processor, found = (
+        load(source),
+        transformers.AutoImageProcessor.from_pretrained(source),
+        [],
+    )
+    for image in map(Image.open, files):
+        output = model(**processor(image, return_tensors="pt")).reconstruction[0].clamp(0, 1)
+        width, height = (side * model.config.upscale for side in image.size)
+        found.append((output[:, :height, :width].permute(1, 2, 0) * 255).round().byte().numpy())
+    return found
+
+
+def upscaler(source, data, labels):
+    from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
+    files = sorted(Path(data).iterdir())
+    targets = (np.asarray(Image.open(Path(labels, file.name))) for file in files)
+    pairs = list(zip(targets, upscaled(source, files), strict=True))
+    return {
+        "ssim": np.mean([structural_similarity(*pair, channel_axis=2) for pair in pairs]),
+        "psnr": np.mean([peak_signal_noise_ratio(*pair) for pair in pairs]),
+    }
+
+
 @torch.no_grad()
 def tags(source, sentences):
     model, tokenizer, found = load(source), transformers.AutoTokenizer.from_pretrained(source), []

@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import pytest
+from dense_models import strided
 from graphs import convnet, graph, ints, normal
 from PIL import Image
 from projects import Project
@@ -93,6 +94,17 @@ def segmentation(project):
     return _photos(project, graph(text, w=normal(4, 3, 1, 1)), classes=list("abcd"))
 
 
+def depth(project):
+    """The taller images need tiles."""
+    shapes = {"height": [32, 64, 96], "width": [32, 96, 128]}
+    return _photos(project, strided(channels=1), shapes=shapes)
+
+
+def image_to_image(project):
+    """Every image needs tiles."""
+    return _photos(project, strided(upscale=2), shapes={"height": 64, "width": 96})
+
+
 def token_classification(project):
     """The longest texts need several windows."""
     rows = [
@@ -135,8 +147,8 @@ def speech_recognition(project):
 TASKS = {
     make.__name__.replace("_", "-"): make
     for make in (
-        classification, embedding, detection, segmentation, token_classification,
-        question_answering, ranking, speech_recognition,
+        classification, embedding, detection, segmentation, depth, image_to_image,
+        token_classification, question_answering, ranking, speech_recognition,
     )
 }  # fmt: skip
 

@@ -184,6 +184,66 @@ def segmentation(folder, count=9, config=None, processor=None, head="SemanticSeg
     return keys(source, folder / "images", labels=folder / "masks")
 
 
+def write_photos(folder, sizes):
+    """Smooth colours with some grain, of these widths and heights."""
+    folder.mkdir(parents=True)
+    for number, size in enumerate(sizes):
+        random = np.random.default_rng(number)
+        smooth = Image.fromarray(random.integers(30, 226, (4, 5, 3), "u1")).resize(size)
+        grainy = smooth + random.integers(-20, 21, (*size[::-1], 3))
+        Image.fromarray(grainy.clip(0, 255).astype("u1")).save(folder / f"{number:03}.png")
+    return sorted(folder.iterdir())
+
+
+def depth(folder, count=9, config=None, processor=None):
+    """Depth Anything. Its labels are in millimetres, with holes."""
+    backbone = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=1, mlp_ratio=1, image_size=70,
+        out_indices=[0, 1], reshape_hidden_states=False,
+    )  # fmt: skip
+    config = config or transformers.DepthAnythingConfig(
+        backbone_config=backbone, reassemble_hidden_size=16, reassemble_factors=[2, 1],
+        neck_hidden_sizes=[8, 8], fusion_hidden_size=16, head_hidden_size=8,
+    )  # fmt: skip
+    processor = processor or transformers.DPTImageProcessor(
+        size={"height": 70, "width": 70}, keep_aspect_ratio=True, ensure_multiple_of=14,
+        image_mean=[0.485, 0.456, 0.406], image_std=[0.229, 0.224, 0.225],
+    )  # fmt: skip
+    source = save_model(folder, "DepthEstimation", config, processor)
+    model = independent.load(source)
+    last = [each for each in model.head.modules() if isinstance(each, torch.nn.Conv2d)][-1]
+    last.weight.data.abs_()  # So that no depth is clipped to 0.
+    model.save_pretrained(source)
+    sizes = [[(128, 96), (45, 60), (101, 101)][number % 3] for number in range(count)]
+    files = write_photos(folder / "images", sizes)
+    (folder / "depths").mkdir()
+    for file, inverse in zip(files, independent.depths(source, files), strict=True):
+        noise = np.random.default_rng(0).uniform(0.8, 1.25, inverse.shape)
+        true = noise * 1000 / (0.1 + (inverse - inverse.min()) / np.ptp(inverse))
+        true[:5] = 0
+        Image.fromarray(true.astype(np.uint16)).save(folder / "depths" / file.name)
+    return keys(source, folder / "images", labels=folder / "depths")
+
+
+def upscaler(folder, count=9, config=None):
+    """Swin2SR. Its targets are its own answers, with noise."""
+    config = config or transformers.Swin2SRConfig(
+        embed_dim=8, depths=[1], num_heads=[1], mlp_ratio=1.0, upsampler="pixelshuffledirect"
+    )
+    source = save_model(folder, "ImageToImage", config, transformers.Swin2SRImageProcessor())
+    model = independent.load(source)
+    last = [each for each in model.modules() if isinstance(each, torch.nn.Conv2d)][-1]
+    last.weight.data /= 10  # So that few pixels are clipped.
+    model.save_pretrained(source)
+    sizes = [[(40, 32), (21, 45), (50, 50)][number % 3] for number in range(count)]
+    files = write_photos(folder / "images", sizes)
+    (folder / "targets").mkdir()
+    for file, pixels in zip(files, independent.upscaled(source, files), strict=True):
+        noisy = pixels + np.random.default_rng(0).integers(-15, 16, pixels.shape)
+        Image.fromarray(noisy.clip(0, 255).astype("u1")).save(folder / "targets" / file.name)
+    return keys(source, folder / "images", labels=folder / "targets")
+
+
 def save_text_model(folder, head, config, classes=()):
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *(f"##{e}" for e in ENDINGS)]
     vocabulary = {token: number for number, token in enumerate(tokens)}
@@ -265,5 +325,16 @@ def speech(folder, count=8, config=None, extractor=None):
 
 MAKERS = {
     make.__name__: make
-    for make in (detection, yolo, segmentation, entities, answers, ranking, speech, lines)
+    for make in (
+        detection,
+        yolo,
+        segmentation,
+        depth,
+        upscaler,
+        entities,
+        answers,
+        ranking,
+        speech,
+        lines,
+    )
 }

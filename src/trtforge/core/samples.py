@@ -38,7 +38,8 @@ class Sample:
     """Where the label is a class number, the label as it was written."""
     group: str = ""
     about: Any = None
-    """For a window of an item: what decoding must know. An item's windows share its `number`."""
+    """For a window of an item: what decoding must know. An item's windows share its `number`,
+    and the first has its label."""
 
     def __str__(self) -> str:
         return self.place or self.name or f"sample {self.number}"

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
 TASKS = Registry["type[Task]"](
     {
         "classification": "trtforge.tasks.classification:Classification",
+        "depth": "trtforge.tasks.depth:Depth",
         "detection": "trtforge.tasks.detection:Detection",
         "embedding": "trtforge.tasks.embedding:Embedding",
         "generation": "trtforge.tasks.generation:Generation",
+        "image-to-image": "trtforge.tasks.image_to_image:ImageToImage",
         "instance-segmentation": "trtforge.tasks.instances:InstanceSegmentation",
         "multi-label-classification": "trtforge.tasks.multi_label:MultiLabelClassification",
         "oriented-detection": "trtforge.tasks.oriented:OrientedDetection",

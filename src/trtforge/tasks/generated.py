@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Array, Arrays
 from trtforge.runtime.drivers.loop.record import CHOICES, LOGITS, TOKENS, answer_length
 from trtforge.tasks.decisions import Compared, Decisions
@@ -83,6 +84,10 @@ class Generated(Task):
 
     def name_outputs(self) -> None:
         """For `read` to call."""
+        if getattr(self.options, "output", None):
+            raise TrtforgeError(
+                "postprocess.output has no effect on a model that generates.", "Remove it."
+            )
         self.preprocessing.outputs |= {name: name for name in (TOKENS, LOGITS, CHOICES)}
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:

@@ -10,8 +10,8 @@ from trtforge.core.tensors import Arrays
 from trtforge.tasks.activation import ScoreMetadata, ScoreOptions, are_logits
 from trtforge.tasks.decisions import NOTHING, Compared, Decisions
 from trtforge.tasks.item import Note, Window
-from trtforge.tasks.one_output import OneOutput, OutputOptions
-from trtforge.tasks.task import Answer, Scale, above_chance, sigmoid
+from trtforge.tasks.one_output import OneOutput
+from trtforge.tasks.task import Answer, OutputOptions, Scale, above_chance, sigmoid
 
 PRESENT = 0.5
 """A class counts as given where its probability is over this."""

@@ -5,16 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.tasks.other import Other
-from trtforge.tasks.task import TaskOptions
-
-
-class OutputOptions(TaskOptions):
-    """Which output holds the answer, where several could."""
-
-    output: str | None = None
+from trtforge.tasks.task import OutputOptions, by_name, only_output
 
 
 class OneOutput(Other):
@@ -46,15 +39,10 @@ class OneOutput(Other):
         fitting = [name for name in fitting if not names or outputs[name].size == len(names)]
         if not fitting:
             raise self.misfit(f"`classes` has {len(names)} names", outputs)
-        by_word = ([n for n in fitting if word in n.lower()] for word in self.output_words)
-        fitting = next(filter(None, by_word), fitting)
-        if len(fitting) > 1:
-            raise TrtforgeError(
-                f"{len(fitting)} of the model's outputs could hold its answer.",
-                "Set " + " or ".join(f"`postprocess: {{output: {n}}}`" for n in fitting) + ".",
-            )
-        self.preprocessing.outputs["scores"] = fitting[0]
-        return outputs[fitting[0]].size
+        name = self.preprocessing.outputs["scores"] = only_output(
+            by_name(fitting, self.output_words)
+        )
+        return outputs[name].size
 
     def printed(self, outputs: Arrays, top: int, min_score: float | None) -> dict[str, Any]:
         """The whole answer, as `Predictor` gives it."""

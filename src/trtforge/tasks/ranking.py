@@ -16,7 +16,15 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import MOVED, Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import TextEncoder, text_pair
-from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, above_chance, sigmoid
+from trtforge.tasks.task import (
+    Answer,
+    OutputOptions,
+    Scale,
+    Task,
+    TaskMetadata,
+    above_chance,
+    sigmoid,
+)
 
 COLUMNS = {
     "text": ("text", "query", "question", "sentence1"),
@@ -40,7 +48,7 @@ class Ranking(Task):
     """An answer is a float, which is higher for a better passage."""
 
     takes = "text"
-    Metadata = RankingMetadata
+    Options, Metadata = OutputOptions, RankingMetadata
     metadata: RankingMetadata
     head_metadata = {"sigmoid": True}
     extra, libraries = "text", ("tokenizers",)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from pydantic import Field
 
 from trtforge.core.config.fields import AnyCase
-from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.errors import TrtforgeError
 from trtforge.core.tensors import Array, Arrays, is_float
 from trtforge.tasks.activation import ScoreOptions, are_logits
 from trtforge.tasks.data import TaskData
@@ -23,12 +23,12 @@ from trtforge.tasks.modalities.drawing import SIDE, Difference, differing_pixels
 from trtforge.tasks.modalities.image_files import (
     SEGMENTED_PIXEL_BYTES,
     image_size,
-    note_further_frames,
     open_image,
-    opened,
 )
 from trtforge.tasks.modalities.images import Frame, ImageEncoder
-from trtforge.tasks.task import Answer, Scale, Task, TaskMetadata, Used, above_chance
+from trtforge.tasks.modalities.sampling import positions, resampled
+from trtforge.tasks.readers.label_images import label_files, one_plane, open_label
+from trtforge.tasks.task import Answer, OutputOptions, Scale, Task, TaskMetadata, Used, above_chance
 
 IGNORED = 255
 MASK2FORMER_SIDES = (384, 384)
@@ -38,7 +38,7 @@ SMALLER = 2  # An axis this many times shorter than the others holds the classes
 TILE = 512  # Scores are resized a square of this many pixels a side at a time, to save memory.
 
 
-class MaskOptions(ScoreOptions):
+class MaskOptions(OutputOptions, ScoreOptions):
     """How masks and the model's output are read."""
 
     ignore_label: Annotated[int, Field(ge=0, lt=2**16)] | None = None
@@ -121,7 +121,7 @@ class Segmentation(Task):
         if not (data.labels and data.labelled):
             yield from items
             return
-        masks, values = _match(items, data), set[int]()
+        masks, values = label_files(items, data, MASK_SUFFIXES, "mask"), set[int]()
         items = [item for item in items if item.name in masks]
         for item in items:
             values.update(np.unique(_open_mask(masks[item.name], item, data)).tolist())
@@ -208,11 +208,11 @@ class Segmentation(Task):
         planes = planes[:, top : int(down[-1]) + 2, left : int(across[-1]) + 2]
         across, down = across - left, down - top
         if len(planes) == 1:
-            return _resized(planes[0], across, down) > self.metadata.level
+            return resampled(planes[0], across, down) > self.metadata.level
         best = np.full((len(down), len(across)), -np.inf, np.float32)
         classes = np.zeros(best.shape, np.uint16)
         for number, plane in enumerate(planes):
-            scores = _resized(plane, across, down)
+            scores = resampled(plane, across, down)
             classes[scores > best] = number
             np.maximum(best, scores, out=best)
         return classes
@@ -307,53 +307,16 @@ def _refusing_class_numbers(planes: Iterable[Array]) -> Iterator[Array]:
 
 
 def _positions(frame: Frame, axis: int, size: int) -> Array:
-    """Where the centres of the image's pixels lie in an output of this size."""
-    centres = (np.arange(frame.image[axis]) + 0.5) * frame.size[axis] / frame.image[axis]
-    return ((centres + frame.corner[axis]) * size / frame.input[axis] - 0.5).clip(0, size - 1)
-
-
-def _resized(plane: Array, across: Array, down: Array) -> Array:
-    for places in (across, down):
-        low, plane = places.astype(int), np.ascontiguousarray(plane.T)
-        share = (places - low).astype(np.float32)[:, None]
-        plane = plane[low] * (1 - share) + plane[np.minimum(low + 1, len(plane) - 1)] * share
-    return plane
+    return positions(frame, axis, size).clip(0, size - 1)
 
 
 def _open_mask(file: Path, item: Item, data: TaskData) -> Array:
-    """The upright mask of an image. One that is larger than its image is never decoded."""
-    size = image_size(item.value, SEGMENTED_PIXEL_BYTES)
-    with opened(file, str(file)) as image:
-        if sorted(image.size) == sorted(size):
-            note_further_frames(image, lambda said: data.note(said.replace("{}", "some masks")))
-            ImageOps.exif_transpose(image, in_place=True)
-        if image.size != size:
-            raise TrtforgeError(
-                f"{file} is {image.width} x {image.height}, and its image is {size[0]} x "
-                f"{size[1]} when upright.",
-                "Give it the image's size.",
-            )
-        mask = np.asarray(image)
-    if is_float(mask.dtype) and not np.array_equal(mask, np.rint(mask)):
+    stored = open_label(file, image_size(item.value, SEGMENTED_PIXEL_BYTES), data, "mask")
+    if is_float(stored.dtype) and not np.array_equal(stored, np.rint(stored)):
         raise TrtforgeError(f"{file} holds fractions.", "Save whole class numbers in it.")
-    if mask.ndim == 3:
-        if mask.shape[2] > 2 and (mask[..., :3] != mask[..., :1]).any():
-            raise TrtforgeError(
-                f"{file} holds colours, which do not say what class they stand for.",
-                "Save it as a palette or grey PNG whose values are class numbers.",
-            )
-        mask = mask[..., 0]
+    if (mask := one_plane(stored)) is None:
+        raise TrtforgeError(
+            f"{file} holds colours, which do not say what class they stand for.",
+            "Save it as a palette or grey PNG whose values are class numbers.",
+        )
     return mask.astype(np.int32)
-
-
-def _match(items: Sequence[Item], data: TaskData) -> dict[str, Path]:
-    from trtforge.tasks.readers.folders import companions, files_in
-
-    folder = data.labels or Path()
-    if not folder.is_dir():
-        raise TrtforgeError(f"`labels` is {folder}.", "Give a folder with a PNG for each image.")
-    files = files_in(folder, MASK_SUFFIXES, "masks", data.note)
-    found = companions([item.name for item in items], files, folder, "mask", data.note)
-    if lacking := [item.name for item in items if item.name not in found]:
-        data.note(f"Skipped {len(lacking)} images that have no mask: {listed(lacking, 4)}.")
-    return found

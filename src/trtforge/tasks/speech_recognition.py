@@ -17,7 +17,7 @@ from trtforge.tasks.data import TaskData
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.audio import LENGTHS, SUFFIXES, AudioEncoder, open_audio
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum, stretches
-from trtforge.tasks.task import Scale
+from trtforge.tasks.task import OutputOptions, Scale
 from trtforge.tasks.transcripts import (
     LoopedTranscription,
     Transcription,
@@ -36,7 +36,7 @@ class SpeechRecognition(Transcription):
     takes = "audio"
     extra, libraries = "audio", ("jiwer", "soundfile", "soxr")
     heads = {"ForCTC": ["logits"]}
-    lengths = LENGTHS
+    lengths, Options = LENGTHS, OutputOptions
     classes_are_tokens = True
     values_beside_classes = (0, 1)
     scales = {"wer": Scale(0.01, lower_is_better=True)}

@@ -41,6 +41,12 @@ class TaskOptions(BaseModel):
     """A task's keys of `postprocess`. Each is None unless the user or `read` sets it."""
 
 
+class OutputOptions(TaskOptions):
+    """For a task that reads one output: which one, where several could hold the answer."""
+
+    output: str | None = None
+
+
 class TaskMetadata(BaseModel):
     """What the model's source and `read` found out about a model, for its bundle to keep."""
 
@@ -86,6 +92,8 @@ class Task:
     """Whether `encode` gives an image as `ImageEncoder.window` does, so that the GPU may do it."""
     pads_width: ClassVar[bool] = False
     """Whether `encode` pads an image on the right, to the next of any `buckets`."""
+    pads_images: ClassVar[bool] = False
+    """Whether it pads an image to the multiple that the model needs, which its metadata gets."""
     classes_are_tokens: ClassVar[bool] = False
     """Whether `classes` lists a vocabulary, in which white space is a token too."""
     values_beside_classes: ClassVar[Sequence[int]] = (0,)
@@ -302,16 +310,23 @@ class Task:
     def find(
         self, role: str, outputs: Arrays, fits: Callable[[Array], bool], words: Sequence[str] = ()
     ) -> Array:
-        """Record which output holds something: the one that fits, by its name if several do."""
+        """Record which output holds something: the one that fits, by its name if several do.
+
+        A task with `OutputOptions` refuses where that leaves several. Any other takes its outputs
+        in their order.
+        """
         free = [
             n
             for n, a in outputs.items()
             if n not in self.preprocessing.outputs.values() and fits(a)
         ]
-        named = [name for word in (role, *words) for name in free if word in name.lower()]
         if not free:
             raise self.misfit(f"no output has the shape of the {role}", outputs)
-        self.preprocessing.outputs[role] = (named or free)[0]
+        if (wanted := getattr(self.options, "output", None)) and wanted not in free:
+            raise self.misfit(f'postprocess.output, "{wanted}", cannot hold the {role}', outputs)
+        fitting = [wanted] if wanted else by_name(free, (role, *words))
+        is_only = isinstance(self.options, OutputOptions)
+        self.preprocessing.outputs[role] = only_output(fitting) if is_only else fitting[0]
         return self.output(role, outputs)
 
     def misfit(self, what: str, outputs: Arrays) -> TrtforgeError:
@@ -321,6 +336,22 @@ class Task:
             f"the task is {self.preprocessing.task}, and {what}. The model gives {shapes}.",
             "See docs/tasks.md for the outputs that it takes, or set `task: other`.",
         )
+
+
+def by_name(outputs: list[str], words: Sequence[str]) -> list[str]:
+    """The outputs whose names hold the first word that any holds, or else all of them."""
+    by_word = ([name for name in outputs if word in name.lower()] for word in words)
+    return next(filter(None, by_word), outputs)
+
+
+def only_output(fitting: Sequence[str]) -> str:
+    """The one output that could hold the answer. Several are refused."""
+    if len(fitting) > 1:
+        raise TrtforgeError(
+            f"{len(fitting)} of the model's outputs could hold its answer.",
+            "Set " + " or ".join(f"`postprocess: {{output: {n}}}`" for n in fitting) + ".",
+        )
+    return fitting[0]
 
 
 def is_texts(value: Any) -> bool:

@@ -18,9 +18,13 @@ from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.texts import TextEncoder
 from trtforge.tasks.tags import tag_parts, tagged_entities
-from trtforge.tasks.task import Answer, Scale, Task, Used, is_texts, softmax
+from trtforge.tasks.task import Answer, OutputOptions, Scale, Task, Used, is_texts, softmax
 
 OVERLAP = 64
+
+
+class TagOptions(OutputOptions, ScoreOptions):
+    """Which output holds the tags' scores, and what they are."""
 
 
 class TokenClassification(Task):
@@ -31,8 +35,8 @@ class TokenClassification(Task):
     heads = {"ForTokenClassification": ["logits"]}
     lengths = Range(min=16, opt=128, max=512)
     head_metadata = {"logits": True}
-    Options, Metadata = ScoreOptions, ScoreMetadata
-    options: ScoreOptions
+    Options, Metadata = TagOptions, ScoreMetadata
+    options: TagOptions
     metadata: ScoreMetadata
     scales = {"f1": Scale(0.01)}
     decides = "the tagged words"

@@ -5,9 +5,10 @@ import numpy as np
 from trtforge.core.records.preprocessing import MASK, Preprocessing
 from trtforge.core.tensors import Array, Arrays, relative_error
 from trtforge.ingest.libraries.answers import Difference, shown
+from trtforge.ingest.trial_images import MEAN_GAP, unmasked_pixels
 
-MEAN_GAP, MEAN_SHIFT = 0.6, 0.3
-"""In grey levels. Two libraries' resizing rounds in different places, up as often as down."""
+MEAN_SHIFT = MEAN_GAP / 2
+"""In grey levels. Rounding goes up as often as down."""
 AUDIO_ERROR = 1e-3
 
 
@@ -15,8 +16,8 @@ def image_difference(ours: Arrays, theirs: Arrays, level: float) -> Difference |
     """Compare the pixels. `level` is the size of one grey level in them."""
     (mine,), other = ours.values(), theirs.get("pixel_values", theirs.get("input"))
     assert other is not None
-    if (mask := theirs.get("pixel_mask")) is not None and mine.shape != other.shape:
-        other = other[:, :, : mask[0, :, 0].sum(), : mask[0, 0].sum()]
+    if "pixel_mask" in theirs and mine.shape != other.shape:
+        other = unmasked_pixels(theirs)
     if mine.shape != other.shape:
         return _of_shape("resize", mine, other)
     a, b = (each[0].reshape(each.shape[1], -1) / level for each in (mine, other))

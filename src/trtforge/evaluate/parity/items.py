@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.ingest.trial_images import grainy_images
 from trtforge.tasks.modalities.image_files import image_size
 from trtforge.tasks.modalities.images import LONGEST_SHAPE
 
@@ -59,11 +60,10 @@ def _images(trials: list[Trial], preprocessing: Preprocessing) -> Chosen:
     sizes = {each.name: image_size(each.value) for each in trials}
     # A library would resize all of a long strip, at a cost that a bundle avoids.
     trials[:] = [t for t in trials if max(sizes[t.name]) <= LONGEST_SHAPE * min(sizes[t.name])]
-    random, made_up = np.random.default_rng(0), []
-    for width, height in IMAGE_SIZES:  # Grain shows any difference in resizing.
-        grain = random.integers(256, size=(height // 3, width // 3, 3), dtype=np.uint8)
-        image = Image.fromarray(grain).resize((width, height))
-        made_up.append(Trial(image, f"a made-up image of {width} x {height}", True))
+    made_up = [
+        Trial(image, f"a made-up image of {image.width} x {image.height}", True)
+        for image in grainy_images(IMAGE_SIZES)
+    ]
     measures = (lambda t: np.prod(sizes[t.name]), lambda t: np.divide(*sizes[t.name]))
     return _extremes(trials, *measures), made_up
 

@@ -54,7 +54,7 @@ def image_reader(
 
     def read(index: int, sizes: Sizes) -> Sample:
         height, width = (
-            size_of(name, a, context.inputs[name], sizes) for a in _side_axes(preprocessing)
+            size_of(name, a, context.inputs[name], sizes) for a in side_axes(preprocessing)
         )
         image, title, label, written = read_image(index)
         return Sample(encoder.arrays(image, height, width), title, label, id=title, written=written)
@@ -76,7 +76,7 @@ def image_preprocessing(context: Context) -> Preprocessing:
         )
     preprocessing = Preprocessing(kind="image", inputs=[name], channels_last=not first)
     preprocessing.channels = size_of(name, 1 if first else 3, port, {})
-    preprocessing.sizes = [range_of(name, axis, context) for axis in _side_axes(preprocessing)]
+    preprocessing.sizes = [range_of(name, axis, context) for axis in side_axes(preprocessing)]
     preprocessing.image = context.settings.preprocess or info.preprocess
     if not context.settings.preprocess:
         preprocessing.crop_rounds_down, preprocessing.edges = info.crop_rounds_down, info.edges
@@ -105,7 +105,7 @@ def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: An
     )
     fitted = (
         ""
-        if preprocessing.image.resize == "crop"
+        if preprocessing.image.resize in ("crop", None)
         else f" Images were fitted by `{preprocessing.image.resize}`."
     )
     context.note(
@@ -116,5 +116,6 @@ def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: An
     )
 
 
-def _side_axes(preprocessing: Preprocessing) -> tuple[int, int]:
+def side_axes(preprocessing: Preprocessing) -> tuple[int, int]:
+    """The axes of the input's height and width."""
     return (1, 2) if preprocessing.channels_last else (2, 3)

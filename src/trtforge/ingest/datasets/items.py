@@ -11,6 +11,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Arrays
 from trtforge.ingest.datasets import audio, generated, images, text
+from trtforge.ingest.datasets.image_sides import fit_sides
 from trtforge.ingest.datasets.kinds import GENERATED, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
 from trtforge.ingest.sources.exported import PROCESSOR
@@ -88,10 +89,11 @@ class ItemReader(Reader):
             except TrtforgeError as error:
                 raise error.about(place) if place else error from error.__cause__
             own = {"id": name if item.id is None else item.id, "group": item.group}
+            labels = [item.label, *[None] * (len(windows) - 1)]  # One may be as large as an image.
             found.append(
                 [
-                    Sample(w.arrays, name, item.label, number, place, about=w.about, **own)
-                    for w in windows
+                    Sample(w.arrays, name, label, number, place, about=w.about, **own)
+                    for w, label in zip(windows, labels, strict=False)
                 ]
             )
         return [window for item in sorted(found, key=lambda w: shape_of(w[0])) for window in item]
@@ -112,14 +114,18 @@ class ItemReader(Reader):
 
     @functools.cached_property
     def _at(self) -> Callable[[str | None], Task]:
+        return functools.cache(self._pinned)
+
+    def _pinned(self, at: str | None) -> Task:
+        """The task with every item at the `min`, `opt` or `max` size."""
         task = self._task
-        return functools.cache(
-            lambda at: (
-                type(task)(task.preprocessing.pinned(at), task.folder)
-                if at and task.preprocessing.varies
-                else task
-            )
-        )
+        if not (at and task.preprocessing.varies):
+            return task
+        record = task.preprocessing.pinned(at)
+        if at == "min" and task.pads_images and record.image:
+            # So small a tile is often flat, and a flat output cannot be judged.
+            record.image = record.image.model_copy(update={"resize": "stretch"})
+        return type(task)(record, task.folder)
 
     def _tally(self, number: int, said: str) -> None:
         self._context.tally(said, (id(self), number))
@@ -161,4 +167,6 @@ def _preprocessing(context: Context) -> tuple[Preprocessing, Path]:
         dict(context.settings.postprocess),
         dict(context.info.metadata),
     )
+    if task_class(context.task).pads_images:
+        fit_sides(preprocessing, context)
     return preprocessing, folder

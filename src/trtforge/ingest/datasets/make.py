@@ -25,6 +25,7 @@ from trtforge.ingest.datasets.axes import check_shapes_are_met, resolve_shapes
 from trtforge.ingest.datasets.buckets import add_buckets
 from trtforge.ingest.datasets.fitting import Fitter
 from trtforge.ingest.datasets.guesses import check_guess
+from trtforge.ingest.datasets.image_sides import refuse_cropped_images
 from trtforge.ingest.datasets.items import ItemReader, holds_items, shape_of
 from trtforge.ingest.datasets.labels import settle_classes
 from trtforge.ingest.datasets.parts import Parts, count_items, part_data, reader_kind
@@ -82,6 +83,8 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     inputs, labelled = writer.inputs(), next(iter(main)).label is not None
     implied = TASK_OF_CLASS_LABELS if labelled and not settings.has_metric else None
     if not isinstance(reader, ItemReader):
+        if reader.preprocessing and task_class(context.task or implied).is_raw:
+            refuse_cropped_images(context, reader.preprocessing, next(iter(main)))
         settle_answers(context, reader, context.task or implied, main)
     if labelled:
         check_guess(context, reader, main)

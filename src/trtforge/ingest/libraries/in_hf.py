@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trtforge.ingest.libraries import hf_audio, hf_generation, hf_images, hf_texts
+from trtforge.ingest.libraries import hf_audio, hf_dense, hf_generation, hf_images, hf_texts
 from trtforge.ingest.libraries.library import Library, Request
 from trtforge.ingest.sources import hf_loading
 
@@ -18,6 +18,8 @@ HEADS: dict[str, dict[str, Any]] = {
     "pixel_values": {
         "ForImageClassification": hf_images.Classifier,
         "ForObjectDetection": hf_images.Detector,
+        "ForDepthEstimation": hf_dense.DepthEstimator,
+        "ForImageSuperResolution": hf_dense.Upscaler,
         "Segmentation": hf_images.Segmenter,
         "": hf_images.Encoder,
     },

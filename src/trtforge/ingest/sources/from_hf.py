@@ -11,6 +11,7 @@ from trtforge.core.errors import TrtforgeError, listed
 from trtforge.core.records.preprocessing import MASK
 from trtforge.ingest.sources import (
     hf_audio,
+    hf_dense,
     hf_end_token,
     hf_generation,
     hf_images,
@@ -66,6 +67,8 @@ def export_hf(settings: ExportSettings) -> Exported:
     labels = [label for _, label in sorted(config.id2label.items())]
     info.classes = tasks.task_class(info.task).class_names(labels)
     modality = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
+    if kind.pads_images:
+        modality = hf_dense
     return modality.export(module, load, outputs, settings, info)
 
 

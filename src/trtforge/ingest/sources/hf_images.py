@@ -21,12 +21,13 @@ from trtforge.core.tensors import Array
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.images import SIDES, export_image_model
 from trtforge.ingest.sources.settings import ExportSettings
+from trtforge.ingest.trial_images import MEAN_GAP, grainy_images, unmasked_pixels
 from trtforge.tasks import task_class
 from trtforge.tasks.modalities.images import ImageEncoder
 
 USUAL = (640, 480)
 TRIALS = (USUAL, (333, 501), (700, 301))
-SAME = 0.6  # Grey levels, on average. Two libraries' resizing rounds in different places.
+METHODS = ("bilinear", "bicubic", "lanczos", "nearest")
 SMALLEST_SHARE = 4
 
 
@@ -58,13 +59,13 @@ def export(
         )
     if getattr(processor, "do_reduce_labels", False):
         info.metadata["reduce_labels"] = True
-    shape = _pixels(processor, Image.new("RGB", USUAL), has_positions).shape
+    shape = pixels_of(processor, Image.new("RGB", USUAL), has_positions).shape
     if hasattr(processor, "post_process_object_detection") and "pred_boxes" in outputs:
         info.metadata["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
     names, exported = ["pixel_values", *outputs], None
     if info.edges and not settings.shapes:
         info.default_ranges = _ranges(info.edges, shape[1:])
-        exported = _with_dynamic_sides(module, names, shape, settings, info)
+        exported = with_dynamic_sides(module, names, shape, settings, info)
     exported = exported or export_image_model(module, names, shape, settings, info)
     exported.processor = processor
     return exported
@@ -78,9 +79,10 @@ def _boxes_kept(model: Any, processor: Any, shape: Sequence[int]) -> int:
         return len(processor.post_process_object_detection(result, threshold=-1)[0]["scores"])
 
 
-def _with_dynamic_sides(
+def with_dynamic_sides(
     module: Any, names: list[str], shape: Sequence[int], settings: ExportSettings, info: ExportInfo
 ) -> Exported | None:
+    """The export, or None with a note if the model's code fixes its size."""
     try:
         exported = export_image_model(module, names, shape, settings, info)
         dims = declared_inputs(exported.model)[names[0]].dims or ()
@@ -102,35 +104,36 @@ def _ranges(edges: Edges, usual: Sequence[int]) -> dict[str, Range]:
     }
 
 
-def _pixels(processor: Any, image: Image.Image, unpadded: bool) -> Array:
+def pixels_of(processor: Any, image: Image.Image, unpadded: bool) -> Array:
     """What the model sees of an image, without any padding that a mask hides from it."""
     found = processor(image, return_tensors="np")
-    pixels = np.asarray(found["pixel_values"])[0]
-    if unpadded and "pixel_mask" in found:
-        mask = np.asarray(found["pixel_mask"])[0]
-        return pixels[:, : mask[:, 0].sum(), : mask[0].sum()]
-    return pixels
+    return (unmasked_pixels(found) if unpadded else np.asarray(found["pixel_values"]))[0]
+
+
+def colours_of(processor: Any, unpadded: bool, mode: str = "RGB") -> dict[str, Any] | None:
+    """The `mean`, `std` and `channels` that the processor applies, if it applies such."""
+    black, white, red = (
+        pixels_of(processor, Image.new(mode, USUAL, colour), unpadded)
+        for colour in ("black", "white", "red")
+    )
+    if black.ndim != 3 or len(black) != len(mode):
+        return None
+    row, column = (side // 3 for side in black.shape[1:])
+    low, high, tint = (each[:, row, column] for each in (black, white, red))
+    if not (high > low).all():
+        return None
+    is_bgr = mode == "RGB" and tint[0] <= (low[0] + high[0]) / 2
+    colours = {"mean": (low / (low - high)).tolist(), "std": (1 / (high - low)).tolist()}
+    return colours | {"channels": "bgr" if is_bgr else "rgb"}
 
 
 def imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
     """Return trtforge's own way to the processor's pixels, if it has one."""
-    black, white, red = (
-        _pixels(processor, Image.new("RGB", USUAL, colour), unpadded)
-        for colour in ("black", "white", "red")
-    )
-    if black.ndim != 3 or len(black) != 3:
+    if (colours := colours_of(processor, unpadded)) is None:
         return None
-    sides = black.shape[1:]
-    low, high, tint = (each[:, sides[0] // 3, sides[1] // 3] for each in (black, white, red))
-    if not (high > low).all():
-        return None
-    colours = {"mean": (low / (low - high)).tolist(), "std": (1 / (high - low)).tolist()}
-    colours["channels"] = "rgb" if tint[0] > (low[0] + high[0]) / 2 else "bgr"
-    random, trials = np.random.default_rng(0), []
-    for size in TRIALS:
-        grain = random.integers(256, size=(size[1] // 3, size[0] // 3, 3), dtype=np.uint8)
-        image = Image.fromarray(grain).resize(size)
-        trials.append((image, _pixels(processor, image, unpadded)))
+    sides = pixels_of(processor, Image.new("RGB", USUAL), unpadded).shape[1:]
+    level = np.mean(1 / np.array(colours["std"])) / 255
+    trials = [(image, pixels_of(processor, image, unpadded)) for image in grainy_images(TRIALS)]
 
     def distance(preprocessing: Preprocessing) -> float:
         ours, worst = ImageEncoder(preprocessing, Path()), 0.0
@@ -138,7 +141,7 @@ def imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
             if tuple(ours.own_sides(image.size) or sides) != theirs.shape[1:]:
                 return np.inf
             (pixels,) = ours.arrays(image, *theirs.shape[1:]).values()
-            worst = max(worst, float(np.abs(pixels[0] - theirs).mean() * 255 / (high - low).mean()))
+            worst = max(worst, float(np.abs(pixels[0] - theirs).mean() / level))
         return worst
 
     options = (
@@ -149,12 +152,10 @@ def imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
             crop_rounds_down=True,
             edges=edges,
         )
-        for (fit, edges), method in product(
-            _fits(processor, sides), ("bilinear", "bicubic", "lanczos", "nearest")
-        )
+        for (fit, edges), method in product(_fits(processor, sides), METHODS)
     )
     return next(
-        (preprocessing for preprocessing in options if distance(preprocessing) <= SAME), None
+        (preprocessing for preprocessing in options if distance(preprocessing) <= MEAN_GAP), None
     )
 
 

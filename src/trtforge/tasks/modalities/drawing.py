@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageEnhance, ImageFont
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont, ImageOps
 
 from trtforge.core.tensors import Array
 
@@ -47,6 +47,20 @@ def tinted(image: Image.Image, classes: Array) -> Image.Image:
     numbers, places = np.unique(np.asarray(small), return_inverse=True)
     palette = np.array([colour(number) for number in numbers.tolist()], np.uint8)
     return Image.blend(image, Image.fromarray(palette[places.reshape(small.size[::-1])]), 0.55)
+
+
+def heat_map(values: Array) -> Image.Image:
+    """Values in colours, from dark for the least to bright for the greatest."""
+    levels = (values - values.min()) / (np.ptp(values) or 1) * 255
+    return ImageOps.colorize(
+        Image.fromarray(levels.astype(np.uint8)), "#10062e", "#fcf6b0", "#cc3f55"
+    )
+
+
+def shrunk(image: Image.Image) -> Image.Image:
+    """The image, no larger than the report shows it."""
+    (small := image.copy()).thumbnail((SIDE, SIDE))
+    return small
 
 
 def boxed(image: Image.Image, boxes: Iterable[tuple[Array, int, str]]) -> Image.Image:
@@ -92,9 +106,13 @@ def faded(image: Image.Image) -> Image.Image:
 
 
 def differing_pixels(image: Image.Image, expected: Array, actual: Array) -> Difference:
-    """Mark where two masks differ. They may be larger than the image, and no pixel is lost."""
-    differs = expected != actual
-    shrunk = Image.fromarray(differs.astype(np.float32)).resize(image.size, Image.Resampling.BOX)
+    """Mark where two masks differ."""
+    return marked_pixels(image, expected != actual)
+
+
+def marked_pixels(image: Image.Image, differs: Array) -> Difference:
+    """Mark the pixels that are true. They may be more than the image has, and none is lost."""
+    shares = Image.fromarray(differs.astype(np.float32)).resize(image.size, Image.Resampling.BOX)
     marked = faded(image)
-    marked.paste(CHANGE_COLOURS["pixels"], mask=Image.fromarray(np.asarray(shrunk) > 0))
+    marked.paste(CHANGE_COLOURS["pixels"], mask=Image.fromarray(np.asarray(shares) > 0))
     return Difference(marked, {"pixels": int(differs.sum())}, differs.size)

@@ -22,7 +22,7 @@ from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.image_files import SUFFIXES, open_image
 from trtforge.tasks.modalities.images import ImageEncoder
 from trtforge.tasks.modalities.text_lines import LineEncoder
-from trtforge.tasks.task import Answer, Scale, TaskMetadata, TaskOptions
+from trtforge.tasks.task import Answer, OutputOptions, Scale, TaskMetadata
 from trtforge.tasks.text_recognition import alphabet, seams
 from trtforge.tasks.transcripts import (
     LoopedTranscription,
@@ -37,7 +37,7 @@ SURVEYED = 8
 RIGHT_TO_LEFT = ("R", "AL")
 
 
-class LineOptions(TaskOptions):
+class LineOptions(OutputOptions):
     """How texts are scored."""
 
     ignore_case: bool | None = None
