@@ -15,6 +15,7 @@ import torch
 import transformers
 from graphs import graph, ints
 from PIL import Image, ImageDraw
+from tiny_objects import instances, poses, rotated
 from tiny_readers import lines
 
 CLASSES = ["red", "green", "blue"]
@@ -328,6 +329,9 @@ MAKERS = {
     for make in (
         detection,
         yolo,
+        instances,
+        poses,
+        rotated,
         segmentation,
         depth,
         upscaler,

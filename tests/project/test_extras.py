@@ -47,7 +47,9 @@ def test_each_extra_installs_what_names_it():
 
 def test_every_library_that_the_source_imports_is_declared():
     imported = {name.lower() for name in imported_libraries(LIBRARY.rglob("*.py"))}
-    assert imported - installs("all") == {"protobuf", "pydantic-core"}  # Of onnx and pydantic.
+    own_copy = {name for name in imported if name.startswith("ultralytics")}  # It is the user's.
+    assert imported - own_copy - installs("all") == {"protobuf", "pydantic-core"}  # Of two others.
+    assert not any("ultralytics" in name for name in installs("all"))
 
 
 @pytest.mark.parametrize(

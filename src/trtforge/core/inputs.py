@@ -45,6 +45,11 @@ def existing_file(path: str | Path, what: str) -> Path:
     return path
 
 
+def is_yolo_dataset(data: str | Path) -> bool:
+    """Whether a value of `data` names a YOLO data set's `data.yaml`."""
+    return Path(data).suffix.lower() in (".yaml", ".yml") and not Path(data).is_dir()
+
+
 def readable(item: Any, what: str) -> tuple[Any, str]:
     """A path or a file's bytes as something to open, and its name for messages."""
     if isinstance(item, bytes | bytearray | memoryview):

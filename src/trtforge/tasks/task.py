@@ -64,6 +64,8 @@ class Task:
     """The extra of trtforge that installs them."""
     heads: ClassVar[Mapping[str, Sequence[str]]] = {}
     """How transformers' classes for it end, each with the names of the outputs to export."""
+    named_heads: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """The same for classes that have another task, unless the user names this one."""
     head_metadata: ClassVar[Mapping[str, Any]] = {}
     """The fields of its `Metadata` that hold for each of those classes."""
     lengths: ClassVar[Range | None] = None

@@ -55,5 +55,7 @@ class DatasetInfo(Document):
     notes: list[str]
     caveats: list[str] = []
     """Those of the notes that warn of generated data. They name no file, so a bundle has them."""
+    license: str | None = None
+    """The model's, where its source states one."""
     samples_sha256: str = ""
     """Of the evaluation samples' arrays and labels."""

@@ -80,6 +80,7 @@ def image_preprocessing(context: Context) -> Preprocessing:
     preprocessing.image = context.settings.preprocess or info.preprocess
     if not context.settings.preprocess:
         preprocessing.crop_rounds_down, preprocessing.edges = info.crop_rounds_down, info.edges
+        preprocessing.stride = info.stride
     preprocessing.text = info.text  # A model that writes about an image has a tokenizer too.
     if preprocessing.image is None and info.processor != "image":
         is_raw = not is_float(context.inputs[name].dtype)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.core.errors import TrtforgeError
+from trtforge.core.inputs import is_yolo_dataset
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Arrays
@@ -14,6 +15,7 @@ from trtforge.ingest.datasets import audio, generated, images, text
 from trtforge.ingest.datasets.image_sides import fit_sides
 from trtforge.ingest.datasets.kinds import GENERATED, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader, Sizes, spooled
+from trtforge.ingest.datasets.splits import split_items
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import task_class
 from trtforge.tasks.data import TaskData
@@ -137,6 +139,8 @@ class ItemReader(Reader):
         if data in GENERATED:
             crops = map(generated.crops(part, self._context), range(count))
             return [Item(image, name) for image, name, *_ in crops]
+        if is_yolo_dataset(data):
+            return split_items(data, part, self._context)
         folder = Path(data).expanduser()
         names = files_in(folder, SUFFIXES, "images", self._context.note)
         if (labels := self._context.settings.labels) not in (None, "none"):
@@ -164,7 +168,7 @@ def _preprocessing(context: Context) -> tuple[Preprocessing, Path]:
         [names[0] for names in context.classes],
     )
     preprocessing.postprocess, preprocessing.metadata = (
-        dict(context.settings.postprocess),
+        context.info.postprocess | context.settings.postprocess,
         dict(context.info.metadata),
     )
     if task_class(context.task).pads_images:

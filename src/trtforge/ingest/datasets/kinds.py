@@ -5,7 +5,7 @@ from typing import Literal
 
 from trtforge.core import usercode
 from trtforge.core.errors import TrtforgeError, nearest
-from trtforge.core.inputs import existing, existing_file
+from trtforge.core.inputs import existing, existing_file, is_yolo_dataset
 
 Kind = Literal[
     "photos", "random", "loader", "images", "audio", "arrays", "polygraphy", "text", "numbers"
@@ -34,6 +34,11 @@ def kind_of(data: str, any_file: bool = False) -> Kind:
     if (suffix := existing_file(data, "the data").suffix.lower()) not in SUFFIXES:
         if any_file:
             return "text"
+        if is_yolo_dataset(data):
+            raise TrtforgeError(
+                f"{data} lists a YOLO data set, and the model is not known to find objects.",
+                "Set `task`, such as `task: detection`. For a classifier, give a folder.",
+            )
         raise TrtforgeError(
             f"the data {data} is of no known kind.",
             f"Give a folder of images or audio, a file that ends in {' '.join(SUFFIXES)}, or "

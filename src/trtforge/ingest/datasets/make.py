@@ -31,6 +31,7 @@ from trtforge.ingest.datasets.labels import settle_classes
 from trtforge.ingest.datasets.parts import Parts, count_items, part_data, reader_kind
 from trtforge.ingest.datasets.raw import write_raw
 from trtforge.ingest.datasets.reader import Context, Reader
+from trtforge.ingest.datasets.splits import use_split_folders
 from trtforge.ingest.datasets.text import has_own_lengths
 from trtforge.ingest.datasets.valid_sizes import check_sizes
 from trtforge.ingest.sources.exported import PROCESSOR
@@ -52,6 +53,7 @@ CAVEATS = {
 
 def make_dataset(context: Context, out: Path) -> DatasetInfo:
     """Write the sample sets into `out`, and describe them."""
+    use_split_folders(context)
     settings, task = context.settings, task_class(context.task)
     settle_classes(context)
     if holds_items(settings.data, task):
@@ -135,6 +137,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         classes=calibration.classes,
         notes=[*caveats, *reader.notes, *said, *writer.fitters["opt"].notes],
         caveats=caveats,
+        license=context.info.license,
         samples_sha256=main.checksum(),
     )
 

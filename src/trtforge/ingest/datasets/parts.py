@@ -13,6 +13,7 @@ from trtforge.ingest.datasets import arrays, audio, feeds, generated, images, nu
 from trtforge.ingest.datasets.items import ItemReader, holds_items
 from trtforge.ingest.datasets.kinds import GENERATED, Kind, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader
+from trtforge.ingest.datasets.splits import has_train_split
 from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
 
 MIN_SAMPLES = 8
@@ -46,7 +47,11 @@ def part_data(context: Context) -> Parts:
     order, held_out, calibrator = shuffled(reader), list[int](), reader
     if not sampling.calibration_samples:  # The graph is still proved and measured on some samples.
         calibration = _first(reader, order, MIN_SAMPLES)
-    elif own in GENERATED or Path(own).resolve() != Path(settings.data).resolve():
+    elif (
+        own in GENERATED
+        or Path(own).resolve() != Path(settings.data).resolve()
+        or has_train_split(own, context)
+    ):
         calibrator = _open(own, CALIBRATION, context, reader)
         calibration = _first(calibrator, shuffled(calibrator), sampling.calibration_samples)
     else:

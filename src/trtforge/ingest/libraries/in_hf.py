@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from trtforge.ingest.libraries import hf_audio, hf_dense, hf_generation, hf_images, hf_texts
+from trtforge.ingest.libraries import (
+    hf_audio,
+    hf_dense,
+    hf_generation,
+    hf_images,
+    hf_instances,
+    hf_poses,
+    hf_texts,
+)
 from trtforge.ingest.libraries.library import Library, Request
 from trtforge.ingest.sources import hf_loading
 
@@ -20,6 +28,7 @@ HEADS: dict[str, dict[str, Any]] = {
         "ForObjectDetection": hf_images.Detector,
         "ForDepthEstimation": hf_dense.DepthEstimator,
         "ForImageSuperResolution": hf_dense.Upscaler,
+        "ForPoseEstimation": hf_poses.Poser,
         "Segmentation": hf_images.Segmenter,
         "": hf_images.Encoder,
     },
@@ -36,6 +45,9 @@ def open_hf(request: Request) -> Library:
     model = hf_loading.load_model(request.source)
     if model.can_generate():
         return hf_generation.open_generating(request, model)
+    if request.info.task == "instance-segmentation":
+        has_boxes = "most_boxes" in request.info.metadata
+        return (hf_instances.BoxQueries if has_boxes else hf_instances.MaskQueries)(request, model)
     heads = HEADS.get(model.main_input_name, AUDIO_HEADS)
     kind = next(kind for end, kind in heads.items() if type(model).__name__.endswith(end))
     return kind(request, model)

@@ -34,7 +34,7 @@ class Library:
 
     package: ClassVar[str]
     """The library's name, as pip knows it."""
-    postprocess: ClassVar[Mapping[str, Any]] = {}
+    postprocess: Mapping[str, Any] = {}
     """The options of the task under which trtforge's answers are compared."""
     remark: ClassVar[str | None] = None
     """What the report must say of the way in which the library was called."""

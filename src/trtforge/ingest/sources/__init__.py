@@ -15,6 +15,8 @@ SOURCES = Registry["type[Source]"](
         "timm": "trtforge.ingest.sources.builtin:Timm",
         "hf": "trtforge.ingest.sources.builtin:HuggingFace",
         "module": "trtforge.ingest.sources.builtin:Function",
+        "ultralytics": "trtforge.ingest.sources.yolo:UltralyticsCheckpoint",
+        "ultralytics-onnx": "trtforge.ingest.sources.yolo:UltralyticsExport",
         "onnx": "trtforge.ingest.sources.builtin:OnnxFile",
         "pt2": "trtforge.ingest.sources.builtin:ExportedProgram",
         "torchscript": "trtforge.ingest.sources.builtin:TorchScriptFile",

@@ -11,7 +11,7 @@ from trtforge.ingest.sources.adapter_base import adapter_base, base_name
 from trtforge.ingest.sources.hub import hub_commit
 from trtforge.ingest.sources.source import Source
 from trtforge.ingest.sources.timm_weights import IN_A_FOLDER, weights_file
-from trtforge.tasks import TASKS
+from trtforge.tasks import TASKS, task_class
 
 
 class OnnxFile(Source):
@@ -159,3 +159,7 @@ class HuggingFace(HubSource):
     def tasks(self) -> Sequence[str]:
         """Any, since its config says which only once it is exported."""
         return list(TASKS)
+
+    def export_task(self, task: str | None) -> str | None:
+        """One that takes a head which has another task by default."""
+        return task if task_class(task).named_heads else None

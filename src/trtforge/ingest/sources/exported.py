@@ -24,10 +24,16 @@ class ExportInfo(Document):
     preprocess: ImagePreprocess | None = None
     crop_rounds_down: bool = False
     edges: Edges | None = None
+    stride: int | None = None
     audio: AudioPreprocess | None = None
     text: TextRules | None = None
     metadata: dict[str, Any] = {}
     """What the source knows of the fields of its task's `Metadata`."""
+    postprocess: dict[str, Any] = {}
+    """What it knows of its task's `Options`. The user's own keys come before these."""
+    validates_on_split: bool = False
+    """Whether its library takes a folder of `train` and `val`, and scores only the latter."""
+    license: str | None = None
     processor: Kind | None = None
     """The kind of Hugging Face processor saved in the `processor` folder."""
     default_sizes: dict[str, int] = {}

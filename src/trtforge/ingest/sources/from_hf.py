@@ -16,6 +16,7 @@ from trtforge.ingest.sources import (
     hf_generation,
     hf_images,
     hf_loading,
+    hf_poses,
     hf_sentences,
     hf_texts,
 )
@@ -48,7 +49,7 @@ def export_hf(settings: ExportSettings) -> Exported:
     if hf_loading.is_cross_encoder(settings):
         return hf_sentences.export_ranker(hf_loading.load_cross_encoder(settings), settings)
     (name, _), config = hf_loading.location(settings), hf_loading.load_config(settings)
-    task, outputs = find_head(name, config)
+    task, outputs = find_head(name, config, settings.task)
     kind, model = tasks.task_class(task), hf_loading.load_model(settings)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
@@ -69,6 +70,8 @@ def export_hf(settings: ExportSettings) -> Exported:
     modality = {"pixel_values": hf_images, "input_ids": hf_texts}.get(takes, hf_audio)
     if kind.pads_images:
         modality = hf_dense
+    elif "heatmaps" in outputs:
+        modality = hf_poses
     return modality.export(module, load, outputs, settings, info)
 
 

@@ -1,36 +1,27 @@
 """An ONNX file, which needs no export."""
 
-import ast
-import contextlib
 from pathlib import Path
 
 from onnx import ModelProto
 
 from trtforge.compiler.graph import files
-from trtforge.core.config.data import ImagePreprocess
 from trtforge.ingest.sources import paddle_ocr
 from trtforge.ingest.sources.exported import Exported, ExportInfo
+from trtforge.ingest.sources.onnx_metadata import named_classes, read_metadata
 from trtforge.ingest.sources.settings import ExportSettings
 
-BESIDE_BOXES = {"segment": "masks", "pose": "keypoints", "obb": "angles"}
+LICENSE_KEYS = ("license", "model_license")
 
 
 def export_onnx(settings: ExportSettings) -> Exported:
-    """The graph as it is, with the class names and the task that Ultralytics writes into it."""
+    """The graph as it is, with what its metadata says."""
     model = files.load(Path(settings.source).expanduser())
-    info = ExportInfo(classes=_named_classes(model))
-    task = {each.key: each.value.strip("'\"") for each in model.metadata_props}.get("task")
-    if task == "classify":  # Ultralytics crops the centre, and only scales the pixels to 0..1.
-        info.task, info.preprocess = "classification", ImagePreprocess(resize="crop")
-    elif task in ("detect", "segment", "pose", "obb"):
-        info.metadata |= {"objectness": False, "beside_boxes": BESIDE_BOXES.get(task)}
-    paddle_ocr.describe(model, info)
+    paddle_ocr.describe(model, info := read_info(model))
     return Exported(model, info)
 
 
-def _named_classes(model: ModelProto) -> list[list[str]]:
-    """Ultralytics writes its class names into the file, as a Python dict."""
-    with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):
-        names = ast.literal_eval({each.key: each.value for each in model.metadata_props}["names"])
-        return [[str(names[number])] for number in range(len(names))]
-    return []
+def read_info(model: ModelProto) -> ExportInfo:
+    """The class names and the licence that a file's metadata holds, if it holds any."""
+    metadata = read_metadata(model)
+    licence = next((str(metadata[key]) for key in LICENSE_KEYS if metadata.get(key)), None)
+    return ExportInfo(classes=named_classes(metadata), license=licence)

@@ -26,8 +26,11 @@ INPUTS = {
 SPEAKS = re.compile("ToSpeech|^Bark|^Vits|^FastSpeech|^Musicgen|^Csm|^Dia[FM]")
 
 
-def find_head(name: str, config: Any) -> tuple[str | None, Sequence[str]]:
-    """Return the task, and the outputs to export. A model that generates has neither."""
+def find_head(name: str, config: Any, named: str | None = None) -> tuple[str | None, Sequence[str]]:
+    """Return the task, and the outputs to export. A model that generates has neither.
+
+    `named` is the task that the user has named, if that decides between two for one head.
+    """
     architecture = (config.architectures or ["Model"])[0]
     known = getattr(transformers, architecture, None)
     if known and hasattr(known, "forward"):
@@ -39,6 +42,7 @@ def find_head(name: str, config: Any) -> tuple[str | None, Sequence[str]]:
         for task in tasks.TASKS
         for end, outputs in tasks.task_class(task).heads.items()
     }
+    heads |= {end: (named or "", own) for end, own in tasks.task_class(named).named_heads.items()}
     ends = sorted((end for end in heads if architecture.endswith(end)), key=len)
     if not ends or (
         ends[-1] == "Model" and (config.is_encoder_decoder or "LMHead" in architecture)

@@ -13,3 +13,5 @@ class ExportSettings(Settings):
     inputs: dict[str, TorchInput] = {}
     shapes: dict[str, Range] = {}
     opset: int = 20
+    task: str | None = None
+    """The user's, but only where it changes what is exported. See `Source.export_task`."""

@@ -30,6 +30,8 @@ class Source:
     """The `module:function` that `export` calls."""
     library: ClassVar[str | None] = None
     """The `module:function` that opens the model in its own library, if it has one."""
+    times_library: ClassVar[bool] = True
+    """Whether that library's speed on the GPU is the one to beat."""
     libraries: ClassVar[Sequence[str]] = ()
     """The libraries that its export needs, by the names that pip knows. The probe checks them."""
     extra: ClassVar[str | None] = None
@@ -68,6 +70,14 @@ class Source:
     def tasks(self) -> Sequence[str]:
         """The tasks that it may have where the user names none."""
         return GENERAL_TASKS
+
+    def export_task(self, task: str | None) -> str | None:
+        """The user's task if the export depends on it. Otherwise a new task needs no new export."""
+        return None
+
+    def why_no_library(self) -> str | None:
+        """Why its `library` cannot be opened here, for a source that works without that."""
+        return None
 
     def export(self, settings: ExportSettings) -> "Exported":
         """The graph, with its task, its processing and its driver."""

@@ -56,7 +56,7 @@ PARITY = Stage(
 
 def _library_key(context: "Context") -> Key | None:
     params, gpu = context.params, context.machine.gpu
-    if not (gpu and params.benchmark.items):
+    if not (gpu and params.benchmark.items and context.source.times_library):
         return None
     key = _with_source(context, {"batch_sizes": sorted(params.batch_sizes), "gpu": gpu})
     return key and replace(key, uses_gpu=True)

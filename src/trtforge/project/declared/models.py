@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 from trtforge import tasks
 from trtforge.core.errors import TrtforgeError
-from trtforge.core.inputs import existing
+from trtforge.core.inputs import existing, is_yolo_dataset
 from trtforge.core.precisions import FULL_WIDTH, QUANTIZED
 from trtforge.ingest.datasets import kinds as data_kinds
 from trtforge.ingest.sources import find_source
 from trtforge.project.layout import MODELS
 from trtforge.project.stage import MODEL, Key, Needs, Place, Stage
+from trtforge.tasks.readers.yolo_dataset import YoloDataset
 
 if TYPE_CHECKING:
     from trtforge.ingest.sources.source import Source
@@ -36,8 +37,9 @@ def _export_key(context: "Context") -> Key:
             "`input_type` applies only to the precision auto.", "Add auto to `precisions`."
         )
     files, code = context.checksums.of(source.files()), _modules_of(source)
+    named = {"task": task} if (task := source.export_task(model.task)) else {}
     if source.is_exported:
-        return Key({"source": model.source}, source.libraries, files, code)
+        return Key({"source": model.source} | named, source.libraries, files, code)
     files |= context.files([model.checkpoint], "the checkpoint")
     settings = {
         "source": model.source,
@@ -48,7 +50,7 @@ def _export_key(context: "Context") -> Key:
         "opset": context.params.export.opset,
     }
     code += map(tasks.TASKS.module, source.tasks)
-    return Key(settings, source.libraries, files | context.code(source.function), code)
+    return Key(settings | named, source.libraries, files | context.code(source.function), code)
 
 
 def _modules_of(source: "Source") -> list[str]:
@@ -106,6 +108,10 @@ def _dataset_key(context: "Context") -> Key:
             libraries.append(data_kinds.PHOTOS_LIBRARY)
         if kind == "loader":
             files |= context.code(data)
+        elif is_yolo_dataset(data):
+            sampling = context.params.dataset
+            read = YoloDataset(data).files(sampling.calibration_samples, sampling.seed)
+            files |= context.checksums.of(read)
         elif data not in data_kinds.GENERATED:
             files |= context.checksums.of([existing(data, "the data")])
     if model.labels and model.labels != "none":

@@ -42,6 +42,8 @@ def run(settings: ParitySettings, *, export: Path, items: Path, prepared: Path, 
     """Write where the two part, which closes the gate, or that they do not."""
     if not settings.is_wanted:
         parity = Parity(unchecked="`parity` is false.")
+    elif reason := find_source(settings.source.source).why_no_library():
+        parity = Parity(unchecked=reason)
     elif replaced := [key for key in settings.asked if key in REPLACING]:
         parity = Parity(unchecked=f"The library's processing is replaced by {listed(replaced)}.")
     elif not (raw := read_raw(items)):

@@ -18,6 +18,7 @@ from trtforge.runtime.checks.self_check import SelfCheck
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.serve.bundle import LABELS
 
+LICENSE = "MODEL_LICENSE.txt"
 SAFE_LAUNCH = Path(__file__).parent / "templates/safe_launch.h"
 
 
@@ -30,6 +31,8 @@ class Record(Document):
     data: ModelSummary
     machine: Machine
     versions: dict[str, str]
+    license: str | None = None
+    """The model's own, where its source states one."""
 
 
 def write_bundle(
@@ -64,8 +67,14 @@ def write_bundle(
     data = results.models[row.model].model_copy(update={"class_names": {}})
     about_files = {*(info := DatasetInfo.load(dataset)).notes} - {*info.caveats}
     data.notes = [note for note in data.notes if note not in about_files]
+    if info.license:
+        (out / LICENSE).write_text(f"{info.license}\n", "utf-8")
     Record(
-        result=_without_samples(row), data=data, machine=results.machine, versions=results.versions
+        result=_without_samples(row),
+        data=data,
+        machine=results.machine,
+        versions=results.versions,
+        license=info.license,
     ).save(out)
     integrity.write_checksums(out)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained, listed
-from trtforge.core.inputs import files_under
+from trtforge.core.inputs import files_under, is_yolo_dataset
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item
@@ -19,7 +19,6 @@ from trtforge.tasks.readers.tables import open_text, read_json
 from trtforge.tasks.readers.yolo_dataset import (
     YoloDataset,
     class_names,
-    is_yolo_dataset,
     label_file,
     read_yaml,
 )

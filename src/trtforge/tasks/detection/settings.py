@@ -70,6 +70,15 @@ class BoxTask(Task):
     suppresses_greedily: ClassVar[bool] = True
     """Whether only a box that is kept suppresses others. Otherwise any better box does."""
 
+    def fix_options(self, own: Mapping[str, Any], gives: str) -> None:
+        """Set the options that hold for any model which `gives` this, and refuse the user's own."""
+        for key in ("max_iou", *own):
+            if getattr(self.options, key) not in (None, own.get(key)):
+                raise TrtforgeError(
+                    f"postprocess.{key} has no effect: the model gives {gives}.", "Remove it."
+                )
+        self.options = self.options.model_copy(update=own)
+
     def overlaps(self, first: Array, second: Array) -> Array:
         """How far objects overlap, pair by pair, from 0 to 1. Each is a row of `decoding`."""
         return geometry.box_overlaps(first, second)

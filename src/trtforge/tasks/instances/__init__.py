@@ -32,6 +32,8 @@ FEW_CELLS = 8  # So many cells of the grid are a speck, even beside a tiny mask.
 MOST_MEASURED = 32
 TINT = 110
 LOOKED_AT = 8
+RATED_AT = (384, 384)
+LEAST_COUNT = 1e-4  # Under one pixel in all of a mask's rows, and yet a number of 16 bits.
 
 
 class InstanceMetadata(BoxMetadata):
@@ -46,6 +48,10 @@ class InstanceSegmentation(Detection):
 
     heads = dict.fromkeys(
         ("ForSegmentation", "RfDetrForInstanceSegmentation"), ("logits", "pred_boxes", "pred_masks")
+    )
+    named_heads = dict.fromkeys(
+        ("Mask2FormerForUniversalSegmentation", "MaskFormerForInstanceSegmentation"),
+        ("logits", "masks", "mask_scores"),
     )
     scales = {"mask_map": Scale(0.01), "map": Scale(0.01)}
     part, decides = "masks", "the objects"
@@ -89,6 +95,22 @@ class InstanceSegmentation(Detection):
             if window.pixels.any()
         ]
 
+    @classmethod
+    def exported(cls, result: Any, names: Sequence[str]) -> tuple[Any, ...]:
+        """A mask's quality is found inside the engine, at the size at which its processor does."""
+        if "mask_scores" not in names:
+            return super().exported(result, names)
+        from torch.nn.functional import interpolate
+
+        logits = planes = result.masks_queries_logits
+        if type(result).__name__.startswith("Mask2Former"):
+            logits = interpolate(planes, RATED_AT, mode="bilinear")
+        # A sum over a whole mask would overflow 16 bits, so these are means of its rows' sums.
+        inside = (logits > 0).float()
+        total, count = (each.sum(3).mean(2) for each in (logits.sigmoid() * inside, inside))
+        quality = total / count.clamp(min=LEAST_COUNT)
+        return result.class_queries_logits, planes, quality
+
     def find_parts(self, outputs: Arrays, classes: int | None) -> None:
         """The one output of four axes holds the prototypes or the masks."""
         planes = self.find("masks", outputs, lambda a: is_float(a.dtype) and a.ndim == 4, ["proto"])
@@ -106,17 +128,12 @@ class InstanceSegmentation(Detection):
         width = self.find("scores", outputs, lambda a: a.ndim == 3, ["class"]).shape[2]
         if "mask_scores" in outputs:
             self.find("quality", outputs, lambda a: a.shape == (1, count), ["mask_scores"])
-        named, options = len(self.preprocessing.classes), self.options
+        named = len(self.preprocessing.classes)
         if named not in (0, width, width - 1):
             raise self.misfit(f"{named} classes are named", outputs)
         own = {"layout": "queries", "box_format": "xyxy", "box_units": "fractions"}
-        for key in ("max_iou", *own):
-            if getattr(options, key) not in (None, own.get(key)):
-                raise TrtforgeError(
-                    f"postprocess.{key} has no effect: the model gives masks and no boxes.",
-                    "Remove it.",
-                )
-        self.options = options.model_copy(update=own | {"scores": options.scores or "logits"})
+        self.fix_options(own, "masks and no boxes")
+        self.options.scores = self.options.scores or "logits"
         self.metadata.no_object = named != width
         self.metadata.count = width - self.metadata.no_object
 

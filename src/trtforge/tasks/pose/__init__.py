@@ -20,8 +20,10 @@ from trtforge.tasks.detection import Detection, Entry, Ink, geometry, layouts
 from trtforge.tasks.detection.decoding import Objects
 from trtforge.tasks.detection.pairs import LEAST_MOVE
 from trtforge.tasks.detection.settings import BoxMetadata, BoxOptions
-from trtforge.tasks.item import Item
+from trtforge.tasks.item import Item, Note, Window
+from trtforge.tasks.modalities.image_files import open_image
 from trtforge.tasks.modalities.images import Frame
+from trtforge.tasks.pose import top_down
 from trtforge.tasks.pose.skeleton import VISIBLE, draw_keypoints
 from trtforge.tasks.task import Answer, Scale, Used, sigmoid
 
@@ -47,6 +49,8 @@ class PoseOptions(BoxOptions):
 class PoseMetadata(BoxMetadata):
     """That of a detector, and how keypoints are read and scored."""
 
+    is_top_down: bool = False
+    """Whether an image shows one object, and the output is a heatmap for each keypoint."""
     keypoint_logits: bool = False
     """Whether a keypoint's score needs a sigmoid."""
     sigmas: list[float] = []
@@ -56,7 +60,8 @@ class PoseMetadata(BoxMetadata):
 class Pose(Detection):
     """Reads keypoints from the end of a YOLO head, or from an output of their own."""
 
-    heads = {}
+    heads = {"VitPoseForPoseEstimation": ["heatmaps"]}
+    head_metadata = {"is_top_down": True}
     scales = {"pose_map": Scale(0.01), "map": Scale(0.01)}
     part, decides = "keypoints", "the objects"
     likely_settings = (*Detection.likely_settings, "the order of the labels' keypoints")
@@ -70,6 +75,28 @@ class Pose(Detection):
         """How many keypoints an object has, and how many values the model gives for each."""
         assert self.options.keypoint_shape
         return self.options.keypoint_shape
+
+    @property
+    def resizes_whole_image(self) -> bool:  # type: ignore[override]
+        """A top-down model's image lies between its input's pixels."""
+        return not self.metadata.is_top_down
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """An image."""
+        if not self.metadata.is_top_down:
+            return super().encode(item, note)
+        image, frame = top_down.fitted(open_image(item, note), self._only_size)
+        return [Window(self.images.arrays(image, image.height, image.width), frame)]
+
+    def output(self, role: str, outputs: Arrays) -> Array:
+        """Heatmaps are read as a head of one row."""
+        found = super().output(role, outputs)
+        return top_down.as_row(found[0], self._only_size) if self.metadata.is_top_down else found
+
+    @property
+    def _only_size(self) -> tuple[int, int]:
+        height, width = (span.opt for span in self.preprocessing.sizes)
+        return width, height
 
     def keypoints(self, extras: Array, size: tuple[int, int]) -> Array:
         """`[N, keypoints, 3]`, in the pixels of an input of this size. With no score, that is 1."""
@@ -101,7 +128,10 @@ class Pose(Detection):
         with explained("cannot read `kpt_shape` or `kpt_oks_sigmas`.", "Give lists of numbers."):
             self._labelled_count = int(keys["kpt_shape"][0]) if "kpt_shape" in keys else None
             sigmas = np.array(keys.get("kpt_oks_sigmas", self.metadata.sigmas), float).ravel()
-        super().settle(data, items, labels)
+        if self.metadata.is_top_down:
+            self._settle_heatmaps(data.run(items[0].value))
+        else:
+            super().settle(data, items, labels)
         count, outputs = self.shape[0], data.run(items[0].value)
         if (
             self.options.layout not in layouts.YOLO
@@ -117,9 +147,15 @@ class Pose(Detection):
             raise TrtforgeError(f"`kpt_oks_sigmas` must be {count} numbers above 0.", "Correct it.")
         self.metadata.sigmas = sigmas.tolist()
         scores = layouts.candidates(self, outputs).extras.reshape(-1, *self.shape)[..., 2:]
-        if not are_in_unit_range(scores):
+        if not (self.metadata.is_top_down or are_in_unit_range(scores)):
             self.metadata.keypoint_logits = True
             data.note("The keypoints' scores lie outside 0 to 1, so they get a sigmoid.")
+
+    def _settle_heatmaps(self, outputs: Arrays) -> None:
+        ((name, heatmaps),) = outputs.items()
+        own = {"layout": "rows", "box_format": "xyxy", "box_units": "pixels"}
+        self.fix_options(own | {"keypoint_shape": (heatmaps.shape[1], 3)}, "heatmaps")
+        self.preprocessing.outputs["boxes"], self.metadata.extra = name, math.prod(self.shape)
 
     def find_parts(self, outputs: Arrays, classes: int | None) -> None:
         """They are an output `[N, keypoints, 2 or 3]`, or else the end of the head."""
@@ -184,12 +220,14 @@ class Pose(Detection):
         points = np.column_stack([given[:, :2] * size, visibility])
         return {"box": box, "keypoints": points.tolist(), "area": _area(box)}
 
-    def points(self, boxes: Array, extras: Array, size: tuple[int, int]) -> Array:
-        """The keypoints' positions."""
-        return self.keypoints(extras, size)[..., :2]
+    def points(self, boxes: Array, extras: Array, size: tuple[int, int]) -> Array | None:
+        """The keypoints' positions. A heatmap with two like peaks may rightly give either."""
+        return None if self.metadata.is_top_down else self.keypoints(extras, size)[..., :2]
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """Also the positions of those candidates' keypoints."""
+        if self.metadata.is_top_down:
+            return {self._holder: (actual[self._holder], expected[self._holder])}
         pairs, size = self.pairs(actual, expected), Frame(*about).input
         ours, theirs = (self.keypoints(each, size)[..., :2] for each in pairs.extras())
         return pairs.used() | {f"{self._holder}#keypoints": (ours, theirs)}
@@ -222,7 +260,8 @@ class Pose(Detection):
         true = [e if any(p[2] for p in e["keypoints"]) else e | missed for e in label]
         most = self.most_scored if is_yolo else MOST_IN_COCO
         matches = match_keypoints(answer.scored, true, most, self.metadata.sigmas or usual)
-        return {"pose_map": matches} | super().tally(answer, label)
+        boxes = {} if self.metadata.is_top_down else super().tally(answer, label)
+        return {"pose_map": matches} | boxes
 
     def draw_entry(
         self, image: Image.Image, entry: Entry, scale: float, ink: Ink, caption: str, width: int

@@ -23,11 +23,6 @@ from trtforge.tasks.readers.tables import open_text
 FORM = "Give a YOLO data.yaml, with `val` for its images and `names` for its classes."
 
 
-def is_yolo_dataset(data: str | Path) -> bool:
-    """Whether a value of `data` names such a file."""
-    return Path(data).suffix.lower() in (".yaml", ".yml") and not Path(data).is_dir()
-
-
 def read_yaml(file: Path) -> dict[str, Any]:
     """The keys of a `data.yaml`. Every value is read as text, so that a class may be called no."""
     with open_text(file) as stream, explained(f"cannot read {file}.", FORM):
