@@ -73,7 +73,9 @@ def _observed(
 ) -> tuple[dict[str, Shape], Arrays]:
     """The shapes of the `measured` tensors, and the values of those `kept`."""
     probe, wanted = widened(model), {f"{name}/observed_shape": name for name in measured}
-    probe.graph.node.extend(helper.make_node("Shape", [n], [shape]) for shape, n in wanted.items())
+    # ONNX Runtime works towards the last of these first, and holds a tensor until it is measured.
+    for shape, name in reversed(wanted.items()):
+        probe.graph.node.append(helper.make_node("Shape", [name], [shape]))
     found = _run(probe, [*wanted, *kept], feed, libraries)
     shapes = {name: tuple(found[shape].tolist()) for shape, name in wanted.items()}
     return shapes, {name: found[name] for name in kept}

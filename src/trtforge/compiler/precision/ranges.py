@@ -41,7 +41,9 @@ def peaks(
     @cache
     def session(skips_nan: bool) -> Session:
         del graph.node[own:]
-        graph.node.extend(node for name in watched for node in _peak_of(name, skips_nan))
+        # ONNX Runtime works towards the last of these first. In the graph's order, it would make
+        # every tensor before it reduced any.
+        graph.node.extend(node for name in reversed(watched) for node in _peak_of(name, skips_nan))
         return Session(probe, libraries)
 
     for feed in feeds:
