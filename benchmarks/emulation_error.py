@@ -45,7 +45,7 @@ def samples(model: str, photos: Path | None) -> np.ndarray:
 
 
 def show(project: Project, title: str) -> tuple[float, float]:
-    """Print a cell's errors. Return its relative error, and emulation's as a multiple of that, or 0."""
+    """Print a cell's errors. Return its own, and emulation's as a multiple of that, or 0."""
     found = project.read("results/validation/net/fp16/4/validation.json")
     if not found["accuracy"]:
         raise RuntimeError(f"{title}: {found['reason']}")
