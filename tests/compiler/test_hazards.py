@@ -106,6 +106,19 @@ def test_an_ordinary_normalisation_of_pixels_is_lowered(precision, tmp_path):
     assert lowered(model, UNIT, tmp_path, precision).notes == []
 
 
+@pytest.mark.parametrize(
+    "turn", ["MatMul(points, w)", 'Einsum<equation="bhwc,cd->bhwd">(points, w)']
+)
+def test_coordinates_keep_their_digits_through_a_transform(turn, tmp_path):
+    head = f"""points = Reshape(x, pairs)  grid = {turn}  size = Shape<end=1>(x)
+        shape = Concat<axis=0>(size, ones)  images = Expand(image, shape)
+        sampled = GridSample(images, grid)  h = Flatten(sampled)"""
+    weights = {"pairs": ints(-1, 1, 4, 2), "ones": ints(1, 1, 1), "w": normal(2, 2, scale=0.3)}
+    model = network(head, weights | {"image": normal(1, 1, 2, 4096)}, 4)
+    found, feed = lowered(model, UNIT, tmp_path), {"x": UNIT}
+    assert relative_error(emulator(found.model, True)(feed)["y"], Session(model)(feed)["y"]) < 0.003
+
+
 def test_a_short_matmul_that_the_user_keeps_has_every_digit_and_counts_as_fp32(tmp_path):
     found = lowered(network("h = Relu(x)", {}, 8), UNIT, tmp_path, keep_fp32=["first_node"])
     assert found.shares.multiply_adds == {"fp32": 0.5, "fp16": 0.5}

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import graph, ints, normal
-from projects import Project
+from projects import NO_REPAIR, Project
 
 from trtforge.compiler.build.engine import build_safely
 from trtforge.compiler.graph import files
@@ -52,7 +52,7 @@ def cells():
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("ties"), lower={"repair": False}).give(x=cells())
+    project = Project(tmp_path_factory.mktemp("ties"), lower=NO_REPAIR).give(x=cells())
     for name, tail in GRAPHS.items():
         body = f"logits = MatMul(x, w)  s = Sigmoid(logits)  {tail}"
         used = {
@@ -104,7 +104,7 @@ def test_a_choice_that_is_no_tie_fails(built, name):
     noise = normal(64, scale=0.04).astype("f2")
     wrong = with_scores(lowered(built, name), lambda op, scores: op.Add(scores, noise))
     assert "The choice of" in problems(built, name, wrong)
-    # A sound witness cannot vouch for it, nor can a faulty one condemn a cell for less.
+    # A sound witness cannot vouch for it.
     assert 'Output "y"' in problems(built, name, wrong, witnessed=lowered(built, name))
 
 
@@ -144,3 +144,13 @@ def test_the_copy_that_shows_an_engines_choices_builds(built, name, tmp_path):
     file = files.save(exposing(lowered(built, name), results), tmp_path)
     copy = build_safely(file, manifest.shapes, manifest.settings, True, tmp_path / "engine")
     assert (list(manifest.outputs), {*copy.outputs}) == (["y"], {"y", *results})
+
+
+def test_a_class_that_changes_with_a_tied_route_is_a_tie_and_counts_against_agreement(project):
+    text = """(float[batch, 64, 4] x) => (float[batch, 8] y) {
+        logits = MatMul(x, w)  at = ArgMax<axis=1, keepdims=0>(logits)  y = Gather(codes, at) }"""
+    model = graph(text, w=WEIGHTS["w"], codes=WEIGHTS["codes"])
+    project.configure(lower=NO_REPAIR).model(task="classification").give(model, x=cells())
+    row = project.run()["fp16", 4]
+    assert (row["status"], row["accuracy"]["agreement_with_ties"]) == ("passed", 1)
+    assert row["accuracy"]["agreement"] < 0.95

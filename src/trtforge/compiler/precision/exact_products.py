@@ -15,11 +15,12 @@ from trtforge.compiler.graph.walk import attribute as proto_attribute
 from trtforge.core.tensors import Shape
 
 PRODUCTS = {"Einsum", "Gemm", "MatMul"}
-MOST_TERMS = 16  # A longer sum is too slow off the tensor cores.
+# A longer sum is too slow off the tensor cores. Without a weight, its length may grow with a shape.
+MOST_TERMS, MOST_TERMS_WITH_NO_WEIGHT = 16, 4
 
 
-def is_short(node: NodeProto, shapes: Mapping[str, Shape]) -> bool:
-    """Return whether `with_exact_products` takes a node, given the shapes of its operands."""
+def is_short(node: NodeProto, shapes: Mapping[str, Shape], most: int = MOST_TERMS) -> bool:
+    """Return whether a node can be written out, with sums of at most so many terms."""
     if node.op_type not in PRODUCTS or len(node.input) < 2:
         return False
     first, second = (shapes[name] for name in node.input[:2])
@@ -28,8 +29,8 @@ def is_short(node: NodeProto, shapes: Mapping[str, Shape]) -> bool:
         if terms is None:
             return False
         sizes = dict(zip(terms[0] + terms[1], first + second, strict=True))
-        return math.prod(size for axis, size in sizes.items() if axis not in terms[2]) <= MOST_TERMS
-    return first[0 if proto_attribute(node, "transA") else -1] <= MOST_TERMS
+        return math.prod(size for axis, size in sizes.items() if axis not in terms[2]) <= most
+    return first[0 if proto_attribute(node, "transA") else -1] <= most
 
 
 def with_exact_products(

@@ -114,7 +114,10 @@ def never_lowered(model: ModelProto) -> list[str]:
 
 
 def coordinates(
-    model: ModelProto, known: Mapping[str, ValueInfoProto], handoffs: Collection[str]
+    model: ModelProto,
+    known: Mapping[str, ValueInfoProto],
+    handoffs: Collection[str],
+    is_short: Callable[[NodeProto, int], bool],
 ) -> list[str]:
     """Return the nodes that sample at coordinates, and those from the last matmul to a position.
 
@@ -130,6 +133,8 @@ def coordinates(
             pending += node.input
 
     def is_transform(node: NodeProto) -> bool:
+        if node.op_type in ("Einsum", "Gemm"):
+            return is_short(node, MOST_AXES)
         dims = [*known[node.input[0]].type.tensor_type.shape.dim] if node.input[0] in known else []
         return node.op_type == "MatMul" and bool(dims) and 0 < dims[-1].dim_value <= MOST_AXES
 

@@ -178,10 +178,14 @@ class Lowering:
         kept = {*found, *self.out_of_range, *hazards.never_lowered(self.flat), *self.on_host}
         return self._own([*found, *offset_removers(model, feeds, self.half, kept)])
 
-    def is_short(self, node: NodeProto) -> bool:
+    def is_short(self, node: NodeProto, most: int = exact_products.MOST_TERMS) -> bool:
         """Whether a node is a matmul that is written out where it is kept, to avoid TF32."""
         shapes = self._operand_shapes if node.op_type in exact_products.PRODUCTS else {}
-        return shapes.keys() >= {*node.input[:2]} and exact_products.is_short(node, shapes)
+        if not shapes or not shapes.keys() >= {*node.input[:2]}:
+            return False
+        if self._activations.issuperset(node.input[:2]):
+            most = min(most, exact_products.MOST_TERMS_WITH_NO_WEIGHT)
+        return exact_products.is_short(node, shapes, most)
 
     def with_exact_products(
         self, model: ModelProto, kept: Collection[str]
@@ -192,6 +196,10 @@ class Lowering:
         return exact_products.with_exact_products(
             model, short, self._operand_shapes if short else {}
         )
+
+    @cached_property
+    def _activations(self) -> set[str]:
+        return activations(self.source.graph)
 
     @cached_property
     def _operand_shapes(self) -> dict[str, Shape]:
@@ -311,7 +319,9 @@ class Lowering:
         if too_wide := [name for name in self.out_of_range if name not in always]:
             notes.append(f"Kept in fp32, as {self.half} cannot hold them: {listed(too_wide)}.")
         known = edit.inferred(model)
-        places = self._own(hazards.coordinates(self.flat, known, self.interface.handoffs))
+        places = self._own(
+            hazards.coordinates(self.flat, known, self.interface.handoffs, self.is_short)
+        )
         moves = {node.name for node in nodes(model.graph) if node.op_type in EXACT} | self.on_host
         if shown := [name for name in places if name not in moves]:
             notes.append(f"Kept in fp32, as they decide places or selections: {listed(shown)}.")

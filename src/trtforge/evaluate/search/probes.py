@@ -1,7 +1,10 @@
 """What a search for layers to keep takes from the samples on which a cell failed."""
 
+from collections.abc import Iterator
+
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.compiler.precision.ranges import peaks
+from trtforge.compiler.precision.subgraphs import largest_everywhere
 from trtforge.core.batching import chunks, join
 from trtforge.core.samples import SampleSet, batches
 from trtforge.core.tensors import Arrays
@@ -14,12 +17,14 @@ RANKING_SAMPLES = 8
 def evaluation_peaks(lowering: Lowering, validator: Validator) -> dict[str, float]:
     """The largest magnitude in each float tensor, over every sample at every shape."""
     inputs, only = validator.interface.inputs, validator.interface.only_batch
-    feeds = (
-        join(inputs, [sample.arrays for sample in chunk], only or 0)
-        for name in validator.info.dataset.sets
-        for chunk in batches(SampleSet(validator.dataset / name), only or 4)
-    )
-    return peaks(lowering.unmasked[0], feeds, lowering.settings.onnxruntime_ops)
+
+    def feeds() -> Iterator[Arrays]:
+        for name in validator.info.dataset.sets:
+            for chunk in batches(SampleSet(validator.dataset / name), only or 4):
+                yield join(inputs, [sample.arrays for sample in chunk], only or 0)
+
+    model, libraries = lowering.unmasked[0], lowering.settings.onnxruntime_ops
+    return largest_everywhere(peaks, model, feeds, libraries, lowering.on_host)
 
 
 def worst_feeds(

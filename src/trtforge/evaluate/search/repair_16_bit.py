@@ -8,6 +8,7 @@ from itertools import accumulate
 from onnx import ModelProto
 from pydantic import BaseModel
 
+from trtforge.compiler.graph.walk import nodes
 from trtforge.compiler.precision import hazards
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.core.config.limits import ERRORS, Tolerance
@@ -110,13 +111,14 @@ class _Trials:
 
 def _unseen_hazards(lowering: Lowering, validator: Validator) -> list[str]:
     """Lowering saw only the calibration samples at the usual shape, and others may go higher."""
-    model, peaks = lowering.unmasked[0], evaluation_peaks(lowering, validator)
-    found = [
+    model, peaks = lowering.flat, evaluation_peaks(lowering, validator)
+    found = {
         *hazards.out_of_range(model, peaks, lowering.half),
         *hazards.wide_angles(model, peaks, lowering.is_short),
-    ]
+    }
     known = {*lowering.out_of_range, *lowering.needing_digits, *lowering.kept_fp32}
-    return [name for name in dict.fromkeys(found) if name not in known]
+    own = (node.name for node in nodes(lowering.source.graph))
+    return [name for name in own if name in found and name not in known]
 
 
 def _excess(accuracy: Accuracy, tolerance: Tolerance) -> float:

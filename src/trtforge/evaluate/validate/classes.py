@@ -32,8 +32,10 @@ class ClassCheck:
         self.labelled = False
         self.changed: list[ChangedSample] = []
 
-    def add(self, actual: Array, expected: Array, sample: Sample) -> None:
-        """Count one sample."""
+    def add(
+        self, actual: Array, expected: Array, sample: Sample, replayed: Array | None = None
+    ) -> None:
+        """Count one sample. `replayed` is the reference's scores after ties inside the graph."""
         ours = np.argsort(-actual.astype(np.float64).ravel(), kind="stable")
         scores = expected.astype(np.float64).ravel()
         theirs = np.argsort(-scores, kind="stable")
@@ -42,7 +44,9 @@ class ClassCheck:
             self.magnified_changes += sum(
                 np.argmax(scores + e) != theirs[0] for e in (error, -error)
             )
-        self.changes.add(theirs[:1], ours[:1], scores[theirs[:1]] - scores[ours[:1]], str(sample))
+        after = scores if replayed is None else replayed.astype(np.float64).ravel()
+        gap = after[[np.argsort(-after, kind="stable")[0]]] - after[ours[:1]]
+        self.changes.add(theirs[:1], ours[:1], gap, str(sample))
         if ours[0] != theirs[0] and len(self.changed) < CHANGED_SHOWN:
             self.changed.append(
                 ChangedSample(

@@ -37,7 +37,7 @@ def compare(
     Of the outputs that a `task` reads, only the part that its answers come with is compared.
     `subjects` has what the problems call a tensor that is not an output of the model.
     `replayed` is what the reference makes of the engine's choices. It then stands in for the
-    reference in all but the top class, and an integer output has no tie left to excuse it.
+    reference in all but accuracy, and an integer output has no tie left to excuse it.
     """
 
     def subject(name: str) -> str:
@@ -76,7 +76,7 @@ def compare(
         for name, check in discrete.items():
             check.add(ours.arrays[name], theirs)
         if classes and scores:
-            classes.add(ours.arrays[scores], own.arrays[scores], own)
+            classes.add(ours.arrays[scores], own.arrays[scores], own, theirs.arrays[scores])
         accuracy.samples += 1
     checks = floats | discrete
     for name in dict.fromkeys(name for name in (*info.outputs, *floats) if name in checks):

@@ -39,6 +39,11 @@ class Judge:
     inputs: SampleSet
     actual: SampleSet
     expected: SampleSet
+    replayed: SampleSet | None = None
+    """What the reference makes of the engine's choices, where those differ by ties in its graph.
+
+    A decision that changes with such a tie is a tie too. Scores are still those of `expected`.
+    """
 
     def add_scores(self, accuracy: Accuracy, metric_name: str | None) -> MainSet:
         """Complete a comparison of the tensors."""
@@ -55,8 +60,15 @@ class Judge:
             problems += self._score_problems(self.task, scored, changes, accuracy)
             problems += _change_problems(changes)
             if changes:
-                accuracy.decisions = changes.counts
-                accuracy.agreement = min(changes.strict_agreement, 1 - (scored.disagreement or 0))
+                own = (
+                    replace(self, replayed=None)._changes(self.task, accuracy)
+                    if accuracy.choices
+                    else None
+                )
+                accuracy.decisions = counts = (own or changes).counts
+                counts.ties = max(0, counts.changed - changes.unexcused)
+                strict = (own or changes).strict_agreement
+                accuracy.agreement = min(strict, 1 - (scored.disagreement or 0))
             is_enough = rule.are_enough(scored.items, changes.total if changes else 0)
             if is_enough and rule.are_evidence(scored.scores, self._scales(self.task)):
                 vouched.update(self.task.preprocessing.outputs.values())
@@ -122,7 +134,9 @@ class Judge:
         return changes
 
     def _decisions(self, task: Task) -> Iterator[tuple[Decisions, str]]:
-        pairs = zip(self.actual, self.expected, strict=True)
+        pairs = zip(
+            self.actual, self.expected if self.replayed is None else self.replayed, strict=True
+        )
         for _, group in groupby(pairs, lambda pair: pair[1].group or pair[1].number):
             members = [(ours, theirs) for ours, theirs in group if theirs.about != NO_ANSWER]
             windows = [Compared(a.arrays, e.arrays, e.about) for a, e in members]

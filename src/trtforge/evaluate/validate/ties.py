@@ -26,6 +26,8 @@ from trtforge.evaluate.validate.rule import MOST_CHANGED, WIDEST_ROUNDING_TIE
 if TYPE_CHECKING:
     from trtforge.compiler.graph.choices import Choice
 
+REPLAYED = "replayed"
+
 
 @dataclass
 class Batches:
@@ -65,7 +67,7 @@ class Ties:
     witness: Witness
 
     def replay(self, inputs: Batches, by_batch: bool, limits: Limits, folder: Path) -> Replayed:
-        """The outputs are written to `folder`, a sample at a time unless they are `by_batch`."""
+        """The outputs go to `REPLAYED` in `folder`, a sample at a time, unless `by_batch`."""
         runs = SampleSet(folder / "runs").write(self._runs(inputs))
         counts = DecisionCounts(unit="the choices in its graph", total=0, changed=0, ties=0)
         typical, problems = typical_outputs(runs), []
@@ -81,7 +83,7 @@ class Ties:
             # The order of a top k is on the edge in most of its places, and so are rounded amounts.
             most = MOST_CHANGED if choice.is_hidden and choice.operator != "TopK" else 1
             problems += check.finish(f'The choice of "{choice.node}" ({choice.operator})', most)[1]
-        outputs = runs if by_batch else SampleSet(folder / "rows").write(_rows(runs, inputs))
+        outputs = runs if by_batch else SampleSet(folder / REPLAYED).write(_rows(runs, inputs))
         return Replayed(outputs, counts, problems)
 
     def _runs(self, inputs: Batches) -> Iterator[Sample]:

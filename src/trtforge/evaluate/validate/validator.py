@@ -21,7 +21,7 @@ from trtforge.evaluate.validate.judge import Judge, MainSet
 from trtforge.evaluate.validate.prepared import PreparedReference
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.replay import Replay
-from trtforge.evaluate.validate.ties import Batches, Ties, Witness
+from trtforge.evaluate.validate.ties import REPLAYED, Batches, Ties, Witness
 from trtforge.runtime.drivers import make_driver
 from trtforge.tasks import task_class
 from trtforge.tasks.task import Task
@@ -185,7 +185,7 @@ class Validator:
             found = self._compare(end, recording.folder / end)
             at = f"At the {'opt' if end == EVALUATION else end} shape: "
             if not self.by_batch:
-                self._judge(end, recording.folder / end).add_changes(found, scored)
+                self._judge(end, recording.folder / end, found).add_changes(found, scored)
             accuracy.problems += [at + problem for problem in found.problems]
             accuracy.overruled += [at + problem for problem in found.overruled]
             accuracy.fails_at_an_end |= bool(found.problems)
@@ -264,15 +264,15 @@ class Validator:
             accuracy.absorb(replay.judge(feeds, SampleSet(folder / "traces"), folder / "replay"))
         return accuracy
 
-    def _judge(self, name: str, folder: Path) -> Judge:
+    def _judge(self, name: str, folder: Path, accuracy: Accuracy) -> Judge:
         plain = [output for output in self.info.outputs if output not in self._selected]
         info, expected = (
             self.info.model_copy(update={"outputs": plain}),
             self.inputs(name, self.reference),
         )
-        return Judge(
-            info, self.tolerance, self.task, self.inputs(name), SampleSet(folder), expected
-        )
+        replayed = SampleSet(folder / REPLAYED) if accuracy.choices else None
+        sets = self.inputs(name), SampleSet(folder), expected, replayed
+        return Judge(info, self.tolerance, self.task, *sets)
 
     def _score(self, accuracy: Accuracy, folder: Path) -> MainSet:
         """Add the answers and scores of the main set."""
@@ -281,4 +281,4 @@ class Validator:
             return MainSet(accuracy, set())
         if self.task and accuracy.outputs:
             accuracy.samples = data.evaluation_samples - self.calibrated * data.held_out
-        return self._judge(data.sets[0], folder).add_scores(accuracy, self.metric)
+        return self._judge(data.sets[0], folder, accuracy).add_scores(accuracy, self.metric)
