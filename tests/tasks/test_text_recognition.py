@@ -131,8 +131,8 @@ def test_text_that_runs_from_right_to_left_is_given_in_reading_order():
     assert task.decode([{"y": frames}], [[0, 48]]) == {"text": f"{alef}{bet} 12"}
 
 
-def test_case_and_inner_spaces_count_and_the_form_of_an_accent_does_not():
-    answer, label = {"text": " CAF\u00c9  x"}, "Cafe\u0301 x"
+def test_case_and_inner_spaces_count_and_the_code_of_an_accent_or_a_space_does_not():
+    answer, label = {"text": " CAF\u00c9  x"}, "Cafe\u0301\u00a0x"
     assert task_with().tally(answer, label).tolist() == [4, 6]
     assert task_with(ignore_case=True).tally(answer, label).tolist() == [1, 6]
     assert task_with().tally(answer, "").tolist() == [7, 0]

@@ -34,6 +34,7 @@ from trtforge.tasks.transcripts import (
 FILE_HEADINGS = ("file_name", "file", "filename", "image", "path", "image_path", "id")
 LEAST_WIDTH, USUAL_WIDTH, MOST_WIDTH = 32, 320, 3200
 SURVEYED = 8
+NO_BREAK_SPACES = str.maketrans("\u00a0\u202f", "  ")
 RIGHT_TO_LEFT = ("R", "AL")
 
 
@@ -114,9 +115,9 @@ class TextRecognition(Transcription):
         return text
 
     def normalized(self, text: str) -> str:
-        """Spaces at its ends do not count, and nor does the way in which an accent is encoded."""
+        """Without spaces at its ends, and with one code for an accent and one for a space."""
         text = text.casefold() if self.options.ignore_case else text
-        return unicodedata.normalize("NFC", text).strip()
+        return unicodedata.normalize("NFC", text).translate(NO_BREAK_SPACES).strip()
 
     def decisions(self, windows: Sequence[Compared]) -> Decisions:
         """A gap between two probabilities is a share already, and needs no scale."""
