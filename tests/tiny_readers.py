@@ -99,3 +99,16 @@ def save_generator(folder, decoder="trocr", processor=None):
     model.encoder.pooler = None
     (processor or hf.ViTImageProcessor(size={"height": 32, "width": 32})).save_pretrained(folder)
     return tiny.save(model, folder)
+
+
+def save_recogniser(folder):
+    """PaddleOCR's smallest architecture, made smaller."""
+    import transformers as hf
+    from tiny_tasks import save_model
+
+    blocks = [[[3, 8, 8, stride, False]] for stride in (1, 1, [2, 1], [2, 1])]
+    backbone = hf.PPLCNetV4Config(block_configs=blocks, stem_channels=[3, 8, 8], stem_type="small")
+    config = hf.PPOCRV6TinyRecConfig(backbone_config=backbone, hidden_size=16, head_out_channels=27)
+    characters = ["blank", *"abcdefghijklmnopqrstuvwxyz"]
+    processor = hf.PPOCRV6SmallRecImageProcessor(character_list=characters)
+    return save_model(folder, "TextRecognition", config, processor)

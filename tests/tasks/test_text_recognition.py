@@ -4,7 +4,7 @@ import onnx
 import pytest
 import tiny_readers as tiny
 from PIL import Image
-from planting import assert_parts_at, plant
+from planting import assert_parts_at, parity, plant
 from task_projects import EXAMPLES, TaskProject, assert_ruined, fixtures
 
 from trtforge import Predictor, TrtforgeError
@@ -105,6 +105,7 @@ def test_a_line_keeps_its_proportions_and_all_of_its_columns(size, widths, own):
     assert windows[-1].about[0] + last.count(255) == own
     assert {*last} <= {255, 7}
     assert len(notes) == (len(widths) > 1)
+    assert 7 not in last or not notes
 
 
 def test_a_line_is_squeezed_only_on_request_and_a_mere_strip_is_refused():
@@ -121,7 +122,14 @@ def test_a_character_at_the_seam_is_read_once(in_left, in_right):
     left, right = np.zeros((2, 16), int)
     left[in_left] = right[in_right] = 5
     line = seams.joined([left, right], [[0, 128], [64, 128]], blank=0)
-    assert (len(line), line[line > 0].tolist()) == (24, [5])
+    assert line[line > 0].tolist() == [5]
+
+
+def test_a_space_that_two_windows_place_far_apart_is_kept():
+    left, right = np.zeros((2, 32), int)
+    left[[19, 20, 27, 28]] = right[[3, 4, 5, 12]] = [1, 2, 9, 3]
+    line = seams.joined([left, right], [[0, 256], [128, 256]], blank=0)
+    assert line[line > 0].tolist() == [1, 2, 9, 3]
 
 
 def test_text_that_runs_from_right_to_left_is_given_in_reading_order():
@@ -196,3 +204,13 @@ def test_a_mistake_in_its_pixels_parts_it_from_its_library(trocr, tmp_path):
     assert_parts_at(
         plant(trocr.copy(tmp_path), "image", channels="bgr"), "the order of the colours"
     )
+
+
+def test_paddleocr_in_transformers_answers_as_it_does_there(tmp_path):
+    project = TaskProject(tmp_path)
+    tiny.save_recogniser(project.data)
+    tiny.write_lines(project.data / "lines", tiny.WRITTEN[:6])
+    project.model(source="hf:data/model", data="data/lines", labels="none").until("reference")
+    assert len({answer["text"] for answer in project.answers()}) > 3
+    found = parity(project)
+    assert (found.fault, found.answers) == (None, 9), found.shown

@@ -8,6 +8,7 @@ from trtforge.ingest.libraries import (
     hf_generation,
     hf_images,
     hf_instances,
+    hf_lines,
     hf_poses,
     hf_texts,
 )
@@ -29,6 +30,7 @@ HEADS: dict[str, dict[str, Any]] = {
         "ForDepthEstimation": hf_dense.DepthEstimator,
         "ForImageSuperResolution": hf_dense.Upscaler,
         "ForPoseEstimation": hf_poses.Poser,
+        "ForTextRecognition": hf_lines.LineReader,
         "Segmentation": hf_images.Segmenter,
         "": hf_images.Encoder,
     },

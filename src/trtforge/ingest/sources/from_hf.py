@@ -15,6 +15,7 @@ from trtforge.ingest.sources import (
     hf_end_token,
     hf_generation,
     hf_images,
+    hf_lines,
     hf_loading,
     hf_poses,
     hf_sentences,
@@ -72,6 +73,8 @@ def export_hf(settings: ExportSettings) -> Exported:
         modality = hf_dense
     elif "heatmaps" in outputs:
         modality = hf_poses
+    elif kind.pads_width:
+        modality = hf_lines
     return modality.export(module, load, outputs, settings, info)
 
 

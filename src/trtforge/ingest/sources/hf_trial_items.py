@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from trtforge.core.config.data import AudioPreprocess
 from trtforge.core.errors import TrtforgeError
@@ -19,13 +18,13 @@ from trtforge.ingest.sources import hf_images
 from trtforge.ingest.sources.exported import ExportInfo
 from trtforge.ingest.sources.hf_tokenizers import generation_rules
 from trtforge.ingest.sources.torch_onnx import Tensors
+from trtforge.ingest.trial_images import grainy_images
 from trtforge.runtime.drivers.loop import record as names
 from trtforge.tasks.modalities.spectra import MEL_FILTERS, Spectrum
 
 SECONDS = 30
 TRIAL_TEXTS = ("One, two.", "It was the first of several long days at sea, and the wind had")
 TRIAL_IMAGE_SIZES = ((640, 48), (90, 120))
-GRAIN = 8  # In pixels. Finer noise would be resized to a flat grey.
 
 
 @dataclass
@@ -96,11 +95,10 @@ def images(load: Callable[[str], Any], info: ExportInfo) -> Items:
     """Return two images of noise, at the one size that the processor must give every image."""
     processor, tokenizer = load("AutoImageProcessor"), load("AutoTokenizer")
     info.text = generation_rules(tokenizer, has_encoder=True)
-    random, rows = np.random.default_rng(0), []
-    for width, height in TRIAL_IMAGE_SIZES:
-        grain = random.integers(256, size=(height // GRAIN, width // GRAIN, 3), dtype=np.uint8)
-        image = Image.fromarray(grain).resize((width, height))
-        rows.append(processor(image, return_tensors="pt")["pixel_values"].float())
+    rows = [
+        processor(image, return_tensors="pt")["pixel_values"].float()
+        for image in grainy_images(TRIAL_IMAGE_SIZES)
+    ]
     if rows[0].shape != rows[1].shape:
         raise TrtforgeError(
             "the model's processor gives each image a size of its own, and a model that generates "

@@ -20,9 +20,7 @@ from trtforge.tasks.modalities.images import ImageEncoder
 MOST_HEIGHTS = 1000
 """An image that is wider than so many times its height is no line, and would take gigabytes."""
 OVERLAP_HEIGHTS = 6
-"""Two windows share so many times their height, or half their width if that is less."""
-ALIGNMENT = 32
-"""Windows start at multiples of this, so that the frames of two windows lie at the same places."""
+"""Two windows share at least so many times their height, or half their width if that is less."""
 
 
 class LineEncoder:
@@ -61,8 +59,9 @@ class LineEncoder:
             f"The line is over {widths.max:,} pixels wide, and ran in overlapping windows, in {{}}."
         )
         step = widths.max - min(OVERLAP_HEIGHTS * self._height, widths.max // 2)
-        step = step // ALIGNMENT * ALIGNMENT or step
-        starts = range(0, width - widths.max + step, step)
+        # The last ends with the line, since a model may read the edge of any padding as a stroke.
+        last = width - widths.max
+        starts = np.linspace(0, last, 1 + math.ceil(last / step)).round().astype(int).tolist()
         return [self._window(line, start, widths.max) for start in starts]
 
     def _scaled(self, image: Image.Image, width: int) -> Array:
@@ -75,6 +74,8 @@ class LineEncoder:
 
     @cached_property
     def _padding(self) -> Array:
-        """One column of the fill colour, as the model takes it."""
+        """One column of the fill colour. A colour that is as near to 0 as one can be, is 0."""
         colour = np.resize(self._settings.fill, 3).tolist()
-        return self._scaled(Image.new("RGB", (1, self._height), tuple(colour)), 1)
+        column = self._scaled(Image.new("RGB", (1, self._height), tuple(colour)), 1)
+        half_level = 0.501 * self._settings.scale / min(self._settings.std)
+        return np.where(np.abs(column) <= half_level, 0, column)

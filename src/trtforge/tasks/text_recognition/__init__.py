@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trtforge.core.config.data import ImagePreprocess, Range
-from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.errors import TrtforgeError
 from trtforge.core.logs import log
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.tensors import Array, Arrays, is_float
@@ -35,7 +35,6 @@ FILE_HEADINGS = ("file_name", "file", "filename", "image", "path", "image_path",
 LEAST_WIDTH, USUAL_WIDTH, MOST_WIDTH = 32, 320, 3200
 SURVEYED = 8
 NO_BREAK_SPACES = str.maketrans("\u00a0\u202f", "  ")
-RIGHT_TO_LEFT = ("R", "AL")
 
 
 class LineOptions(OutputOptions):
@@ -61,6 +60,7 @@ class TextRecognition(Transcription):
 
     takes = "image"
     extra, libraries = "ocr", ("jiwer", "python-bidi")
+    heads = {"ForTextRecognition": ["last_hidden_state"]}
     Options = LineOptions
     Metadata: ClassVar[type[Any]] = LineMetadata
     options: LineOptions
@@ -102,13 +102,9 @@ class TextRecognition(Transcription):
         return scores.reshape(-1, scores.shape[-1])
 
     def spelled(self, best: Sequence[Array], abouts: Sequence[Any]) -> str:
-        """In the order in which it is read, which for Arabic or Hebrew is not the frames'."""
-        text = collapsed(seams.joined(best, abouts, self._pieces.index("")), self._pieces)
-        if not any(unicodedata.bidirectional(each) in RIGHT_TO_LEFT for each in text):
-            return text
-        with explained("text that runs from right to left needs python-bidi.", "Install it."):
-            from bidi import get_display
-        return str(get_display(text))
+        """With its spaces as the model gives them."""
+        tokens = seams.joined(best, abouts, self._pieces.index(""))
+        return alphabet.in_reading_order(collapsed(tokens, self._pieces))
 
     def units(self, text: str) -> Sequence[str]:
         """Its characters."""

@@ -1,11 +1,12 @@
 """Which character each of a CTC model's tokens writes, from a list that may leave out the blank."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trtforge.core.errors import TrtforgeError
+from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.tensors import Array
 
 BLANK = "<blank>"
@@ -15,6 +16,7 @@ UNLISTED = (0, 1, 2)
 LEAST_BLANK_SHARE = 0.1
 """A trained model gives its blank in far more of its frames than this."""
 LEAST_WORDS, LEAST_LETTERS = 4, 3
+RIGHT_TO_LEFT = ("R", "AL")
 
 
 def blank_of(classes: Sequence[str]) -> int | None:
@@ -28,6 +30,16 @@ def pieces_of(classes: Sequence[str]) -> list[str]:
     return [
         "" if at == blank else " " if name == "<space>" else name for at, name in enumerate(classes)
     ]
+
+
+def in_reading_order(text: str) -> str:
+    """Frames run from left to right, so they give Arabic and Hebrew backwards."""
+    if not any(unicodedata.bidirectional(each) in RIGHT_TO_LEFT for each in text):
+        return text
+    way_out = "Install the extra `ocr`."
+    with explained("text that runs from right to left needs python-bidi.", way_out):
+        from bidi import get_display
+    return str(get_display(text))
 
 
 def completed(
