@@ -107,6 +107,12 @@ def test_metric_labels_in_an_odd_unit_need_their_scale(own):
     assert scores["abs_rel"] == pytest.approx(1 / 6, abs=1e-3)
 
 
+def test_millimetres_beside_metres_are_refused(own):
+    (save(own, lambda depths: depths * 1000).data / "depths/003_depth.png").unlink()
+    np.save(own.data / "depths/003.npy", own.true["003"])
+    own.refuses("their depths may be in two units")
+
+
 @pytest.mark.parametrize(
     ("label", "message"),
     [

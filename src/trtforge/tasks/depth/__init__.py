@@ -103,6 +103,8 @@ class Depth(DenseTask):
         may_be_metric = self.metadata.is_metric is not False
         kind, unit = labels.settle(pairs, options.depth_type, options.depth_scale, may_be_metric)
         options.depth_type = kind
+        if kind == "metric":
+            labels.check_one_format(files.values())
         data.note(SCORED_AS[kind] + f" The labels were divided by {unit:g}." * (unit != 1))
         for item in items:
             if (truth := opened(item)).any():

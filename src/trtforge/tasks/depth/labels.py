@@ -1,7 +1,7 @@
 """Depth maps as labels, and what they show of a model's values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,17 @@ def open_depths(file: Path, size: tuple[int, int], data: TaskData) -> Array:
     with np.errstate(over="ignore"):
         depths = np.array(depths, np.float32)
     return np.where(np.isfinite(depths) & (depths > 0), depths, 0)
+
+
+def check_one_format(files: Iterable[Path]) -> None:
+    """Refuse a mix, such as PNG files in millimetres beside arrays in metres."""
+    by_format = {file.suffix.lower().replace(".tiff", ".tif"): file for file in files}
+    if len(by_format) > 1:
+        first, second, *_ = by_format.values()
+        raise TrtforgeError(
+            f"{first} and {second} are of two formats, so their depths may be in two units.",
+            "Save all the depth maps in one way.",
+        )
 
 
 def settle(
