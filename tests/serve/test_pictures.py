@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from served import BUNDLE, packaged, photo
+from served import BUNDLE, like, packaged, photo, scored
 
 from trtforge import Predictor, TrtforgeError
 from trtforge.cli.predict import predict
@@ -90,3 +90,13 @@ def test_no_picture_replaces_another_or_a_file_of_the_users(run, file, tmp_path)
     shutil.copy(file, out / "street.png")
     with pytest.raises(TrtforgeError, match="would replace"):
         run("classification", file, draw=out)
+
+
+@pytest.mark.parametrize("task", ["depth", "image-to-image"])
+def test_an_answer_from_tiles_is_the_one_that_validation_scored(
+    run, task, tmp_path_factory, tmp_path
+):
+    files, expected = scored(packaged(tmp_path_factory, task))
+    found = run(task, *files[:4], draw=tmp_path)
+    assert [decoded(each["answer"]) for each in found] == like(expected[:4])
+    assert Image.open(found[0]["picture"]).size[::-1] == expected[0].shape[:2]
