@@ -6,6 +6,7 @@ from graphs import graph, ints, normal, prepared, samples_for
 
 from trtforge.compiler.graph.normalize import normalized
 from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.split import known_refusals
 from trtforge.compiler.graph.walk import nodes
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.lower import Lowering
@@ -13,6 +14,7 @@ from trtforge.compiler.precision.settings import LowerSettings
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.samples import Sample, SampleSet
 from trtforge.core.tensors import relative_error
+from trtforge.evaluate.search.sensitivity import Sensitivity
 
 F = np.float32
 WEIGHTS = {
@@ -25,6 +27,7 @@ WEIGHTS = {
     "tiny": F(1e-3),
     "ten": F(10),
     "most": F(100),
+    "zero": ints(0),
     "one": ints(1),
 }
 ROWS = "(float[b, 16] x) => (float[b, 16] y)"
@@ -76,6 +79,75 @@ def test_a_network_in_a_body_is_lowered_and_counted(case, precision, limit, tmp_
     lowered = low.lower()
     assert (lowered.shares.multiply_adds, lowered.shares.work) == ({precision: 1}, BODIES[case][1])
     assert 0 < error(low, lowered) < limit
+
+
+def test_repair_ranks_the_layers_inside_a_loop(tmp_path):
+    body = "m = MatMul(h, w)  high = Add(m, most)  back = Sub(high, most)  u = Tanh(back)"
+    low = lowering(ROWS + f"{{ {loop(body)} }}", tmp_path)
+    assert Sensitivity(low, list(low.feeds())).ranking()[0][0] == "Add_high"
+
+
+def test_the_network_that_a_setting_chooses_leaves_its_branch(tmp_path):
+    source = graph(BODIES["branch"][0], **WEIGHTS)
+    model = lowering(BODIES["branch"][0], tmp_path).source
+    assert [node.op_type for node in model.graph.node] == ["MatMul", "Tanh", "If"]
+    for feed in ({"x": normal(3, 16), "flag": np.array(flag)} for flag in (True, False)):
+        np.testing.assert_array_equal(Session(model)(feed)["y"], Session(source)(feed)["y"])
+
+
+def test_a_setting_is_frozen_where_its_other_branch_needs_other_sizes():
+    text = """(float[b, n] x, bool flag) => (float[b, 16] y) { y = If(flag)<
+        then_branch=a() => (float[b, 16] p) { p = MatMul(x, w) },
+        else_branch=b() => (float[b, 16] q) { q = MatMul(x, short) }> }"""
+    source = graph(text, **WEIGHTS, short=normal(8, 16))
+    ready = prepared(source, [s | {"flag": np.array(False)} for s in samples_for(source, 5, n=8)])
+    assert (ready.interface.frozen, [*ready.interface.inputs]) == ({"flag": False}, ["x"])
+    assert [node.op_type for node in ready.model.graph.node] == ["MatMul"]
+
+
+def test_a_branch_that_the_data_does_not_take_is_batched_too():
+    text = """(float[1, 16] x, bool flag) => (float[1, 16] y) { y = If(flag)<
+        then_branch=a() => (float[1, 16] p) { p = MatMul(x, w) },
+        else_branch=b() => (float[1, 16] q) { top = ReduceMax(x)  q = Sub(x, top) }> }"""
+    source, x = graph(text, **WEIGHTS), normal(3, 16)
+    ready = prepared(source, [s | {"flag": np.array(True)} for s in samples_for(source, 5)])
+    found = Session(ready.model)({"x": x, "flag": np.array(False)})["y"]
+    np.testing.assert_array_equal(found, x - x.max(1, keepdims=True))
+
+
+def scripted(steps, read, join):
+    """A recurrent cell as TorchScript exports it, which appends each state to a list."""
+    return f"""(float[b, {steps}, 16] x) => (float[b, {steps}, 16] y) {{
+        shape = Shape(x)  length = Gather(shape, one)  count = Squeeze(length)
+        first = ReduceMean<keepdims=0>(x, one)  none = SequenceEmpty<dtype=1>()
+        all, last = Loop(count, yes, none, first)<body=f(int64 i, bool c, seq(float) so_far,
+            float[b, 16] h) => (bool d, seq(float) more, float[b, 16] u) {{
+            d = Identity(yes)  {read}  s = Add(h, t)  m = MatMul(s, w)  u = Tanh(m)
+            item = {"Identity(u)" if join else "Unsqueeze(u, one)"}
+            more = SequenceInsert(so_far, item) }}>
+        y = ConcatFromSequence<axis=1, new_axis={join}>(all) }}"""
+
+
+PICKED = "t = Gather<axis=1>(x, i)"
+SLICED = """at = Unsqueeze(i, zero)  end = Add(at, one)  cut = Slice(x, at, end, one)
+    t = Squeeze(cut, one)"""
+SCRIPTED = {
+    "stacked, of any length": (scripted("n", PICKED, 1), True),
+    "concatenated": (scripted(5, PICKED, 0), False),
+    "sliced by the step's number": (scripted(5, SLICED, 1), False),
+    "sliced, with a length that only the data fixes": (scripted("n", SLICED, 0), False),
+}
+
+
+@pytest.mark.parametrize("case", SCRIPTED)
+def test_a_loop_that_fills_a_list_or_slices_stays_in_the_engine(case):
+    text, stays_a_loop = SCRIPTED[case]
+    source = graph(text, **WEIGHTS)
+    model = prepared(source, samples_for(source, 5, n=5), 9 if stays_a_loop else None).model
+    assert known_refusals(model) == set()
+    assert any(node.op_type == "Loop" for node in model.graph.node) == stays_a_loop
+    feed = {"x": normal(3, 8 if stays_a_loop else 5, 16)}
+    assert relative_error(Session(model)(feed)["y"], Session(source)(feed)["y"]) < 1e-6
 
 
 def test_a_branch_that_no_sample_takes_stays_exact(tmp_path):

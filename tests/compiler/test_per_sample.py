@@ -121,7 +121,7 @@ def test_a_node_runs_for_each_sample_in_a_loop_or_as_copies(case):
     _declare(ready.model, ready.interface.inputs, len(samples))
     unrolled = edited(ready.model, unroll_samples)
     names = {node.name for node in unrolled.graph.node}
-    assert names >= {f"y_node/sample_{number}" for number in range(len(samples))}
+    assert names >= {f"y_node/step_{number}" for number in range(len(samples))}
     assert not any(name.startswith("each sample: ") and "/" not in name for name in names)
     assert_same_as_alone(source, samples, ready, unrolled)
 

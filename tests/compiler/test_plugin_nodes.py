@@ -4,12 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
-from graphs import graph, ints, normal, prepared, samples_for
+from graphs import graph, ints, mlp, normal, prepared, samples_for
 
 from trtforge.compiler.graph.blockers import Named, blockers
-from trtforge.compiler.graph.conversions import declare_domains
+from trtforge.compiler.graph.conversions import declare_domains, restore_halves
+from trtforge.compiler.graph.editor import edit_in_place
 from trtforge.compiler.graph.normalize import normalized
 from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.widen import widened
 from trtforge.core.tensors import relative_error
 
 
@@ -207,6 +209,14 @@ def test_mmdeploys_nms_is_written_out(box_classes):
         assert_padded(found["at"][image], rows[:, 6] + 20 * rows[:, 5] * (box_classes > 1), -1)
 
 
+def test_mmdeploys_gather_takes_each_images_own_rows():
+    text = """(float[b, 5, 4] x, int32[b, 2] at) => (float[b, 2, 4] y) {
+        y = mmdeploy.GatherTopk(x, at) }"""
+    x, at = normal(2, 5, 4), np.int32([[4, 0], [1, 1]])
+    found = expanded(graph(text, 11))({"x": x, "at": at})["y"]
+    np.testing.assert_array_equal(found, np.take_along_axis(x, at[..., None], 1))
+
+
 def plugin_detector(batch=1):
     text = f"""(float[{batch}, 20, 8] x) => ({", ".join(FOUR).replace("[b,", f"[{batch},")}) {{
         raw = MatMul(x, w)  shifts = Reshape(raw, to)  boxes = Add(shifts, corners)
@@ -225,6 +235,13 @@ def test_padded_detections_split_by_sample(batch):
     interface = prepared(model, samples_for(model, 8)).interface
     assert interface.only_batch is None
     assert {port.batch_axis for port in interface.outputs.values()} == {0}
+
+
+def test_a_16_bit_output_can_be_widened_and_restored_again_for_the_host():
+    source = normalized(mlp(dtype="float16"))[0]
+    edit_in_place(wide := widened(source), restore_halves(source))
+    feed = {"x": normal(2, 16)}
+    np.testing.assert_array_equal(Session(wide)(feed)["y"], Session(source)(feed)["y"])
 
 
 def test_another_plugin_node_is_refused_as_a_plugin():

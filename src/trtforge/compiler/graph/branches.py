@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from trtforge.compiler.graph.editor import MOST_FOLDED, Editor
+from trtforge.compiler.graph.multiply_adds import MULTIPLIERS
 from trtforge.compiler.graph.values import BOOL, Node, Value, attribute, sizes, subgraphs
 from trtforge.core.tensors import Array
 
@@ -21,10 +22,18 @@ def take_fixed_branches(op: Editor) -> None:
     for node in op.nodes("If", nested=True):
         condition = fixed_value(op, node.inputs[0])
         if condition is not None and condition.size == 1:
-            op.visit(node)
-            taken = attribute(node, "then_branch" if condition.item() else "else_branch")
-            op.replace(node, *op.inline(taken))
-            op.commit()
+            _take(op, node, condition.item())
+
+
+def take_branch(op: Editor, name: str, condition: bool) -> None:
+    """Put the branch that a condition selects in place of the If of this name."""
+    _take(op, op.graph.node(name), condition)
+
+
+def _take(op: Editor, node: Node, condition: bool) -> None:
+    op.visit(node)
+    op.replace(node, *op.inline(attribute(node, "then_branch" if condition else "else_branch")))
+    op.commit()
 
 
 def fixed_value(op: Editor, value: Value) -> Array | None:
@@ -73,6 +82,18 @@ def _computed(op: Editor, value: Value, known: dict[Value, Array | None]) -> Arr
             return None
         feed[each.name] = array
     return op.computed(value, feed)
+
+
+def compute_before(op: Editor, name: str, condition: bool) -> None:
+    """Move the branch that a condition selects in front of its If, if it holds a network."""
+    op.visit(node := op.graph.node(name))
+    branch = attribute(node, "then_branch" if condition else "else_branch")
+    kinds = [op.type_of(result) for result in branch.outputs]
+    if all(kinds) and any(inner.op_type in MULTIPLIERS for inner in branch.all_nodes()):
+        results = op.inline(branch)
+        op.set_input(node, 0, node.inputs[0])  # This gives the staged nodes their position.
+        for result, kind in zip(results, kinds, strict=True):
+            op.add_output(op.Identity(result), kind, graph=branch)
 
 
 def compute_both_branches(op: Editor, name: str) -> None:

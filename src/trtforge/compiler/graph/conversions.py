@@ -63,10 +63,14 @@ def restore_halves(original: ModelProto) -> Pass:
     def restore(op: Editor) -> None:
         for name in (name for name, kind in was.items() if kind in HALVES):
             port = wide = op.by_name[name]
+            stem = name
+            while f"{stem}/fp32" in op.by_name:  # The graph may have been through this before.
+                stem += "_"
             if port.is_graph_input():
-                op.redirect(port, op.cast(port, FLOAT, f"{name}/fp32"))
+                op.redirect(port, op.cast(port, FLOAT, f"{stem}/fp32"))
             else:
-                op.follow(wide, port := op.cast(wide, was[name], name), f"{name}/fp32")
+                port = op.Cast(wide, to=was[name], into=name, name=f"{stem}/cast")
+                op.follow(wide, port, f"{stem}/fp32")
                 op.redirect(port, wide)
             port.dtype = DataType(was[name])
 
@@ -139,7 +143,8 @@ def rehouse_operators(model: ModelProto) -> None:
     for node in nodes(model.graph):
         if not node.domain and version < STRAYS.get(node.op_type, 0):
             node.domain = FUSED
-        node.domain = plugins.get(node.op_type, node.domain)
+        elif node.op_type in plugins:
+            node.domain = plugins[node.op_type]
     declare_domains(model)
 
 

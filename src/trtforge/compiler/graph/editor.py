@@ -340,12 +340,15 @@ class Editor:
         self.changed = True
         return value
 
-    def add_output(self, value: Value, kind: int, rank: int | None = None) -> None:
-        """Make a tensor an output, and put the staged nodes at the end of the graph."""
+    def add_output(
+        self, value: Value, kind: int, rank: int | None = None, graph: ir.Graph | None = None
+    ) -> None:
+        """Make a tensor an output of the graph or a subgraph, and put the staged nodes last."""
+        graph = self.graph if graph is None else graph
         value.dtype = ir.DataType(kind)
         value.shape = None if rank is None else ir.Shape([None] * rank)
-        self._insert(self.graph)
-        self.graph.outputs.append(value)
+        self._insert(graph)
+        graph.outputs.append(value)
 
     def commit(self) -> None:
         """Carry out the replacements. If a node was replaced twice, the last one counts."""

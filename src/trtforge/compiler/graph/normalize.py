@@ -1,6 +1,7 @@
 """Rewrite any valid graph into the plain form that lowering and TensorRT expect."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import onnx
@@ -14,6 +15,7 @@ from trtforge.compiler.graph.editor import edit_in_place, edited
 from trtforge.compiler.graph.expansions.apply import expanded
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
 from trtforge.compiler.graph.expansions.registry import EXACT, TO_FLOATS
+from trtforge.compiler.graph.loops import loops_to_unroll, stack_lists, unroll_loops
 from trtforge.compiler.graph.suppression import limit_suppression
 from trtforge.compiler.graph.walk import nodes, opset
 from trtforge.compiler.graph.widen import HALVES, float_types, widened
@@ -44,7 +46,8 @@ def normalized(model: ModelProto) -> tuple[ModelProto, list[str]]:
             "The source is quantised in a form that TensorRT does not take, so it went back to "
             "floats. That float graph is the reference."
         )
-    plain, done = expanded(without_fixed_branches(plain), EXACT, tidied)
+    plain, done = expanded(plain, EXACT, tidied)
+    plain = with_plain_control_flow(plain)
     if done:
         notes.append(f"Written out in operators that TensorRT has: {listed(sorted(done), 30)}.")
     last = limit_suppression, conversions.spell_out_defaults, conversions.give_subgraphs_weights
@@ -71,13 +74,21 @@ def at_a_recent_opset(model: ModelProto) -> tuple[ModelProto, list[str]]:
     return tidied(edit.with_opset(plain, MIN_OPSET)), [note]
 
 
-def without_fixed_branches(model: ModelProto) -> ModelProto:
-    """Return a graph with no If whose condition is the same in every run."""
-    while any(node.op_type == "If" for node in nodes(model.graph)):
-        # Taking a branch shows the shapes behind it, which may decide the next If.
-        if (new := edited(model, take_fixed_branches, infer=True)) is model:
+def with_plain_control_flow(model: ModelProto) -> ModelProto:
+    """Return a graph with no If that always takes one branch, and with loops that TensorRT takes.
+
+    It goes by the sizes that the inputs declare, so it does more once the data has fixed those.
+    """
+    source = model
+    while any(node.op_type in ("If", "Loop") for node in nodes(model.graph)):
+        # One change shows the shapes behind it, which may decide the next.
+        unroll = partial(unroll_loops, names=loops_to_unroll(model))
+        if (new := edited(model, take_fixed_branches, stack_lists, unroll, infer=True)) is model:
             break
         model = tidied(new)
+    if model is not source:
+        model = expanded(model, EXACT, tidied)[0]
+        edit_in_place(model, conversions.spell_out_defaults, conversions.give_subgraphs_weights)
     return model
 
 

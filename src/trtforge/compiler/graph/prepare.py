@@ -13,15 +13,16 @@ from trtforge.compiler.graph.baked import following_the_batch
 from trtforge.compiler.graph.batch_axes import MixedSamples, find_outputs, find_outputs_at
 from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
-from trtforge.compiler.graph.normalize import normalized, tidied, without_fixed_branches
-from trtforge.compiler.graph.per_sample.rewrite import decides_by_sample, for_a_batch
+from trtforge.compiler.graph.normalize import normalized, tidied, with_plain_control_flow
+from trtforge.compiler.graph.per_sample.rewrite import for_a_batch, may_mix_unseen
 from trtforge.compiler.graph.proof import prove
 from trtforge.compiler.graph.ragged import trace_flow
 from trtforge.compiler.graph.session import Session
+from trtforge.compiler.graph.switches import resolve_switches
 from trtforge.compiler.graph.values import padded
 from trtforge.compiler.graph.walk import activations, declared_inputs
 from trtforge.compiler.graph.widen import widened
-from trtforge.core.batching import Input, Interface, Output
+from trtforge.core.batching import Input, Interface, Output, join
 from trtforge.core.errors import GraphError, RunError, TrtforgeError, listed
 from trtforge.core.tensors import Arrays
 
@@ -48,11 +49,18 @@ def prepare(
     frozen = _freeze(model, shape_inputs, inputs, samples)
     if frozen:
         notes.append(f"Inputs that set a shape became constants: {listed(frozen)}.")
+    native = native_batch(source, inputs)
+    feed = join(inputs, samples[:1], native or 1)
+    shared = (name for name in declared_inputs(model) if inputs[name].batch_axis is None)
+    settings = [name for name in shared if _is_constant(name, samples)]
+    has_fixed_sizes = all(port.min_shape == port.max_shape for port in inputs.values())
+    model, chosen, said = resolve_switches(model, settings, feed, has_fixed_sizes, libraries)
+    frozen |= {name: feed[name].tolist() for name in chosen}
+    notes += said
     ports = {
         name: inputs[name].model_copy(update={"dtype": port.dtype.name})
         for name, port in declared_inputs(model).items()
     }
-    native = native_batch(source, inputs)
     interface = Interface(inputs=ports, outputs={}, frozen=frozen)
     interface.was_quantized = goes_back_to_floats(source)
     model = _open_batch(model, interface, samples, native, libraries, notes)
@@ -80,11 +88,14 @@ def _freeze(
     fixed = {
         name: samples[0][name]
         for name in names
-        if inputs[name].batch_axis is None
-        if all(np.array_equal(sample[name], samples[0][name]) for sample in samples)
+        if inputs[name].batch_axis is None and _is_constant(name, samples)
     }
     edit.freeze(model.graph, fixed)
     return {name: array.tolist() for name, array in fixed.items()}
+
+
+def _is_constant(name: str, samples: Sequence[Arrays]) -> bool:
+    return all(np.array_equal(sample[name], samples[0][name]) for sample in samples)
 
 
 def _open_batch(
@@ -98,7 +109,7 @@ def _open_batch(
     """Fill in the interface's outputs, and return the graph that takes the most batch sizes."""
     inputs = interface.inputs
     _declare(model, inputs, "batch")
-    model = without_fixed_branches(model)  # The data has now fixed more inputs and sizes.
+    model = with_plain_control_flow(model)  # The data has now fixed more inputs and sizes.
     ragged = trace_flow(model).ragged.intersection(value.name for value in model.graph.output)
     if native and ragged:
         problem = (
@@ -129,7 +140,7 @@ def _open_batch(
                 return candidate
     batch = native or 1
     _declare(model, inputs, batch)
-    model = without_fixed_branches(model)
+    model = with_plain_control_flow(model)
     interface.only_batch, interface.only_batch_reason = batch, problem
     interface.outputs = outputs_at(model, inputs, samples, batch, libraries)
     return model
@@ -147,7 +158,7 @@ def _candidates(
     if native not in (None, 1):
         return slightly_changed
     rewritten = _rewritten(model, inputs, samples[0], libraries)
-    if native and decides_by_sample(model, inputs):
+    if native and may_mix_unseen(model, inputs):
         return chain(rewritten, slightly_changed)
     return chain(slightly_changed, rewritten)
 
@@ -158,7 +169,7 @@ def _rewritten(
     """The graph for one sample, rewritten node by node."""
     single = edit.copy(model)
     _declare(single, inputs, 1)
-    for candidate, notes in for_a_batch(without_fixed_branches(single), inputs, sample, libraries):
+    for candidate, notes in for_a_batch(with_plain_control_flow(single), inputs, sample, libraries):
         _declare(candidate, inputs, "batch")
         yield candidate, notes
 
@@ -213,9 +224,7 @@ def _mixing(mixed: MixedSamples) -> str:
 
 def _batches(inputs: Mapping[str, Input], samples: Sequence[Arrays]) -> bool:
     shared = [name for name, port in inputs.items() if port.batch_axis is None]
-    return len(shared) < len(inputs) and all(
-        np.array_equal(sample[name], samples[0][name]) for name in shared for sample in samples
-    )
+    return len(shared) < len(inputs) and all(_is_constant(name, samples) for name in shared)
 
 
 def _declare(model: ModelProto, inputs: Mapping[str, Input], batch: int | str) -> None:

@@ -1,6 +1,6 @@
 """Ragged tensors, whose shape depends on the inputs' values, and the nodes that cause them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from onnx import ModelProto, NodeProto
@@ -41,10 +41,13 @@ def with_bodies(node: NodeProto) -> list[NodeProto]:
     return [node, *(inner for body in subgraphs(node) for inner in nodes(body))]
 
 
-def reshapes_by_step(node: NodeProto) -> bool:
-    """Return whether a node is a loop in which the step's number, or its state, sets a shape."""
+def reshapes_by_step(node: NodeProto, sources: Iterable[str] | None = None) -> bool:
+    """Return whether a node is a loop in which the step's number, or its state, sets a shape.
+
+    With `sources`, it asks that of those tensors of the loop's body instead.
+    """
     for body in subgraphs(node):  # A branch has no inputs.
-        moving = activations(body)
+        moving = activations(body) if sources is None else downstream(body, sources, SHAPE_READERS)
         if any(_setters(inner) & moving for inner in nodes(body)):
             return True
     return False

@@ -243,7 +243,9 @@ class Lowering:
             return level == "none" or (level == "weights" and not is_weight)
 
         if not used:
-            return model, [f"No layer is large enough to gain from {self.precision}."]
+            has_bodies = any(with_bodies(node)[1:] for node in model.graph.node)
+            layers = "No layer outside a loop or a branch" if has_bodies else "No layer"
+            return model, [f"{layers} is large enough to gain from {self.precision}."]
         unquantize(model, unbuildable)
         if self.precision == "int8":
             widen_thin_ranges(model, len(self.calibration))

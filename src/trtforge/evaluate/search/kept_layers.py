@@ -9,9 +9,10 @@ from itertools import accumulate
 from onnx import ModelProto
 
 from trtforge.compiler.graph.multiply_adds import TENSOR_CORE_OPS
-from trtforge.compiler.graph.walk import consumers
+from trtforge.compiler.graph.walk import consumers, nodes
 from trtforge.compiler.graph.widen import EXACT
 from trtforge.compiler.precision.lower import Lowering
+from trtforge.compiler.precision.subgraphs import flattened
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.precisions import QUANTIZED
 from trtforge.evaluate.search.pace import Pace, Say, silent
@@ -107,10 +108,11 @@ def by_error_for_work(
 
 def _with_readers(model: ModelProto, layers: Collection[str], tf32: bool) -> list[str]:
     """A result stays unrounded only if what reads it is in fp32 too, and no matmul in TF32."""
-    readers, kept = consumers(model.graph), set(layers)
+    flat, kept = flattened(model).graph, set(layers)
+    readers = consumers(flat)
     rounding = TENSOR_CORE_OPS if tf32 else set()
-    for node in model.graph.node:
+    for node in flat.node:
         if node.name in layers or (node.name in kept and node.op_type in EXACT):
             following = (reader for name in node.output for reader in readers[name])
             kept.update(reader.name for reader in following if reader.op_type not in rounding)
-    return [node.name for node in model.graph.node if node.name in kept]
+    return [node.name for node in nodes(model.graph) if node.name in kept]

@@ -12,12 +12,13 @@ from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.choices import find_choices, with_given_choices
 from trtforge.compiler.graph.discrete_outputs import find_origins
 from trtforge.compiler.graph.session import Session
-from trtforge.compiler.graph.walk import activations, producers
+from trtforge.compiler.graph.walk import activations, graphs, nodes, producers, subgraphs
 from trtforge.compiler.graph.widen import EXACT, FLOAT, cast, widened
 from trtforge.compiler.precision.emulate import emulator
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.compiler.precision.quantizers import quantized_nodes
 from trtforge.compiler.precision.sixteen_bit import HALF_TYPES
+from trtforge.compiler.precision.subgraphs import flattened
 from trtforge.core.precisions import QUANTIZED
 from trtforge.core.tensors import Arrays, is_float, relative_error
 
@@ -151,10 +152,10 @@ def _gate_quantizers(model: ModelProto, skipped: Collection[str]) -> list[str]:
 
 def _gate_rounding(model: ModelProto, skipped: Collection[str], half: int) -> list[str]:
     """A layer answers for its results, and for the weights and model inputs that it reads."""
-    graph, types, moving = model.graph, edit.element_types(model), activations(model.graph)
-    computed = {name for node in graph.node for name in node.output}
+    floats = {name for name, kind in edit.element_types(model).items() if kind == FLOAT}
+    moving = activations(flattened(model).graph)
+    computed = {name for node in nodes(model.graph) for name in node.output}
     layers: list[str] = []
-    rewritten = []
 
     def rounding(source: str, target: str) -> list[NodeProto]:
         casts = [
@@ -163,22 +164,25 @@ def _gate_rounding(model: ModelProto, skipped: Collection[str], half: int) -> li
         ]
         return _switch(model, len(layers) - 1, casts, target)
 
-    for node in graph.node:
-        fresh = [i for i, n in enumerate(node.input) if types.get(n) == FLOAT and n not in computed]
-        results = [i for i, n in enumerate(node.output) if types.get(n) == FLOAT and n in moving]
-        if node.name in skipped or not results or (node.op_type in EXACT and not fresh):
-            rewritten.append(node)
-            continue
-        layers.append(node.name)
-        after = []
-        for index in fresh if node.op_type != "Resize" else set(fresh) & {0}:
-            rewritten += rounding(node.input[index], f"{node.name}/in_{index}")
-            node.input[index] = f"{node.name}/in_{index}"
-        for index in results:
-            after += rounding(f"{node.name}/out_{index}", node.output[index])
-            node.output[index] = f"{node.name}/out_{index}"
-        rewritten += [node, *after]
-    edit.set_nodes(graph, rewritten)
+    for graph in reversed(list(graphs(model.graph))):
+        rewritten = []
+        for node in graph.node:
+            fresh = [i for i, n in enumerate(node.input) if n in floats and n not in computed]
+            results = [i for i, n in enumerate(node.output) if n in floats and n in moving]
+            is_exact = subgraphs(node) or (node.op_type in EXACT and not fresh)
+            if node.name in skipped or not results or is_exact:
+                rewritten.append(node)
+                continue
+            layers.append(node.name)
+            after = []
+            for index in fresh if node.op_type != "Resize" else set(fresh) & {0}:
+                rewritten += rounding(node.input[index], f"{node.name}/in_{index}")
+                node.input[index] = f"{node.name}/in_{index}"
+            for index in results:
+                after += rounding(f"{node.name}/out_{index}", node.output[index])
+                node.output[index] = f"{node.name}/out_{index}"
+            rewritten += [node, *after]
+        edit.set_nodes(graph, rewritten)
     return layers
 
 

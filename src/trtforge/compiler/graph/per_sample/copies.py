@@ -5,13 +5,12 @@ It is the body of a Loop over the batch. For an engine of one batch size, that L
 
 import onnx_ir as ir
 
-from trtforge.compiler.graph.branches import fixed_value
 from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.loops import unroll_loops
 from trtforge.compiler.graph.per_sample.batch import Batch, Forms
-from trtforge.compiler.graph.values import Node, Value, attribute, readers_within, subgraphs
+from trtforge.compiler.graph.values import Node, Value, readers_within
 
 EACH_SAMPLE = "each sample: "  # Begins the name of such a Loop.
-MOST_COPIES = 64
 
 
 def in_a_loop(batch: Batch, node: Node) -> list[Forms]:
@@ -43,26 +42,5 @@ def in_a_loop(batch: Batch, node: Node) -> list[Forms]:
 
 def unroll_samples(op: Editor) -> None:
     """Give each sample its own copy of such a Loop's body, where the batch size is fixed."""
-    for node in (node for node in op.nodes("Loop") if (node.name or "").startswith(EACH_SAMPLE)):
-        count = fixed_value(op, node.inputs[0])
-        if count is None or not 0 < count.item() <= MOST_COPIES:
-            continue
-        op.visit(node)
-        body = attribute(node, "body")
-        for graph in (body, *(inner for each in body.all_nodes() for inner in subgraphs(each))):
-            for name in list(graph.initializers):  # All the copies share them.
-                op.graph.register_initializer(graph.initializers.pop(name))
-        samples = [op.inline(_copy(body, n), n, True)[1:] for n in range(count.item())]
-        stacks = [[op.Unsqueeze(one, [0]) for one in all_] for all_ in zip(*samples, strict=True)]
-        op.replace(node, *(op.Concat(*stack, axis=0) for stack in stacks))
-        op.commit()
-
-
-def _copy(body: ir.Graph, number: int) -> ir.Graph:
-    copy = body.clone(allow_outer_scope_values=True)
-    for node in copy.all_nodes():
-        inner = (value for graph in subgraphs(node) for value in graph.inputs)
-        names: list[Value] = [node, *node.outputs, *inner]
-        for named in names:
-            named.name = named.name and f"{named.name}/sample_{number}"
-    return copy
+    names = [node.name or "" for node in op.nodes("Loop")]
+    unroll_loops(op, {name for name in names if name.startswith(EACH_SAMPLE)})

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from trtforge.compiler.graph import conversions
 from trtforge.compiler.graph.branches import compute_both_branches
@@ -13,7 +13,13 @@ from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.observe import Observed
 from trtforge.compiler.graph.per_sample.batch import Batch, Forms, Sizes
 from trtforge.compiler.graph.per_sample.copies import in_a_loop
-from trtforge.compiler.graph.per_sample.rules import REDUCTIONS, RULES, measure_one
+from trtforge.compiler.graph.per_sample.rules import (
+    ELEMENTWISE,
+    ON_IMAGES,
+    REDUCTIONS,
+    RULES,
+    measure_one,
+)
 from trtforge.compiler.graph.ragged import trace_flow, with_bodies
 from trtforge.compiler.graph.values import Node, Value, readers_within
 from trtforge.compiler.graph.walk import SHAPE_READERS, downstream, reads, subgraphs
@@ -21,19 +27,33 @@ from trtforge.core.batching import Input
 from trtforge.core.errors import GraphError, listed
 from trtforge.core.tensors import Arrays
 
+SAFE_IN_A_BRANCH = {*ELEMENTWISE, *ON_IMAGES, "Clip", "Gemm", "MatMul"}
 
-def decides_by_sample(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
-    """Return whether a graph for one sample would take a decision for a whole batch together.
 
-    A branch or a maximum over all axes may agree with each sample's own in a trial, by chance.
+def may_mix_unseen(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
+    """Return whether a graph for one sample could mix a batch's samples and yet pass a trial.
+
+    A choice or a maximum for the whole batch may agree with each sample's own by chance, and a
+    branch that the trial does not take may hold anything.
     """
     varying = _varying(model, inputs)
-    return any(
-        (node.op_type == "If" and node.input[0] in varying)
-        or (node.op_type == "Loop" and any(node.input[1:2]) and varying.intersection(reads(node)))
-        or (node.op_type in REDUCTIONS and node.input[0] in varying and not any(node.input[1:]))
-        for node in model.graph.node
-    )
+
+    def could_mix(node: NodeProto) -> bool:
+        if node.op_type == "If":
+            inner = {each.op_type for each in with_bodies(node)[1:]}
+            return node.input[0] in varying or not inner <= SAFE_IN_A_BRANCH
+        if node.op_type == "Loop":
+            return _sample_ends(node, varying)
+        return node.op_type in REDUCTIONS and not any(node.input[1:])
+
+    return any(could_mix(n) for n in model.graph.node if varying.intersection(reads(n)))
+
+
+def _sample_ends(loop: NodeProto, varying: set[str]) -> bool:
+    """Return whether a sample may decide how many steps a loop takes."""
+    (body,) = subgraphs(loop)
+    decided = downstream(body, varying | {value.name for value in body.input[2:]}, SHAPE_READERS)
+    return bool(varying.intersection(loop.input[:2])) or body.output[0].name in decided
 
 
 def for_a_batch(
@@ -95,11 +115,9 @@ def _has_steady_shapes(seen: Observed, inputs: Mapping[str, Input], branches: li
         is_selection = node.op_type == "Where" and node.name.rpartition("/")[0] in branches
         if is_selection and seen.shapes[node.input[1]] != seen.shapes[node.input[2]]:
             return False
-        if node.op_type == "Loop" and len(node.output) > len(node.input[2:]):
-            (body,) = subgraphs(node)
-            decided = downstream(body, varying | {v.name for v in body.input[2:]}, SHAPE_READERS)
-            if varying.intersection(node.input[:2]) or body.output[0].name in decided:
-                return False  # It collects a result from each step, and a sample decides how many.
+        stacks_steps = node.op_type == "Loop" and len(node.output) > len(node.input[2:])
+        if stacks_steps and _sample_ends(node, varying):
+            return False
     return True
 
 

@@ -1,0 +1,112 @@
+"""Loops that TensorRT does not take as they are, unrolled or rid of the lists that they fill."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+from onnx import ModelProto
+
+from trtforge.compiler.graph import walk
+from trtforge.compiler.graph.branches import fixed_value
+from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.multiply_adds import MULTIPLIERS
+from trtforge.compiler.graph.ragged import SELECTORS, reshapes_by_step, with_bodies
+from trtforge.compiler.graph.values import FLOAT, Node, Value, attribute, made_by, sizes, subgraphs
+
+MOST_UNROLLED_NODES = 5000
+
+
+def loops_to_unroll(model: ModelProto) -> set[str]:
+    """Return the loops around a network that keep a list, or whose step's number sets a shape.
+
+    Either would leave the whole loop to the host, and neither is left once it is unrolled.
+    """
+    found = set()
+    for node in (node for node in model.graph.node if node.op_type == "Loop"):
+        operators = {inner.op_type for inner in with_bodies(node)}
+        is_refused = reshapes_by_step(node) or any(o.startswith("Sequence") for o in operators)
+        (body,) = walk.subgraphs(node)
+        products = (inner.output[0] for inner in body.node if inner.op_type in MULTIPLIERS)
+        selects = operators & SELECTORS or reshapes_by_step(node, products)
+        if is_refused and operators & MULTIPLIERS and not selects:
+            found.add(node.name)
+    return found
+
+
+def unroll_loops(op: Editor, names: Collection[str]) -> None:
+    """Unroll each of these loops whose number of steps is fixed, unless it would grow too large."""
+    for node in (node for node in op.nodes("Loop") if node.name in names):
+        count, size = _fixed_count(op, node), len(list(attribute(node, "body").all_nodes()))
+        if 0 < count * size <= MOST_UNROLLED_NODES:
+            _unroll(op, node, count)
+
+
+def _fixed_count(op: Editor, node: Node) -> int:
+    """Return how many steps a loop always takes, or 0 if that varies."""
+    limit, starts, body = node.inputs[0], node.inputs[1], attribute(node, "body")
+    goes_on = body.outputs[0]
+    while copy := made_by(goes_on, "Cast", "Identity"):
+        goes_on = copy.inputs[0]
+    conditions = [each for each in (starts, goes_on) if each and each is not body.inputs[1]]
+    if limit is None or not all(fixed_value(op, each) for each in conditions):
+        return 0
+    count = fixed_value(op, limit)
+    return 0 if count is None else int(count.item())
+
+
+def _unroll(op: Editor, node: Node, count: int) -> None:
+    op.visit(node)
+    body, states = attribute(node, "body"), node.inputs[2:]
+    for graph in (body, *(inner for each in body.all_nodes() for inner in subgraphs(each))):
+        for name in list(graph.initializers):  # All the copies share them.
+            op.graph.register_initializer(graph.initializers.pop(name))
+    is_vector, steps = bool(sizes(body.inputs[0])), []
+    for number in range(count):
+        counter = [number] if is_vector else number
+        _, *results = op.inline(_copy(body, f"/step_{number}"), counter, True, *states)
+        states = tuple(results[: len(states)])
+        steps.append([op.Unsqueeze(each, [0]) for each in results[len(states) :]])
+    op.replace(node, *states, *(op.Concat(*each, axis=0) for each in zip(*steps, strict=True)))
+    op.commit()
+
+
+def _copy(body: ir.Graph, suffix: str) -> ir.Graph:
+    copy = body.clone(allow_outer_scope_values=True)
+    for node in copy.all_nodes():
+        parameters = (value for graph in subgraphs(node) for value in graph.inputs)
+        named: list[Value] = [node, *node.outputs, *parameters]
+        for each in named:
+            each.name = each.name and each.name + suffix
+    return copy
+
+
+def stack_lists(op: Editor) -> None:
+    """Where a loop appends to a list that is then stacked, make it stack the items itself."""
+    for stack in op.nodes("ConcatFromSequence"):
+        filled: Value = stack.inputs[0]
+        loop, axis = made_by(filled, "Loop"), attribute(stack, "axis")
+        if not (loop and attribute(stack, "new_axis") and op.only_reader(filled)):
+            continue
+        at, body = filled.index(), attribute(loop, "body")
+        append = made_by(body.outputs[1 + at], "SequenceInsert")
+        if not (append and made_by(loop.inputs[2 + at], "SequenceEmpty")):
+            continue
+        before, item, *position = append.inputs
+        is_plain = op.only_reader(body.inputs[2 + at]) is append and not append.outputs[0].uses()
+        shape = sizes(stack.outputs[0]) if sizes(item) is None else [None, *(sizes(item) or ())]
+        if not is_plain or before is not body.inputs[2 + at] or any(position) or shape is None:
+            continue
+        body.outputs.pop(1 + at)
+        body.remove(append, safe=True)
+        body.inputs.pop(2 + at)
+        op.visit(append)
+        op.add_output(op.Identity(item), item.dtype or FLOAT, graph=body)
+        op.visit(loop)
+        *others, stacked = op.again(*loop.inputs[: 2 + at], *loop.inputs[3 + at :])
+        order = list(range(1, len(shape)))
+        order.insert(axis % len(shape), 0)
+        op.replace(loop, *others[:at], stacked, *others[at:])
+        op.commit()
+        stacked.type = stacked.shape = None  # It has taken over those of the list.
+        op.visit(stack)
+        op.replace(stack, op.Transpose(stacked, perm=order))
+        op.commit()
