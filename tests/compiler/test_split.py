@@ -20,7 +20,7 @@ HEAD = "(float[batch, 16] x) => (float[batch, 16] y)"
 STEPPED = graph(
     HEAD + """{
     h = Loop(n, "", x)<body=each(int64 i, bool c, float[?, 16] v) => (bool d, float[?, 16] u) {
-        d = Identity(c)  at = Unsqueeze(i, zero)  end = Add(at, one)
+        d = Less(i, n)  at = Unsqueeze(i, zero)  end = Add(at, one)
         part = Slice(x, zero, end, one)  mean = ReduceMean(part, one)
         turned = MatMul(v, w)  u = Add(turned, mean) }>
     y = MatMul(h, w) }""",
@@ -88,10 +88,12 @@ def test_a_split_model_at_other_precisions_and_over_a_range_of_batches(project, 
 
 
 def test_much_work_on_the_host_needs_asking_for(project):
-    text = """(float[b, 4, 6, 6] x) => (float[b, 4, 6, 6] y) {
+    """A DeformConv is written out only where the size of its kernel is known."""
+    text = """(float[b, 4, 6, 6] x, float[4, 4, high, wide] w2) => (float[b, 4, 6, 6] y) {
         offsets = Conv(x, w1)  y = DeformConv(x, w2, offsets) }"""
-    model = graph(text, w1=normal(2, 4, 1, 1, scale=0.1), w2=normal(4, 4, 1, 1))
-    project.give(model, x=normal(24, 4, 6, 6))
+    model = graph(text, w1=normal(2, 4, 1, 1, scale=0.1))
+    project.model(batch_axis={"w2": "none"})
+    project.give(model, x=normal(24, 4, 6, 6), w2=normal(4, 4, 1, 1))
     with pytest.raises(
         TrtforgeError, match=r'(?s)"y_node" .DeformConv.*66\.7%.*max_host_share: 0\.67'
     ):
@@ -209,7 +211,7 @@ def test_everything_that_stops_a_model_is_said_at_once(project):
 
 def test_a_model_that_is_one_engine_says_what_it_holds(project):
     row = project.give(mlp(), x=X).model(keep_fp32=["hidden_node"]).run()["fp16", 4]
-    assert row["headline"] == "fp16 (50% of multiply-adds in tf32, 50% of weights in fp32)"
+    assert row["headline"] == "fp16 (50% of multiply-adds in fp32, 50% of weights in fp32)"
 
 
 def test_layers_to_keep_are_not_looked_for_where_no_precision_uses_them(project):

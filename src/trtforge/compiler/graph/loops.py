@@ -91,7 +91,7 @@ def stack_lists(op: Editor) -> None:
         if not (append and made_by(loop.inputs[2 + at], "SequenceEmpty")):
             continue
         before, item, *position = append.inputs
-        is_plain = op.only_reader(body.inputs[2 + at]) is append and not append.outputs[0].uses()
+        is_plain = op.readers(before) == [append] and not op.readers(append.outputs[0])
         shape = sizes(stack.outputs[0]) if sizes(item) is None else [None, *(sizes(item) or ())]
         if not is_plain or before is not body.inputs[2 + at] or any(position) or shape is None:
             continue
