@@ -52,6 +52,11 @@ AT_ONCE = {
     "a branch on a maximum": ROW
     + f"""{{ s = ReduceMax<keepdims=0>(x)  c = Greater(s, half)
         {branch("y", "p = MatMul(x, w)", "q = Neg(x)")} }}""",
+    "the same, where a batch would share one branch": ROW.replace("1,", "b,")
+    + f"""{{ s = ReduceMean<keepdims=0>(x)  c = Greater(s, half)
+        {branch("y", "p = MatMul(x, w)", "q = Neg(x)")} }}""",
+    "a floor under the maximum, as in decibels": ROW.replace("1,", "b,")
+    + "{ top = ReduceMax<keepdims=0>(x)  floor = Sub(top, half)  y = Clip(x, floor) }",
     "a branch in a branch": ROW
     + f"""{{ {SCORE} {
         branch(

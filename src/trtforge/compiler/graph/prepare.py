@@ -14,7 +14,11 @@ from trtforge.compiler.graph.batch_axes import MixedSamples, find_outputs, find_
 from trtforge.compiler.graph.editor import Editor, edited
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
 from trtforge.compiler.graph.normalize import normalized, tidied, with_plain_control_flow
-from trtforge.compiler.graph.per_sample.rewrite import for_a_batch, may_mix_unseen
+from trtforge.compiler.graph.per_sample.rewrite import (
+    for_a_batch,
+    may_mix_unseen,
+    mixes_only_at_times,
+)
 from trtforge.compiler.graph.proof import prove
 from trtforge.compiler.graph.ragged import trace_flow
 from trtforge.compiler.graph.session import Session
@@ -158,7 +162,7 @@ def _candidates(
     if native not in (None, 1):
         return slightly_changed
     rewritten = _rewritten(model, inputs, samples[0], libraries)
-    if native and may_mix_unseen(model, inputs):
+    if may_mix_unseen(model, inputs) if native else mixes_only_at_times(model, inputs):
         return chain(rewritten, slightly_changed)
     return chain(slightly_changed, rewritten)
 

@@ -22,7 +22,7 @@ from trtforge.compiler.graph.per_sample.rules import (
 )
 from trtforge.compiler.graph.ragged import trace_flow, with_bodies
 from trtforge.compiler.graph.values import Node, Value, readers_within
-from trtforge.compiler.graph.walk import SHAPE_READERS, downstream, reads, subgraphs
+from trtforge.compiler.graph.walk import SHAPE_READERS, consumers, downstream, reads, subgraphs
 from trtforge.core.batching import Input
 from trtforge.core.errors import GraphError, listed
 from trtforge.core.tensors import Arrays
@@ -47,6 +47,31 @@ def may_mix_unseen(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
         return node.op_type in REDUCTIONS and not any(node.input[1:])
 
     return any(could_mix(n) for n in model.graph.node if varying.intersection(reads(n)))
+
+
+def mixes_only_at_times(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
+    """Return whether a graph that runs batches would mix their samples on some data and not all.
+
+    An If on the samples' values does, and so does a floor that is set by the maximum over all
+    axes, as in a spectrogram in decibels. No trial can show that such a graph is safe.
+    """
+    varying, readers = _varying(model, inputs), consumers(model.graph)
+
+    def is_a_bound(name: str) -> bool:
+        return any(
+            name in node.input[1:]
+            if node.op_type == "Clip"
+            else node.op_type in ("Max", "Min")
+            or (len(varying.intersection(node.input)) == 1 and is_a_bound(node.output[0]))
+            for node in readers[name]
+            if node.op_type in {*ELEMENTWISE, "Clip"}
+        )
+
+    return any(
+        node.op_type == "If" or (not any(node.input[1:]) and is_a_bound(node.output[0]))
+        for node in model.graph.node
+        if node.op_type in ("If", "ReduceMax", "ReduceMin") and node.input[0] in varying
+    )
 
 
 def _sample_ends(loop: NodeProto, varying: set[str]) -> bool:

@@ -80,13 +80,24 @@ def _elementwise(batch: Batch, *inputs: Value) -> Results:
     return _on_stacked(batch, *(batch.aligned(x, len(shape)) for x in inputs))
 
 
-@_rule("CastLike", "Clip", "Dropout")
+@_rule("CastLike", "Dropout")
 def _with_settings(batch: Batch, x: Value, *rest: Value) -> Results:
     if batch.varies(*rest):
         return None
     if batch.rank(x):
         return _on_joined(batch, batch.joined(x), *rest)
     return _on_stacked(batch, batch.stacked(x), *rest)
+
+
+@_rule("Clip")
+def _clip(batch: Batch, x: Value, *bounds: Value) -> Results:
+    if not batch.varies(*bounds):
+        return _with_settings(batch, x, *bounds)
+    clipped = batch.stacked(x)
+    for operator, bound in zip(("Max", "Min"), bounds, strict=False):
+        if bound is not None:
+            clipped = batch.op.make(operator, clipped, batch.aligned(bound, batch.rank(x)))
+    return [Forms(stacked=clipped)]
 
 
 @_rule("DequantizeLinear", "QuantizeLinear")
@@ -141,6 +152,11 @@ def _reshape(batch: Batch, x: Value, setting: Value = None) -> Results:
         target = [0, *shape]
     elif op.node.op_type == "Reshape":
         return _on_stacked(batch, batch.stacked(x), op.Concat(batch.size, setting, axis=0))
+    elif setting is not None and (axes := fixed_value(op, setting)) is not None:
+        axes = axes % max(len(shape), batch.rank(x))
+        if axes.all():
+            return _on_joined(batch, batch.joined(x), axes)
+        return _on_stacked(batch, batch.stacked(x), axes + 1)
     else:
         target = op.Concat([0], op.Shape(*op.again(_first(batch, x), setting, name=None)), axis=0)
     return [Forms(stacked=op.Reshape(batch.stacked(x), target, name=op.node.name))]
