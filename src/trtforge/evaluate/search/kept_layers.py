@@ -44,11 +44,13 @@ def fewest_to_keep(
     seconds: float = 0,
     first: int = 0,
     deadline: float = math.inf,
+    give_up_at: float = math.inf,
 ) -> Kept | None:
     """Double the run until it passes, then bisect. None if only keeping every layer would do.
 
     `seconds` is a guess at the length of a trial, and `first` at that of the run. No further trial
     starts that would end after the `deadline`. The shortest run that has passed then stands.
+    Until one has passed, `give_up_at` is a deadline too.
     """
     pace, most_trials = Pace(seconds), 2 * len(order).bit_length() + 1
 
@@ -83,7 +85,8 @@ def fewest_to_keep(
         else:
             count, most_trials = (low + high) // 2, pace.trials + (high - low).bit_length()
         is_done = count < low or (high is not None and high - low <= (high // CLOSE if best else 0))
-        if is_done or (share != -1 and 2 * time.monotonic() - started > deadline):
+        until = deadline if best else min(deadline, give_up_at)
+        if is_done or (share != -1 and 2 * time.monotonic() - started > until):
             return best
 
 

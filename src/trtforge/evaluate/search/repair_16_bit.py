@@ -1,6 +1,5 @@
 """The fewest layers to keep in fp32 so that a 16-bit cell that failed passes, in bounded time."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -11,10 +10,10 @@ from pydantic import BaseModel
 from trtforge.compiler.graph.walk import nodes
 from trtforge.compiler.precision import hazards
 from trtforge.compiler.precision.lower import Lowering
-from trtforge.core.config.limits import ERRORS, Tolerance
+from trtforge.core.config.limits import Tolerance
 from trtforge.evaluate.search.kept_layers import Judge, by_error_for_work, fewest_to_keep
 from trtforge.evaluate.search.pace import Say, silent
-from trtforge.evaluate.search.probes import evaluation_peaks, worst_feeds
+from trtforge.evaluate.search.probes import evaluation_peaks, excess_of, worst_feeds
 from trtforge.evaluate.search.sensitivity import Sensitivity
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.held_out import MARGIN
@@ -54,22 +53,30 @@ def find_repair(
     sensitivity = Sensitivity(lowering, feeds, {*unsafe, *lowering.kept_fp32})
     ranking = sensitivity.ranking(RANKING_SHARE * (deadline - time.monotonic()))
     # Where decisions fail and no error does, nothing says how far the errors must fall.
-    excess = _excess(trials.closest or failed, validator.tolerance)
+    excess = excess_of(trials.closest or failed, validator.tolerance)
     left = FIRST_GUESS / excess if excess > 1 else 0.5
     order = by_error_for_work(ranking, lowering.costs, left)
-    first = _count_that_leaves(left, order, dict(ranking))
-    # TF32 has no more digits than fp16, and an engine without it needs a process of its own.
-    is_enough = sensitivity.error_of_tf32() <= left * sensitivity.error(sensitivity.layers)
-    for lowering.tf32 in (True, False) if is_enough else (False,):
-        if kept := fewest_to_keep(
-            lowering, trials.judge, order, unsafe, say, first=first, deadline=deadline
-        ):
-            return Repair(layers=kept.fp32, tf32=lowering.tf32)
+    # TF32 has no more digits than fp16. An engine without it needs a process of its own, so TF32
+    # gets the first half of the time, unless its own error is already past the limit.
+    floor, whole = sensitivity.error_of_tf32(), sensitivity.error(sensitivity.layers)
+    for tf32 in (True, False) if floor <= left / FIRST_GUESS * whole else (False,):
+        lowering.tf32, until = tf32, (time.monotonic() + deadline) / 2 if tf32 else deadline
+        first = _count_that_leaves(left / 2 if tf32 else left, order, dict(ranking))
+        kept = fewest_to_keep(
+            lowering,
+            trials.judge,
+            order,
+            unsafe,
+            say,
+            first=first,
+            deadline=deadline,
+            give_up_at=until,
+        )
+        if kept:
+            return Repair(layers=kept.fp32, tf32=tf32)
         if time.monotonic() + trials.longest_seconds > deadline:
-            way_out = (
-                f"It stopped at lower.repair_seconds: {seconds:g}, and may get further with more."
-            )
-            return Repair(failure=f"{trials.summary()} {way_out}")
+            stop = f"It stopped at lower.repair_seconds: {seconds:g}, and may get further in more."
+            return Repair(failure=f"{trials.summary()} {stop}")
     return Repair(failure=f"{trials.summary()} Use a higher precision.")
 
 
@@ -87,12 +94,12 @@ class _Trials:
         accuracy = self._judge(model)
         self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
         self._used_tf32.append(self._lowering.tf32)
-        excess = _excess(accuracy, self._tolerance)
+        excess = excess_of(accuracy, self._tolerance)
         if not accuracy.problems and MARGIN < excess <= 1:
             accuracy.problems.append(TOO_NARROW)
         if not accuracy.broken:
             others = [self.closest] if self.closest else []
-            self.closest = min([*others, accuracy], key=lambda a: _excess(a, self._tolerance))
+            self.closest = min([*others, accuracy], key=lambda a: excess_of(a, self._tolerance))
         return accuracy
 
     def summary(self) -> str:
@@ -119,16 +126,6 @@ def _unseen_hazards(lowering: Lowering, validator: Validator) -> list[str]:
     known = {*lowering.out_of_range, *lowering.needing_digits, *lowering.kept_fp32}
     own = (node.name for node in nodes(lowering.source.graph))
     return [name for name in own if name in found and name not in known]
-
-
-def _excess(accuracy: Accuracy, tolerance: Tolerance) -> float:
-    """The largest ratio of an error to its limit."""
-    ratios = (
-        (getattr(output, key) or 0) / max(getattr(tolerance.of(name), key), math.ulp(1))
-        for name, output in accuracy.outputs.items()
-        for key in ERRORS
-    )
-    return max(ratios, default=0)
 
 
 def _count_that_leaves(share: float, order: Sequence[str], errors: Mapping[str, float]) -> int:

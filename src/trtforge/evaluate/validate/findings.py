@@ -143,6 +143,8 @@ class Accuracy(BaseModel):
     inconsistent: bool = False
     fails_at_an_end: bool = False
     """A problem showed at the min or max shape."""
+    other_shapes: dict[str, dict[str, OutputAccuracy]] = {}
+    """What `outputs` has, for each further set of samples: `min` and `max`, say."""
     undecided: list[str] = []
     """The budgets for which there are too few samples."""
 

@@ -102,11 +102,13 @@ class Validator:
         samples = samples[skipped:] or samples
         return self.interface.typed(join(self.interface.inputs, samples, self.batch))
 
-    def worst_samples(self, accuracy: Accuracy, count: int) -> list[Arrays]:
-        """The samples that came out worst, then the first ones."""
-        wanted = {output.worst_sample for output in accuracy.outputs.values()}
-        worst = [sample.arrays for sample in self.samples if sample.number in wanted]
-        others = (sample.arrays for sample in self.samples if sample.number not in wanted)
+    def worst_samples(self, accuracy: Accuracy, count: int, end: str = "") -> list[Arrays]:
+        """The samples that came out worst, then the first ones. `end` is one of `other_shapes`."""
+        outputs = accuracy.other_shapes[end] if end else accuracy.outputs
+        samples = self.inputs(end) if end else self.samples
+        wanted = {output.worst_sample for output in outputs.values()}
+        worst = [sample.arrays for sample in samples if sample.number in wanted]
+        others = (sample.arrays for sample in samples if sample.number not in wanted)
         return list(islice(chain(worst, others), count))
 
     def worst_feed(self, accuracy: Accuracy) -> Arrays:
@@ -188,6 +190,7 @@ class Validator:
                 self._judge(end, recording.folder / end, found).add_changes(found, scored)
             accuracy.problems += [at + problem for problem in found.problems]
             accuracy.overruled += [at + problem for problem in found.overruled]
+            accuracy.other_shapes[end] = found.outputs
             accuracy.fails_at_an_end |= bool(found.problems)
         if not accuracy.problems and (whole := self._with_held_out):
             found = whole._measure(recording.folder / WITH_HELD_OUT)
