@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from answer_cases import Case, InstanceSegmenter
 from faster_coco_eval import mask as coco
 from graphs import normal
 from tiny_objects import Read, coco_score
 
 from trtforge import TrtforgeError
-from trtforge.tasks.instances import masks, run_lengths
+from trtforge.ingest.libraries.objects import Objects
+from trtforge.tasks.instances import InstanceSegmentation, masks, run_lengths
 from trtforge.tasks.modalities.images import Frame
 
 TASK = "instance-segmentation"
@@ -62,6 +64,27 @@ def test_each_layout_gives_the_same_objects(layout, tmp_path):
         area, mask = np.prod(corners[2:] - corners[:2]), entry["mask"]
         assert (mask["size"], coco.area(mask)) == ([128, 128], pytest.approx(area, rel=0.03))
         assert coco.toBbox(mask)[:2] == pytest.approx(corners[:2])
+
+
+def test_mask_queries_are_read_as_mask2formers_processor_reads_them(tmp_path):
+    from transformers.models.mask2former import modeling_mask2former as modeling
+
+    result = modeling.Mask2FormerForUniversalSegmentationOutput(
+        class_queries_logits=torch.tensor(normal(1, 8, 4, scale=2)),
+        masks_queries_logits=torch.tensor(normal(1, 8, 6, 6, scale=3)),
+    )
+    names = InstanceSegmentation.named_heads["Mask2FormerForUniversalSegmentation"]
+    outputs = zip(names, InstanceSegmentation.exported(result, names), strict=True)
+    read = Read(TASK, tmp_path, {n: a[0].numpy() for n, a in outputs}, None, "abc", min_score=0.05)
+    (found,) = transformers.Mask2FormerImageProcessor().post_process_instance_segmentation(
+        result, 0.05, target_sizes=[(128, 128)], return_binary_maps=True
+    )
+    entries = [
+        {"class": each["label_id"], "score": each["score"], "mask": mask.numpy() > 0}
+        for each, mask in zip(found["segments_info"], found["segmentation"], strict=True)
+    ]
+    assert len(read.answer) == len(entries) == 8
+    assert Objects(entries, (128, 128), 0.05).difference(read.answer, "abc".__getitem__) is None
 
 
 def test_masks_that_may_cover_only_their_boxes_are_refused(tmp_path):

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import transformers
 from answer_cases import Case, Poser
+from planting import parity
 from tiny_objects import Read, coco_score
+from tiny_tasks import LAYERS, save_model, write_pictures
 
 from trtforge import TrtforgeError
 
@@ -66,6 +69,17 @@ def test_the_score_is_cocos(tmp_path):
 def test_labels_that_do_not_fit_the_keypoints_are_named(labels, message, tmp_path):
     with pytest.raises(TrtforgeError, match=message):
         Read("pose", tmp_path, LAYOUTS["yolov8"], labels)
+
+
+def test_vitpose_answers_as_its_processor_does(project):
+    backbone = transformers.VitPoseBackboneConfig(image_size=[64, 48], out_indices=[1], **LAYERS)
+    config = transformers.VitPoseConfig(backbone_config=backbone, num_labels=4)
+    processor = transformers.VitPoseImageProcessor(size={"height": 64, "width": 48})
+    source = save_model(project.folder / "data", "PoseEstimation", config, processor)
+    write_pictures(project.folder / "data/images", 4)
+    project.model(source=f"hf:{source}", data="data/images").until("prepare")
+    found = parity(project)
+    assert (found.fault, found.answers) == (None, 7), found.shown
 
 
 @pytest.mark.parametrize("fault", ["keypoint", "keypoint scores"])

@@ -1,5 +1,7 @@
 """Detectors that come as an ONNX file, and whose outputs must be recognised."""
 
+import contextlib
+
 import independent
 import numpy as np
 import onnx
@@ -11,12 +13,14 @@ from task_projects import assert_ruined, fixtures
 from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
 from torchvision.ops import batched_nms, box_convert
 
+from trtforge import TrtforgeError
 from trtforge.compiler.graph.session import Session
 from trtforge.core.config.data import ImagePreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection import Detection, readings
 from trtforge.tasks.item import Item
+from trtforge.tasks.modalities.image_files import open_image
 
 example, project = fixtures("yolo")
 
@@ -154,6 +158,29 @@ def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     )
     found = np.array([[*box["box"], box["score"]] for box in answer])
     assert found == pytest.approx(np.array([[20, 20, 60, 40, 0.9], [80, 40, 120, 50, 0.6]]))
+
+
+def box_of_the_red(image, order):
+    rows, columns = np.nonzero(np.asarray(open_image(image))[..., 0])
+    corners = np.float32([columns.min(), rows.min(), columns.max(), rows.max()])
+    box = corners[[1, 0, 3, 2]] if order == "yxyx" else corners
+    lists = {"detection_boxes": [box, 0 * box], "scores": [0.9, 0], "labels": [0, 0]}
+    return {name: np.float32([values]) for name, values in lists.items()}
+
+
+@pytest.mark.parametrize("order", ["xyxy", "yxyx", None])
+def test_with_no_labels_a_shifted_image_shows_the_order_of_the_corners(order):
+    pictures = [Image.new("RGB", (64, 64)) for _ in range(4)]
+    for number, picture in enumerate(pictures):
+        picture.paste("red", (5 + number, 30, 20, 50))
+    preprocessing = Preprocessing(kind="image", inputs=["x"], sizes=[Range.only(64)] * 2)
+    preprocessing.image, source = ImagePreprocess(resize="stretch"), TaskData(*[None] * 8)
+    source.note, source.guess_preprocess = print, dict
+    source.run = lambda image: box_of_the_red(image if order else pictures[0], order)
+    task, items = Detection(preprocessing), [Item(each, "") for each in pictures]
+    with contextlib.nullcontext() if order else pytest.raises(TrtforgeError, match="yxyx"):
+        readings.settle(task, source, items, None)
+        assert task.options.box_format == order
 
 
 def test_what_an_ultralytics_head_has_beside_its_boxes_is_never_lost_silently(project):
