@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx import ModelProto, TensorProto
 from PIL import Image
 
 from trtforge.compiler.graph import files
@@ -14,7 +15,6 @@ from trtforge.ingest.libraries.answers import Expected, Scores
 from trtforge.ingest.libraries.images import ImageLibrary
 from trtforge.ingest.libraries.library import Request
 from trtforge.ingest.libraries.objects import Objects
-from trtforge.ingest.sources.onnx_metadata import read_metadata
 from trtforge.ingest.sources.yolo import TASKS
 from trtforge.ingest.sources.yolo.user_copy import open_model
 from trtforge.tasks.detection.layouts import MAX_IOU, MOST_BOXES
@@ -34,21 +34,30 @@ class Ultralytics(ImageLibrary):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         file, info = Path(request.source.source).expanduser(), request.info
-        is_file = file.suffix.lower() == ".onnx"
-        facts = read_metadata(files.load(file, weights=False)) if is_file else {}
         task = next(key for key, name in TASKS.items() if name == info.task)
         self._model = open_model(file, task, info.postprocess.get("box_units") == "fractions")
-        self._batch = int(facts.get("batch", 1))
         self._options: dict[str, Any] = {"rect": bool(info.stride), "device": request.device}
         self._options |= {"imgsz": list(info.default_sizes.values())} if info.default_sizes else {}
         self._options |= {} if request.device == "cpu" else {"half": True}
-        channels = facts.get("channels", 3) if is_file else self._model.model.yaml.get("channels")
+        if file.suffix.lower() == ".onnx":
+            self._batch, channels = self._inspect(files.load(file, weights=False))
+        else:
+            self._batch, channels = 1, self._model.model.yaml.get("channels")
         self.mode = "L" if channels == 1 else "RGB"
         if task != "classify":
             max_iou = info.postprocess.get("max_iou", MAX_IOU)
             self.postprocess = {"min_score": COMPARED_SCORE, "max_iou": max_iou}
         self._predict(Image.new(self.mode, (64, 64)))
         self.network = self._model.predictor.model
+
+    def _inspect(self, model: ModelProto) -> tuple[int, Any]:
+        """Return the batch size that a file needs, and its channels."""
+        is_half = any(each.data_type == TensorProto.FLOAT16 for each in model.graph.initializer)
+        if is_half or any("Quantize" in node.op_type for node in model.graph.node):
+            self.most_answers = 0
+            self.remark = "The file does not run in fp32, so only its inputs were compared."
+        batch, channels, *_ = model.graph.input[0].type.tensor_type.shape.dim
+        return batch.dim_value or 1, channels.dim_value
 
     @property
     def name(self) -> str:

@@ -36,7 +36,7 @@ class Library:
     """The library's name, as pip knows it."""
     postprocess: Mapping[str, Any] = {}
     """The options of the task under which trtforge's answers are compared."""
-    remark: ClassVar[str | None] = None
+    remark: str | None = None
     """What the report must say of the way in which the library was called."""
     most_answers: int = 36
     """How many items run through the model. The inputs of all the others are compared too."""

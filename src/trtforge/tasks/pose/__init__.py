@@ -24,7 +24,7 @@ from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.modalities.image_files import open_image
 from trtforge.tasks.modalities.images import Frame
 from trtforge.tasks.pose import top_down
-from trtforge.tasks.pose.skeleton import VISIBLE, draw_keypoints
+from trtforge.tasks.pose.skeleton import PERSON, VISIBLE, draw_keypoints
 from trtforge.tasks.task import Answer, Scale, Used, sigmoid
 
 AREA_OF_BOX = 0.53
@@ -254,7 +254,8 @@ class Pose(Detection):
         from trtforge.tasks.detection.precision import coco_sigmas, match_keypoints
 
         count, is_yolo = self.shape[0], self.metadata.has_yolo_labels
-        usual = coco_sigmas() if count == len(coco_sigmas()) else [1 / count] * count
+        is_person = self.shape == (PERSON, 3)
+        usual = coco_sigmas() if is_person else [1 / count] * count
         # COCO leaves out an object that has no visible keypoint. Ultralytics counts it as missed.
         missed = {"keypoints": [FAR_AWAY] * count} if is_yolo else {}
         true = [e if any(p[2] for p in e["keypoints"]) else e | missed for e in label]
