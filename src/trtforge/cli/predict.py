@@ -203,8 +203,14 @@ def _lines(prediction: dict[str, Any]) -> list[str]:
 def _in_words(entry: Any) -> str:
     if not isinstance(entry, dict):
         return _brief(entry)
-    shown = ((key, each if isinstance(each, str) else _brief(each)) for key, each in entry.items())
-    return "  ".join(f"{key}: {text}" for key, text in shown)
+    return "  ".join(f"{key}: {_in_one_line(each)}" for key, each in entry.items())
+
+
+def _in_one_line(value: Any) -> str:
+    """A mask's run lengths would fill the screen, so only `--json` has them."""
+    if isinstance(value, dict) and "counts" in value:
+        return f"{value['size']} in run lengths"
+    return value if isinstance(value, str) else " ".join(_brief(value).split())
 
 
 def _brief(values: Any) -> str:

@@ -27,7 +27,10 @@ from trtforge.tasks.modalities.images import ImageEncoder
 
 USUAL = (640, 480)
 TRIALS = (USUAL, (333, 501), (700, 301))
-METHODS = ("bilinear", "bicubic", "lanczos", "nearest")
+METHODS: list[dict[str, Any]] = [
+    *({"interpolation": name} for name in ("bilinear", "bicubic", "lanczos", "nearest")),
+    {"antialias": False},
+]
 SMALLEST_SHARE = 4
 
 
@@ -148,7 +151,7 @@ def imitation(processor: Any, unpadded: bool) -> Preprocessing | None:
         Preprocessing(
             kind="image",
             inputs=["pixel_values"],
-            image=ImagePreprocess(interpolation=method, **fit, **colours),
+            image=ImagePreprocess(**method, **fit, **colours),
             crop_rounds_down=True,
             edges=edges,
         )

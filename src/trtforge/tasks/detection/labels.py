@@ -102,7 +102,10 @@ class Coco:
             data.note(f"Skipped {len(items) - len(found)} images that {self.file} leaves out.")
         for item in (item for item in items if item.name in found):
             image, size = self.images[key := found[item.name]], image_size(item.value)
-            if (said := (image.get("width") or size[0], image.get("height") or size[1])) != size:
+            with explained(f"cannot read the size of image {key} in {self.file}.", COCO_FORM):
+                sides = zip(("width", "height"), size, strict=True)
+                said = tuple(round(float(image.get(side) or own)) for side, own in sides)
+            if said != size:
                 raise TrtforgeError(
                     f"{item.name} is {size[0]} x {size[1]} when upright, and {self.file} says "
                     f"{said[0]} x {said[1]}, so its boxes would not fit it.",

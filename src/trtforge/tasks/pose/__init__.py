@@ -201,7 +201,8 @@ class Pose(Detection):
         with explained(f"its `keypoints` are not those of {count} points.", way_out):
             given = annotation.get("keypoints") or [0] * 3 * count
             points = np.asarray_chkfinite(given, float).reshape(count, 3)
-            area = float(annotation.get("area") or 0)
+        with explained("its `area` is no number of pixels.", "Correct it, or leave it out."):
+            area = abs(float(np.asarray_chkfinite(annotation.get("area") or 0, float)))
         area = area or AREA_OF_BOX * math.prod(map(float, annotation["bbox"][2:]))
         return {"keypoints": points.tolist(), "area": area}
 

@@ -39,7 +39,7 @@ def class_names(keys: Mapping[str, Any], file: Path) -> dict[int, str]:
         if isinstance(names, str):
             raise ValueError("`names` is no list")
         pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
-        found = {int(number): name.strip() for number, name in pairs}
+        found = {int(number): name.strip() or str(number) for number, name in pairs}
         if found and float(keys.get("nc", len(found))) != len(found):
             raise ValueError(f"`nc` is {keys['nc']}, and there are {len(found)} names")
     return found
