@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tqdm
+from cuda_on_host import device  # noqa: F401
 from graphs import mlp, normal
 from projects import BUILT, Project, new_dvc_project
 

@@ -89,6 +89,34 @@ def detection(project):
     return _photos(project, model, classes=list("abc"), postprocess={"layout": "yolov8"})
 
 
+def detection_with_nms(project):
+    """Its NMS runs on the host. Each image has 16 rows, and a suppressed one scores nothing."""
+    text = """(float[batch, 3, 32, 32] image) => (float[batch, 16, 6] rows) {
+        cells = AveragePool<kernel_shape=[8, 8], strides=[8, 8]>(image)
+        logits = Conv(cells, w)
+        shares = Sigmoid(logits)
+        flat = Reshape(shares, shape)
+        across = Transpose<perm=[0, 2, 1]>(flat)
+        scaled = Mul(across, gain)
+        all = Add(scaled, anchors)
+        boxes = Slice(all, zero, four, two)
+        scores = Slice(flat, four, five, one)
+        kept = NonMaxSuppression(boxes, scores, most, iou)
+        places = Gather<axis=1>(kept, ends)
+        found = GatherND(all, places)
+        none = Mul(all, nothing)
+        rows = ScatterND(none, places, found) }"""
+    corners, anchors = np.mgrid[0:32:8, 0:32:8].reshape(2, 16)[::-1].T, np.zeros((16, 6), "f")
+    anchors[:, :4] = np.hstack([corners, corners + 14])
+    numbers = {"zero": 0, "one": 1, "two": 2, "four": 4, "five": 5, "most": 16}
+    model = graph(
+        text, w=normal(6, 3, 1, 1, scale=3), shape=ints(0, 6, 16), anchors=anchors, ends=ints(0, 2),
+        gain=np.float32([1, 1, 1, 1, 1, 0]), iou=np.float32([0.1]), nothing=np.float32(0),
+        **{name: ints(number) for name, number in numbers.items()},
+    )  # fmt: skip
+    return _photos(project, model, classes=["a"], postprocess={"layout": "rows"})
+
+
 def segmentation(project):
     text = "(float[batch, 3, 32, 32] x) => (float[batch, 4, 32, 32] logits) { logits = Conv(x, w) }"
     return _photos(project, graph(text, w=normal(4, 3, 1, 1)), classes=list("abcd"))
@@ -170,7 +198,8 @@ def packaged(factory, task):
 
     def make(folder):
         project = Project(folder, package={"allow_emulated": True})
-        TASKS[task](project).model(task=task, accuracy=LOOSE).until("package")
+        fill = detection_with_nms if task == "detection with NMS" else TASKS[task]
+        fill(project).model(task=task.split()[0], accuracy=LOOSE).until("package")
 
     return once(factory, task, make)
 

@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from trtforge.project.api.optimize import optimize
     from trtforge.runtime.engine import Engine
     from trtforge.serve.predictor import Predictor
+    from trtforge.serve.video import frames
 
-__all__ = ["Engine", "Predictor", "TrtforgeError", "optimize"]
+__all__ = ["Engine", "Predictor", "TrtforgeError", "frames", "optimize"]
 
 # Every stage imports this package, and a serving machine has only what serving needs.
 _HOMES = {
     "Engine": "trtforge.runtime.engine",
     "Predictor": "trtforge.serve.predictor",
+    "frames": "trtforge.serve.video",
     "optimize": "trtforge.project.api.optimize",
 }
 

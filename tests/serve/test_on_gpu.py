@@ -146,7 +146,7 @@ def test_decoding_that_lost_accuracy_is_not_shipped(classifier, tmp_path, monkey
     (bundle / integrity.CHECKSUMS).unlink()
     integrity.write_checksums(bundle)
     with Predictor.load(bundle) as predictor:
-        assert predictor._flow.model.images is None
+        assert not predictor._flow.model.images.decodes_jpeg
 
 
 def test_many_batches_at_once_give_what_each_gives_alone(classifier):

@@ -140,7 +140,7 @@ def predict(
     model: Annotated[str, Argument(help="A model's name in params.yaml, or a bundle's folder.")],
     files: Annotated[
         list[str],
-        Argument(help="Images, audio files or folders; texts; or files of rows or arrays."),
+        Argument(help="Images, videos, audio files or folders; texts; or files of rows or arrays."),
     ],
     top: Annotated[int, Option(min=1, help="How many labels to show.")] = 5,
     as_json: Json = False,

@@ -1,8 +1,9 @@
 """`trtforge predict`."""
 
+import json
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from trtforge.cli.predict_items import read_items
-from trtforge.cli.predict_pictures import picture_files, write_picture
+from trtforge.cli.predict_pictures import frame_file, picture_files, write_picture
+from trtforge.cli.predict_videos import frame_answers, is_video
 from trtforge.compiler.build.machine import find_machine
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
@@ -68,31 +70,64 @@ def predict(
     with suppress(Exception):  # Loads the processor, which is not part of the time.
         job.model.encode(job.items[0].value, lambda _: None)
     key = None if isinstance(job.model.task, Outputs) else "answer"
+    # Only text is kept of an answer, since a video may have any number of them.
+    shown, errors, stopwatch = list[str](), list[str](), Stopwatch()
     with Predictor(Flow(job.model)) as predictor:
-        started = time.perf_counter()
-        answers = predictor(
-            [item.value for item in job.items], errors="return", min_score=min_score
-        )
-        total_ms = (time.perf_counter() - started) * 1000
-    errors = [str(answer) for answer in answers if isinstance(answer, TrtforgeError)]
-    predictions = [
-        {"input": item.name, **_entry(answer, key)}
-        for item, answer in zip(job.items, answers, strict=True)
-    ]
-    for file, item, prediction in zip(pictures, job.items, predictions, strict=False):
-        if "error" not in prediction:
-            write_picture(file, task, item, prediction.get("answer"), _lines(prediction))
-            prediction["picture"] = str(file)
-    if len(errors) < len(answers) and as_json:
-        whole = {"ran_on": job.ran_on, "total_ms": total_ms, "predictions": predictions}
-        print(to_json({"schema": 1, **whole}))
-    elif len(errors) < len(answers):
-        for prediction in predictions:
-            drawn = [f"drawn in {prediction['picture']}"] if "picture" in prediction else []
-            print(prediction["input"], *_lines(prediction), *drawn, sep="\n  ")
-        print(f"{len(predictions)} in {total_ms:.1f} ms, preprocessing included, on {job.ran_on}")
+        for at, item, answer in stopwatch.timed(_answers(predictor, job, min_score)):
+            is_frame = item is not job.items[at]
+            prediction = {"input": item.name} | ({"frame": item.id} if is_frame else {})
+            prediction |= _entry(answer, key)
+            if "error" in prediction:
+                errors.append(prediction["error"])
+            elif pictures:
+                file = frame_file(pictures[at], item.id, task) if is_frame else pictures[at]
+                write_picture(file, task, item, prediction.get("answer"), _lines(prediction))
+                prediction["picture"] = str(file)
+            shown.append(to_json(prediction) if as_json else _as_text(prediction))
+    if len(errors) < len(shown) and as_json:
+        whole = {"schema": 1, "ran_on": job.ran_on, "total_ms": stopwatch.ms}
+        print(json.dumps(whole | {"predictions": list(map(json.loads, shown))}))
+    elif len(errors) < len(shown):
+        print(*shown, sep="\n")
+        print(f"{len(shown)} in {stopwatch.ms:.1f} ms, preprocessing included, on {job.ran_on}")
     if errors:
         raise TrtforgeError(*errors)
+
+
+class Stopwatch:
+    """Adds up the time that is spent waiting for answers."""
+
+    ms = 0.0
+
+    def timed(self, answers: Iterator[Any]) -> Iterator[Any]:
+        """Yield the answers. The time between two of them is the caller's, and is not counted."""
+        started = time.perf_counter()
+        for answer in answers:
+            self.ms += 1000 * (time.perf_counter() - started)
+            yield answer
+            started = time.perf_counter()
+
+
+def _answers(
+    predictor: Predictor, job: Job, min_score: float | None
+) -> Iterator[tuple[int, Item, Any]]:
+    """Each item or frame with its answer, after the place of its item among the job's."""
+    takes_images, gpu = job.model.task.preprocessing.kind == "image", job.model.contexts.device
+    videos = {at for at, item in enumerate(job.items) if takes_images and is_video(item)}
+    others = [item.value for at, item in enumerate(job.items) if at not in videos]
+    answers = iter(predictor(others, errors="return", min_score=min_score))
+    for at, item in enumerate(job.items):
+        if at in videos:
+            found = frame_answers(predictor, item, "cpu" if gpu is None else gpu, min_score)
+            yield from ((at, frame, answer) for frame, answer in found)
+        else:
+            yield at, item, next(answers)
+
+
+def _as_text(prediction: dict[str, Any]) -> str:
+    frame = f", frame {prediction['frame']}" if "frame" in prediction else ""
+    drawn = [f"drawn in {prediction['picture']}"] if "picture" in prediction else []
+    return "\n  ".join([prediction["input"] + frame, *_lines(prediction), *drawn])
 
 
 class Outputs(Other):

@@ -6,11 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.stored import write_atomically
+from trtforge.runtime.gpu.pixels import GpuImage
 from trtforge.tasks.item import Item
 from trtforge.tasks.modalities.drawing import captioned
 from trtforge.tasks.modalities.image_files import open_image
@@ -41,9 +43,15 @@ def picture_files(folder: Path, items: Sequence[Item], task: Task) -> list[Path]
     return list(files.values())
 
 
+def frame_file(video_file: Path, number: int, task: Task) -> Path:
+    """Return the file for one frame. A video's frames have a folder in place of its one file."""
+    return picture_files(video_file.with_suffix(""), [Item(None, f"{number:06}")], task)[0]
+
+
 def write_picture(file: Path, task: Task, item: Item, answer: Any, lines: Sequence[str]) -> None:
     """Write an image with its answer. `lines` go under it if the task has nothing to draw."""
-    image = open_image(item.value).convert("RGB")
+    value = np.asarray(item.value) if isinstance(item.value, GpuImage) else item.value
+    image = open_image(value).convert("RGB")
     picture = task.draw(image, answer) or captioned(image, lines)
     (info := PngInfo()).add_text("Software", SOFTWARE)
     picture.save(encoded := io.BytesIO(), "PNG", pnginfo=info, compress_level=1)

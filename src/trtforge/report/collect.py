@@ -150,6 +150,8 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
             "Run `dvc repro`, with no target.",
         )
     decoding, rates = validation.gpu_decoding, {each.decoded_on: each for each in timing.item_rates}
+    if decoding and decoding.kernels_passed is False:  # Both were timed with those kernels.
+        rates = {}
     row = Row(
         model=manifest.model,
         precision=manifest.precision,

@@ -31,11 +31,11 @@ class ContextPool:
     """Lends a program's execution contexts to the threads that call it."""
 
     def __init__(self, program: Program, sizes: tuple[int, int]) -> None:
-        """Unless the program exposes its engine, its batches take turns."""
+        """Unless the program has a leading engine, its batches take turns."""
         self.program, self.interface = program, program.interface.served
         self.device = device = next((runner.plan.device for runner in program.runners), None)
         """None for the CPU."""
-        self.sizes, first = sizes, program.exposed
+        self.sizes, first = sizes, program.driver.leading_engine
         if device is None and self.interface.separable and not self.interface.only_batch:
             self.sizes = 1, self.sizes[1]  # The CPU's graph needs no padding.
         self.width = min(MAX_CONTEXTS, max(2, cores())) if first else 1
@@ -50,6 +50,11 @@ class ContextPool:
     def has_runners(self) -> bool:
         """Whether there are execution contexts that a caller can borrow."""
         return self._first is not None
+
+    @property
+    def is_one_engine(self) -> bool:
+        """Whether the outputs of those contexts are the model's, with no part on the host."""
+        return self.program.exposed is not None
 
     def keep_shapes(self, count: int) -> None:
         """Let each of this many shapes keep an execution context, and so its CUDA graph."""
@@ -69,9 +74,10 @@ class ContextPool:
         with self._using:
             runner = self._take({name: array.shape for name, array in feed.items()})
             try:
-                return runner.run(feed)
+                outputs = runner.run(feed)
             finally:
                 self._give_back(runner)
+        return self.program.driver.finish(outputs)
 
     @contextmanager
     def turn(self) -> Iterator[None]:

@@ -16,10 +16,10 @@ from trtforge.runtime.checks import integrity
 from trtforge.runtime.checks.first_load import check_first_load
 from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.gpu import cuda
+from trtforge.runtime.gpu.pixels import is_on_gpu
 from trtforge.runtime.manifest import ENGINE, Manifest
 from trtforge.runtime.rows import check_feed, run_in_batches
 
-DLPACK_CUDA = 2
 Device = int | str
 
 
@@ -110,13 +110,13 @@ class Engine:
         interface, contexts, on_gpu = self._interface, self._contexts, False
         feed = dict(inputs) if isinstance(inputs, Mapping) else {self._given[0]: inputs}
         for name, value in feed.items():
-            if type(value) is not np.ndarray and _on_gpu(value):
+            if type(value) is not np.ndarray and is_on_gpu(value):
                 on_gpu = True
             else:
                 feed[name] = np.asarray(value)
         if contexts is None:
             raise TrtforgeError("the engine is closed.", "Load it again.")
-        if on_gpu and not (contexts.has_runners and not interface.draws_noise):
+        if on_gpu and not (contexts.is_one_engine and not interface.draws_noise):
             what = "this model" if contexts.device is None else "part of this model"
             raise TrtforgeError(f"{what} runs on the host.", "Give it NumPy arrays.")
         if len(self._given) < len(interface.inputs):
@@ -142,7 +142,3 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _on_gpu(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_CUDA

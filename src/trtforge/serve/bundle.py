@@ -26,16 +26,19 @@ def open_bundle(
     gpu_decoding: bool = True,
     seed: int | None = 0,
 ) -> Model:
-    """The GPU decodes JPEG files only if that passed the bundle's validation."""
+    """The GPU decodes JPEG files only if that passed the bundle's validation.
+
+    Its other kernels compute what the CPU does, so they run unless validation saw them differ.
+    """
     task = open_task(read_preprocessing(folder, manifest.interface), folder / PREPROCESSING)
     contexts, ports = (
         open_contexts(folder, manifest, device),
         _given_ports(manifest.interface.served),
     )
     model = Model(contexts, task, ports, takes_arrays=not has_preprocessing(folder), seed=seed)
-    verdict = read_record(folder)["result"].get("gpu_decoding")
-    if gpu_decoding and verdict and verdict["passed"] and contexts.device is not None:
-        model.prefer_gpu_decoding()
+    verdict = read_record(folder)["result"].get("gpu_decoding") or {}
+    if verdict.get("kernels_passed") is not False:
+        model.use_gpu(decode=gpu_decoding and verdict.get("passed", False))
     return model
 
 

@@ -14,7 +14,7 @@ from trtforge.core.errors import TrtforgeError, brief
 from trtforge.core.logs import log
 from trtforge.runtime.contexts import cores
 from trtforge.serve.batcher import Batcher
-from trtforge.serve.model import Model
+from trtforge.serve.model import Answered, Model
 from trtforge.serve.shares import Shares
 from trtforge.tasks.item import Window
 
@@ -54,7 +54,8 @@ class Ticket:
     def result(self) -> Any:
         """The answer, or the error in its place."""
         with self._pending:
-            return self._result
+            found = self._result
+        return found.plain() if isinstance(found, Answered) else found
 
     def settle(self, result: Any) -> None:
         """Wake the caller."""
@@ -171,7 +172,7 @@ class Flow:
                 whole = self._run(rows)
             finally:
                 self._batcher.finish()
-            if whole:
+            if whole := self._settle_answered(whole):
                 self._answering.add(whole, here=True)
             del rows, whole  # An idle thread holds no batch.
         self._pool.shutdown(wait=False)
@@ -179,8 +180,10 @@ class Flow:
     def _run(self, rows: Sequence[Row]) -> list[Ticket]:
         """The items that now have the outputs of all their windows."""
         found: Sequence[Any]
+        are_whole = all(len(ticket.abouts) == 1 for ticket, _, _ in rows)
+        min_scores = [ticket.min_score for ticket, _, _ in rows] if are_whole else None
         try:
-            found = self.model.run([window for _, _, window in rows])
+            found = self.model.run([window for _, _, window in rows], min_scores)
         except Exception as error:
             if len(rows) > 1:  # One item may be at fault, so each is tried alone.
                 return [ticket for row in rows for ticket in self._run([row])]
@@ -201,6 +204,16 @@ class Flow:
             except TrtforgeError as error:
                 ticket.fail(error)
         return whole
+
+    def _settle_answered(self, tickets: Sequence[Ticket]) -> list[Ticket]:
+        """Hand over the answers that the GPU made, and return the other items."""
+        others = []
+        for ticket in tickets:
+            if isinstance(found := ticket.outputs[0], Answered):
+                ticket.settle(found)
+            else:
+                others.append(ticket)
+        return others
 
     def _answer(self, tickets: Sequence[Ticket]) -> None:
         """Callers share batches, and each may ask for its own `min_score`."""

@@ -1,28 +1,39 @@
 """The three steps from an item to its answer: encode, run and answer. Any thread may call them."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from trtforge.core.batching import Input, join, split
-from trtforge.core.errors import TrtforgeError, explained, listed
+from trtforge.core.errors import TrtforgeError, UnsupportedError, explained, listed
 from trtforge.core.logs import log
 from trtforge.core.tensors import Arrays, cast_exactly, is_float
 from trtforge.runtime.contexts import ContextPool
+from trtforge.runtime.gpu.pixels import GpuImage
 from trtforge.runtime.rows import check_feed
 from trtforge.tasks.item import Note, Window
 from trtforge.tasks.task import Task
 
 if TYPE_CHECKING:
+    from trtforge.serve.gpu_answers import GpuAnswers
     from trtforge.serve.gpu_images import GpuImageEncoder
 
 MOST_AT_ONCE = 6
+WITH_JPEG_HARDWARE = 4  # Two keep the decoder busy while one computes and one makes answers.
+KEPT_IMAGE_SHAPES = 8  # Where an input's shape follows its image's, a new one costs a CUDA graph.
+NEEDS_IMAGES = "Install trtforge-serving's extra: images."
 MASKED = -1e4  # What validation scores in place of minus infinity.
 
 
 class Faulty(dict[str, Any]):
     """A window's outputs, of which some value is not finite."""
+
+
+class Answered(NamedTuple):
+    """An answer that the GPU has found, in place of its window's outputs."""
+
+    plain: Callable[[], Any]
 
 
 class Model:
@@ -41,12 +52,16 @@ class Model:
         self.contexts, self.task, self._interface = contexts, task, contexts.interface
         self.ports = self._interface.given if ports is None else ports
         self.images: GpuImageEncoder | None = None
-        """Set where JPEG files are decoded on the GPU."""
+        """Set where the GPU resizes images."""
+        self.postprocessing: GpuAnswers | None = None
+        """Set where the GPU makes the answers."""
         self._takes_arrays, self._random = takes_arrays, np.random.default_rng(seed)
         self._given = self._interface.model_copy(update={"inputs": self._interface.given})
         self._least, self.batch = contexts.sizes
         if task.preprocessing.buckets:
             contexts.keep_shapes(len(task.preprocessing.buckets))
+        elif task.takes == "image" and any(s.min < s.max for s in task.preprocessing.sizes):
+            contexts.keep_shapes(KEPT_IMAGE_SHAPES)
         if not self._interface.separable:
             if self._least > 1:
                 raise TrtforgeError(
@@ -62,28 +77,54 @@ class Model:
     @property
     def width(self) -> int:
         """How many batches are best run at once."""
-        return self.images.width if self.images else min(self.contexts.width, MOST_AT_ONCE)
+        is_light = self.images and self.images.has_jpeg_hardware and self.contexts.is_one_engine
+        return min(self.contexts.width, WITH_JPEG_HARDWARE if is_light else MOST_AT_ONCE)
 
-    def decode_on_gpu(self) -> None:
-        """From now on, have the GPU decode and resize JPEG files."""
-        with explained("the GPU cannot decode.", "Install trtforge-serving's extra: images."):
+    def use_gpu(self, decode: bool) -> None:
+        """Resize images and postprocess on the GPU, as far as this model and machine allow.
+
+        With `decode`, the GPU decodes JPEG files too.
+        """
+        if self.contexts.device is None or self.task.preprocessing.kind != "image":
+            return
+        starts = {
+            "Images are resized": self.resize_on_gpu,
+            "Answers are made": self.postprocess_on_gpu,
+        } | ({"JPEG files are decoded": self.decode_on_gpu} if decode else {})
+        for what, start in starts.items():
+            try:
+                start()
+            except UnsupportedError:  # That is the model's own way, and its report has the reason.
+                continue
+            except TrtforgeError as error:
+                log.warning(f"{what} on the CPU, which is slower: {error}")
+
+    def resize_on_gpu(self) -> "GpuImageEncoder":
+        """From now on, have the GPU resize images."""
+        with explained("the GPU cannot resize.", NEEDS_IMAGES):
             from trtforge.serve.gpu_images import GpuImageEncoder
 
-            self.images = GpuImageEncoder(self.contexts, self.task, self.ports)
+            self.images = self.images or GpuImageEncoder(self.contexts, self.task, self.ports)
+        return self.images
 
-    def prefer_gpu_decoding(self) -> None:
-        """The same if this machine can, and else a warning."""
-        try:
-            self.decode_on_gpu()
-        except TrtforgeError as error:
-            log.warning(f"JPEG files are decoded on the CPU, which is slower: {error}")
+    def decode_on_gpu(self) -> None:
+        """From now on, have the GPU resize images, and decode those that are JPEG files."""
+        self.resize_on_gpu().start_decoding()
+
+    def postprocess_on_gpu(self) -> None:
+        """From now on, have the GPU make the answers."""
+        with explained("the GPU cannot postprocess.", NEEDS_IMAGES):
+            from trtforge.serve.gpu_answers import GpuAnswers
+
+            self.postprocessing = GpuAnswers(self.contexts, self.task)
 
     def encode(self, item: Any, note: Note, on_cpu: bool = False) -> list[Window]:
-        """An item's windows, in the engine's types. One that the GPU decodes has no arrays yet."""
+        """An item's windows, in the engine's types. One that the GPU resizes has no arrays yet."""
         if self._takes_arrays:
             return [Window(self._sample(item))]
         if self.images and not on_cpu and (window := self.images.window(item, note)):
             return [window]
+        item = np.asarray(item) if isinstance(item, GpuImage) else item
         return [
             Window({n: port.typed(each.arrays[n]) for n, port in self.ports.items()}, each.about)
             for each in self.task.encode(item, note)
@@ -98,20 +139,21 @@ class Model:
             for name, array in window.arrays.items()
         )
 
-    def run(self, windows: Sequence[Window]) -> Sequence[Arrays | None]:
-        """The outputs of one batch of a kind. None for a file that the GPU could not decode."""
-        size, decoded = self.size_for(len(windows)), [True] * len(windows)
-        if self.images and not windows[0].arrays:
-            found, decoded = self.images.run(windows, size)
-        else:
+    def run(
+        self, windows: Sequence[Window], min_scores: Sequence[float | None] | None = None
+    ) -> Sequence[Any]:
+        """The outputs of one batch of a kind. None for a file that the GPU could not decode.
+
+        `min_scores` says that each window is a whole item, and what its caller asked for. Where
+        the GPU postprocesses, an `Answered` then takes the place of a window's outputs.
+        """
+        size, feed = self.size_for(len(windows)), None
+        if windows[0].arrays:
             feed = join(self.ports, [window.arrays for window in windows], size)
-            found = self.contexts.run(self._interface.with_noise(feed, self._random))
-        if not found:
-            return [None] * len(windows)
-        outputs = {name: found[name] for name in self._interface.outputs}
-        rows = split(self._interface.outputs, outputs, size)
-        if not self._is_finite(outputs):
-            rows = [row if self._is_finite(row) else Faulty(row) for row in rows]
+            feed = self._interface.with_noise(feed, self._random)
+            if not (self.postprocessing and min_scores):
+                return self._rows(self.contexts.run(feed), size)[: len(windows)]
+        rows, decoded = self._run_on_gpu(windows, feed, min_scores)
         return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
 
     def answers(
@@ -127,6 +169,41 @@ class Model:
         """A dynamic engine compiles kernels for each batch size that it sees, so it gets few."""
         size = count if self.contexts.device is None else 1 << (count - 1).bit_length()
         return min(max(size, self._least), self.batch)
+
+    def _run_on_gpu(
+        self,
+        windows: Sequence[Window],
+        feed: Arrays | None,
+        min_scores: Sequence[float | None] | None,
+    ) -> tuple[Sequence[Any], list[bool]]:
+        """Resizing, the engine and postprocessing are one CUDA graph."""
+        size, images, decoded = self.size_for(len(windows)), self.images, [True] * len(windows)
+        shapes = {name: array.shape for name, array in (feed or {}).items()}
+        if images and not feed:
+            shapes = images.shapes(windows[0], size)
+        with self.contexts.runner(shapes) as runner:
+            runner.bind(shapes)
+            if images and not feed:
+                before, decoded = images.steps(runner, windows)
+            else:
+                before = runner.upload_steps(feed or {})
+            if not any(decoded):
+                return decoded, decoded
+            if self.postprocessing and min_scores:
+                frames = [window.about for window in windows]
+                if answers := self.postprocessing.run(runner, before, frames, min_scores):
+                    return list(map(Answered, answers)), decoded
+            else:
+                runner.launch_between(before, [])
+            outputs = runner.fetch()
+        return self._rows(self.contexts.program.driver.finish(outputs), size), decoded
+
+    def _rows(self, found: Arrays, size: int) -> list[Arrays]:
+        outputs = {name: found[name] for name in self._interface.outputs}
+        rows = split(self._interface.outputs, outputs, size)
+        if self._is_finite(outputs):
+            return rows
+        return [row if self._is_finite(row) else Faulty(row) for row in rows]
 
     def _is_finite(self, outputs: Arrays) -> bool:
         return all(np.isfinite(outputs[name]).all() for name in self._read)

@@ -8,15 +8,17 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Literal, Self
 
 from trtforge.core.errors import TrtforgeError
 from trtforge.runtime.engine import Device, find_model
+from trtforge.runtime.gpu.pixels import borrow_image, is_on_gpu
 from trtforge.serve.bundle import open_bundle
 from trtforge.serve.flow import WAIT_MS, Flow, Ticket
 from trtforge.serve.generating import text_pieces
 from trtforge.serve.shares import SHARE_S
+from trtforge.serve.streaming import read_ahead
 from trtforge.tasks.task import Task
 
 Errors = Literal["raise", "return"]
@@ -70,6 +72,7 @@ class Predictor:
 
         Args:
             items: Paths, files' bytes, images, texts, audio or arrays, as the model takes them.
+                An image may be a DLPack tensor on the GPU.
             errors: With "return", a bad item's `TrtforgeError` takes the place of its answer.
             min_score: Give only the boxes, classes or entities that score at least this, from 0
                 to 1. With None, the bundle's own default holds.
@@ -80,18 +83,20 @@ class Predictor:
         _check(items, errors)
         check_min_score(min_score, self._open().model.task)
         if isinstance(items, list | tuple) and len(items) == 1:
-            ticket = Ticket(items[0], 0, is_patient=False, min_score=min_score)
-            self._open().submit([ticket], here=True)
+            flow = self._open()
+            ticket = _ticket(flow, items[0], 0, min_score, is_patient=False, is_snapshot=False)
+            flow.submit([ticket], here=True)
             return [_answer(ticket, errors)]
         return list(self._answers(items, errors, min_score))
 
     def stream(
         self, items: Iterable[Any], *, errors: Errors = "raise", min_score: float | None = None
     ) -> Iterator[Any]:
-        """Answer items as they come, in bounded memory.
+        """Answer items as they come, each as soon as it is ready, in bounded memory.
 
         Args:
-            items: An iterable of any length, which is read a little ahead of the answers.
+            items: An iterable of any length, which another thread reads a little ahead of the
+                answers.
             errors: As for a call.
             min_score: As for a call.
 
@@ -100,7 +105,8 @@ class Predictor:
         """
         _check(items, errors)
         check_min_score(min_score, self._open().model.task)
-        return self._answers(items, errors, min_score)
+        is_whole = isinstance(items, list | tuple)
+        return (self._answers if is_whole else self._streamed)(items, errors, min_score)
 
     def stream_text(self, item: Any) -> Iterator[str]:
         """Generate one item's text, and give it as its tokens come.
@@ -133,6 +139,21 @@ class Predictor:
         if (flow := self._flow) is None:
             raise TrtforgeError("the predictor is closed.", "Load it again.")
         return flow
+
+    def _streamed(
+        self, items: Iterable[Any], errors: Errors, min_score: float | None
+    ) -> Iterator[Any]:
+        flow = self._open()
+
+        def start() -> Iterator[Ticket]:
+            for number, item in enumerate(items):
+                ticket = _ticket(flow, item, number, min_score, is_patient=True, is_snapshot=True)
+                flow.submit([ticket])
+                yield ticket
+
+        with closing(read_ahead(start(), flow.ahead)) as tickets:
+            for ticket in tickets:
+                yield _answer(ticket, errors)
 
     def _answers(
         self, items: Iterable[Any], errors: Errors, min_score: float | None
@@ -169,8 +190,7 @@ class Predictor:
         share, size, since = list[Ticket](), flow.encoding.size, time.perf_counter()
         try:
             for number, item in enumerate(items):
-                kept = item if is_whole else _snapshot(item)
-                share.append(Ticket(kept, number, is_patient, min_score))
+                share.append(_ticket(flow, item, number, min_score, is_patient, not is_whole))
                 if len(share) >= size or time.perf_counter() - since > SHARE_S:
                     yield share
                     share, size, since = [], flow.encoding.size, time.perf_counter()
@@ -212,15 +232,31 @@ def _check(items: Any, errors: str) -> None:
         )
 
 
+def _ticket(
+    flow: Flow, item: Any, number: int, min_score: float | None, is_patient: bool, is_snapshot: bool
+) -> Ticket:
+    """An item, taken over on the thread that was given it. With `is_snapshot`, it is a copy."""
+    ticket = Ticket(item, number, is_patient, min_score)
+    if isinstance(item, UNCHANGING):
+        return ticket
+    try:
+        if flow.model.task.preprocessing.kind == "image" and is_on_gpu(item):
+            ticket.item = borrow_image(item, copy=is_snapshot)
+        elif is_snapshot:
+            ticket.item = _snapshot(item)
+    except Exception as error:
+        ticket.fail(error)
+    return ticket
+
+
 def _snapshot(item: Any) -> Any:
     """A source such as a camera may fill the same array again while this one waits."""
-    if not isinstance(item, UNCHANGING):
-        with suppress(Exception):  # Encoding says what is wrong with it.
-            if hasattr(item, "tile"):  # A Pillow image, which copying would decode with no check.
-                from trtforge.tasks.modalities.image_files import load_pixels
+    with suppress(Exception):  # Encoding says what is wrong with it.
+        if hasattr(item, "tile"):  # A Pillow image, which copying would decode with no check.
+            from trtforge.tasks.modalities.image_files import load_pixels
 
-                load_pixels(item, "in a stream")
-            return bytes(item) if isinstance(item, memoryview) else copy.deepcopy(item)
+            load_pixels(item, "in a stream")
+        return bytes(item) if isinstance(item, memoryview) else copy.deepcopy(item)
     return item
 
 

@@ -79,17 +79,20 @@ class DenseTask(Task):
         image, record = open_image(item, note, self.pixel_bytes), self.preprocessing
         if record.image and record.image.resize:
             return [ImageEncoder(record, self.folder).window(image, note)]
-        known = self.metadata
-        size = known.resizing.size(image.size, known.multiple) if known.resizing else image.size
-        frames = tile_frames(
-            image.size, size, record.sizes[::-1], known.multiple, known.always_pads
-        )
-        ((name, whole),) = self._stretching.arrays(image, *size[::-1]).items()
+        frames = self._tile_frames(image.size)
+        ((name, whole),) = self._stretching.arrays(image, *frames[0].size[::-1]).items()
         tiles = cut_out(whole[0] if record.channels_last else whole[0].transpose(1, 2, 0), frames)
         return [
             Window({name: (tile if record.channels_last else tile.transpose(2, 0, 1))[None]}, frame)
             for tile, frame in zip(tiles, frames, strict=True)
         ]
+
+    def whole_frame(self, size: tuple[int, int], note: Note) -> Frame | None:
+        """None for an image that is padded, or cut into tiles."""
+        if (settings := self.preprocessing.image) and settings.resize:
+            return super().whole_frame(size, note)
+        first, *others = self._tile_frames(size)
+        return None if others or first.size != first.input else first
 
     def used(self, actual: Arrays, expected: Arrays, about: Any) -> Used:
         """Not the padding."""
@@ -157,6 +160,11 @@ class DenseTask(Task):
             height, width = (span.max for span in self.preprocessing.sizes)
             said = f"An input that is larger than {width} x {height} runs in overlapping tiles."
             data.note(f"{said} {advice}".strip())
+
+    def _tile_frames(self, image: tuple[int, int]) -> list[Frame]:
+        known, spans = self.metadata, self.preprocessing.sizes[::-1]
+        size = known.resizing.size(image, known.multiple) if known.resizing else image
+        return tile_frames(image, size, spans, known.multiple, known.always_pads)
 
     @property
     def _stretching(self) -> ImageEncoder:

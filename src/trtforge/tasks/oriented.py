@@ -59,6 +59,12 @@ class OrientedDetection(Detection):
             for (score, number), own in zip(rows[:, 4:6].tolist(), corners, strict=True)
         ]
 
+    def gpu_postprocessor(self) -> Any:
+        """As `Task` says."""
+        from trtforge.tasks.gpu.boxes import OrientedPostprocessor
+
+        return OrientedPostprocessor
+
     def find_parts(self, outputs: Arrays, classes: int | None) -> None:
         """The angle is the head's last value."""
         self.metadata.extra = 1

@@ -110,6 +110,12 @@ class Segmentation(Task):
             classes[rows, columns] = self._classes_at(planes, across[columns], down[rows])
         return classes
 
+    def gpu_postprocessor(self) -> Any:
+        """As `Task` says."""
+        from trtforge.tasks.gpu.maps import SegmentationPostprocessor
+
+        return SegmentationPostprocessor
+
     def draw(self, image: Image.Image, answer: Any) -> Image.Image:
         """A colour for each class."""
         return tinted(image, answer)
@@ -211,8 +217,8 @@ class Segmentation(Task):
             return resampled(planes[0], across, down) > self.metadata.level
         best = np.full((len(down), len(across)), -np.inf, np.float32)
         classes = np.zeros(best.shape, np.uint16)
-        for number, plane in enumerate(planes):
-            scores = resampled(plane, across, down)
+        for number in _contenders(planes):
+            scores = resampled(planes[number], across, down)
             classes[scores > best] = number
             np.maximum(best, scores, out=best)
         return classes
@@ -304,6 +310,16 @@ def _refusing_class_numbers(planes: Iterable[Array]) -> Iterator[Array]:
                 "Export class numbers as integers, or set `postprocess: {scores: logits}`.",
             )
         yield plane
+
+
+def _contenders(planes: Array) -> list[int]:
+    """The classes that can win somewhere: between four cells, a score lies within theirs."""
+    bounds = []
+    for pick in (np.minimum, np.maximum):
+        rows = pick(planes[:, 1:], planes[:, :-1]) if planes.shape[1] > 1 else planes
+        bounds.append(pick(rows[..., 1:], rows[..., :-1]) if planes.shape[2] > 1 else rows)
+    lowest, highest = bounds
+    return np.flatnonzero(~(highest < lowest.max(0)).all((1, 2))).tolist()
 
 
 def _positions(frame: Frame, axis: int, size: int) -> Array:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from trtforge.tasks.data import TaskData
+    from trtforge.tasks.gpu.base import GpuPostprocessor
+    from trtforge.tasks.modalities.images import Frame
 
 Answer = Any
 Used = dict[str, tuple[Array, Array]]
@@ -91,7 +93,7 @@ class Task:
     is_raw: ClassVar[bool] = False
     """Whether its answer is the outputs themselves, which may then hold any value."""
     resizes_whole_image: ClassVar[bool] = False
-    """Whether `encode` gives an image as `ImageEncoder.window` does, so that the GPU may do it."""
+    """Whether `encode` only resizes an image into its `whole_frame`, so that the GPU may do it."""
     pads_width: ClassVar[bool] = False
     """Whether `encode` pads an image on the right, to the next of any `buckets`."""
     pads_images: ClassVar[bool] = False
@@ -122,6 +124,12 @@ class Task:
         """One item as inputs. All its windows have one shape."""
         raise NotImplementedError
 
+    def whole_frame(self, size: tuple[int, int], note: Note) -> "Frame | None":
+        """Where an image of this width and height lies in its one window. None if it needs more."""
+        from trtforge.tasks.modalities.images import ImageEncoder
+
+        return ImageEncoder(self.preprocessing, self.folder).frame(size, note)
+
     def look_ahead(self, items: Sequence[Any]) -> None:
         """Do what is quicker for several items at once. `encode` may then be called for each."""
 
@@ -145,6 +153,13 @@ class Task:
         if min_score is None:
             return answers
         return [[entry for entry in own if entry["score"] >= min_score] for own in answers]
+
+    def gpu_postprocessor(self) -> "type[GpuPostprocessor] | None":
+        """What gives the answers of `answers_from` on the GPU, for an image of one window.
+
+        It counts only for the class that defines it, and not for a subclass.
+        """
+        return None
 
     def draw(self, image: "Image", answer: Any) -> "Image | None":
         """The picture of a plain answer, for `trtforge predict --draw`.

@@ -8,7 +8,7 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
-from trtforge.core.batching import chunks
+from trtforge.core.batching import chunks, join
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.errors import ExhaustedError, TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
@@ -39,6 +39,7 @@ def time_items(
         preprocessing = Preprocessing.load(folder / PREPROCESSING)
         model = Model(contexts, open_task(preprocessing, folder / PREPROCESSING))
         model.batch = min(model.batch, batch)
+        model.use_gpu(decode=False)
         rates.append(_rate(model, items, method))
         if preprocessing.buckets:
             padded = Model(contexts, open_task(preprocessing.pinned("max"), folder / PREPROCESSING))
@@ -99,14 +100,14 @@ def _decodes_on_gpu(model: Model, items: Sequence[Any]) -> bool:
             model.decode_on_gpu()
     except TrtforgeError:  # Validation gives the reason.
         return False
-    return model.images is not None
+    return bool(model.images and model.images.decodes_jpeg)
 
 
 def _rate(model: Model, items: Sequence[Any], method: Benchmark) -> ItemRate:
     alone = _each_alone(model, items[: _kept(model)], _stream_seconds(method) * ALONE_SHARE)
     return ItemRate(
         items_per_second=_whole_way(model, items, method),
-        decoded_on="gpu" if model.images else "cpu",
+        decoded_on="gpu" if model.images and model.images.decodes_jpeg else "cpu",
         alone=alone,
         bottleneck=min(alone, key=alone.__getitem__),
     )
@@ -143,8 +144,9 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
 
     def prepare(batch: Sequence[Any]) -> None:
         files = [window for item in batch for window in encode(item) if not window.arrays]
-        for alike in _batches(model, files) if model.images else ():
-            model.images.run(alike, model.size_for(len(alike)), engine=False)  # type: ignore[union-attr]
+        if model.images:
+            for alike in _batches(model, files):
+                model.images.prepare(alike, model.size_for(len(alike)))
 
     with ThreadPoolExecutor(cores()) as pool:
         encoded = list(pool.map(on_cpu, items))
@@ -156,20 +158,41 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
         for window, row in zip(batch, rows, strict=True)
     }
     answers = [([outputs[id(w)] for w in own], [w.about for w in own]) for own in encoded]
+    on_gpu = bool(model.images and model.images.decodes_jpeg)
     shares = list(chunks(items, model.batch if model.images else 1))
     rate_alone(prepare, shares, width, seconds / 2)
-    preparing = best(prepare, shares, width if model.images else cores())
+    preparing = best(prepare, shares, width if on_gpu else cores())
     groups = list(chunks(answers, model.batch))
-    answering = best(model.answers, groups, cores())
+    if model.postprocessing and all(len(own) == 1 for own in encoded):
+        answering = _gpu_answers_alone(model, batches[0], seconds)
+    else:
+        answering = best(model.answers, groups, cores()) * len(items) / len(groups)
     return {
         "preprocessing": preparing * len(items) / len(shares),
         "engine": _engine_alone(model, batches, seconds) * len(items) / len(batches),
-        "postprocessing": answering * len(items) / len(groups),
+        "postprocessing": answering,
     }
 
 
+def _gpu_answers_alone(model: Model, windows: Sequence[Window], seconds: float) -> float:
+    """Items a second, from one batch's outputs on the GPU to its answers on the host."""
+    assert model.postprocessing
+    postprocessing, contexts = model.postprocessing, model.contexts
+    feed = join(model.ports, [window.arrays for window in windows], model.size_for(len(windows)))
+    frames, min_scores = [window.about for window in windows], [None] * len(windows)
+    with contexts.runner({name: array.shape for name, array in feed.items()}) as runner:
+        runner.run(feed)
+
+        def answer(_: object) -> None:
+            with contexts.on_device():
+                for make in postprocessing.after_launch(runner, frames, min_scores) or ():
+                    make()
+
+        return rate_alone(answer, [None], 1, seconds) * len(windows)
+
+
 def _engine_alone(model: Model, batches: Sequence[Sequence[Window]], seconds: float) -> float:
-    """Batches a second. What the GPU decodes needs no copy from the host."""
+    """Batches a second. What the GPU resizes or postprocesses needs no copy."""
 
     def in_place(windows: Sequence[Window]) -> None:
         size = model.size_for(len(windows))
@@ -177,7 +200,10 @@ def _engine_alone(model: Model, batches: Sequence[Sequence[Window]], seconds: fl
         with model.contexts.runner(shapes) as runner:
             runner.bind(shapes)
             runner.launch(transfers=False)
-            runner.fetch()
+            if model.postprocessing:
+                runner.stream.wait()
+            else:
+                model.contexts.program.driver.finish(runner.fetch())
 
     work = in_place if model.images else model.run
     rate_alone(work, batches, model.width, seconds / 2)

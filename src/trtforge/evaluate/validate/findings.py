@@ -72,6 +72,8 @@ class GpuDecoding(BaseModel):
 
     passed: bool
     reason: str | None = None
+    kernels_passed: bool | None = None
+    """Whether the GPU's resizing and postprocessing gave what the CPU's do. None for no check."""
     samples: int = 0
     agreement: float | None = None
     scores: dict[str, Score] = {}

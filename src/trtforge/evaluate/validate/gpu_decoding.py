@@ -21,6 +21,7 @@ from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import Sample, SampleSet
 from trtforge.evaluate.validate.compare import compare
 from trtforge.evaluate.validate.findings import GpuDecoding
+from trtforge.evaluate.validate.gpu_kernels import check_kernels
 from trtforge.evaluate.validate.judge import Judge
 from trtforge.evaluate.validate.validator import Validator
 from trtforge.ingest.datasets.raw import read_raw
@@ -29,7 +30,6 @@ from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
 from trtforge.runtime.manifest import Manifest
-from trtforge.runtime.program import takes_device_memory
 from trtforge.serve.bundle import open_task
 from trtforge.serve.jpeg_files import plain_jpeg
 from trtforge.serve.model import Model
@@ -38,26 +38,27 @@ TOO_FEW = f"It needs {LEAST_EVALUATED} plain JPEG files among the evaluation ima
 
 
 def check_gpu_decoding(validator: Validator, engine: Path) -> GpuDecoding | None:
-    """None where the items are no images. The engine's own verdict never rests on this."""
+    """Judge our kernels, then the decoder. The engine's own verdict never rests on either.
+
+    It is None where the items are no images.
+    """
     raw, folder = read_raw(validator.dataset / ITEMS), validator.dataset / PREPROCESSING
     if not raw or Preprocessing.load(folder).kind != "image":
         return None
-    files = {number: file for number, file in raw.items() if plain_jpeg(file)}
-    if len(files) < LEAST_EVALUATED:
-        return GpuDecoding(passed=False, reason=TOO_FEW)
-    if not takes_device_memory(validator.interface) or validator.by_batch:
-        return GpuDecoding(passed=False, reason="It is only for a model that is one engine.")
+    kernels_passed: bool | None = False
     with tempfile.TemporaryDirectory() as scratch:
         actual = SampleSet(Path(scratch) / "actual")
         try:
-            isolated("The GPU's decoder", _record, validator, engine, files, actual)
-            if len(actual) < LEAST_EVALUATED:
-                return GpuDecoding(passed=False, reason=TOO_FEW)
-            return judge(validator, actual, Path(scratch))
+            found = isolated("The GPU's kernels", _record, validator, engine, raw, actual)
+            kernels_passed, reason = found
+            verdict = GpuDecoding(passed=False, reason=reason)
+            verdict = verdict if reason else judge(validator, actual, Path(scratch))
         except ExhaustedError:
             raise
         except TrtforgeError as error:
-            return GpuDecoding(passed=False, reason=str(error))
+            verdict = GpuDecoding(passed=False, reason=str(error))
+    verdict.kernels_passed = kernels_passed
+    return verdict
 
 
 def judge(validator: Validator, actual: SampleSet, scratch: Path) -> GpuDecoding:
@@ -90,15 +91,31 @@ def _as_for_int8(limits: Limits) -> Limits:
     return limits.model_copy(update=errors)
 
 
-def _record(validator: Validator, engine: Path, files: Mapping[int, Path], out: SampleSet) -> None:
+def _record(
+    validator: Validator, engine: Path, raw: Mapping[int, Path], out: SampleSet
+) -> tuple[bool | None, str | None]:
+    """The verdict of `check_kernels`, and any reason why the decoder's outputs are not in `out`."""
     manifest, folder = Manifest.load(engine), validator.dataset / PREPROCESSING
     samples = validator.inputs(validator.info.dataset.sets[0], validator.reference)
-    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(files)):
+    files = {number: file for number, file in raw.items() if plain_jpeg(file)}
+    if validator.by_batch:
+        return None, "It is only for a model whose outputs can be split by sample."
+    with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(raw)):
         contexts = ContextPool(open_model(engine, manifest), manifest.batch_range)
         model = Model(contexts, open_task(Preprocessing.load(folder), folder))
         model.batch = min(model.batch, validator.batch)
-        model.decode_on_gpu()
+        model.use_gpu(decode=False)
+        kernels_passed = check_kernels(model, raw.values())
+        if len(files) < LEAST_EVALUATED:
+            return kernels_passed, TOO_FEW
+        try:
+            model.decode_on_gpu()
+        except ExhaustedError:
+            raise
+        except TrtforgeError as error:
+            return kernels_passed, str(error)
         out.write(_outputs(model, (each for each in samples if each.number in files), files))
+    return kernels_passed, TOO_FEW if len(out) < LEAST_EVALUATED else None
 
 
 def _outputs(model: Model, samples: Iterable[Sample], files: Mapping[int, Any]) -> Iterator[Sample]:

@@ -237,7 +237,7 @@ def _benchmark_key(context: "Context") -> Key:
     settings = {"method": context.params.benchmark, "gpu": context.machine.gpu}
     if not context.machine.gpu:
         return Key(settings)
-    return Key(settings, GPU_DECODER, code=tasks.TASKS.modules(), uses_gpu=True)
+    return Key(settings, GPU_DECODER, code=[*tasks.TASKS.modules(), KERNELS], uses_gpu=True)
 
 
 BENCHMARK = Stage(

@@ -73,6 +73,20 @@ class Driver:
         """The outputs of one whole batch. Each graph fills its own with `poison` first."""
         raise NotImplementedError
 
+    @property
+    def leading_engine(self) -> "Runner | None":
+        """The engine that a caller may launch itself, and whose outputs `finish` takes."""
+        return self.graphs[0].runner if self.exposes_engine else None
+
+    @property
+    def read_after_engine(self) -> Collection[str]:
+        """The outputs of the `leading_engine` that `finish` needs."""
+        return ()
+
+    def finish(self, outputs: Arrays) -> Arrays:
+        """Those outputs with what the rest of the model makes of them. Any thread may call it."""
+        return outputs
+
     def stream(self, feed: Arrays) -> Generator[Array, None, None]:
         """Each row's next token, as soon as it is chosen."""
         raise TrtforgeError("stream_text is for a model that generates, and this one does not.")

@@ -1,8 +1,10 @@
 """The driver of a split model, whose engines and host parts run one after another."""
 
+import functools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from trtforge.core.batching import DriverRecord, Interface, join
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Arrays, cast_exactly
 from trtforge.runtime.drivers.base import Clock, Driver, HostTimes
+
+if TYPE_CHECKING:
+    from trtforge.runtime.tensorrt.runner import Runner
 
 
 class SequenceDriver(Driver):
@@ -20,6 +25,29 @@ class SequenceDriver(Driver):
     def run(self, feed: Arrays, poison: int | None = None) -> Arrays:
         """The model's outputs, and the handoffs that validation looks at."""
         return self._run(feed, poison, [])
+
+    @property
+    def leading_engine(self) -> "Runner | None":
+        """The first part, if it alone reads the inputs, and the host runs all the others."""
+        first, *others = self.graphs
+        is_leading = (
+            all(part.runs_on == "host" for part in self.interface.parts[1:])
+            and {*first.inputs} == self.interface.inputs.keys()
+            and all(self.interface.inputs.keys().isdisjoint(graph.inputs) for graph in others)
+        )
+        return first.runner if is_leading else None
+
+    @functools.cached_property
+    def read_after_engine(self) -> Collection[str]:
+        """As `Driver` says."""
+        read = {name for graph in self.graphs[1:] for name in graph.inputs}
+        return [name for name in self.interface.parts[0].outputs if name in read]
+
+    def finish(self, outputs: Arrays) -> Arrays:
+        """Run the host's parts."""
+        for graph in self.graphs[1:]:
+            outputs = outputs | graph.run({name: outputs[name] for name in graph.inputs}, None)
+        return outputs
 
     def unsplit(self, interface: Interface) -> Interface:
         """One graph."""

@@ -4,8 +4,8 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from trtforge.core.errors import ExhaustedError, TrtforgeError
 from trtforge.core.records.hardware import Gpu
 
 DEVICE = 0  # The first of CUDA_VISIBLE_DEVICES.
+Step = tuple[Any, ...]
+"""A copy or a kernel launch: a driver function, then all its arguments but the stream."""
 
 
 class CudaError(TrtforgeError):
@@ -131,6 +133,16 @@ class DeviceMemory:
         free_later(self, driver.cuMemFree, self.address)
 
 
+class PooledMemory:
+    """An allocation that is made and freed in a stream's order, and so never stalls the GPU."""
+
+    def __init__(self, size: int, stream: "Stream") -> None:
+        self.size = size
+        self.address = int(check(driver.cuMemAllocAsync(size, stream.handle)))
+        free = driver.cuMemFreeAsync
+        free_later(self, lambda address: free(address, stream.handle), self.address)
+
+
 class PinnedMemory:
     """Page-locked host memory, which the GPU copies from and to directly."""
 
@@ -206,7 +218,31 @@ class Stream:
     def __init__(self) -> None:
         self.handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.address = int(self.handle)
+        self._deferred: list[Step] | None = None
         free_later(self, driver.cuStreamDestroy, self.handle)
+
+    @contextmanager
+    def deferred(self) -> Iterator[list[Step]]:
+        """Collect the steps that `copy`, `fill` and `launch_kernel` would queue, for `replay`.
+
+        Equal steps do equal work, so they can be the key of a CUDA graph that holds them.
+        """
+        self._deferred = []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = None
+
+    def replay(self, steps: Iterable[Step]) -> None:
+        """Queue steps that were deferred."""
+        for step in steps:
+            self._queue(*step)
+
+    def launch_kernel(
+        self, function: int, grid: tuple[int, int], block: int, arguments: tuple[int, ...]
+    ) -> None:
+        """Queue a kernel, each of whose parameters is an address or a `long long`."""
+        self._queue(_launch_kernel, function, grid, block, arguments)
 
     def wait(self) -> None:
         """Block until all that was queued is done."""
@@ -223,7 +259,7 @@ class Stream:
     def copy(self, target: int, source: int, size: int) -> None:
         """Queue a copy of bytes between two addresses, on the host or the device."""
         if size:
-            check(driver.cuMemcpyAsync(target, source, size, self.handle))
+            self._queue(driver.cuMemcpyAsync, target, source, size)
 
     def copy_rows(
         self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
@@ -240,7 +276,7 @@ class Stream:
 
     def fill(self, memory: DeviceMemory, byte: int) -> None:
         """Queue the filling of device memory with one byte."""
-        check(driver.cuMemsetD8Async(memory.address, byte, memory.size, self.handle))
+        self._queue(driver.cuMemsetD8Async, memory.address, byte, memory.size)
 
     def capture(self, work: Callable[[], bool]) -> Graph | None:
         """The work as a CUDA graph, or None where it cannot be captured."""
@@ -261,6 +297,24 @@ class Stream:
             return Graph(captured)
         except CudaError:
             return None
+
+    def _queue(self, call: Callable[..., Any], *arguments: Any) -> None:
+        if self._deferred is None:
+            check(call(*arguments, self.handle))
+        else:
+            self._deferred.append((call, *arguments))
+
+
+def _launch_kernel(
+    function: int, grid: tuple[int, int], block: int, arguments: tuple[int, ...], stream: Any
+) -> Any:
+    types = (ctypes.c_longlong,) * len(arguments)
+    return driver.cuLaunchKernel(function, *grid, 1, block, 1, 1, 0, stream, (arguments, types), 0)
+
+
+def wait_for_default_stream() -> None:
+    """Block until the current context's legacy default stream is idle."""
+    check(driver.cuStreamSynchronize(0))
 
 
 def l2_bytes() -> int:

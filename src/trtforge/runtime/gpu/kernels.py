@@ -1,7 +1,9 @@
 """CUDA C++ kernels, compiled by NVRTC for the GPU at hand."""
 
-import ctypes
+import functools
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from cuda.bindings import driver
 
@@ -34,16 +36,30 @@ class Kernels:
             module = cuda.check(driver.cuModuleLoadData(code))
             cuda.free_later(self, driver.cuModuleUnload, module)
             self._functions = {
-                name: cuda.check(driver.cuModuleGetFunction(module, name.encode()))
+                name: int(cuda.check(driver.cuModuleGetFunction(module, name.encode())))
                 for name in names
             }
 
     def launch(
-        self, name: str, stream: cuda.Stream, threads: int, rows: int, *arguments: int
+        self,
+        name: str,
+        stream: cuda.Stream,
+        threads: int,
+        rows: int,
+        *arguments: int,
+        block: int = THREADS,
     ) -> None:
         """Queue at least so many threads along x, for each of `rows` along y."""
-        grid, types = (-(-threads // THREADS), rows, 1), (ctypes.c_longlong,) * len(arguments)
-        function, block = self._functions[name], (THREADS, 1, 1)
-        cuda.check(
-            driver.cuLaunchKernel(function, *grid, *block, 0, stream.handle, (arguments, types), 0)
-        )
+        stream.launch_kernel(self._functions[name], (-(-threads // block), rows), block, arguments)
+
+
+def read_source(*names: str) -> str:
+    """The `.cu` files of this folder with these names, joined in order."""
+    return "".join(Path(__file__).with_name(f"{name}.cu").read_text("utf-8") for name in names)
+
+
+@functools.cache
+def load(names: tuple[str, ...], device: int) -> Kernels:
+    """All the kernels of those files, loaded once in a process."""
+    source = read_source(*names)
+    return Kernels(source, re.findall(r"__global__ void (?:BLOCK\(\w+\) )?(\w+)", source), device)

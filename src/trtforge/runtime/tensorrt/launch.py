@@ -51,9 +51,9 @@ class Launcher:
         before: Callable[[], None] = _nothing,
         after: Callable[[], None] = _nothing,
     ) -> None:
-        """Queue one inference, between the copies that `before` and `after` queue.
+        """Queue one inference, between the work that `before` and `after` queue.
 
-        Those copies become part of the graph, so each pair of them needs its own `variant`.
+        That work becomes part of the graph, so each pair of them needs its own `variant`.
         """
         if graph := self._graphs.get(variant):
             return self.stream.launch(graph)

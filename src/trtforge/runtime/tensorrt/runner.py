@@ -1,6 +1,6 @@
 """One execution context with its stream, buffers and CUDA graphs. It runs whole batches."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,24 +89,40 @@ class Runner:
         """Host arrays to host arrays. `poison` is a byte to fill the outputs with first."""
         cuda.activate(self.plan.device)
         self.bind({name: array.shape for name, array in feed.items()})
-        for name, buffer in self.inputs.items():
-            tensors.write_device_bytes(feed[name], buffer.dtype, name, buffer.host.bytes)
+        self._write(feed)
         if poison is not None:
             for buffer in self.outputs.values():
                 self.stream.fill(buffer.device, poison)
         self.launch(transfers=True)
-        return self._outputs_on_host()
+        return self._on_host(self.outputs)
 
-    def fetch(self) -> Arrays:
-        """The outputs of the last launch that had no transfers."""
-        self._download()
-        return self._outputs_on_host()
+    def upload_steps(self, feed: Arrays) -> list[cuda.Step]:
+        """The steps that copy host arrays of the bound shapes into the inputs."""
+        self._write(feed)
+        with self.stream.deferred() as steps:
+            self._upload()
+        return steps
 
-    def _outputs_on_host(self) -> Arrays:
+    def launch_between(self, before: Sequence[cuda.Step], after: Sequence[cuda.Step]) -> None:
+        """Queue one inference in one CUDA graph with the steps that come before and after it."""
+        variant, replay = (tuple(before), tuple(after)), self.stream.replay
+        self.launcher.launch(variant, lambda: replay(before), lambda: replay(after))
+
+    def fetch(self, names: Collection[str] | None = None) -> Arrays:
+        """The outputs of the last launch that had no transfers: those named, or else all."""
+        buffers = self.outputs if names is None else {name: self.outputs[name] for name in names}
+        self._download(buffers)
+        return self._on_host(buffers)
+
+    def _write(self, feed: Arrays) -> None:
+        for name, buffer in self.inputs.items():
+            tensors.write_device_bytes(feed[name], buffer.dtype, name, buffer.host.bytes)
+
+    def _on_host(self, buffers: Mapping[str, Buffer]) -> Arrays:
         self.stream.wait()
         return {
             name: tensors.read_device_bytes(buffer.host.bytes, buffer.dtype, buffer.shape)
-            for name, buffer in self.outputs.items()
+            for name, buffer in buffers.items()
         }
 
     def bind(self, shapes: Mapping[str, Shape]) -> None:
@@ -155,7 +171,7 @@ class Runner:
     def launch(self, transfers: bool) -> None:
         """Queue one inference. With `transfers`, its inputs and outputs are the host's buffers."""
         if transfers:
-            self.launcher.launch("transfers", self._upload, self._download)
+            self.launcher.launch("transfers", self._upload, lambda: self._download(self.outputs))
         else:
             self.launcher.launch()
 
@@ -163,8 +179,8 @@ class Runner:
         for buffer in self.inputs.values():
             self.stream.copy(buffer.device.address, buffer.host.address, buffer.size)
 
-    def _download(self) -> None:
-        for buffer in self.outputs.values():
+    def _download(self, buffers: Mapping[str, Buffer]) -> None:
+        for buffer in buffers.values():
             self.stream.copy(buffer.host.address, buffer.device.address, buffer.size)
 
 

@@ -50,6 +50,7 @@ class Depth(DenseTask):
     """An answer is an array of the model's own values, at the image's size."""
 
     role, heads = "depth", {"ForDepthEstimation": ["predicted_depth"]}
+    resizes_whole_image = True
     Options, Metadata = DepthOptions, DepthMetadata
     options: DepthOptions
     metadata: DepthMetadata
@@ -73,6 +74,12 @@ class Depth(DenseTask):
         for rows, values in blended(tiles, size):
             depths[rows] = values[..., 0]
         return depths
+
+    def gpu_postprocessor(self) -> Any:
+        """As `Task` says."""
+        from trtforge.tasks.gpu.maps import DepthPostprocessor
+
+        return DepthPostprocessor
 
     def draw(self, image: Image.Image, answer: Any) -> Image.Image:
         """The depths in colours, from dark for the least to bright for the greatest."""

@@ -112,6 +112,12 @@ class Detection(BoxTask):
         found = (self.objects(own[0], about[0], least) for own, about in pairs)
         return [self.entries(each.rows, each) for each in found]
 
+    def gpu_postprocessor(self) -> Any:
+        """As `Task` says."""
+        from trtforge.tasks.gpu.boxes import BoxPostprocessor
+
+        return BoxPostprocessor
+
     # Reading.
 
     def read(self, data: TaskData) -> Iterator[Item]:

@@ -111,6 +111,12 @@ class InstanceSegmentation(Detection):
         quality = total / count.clamp(min=LEAST_COUNT)
         return result.class_queries_logits, planes, quality
 
+    def gpu_postprocessor(self) -> Any:
+        """As `Task` says. Boxes that lie around their masks are left to the CPU."""
+        from trtforge.tasks.gpu.masks import MaskPostprocessor
+
+        return MaskPostprocessor if "boxes" in self.preprocessing.outputs else None
+
     def find_parts(self, outputs: Arrays, classes: int | None) -> None:
         """The one output of four axes holds the prototypes or the masks."""
         planes = self.find("masks", outputs, lambda a: is_float(a.dtype) and a.ndim == 4, ["proto"])

@@ -122,6 +122,12 @@ class Pose(Detection):
         pairs = zip(super().entries(rows, found), points, strict=True)
         return [entry | {"keypoints": own} for entry, own in pairs]
 
+    def gpu_postprocessor(self) -> Any:
+        """As `Task` says. Heatmaps are left to the CPU."""
+        from trtforge.tasks.gpu.boxes import PosePostprocessor
+
+        return None if self.metadata.is_top_down else PosePostprocessor
+
     def settle(self, data: TaskData, items: Sequence[Item], labels: Any) -> None:
         """The labels may say how many keypoints there are, and how they are scored."""
         keys = labels.keys if labels else {}
