@@ -13,7 +13,8 @@ from trtforge.ingest.sources.settings import ExportSettings
 REFUSED = {
     "Pix2StructForConditionalGeneration": "writes text about an image",
     "BlipForQuestionAnswering": "writes text about an image",
-    "CLIPModel": "takes text and images",
+    "Siglip2Model": "takes text and images and the shapes of their patches",
+    "FlavaModel": "takes text and images",
     "SamModel": "takes images and points or boxes",
     "ClapModel": "takes text and audio",
     "OwlViTForObjectDetection": "takes text and images",

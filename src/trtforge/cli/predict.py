@@ -31,7 +31,7 @@ from trtforge.serve import bundle
 from trtforge.serve.flow import Flow
 from trtforge.serve.model import Model
 from trtforge.serve.predictor import Predictor, check_min_score
-from trtforge.tasks.item import Item
+from trtforge.tasks.item import Item, Note, Window
 from trtforge.tasks.json_answers import to_json
 from trtforge.tasks.other import Other
 
@@ -138,6 +138,10 @@ class Outputs(Other):
     def __init__(self, task: Other, top: int) -> None:
         super().__init__(task.preprocessing, task.folder)
         self._task, self._top = task, top
+
+    def encode(self, item: Any, note: Note) -> list[Window]:
+        """As the task that it stands for does."""
+        return self._task.encode(item, note)
 
     def answers_from(
         self, outputs: Sequence[Sequence[Arrays]], abouts: Sequence[Any], min_score: float | None

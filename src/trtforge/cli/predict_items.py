@@ -28,6 +28,8 @@ def read_items(
     """
     if preprocessing.kind == "arrays":
         items = [item for each in arguments for item in read_samples(each, preprocessing, ports)]
+    elif preprocessing.paired:
+        items = [item for each in arguments for item in _for_towers(each, preprocessing)]
     elif preprocessing.kind == "text":
         items = [
             item
@@ -47,6 +49,16 @@ def _files(arguments: Sequence[str], what: str, suffixes: Collection[str]) -> It
     for path in (existing(argument, what) for argument in arguments):
         files = (f for f in files_under(path) if f == path or f.suffix.lower() in suffixes)
         yield from (Item(file, str(file)) for file in files)
+
+
+def _for_towers(argument: str, preprocessing: Preprocessing) -> Iterator[Item]:
+    """An argument holds images if it is a folder or is named like an image, and otherwise texts."""
+    is_folder = os.path.isdir(argument)  # noqa: PTH112 - a text may be too long for a name
+    if is_folder or Path(argument).suffix.lower() in image_files.SUFFIXES:
+        tower, items = "image", _files([argument], "the image", image_files.SUFFIXES)
+    else:
+        tower, items = "text", _texts(argument, task_class(preprocessing.task))
+    return (Item({tower: item.value}, item.name) for item in items)
 
 
 def _texts(argument: str, task: type[Task]) -> Iterator[Item]:

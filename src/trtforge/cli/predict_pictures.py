@@ -24,10 +24,10 @@ SOFTWARE = "trtforge"
 
 def picture_files(folder: Path, items: Sequence[Item], task: Task) -> list[Path]:
     """Return a file for each item, named after it. Images that share a name get numbers."""
-    if task.preprocessing.kind != "image":
+    takes = "texts too" if task.preprocessing.paired else task.preprocessing.kind
+    if takes != "image":
         raise TrtforgeError(
-            f"--draw draws answers on images, and this model takes {task.preprocessing.kind}.",
-            "Leave it out.",
+            f"--draw draws answers on images, and this model takes {takes}.", "Leave it out."
         )
     if folder.exists() and not folder.is_dir():
         raise TrtforgeError(f"--draw takes a folder, and {folder} is a file.", "Name another.")

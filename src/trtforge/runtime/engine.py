@@ -116,6 +116,7 @@ class Engine:
                 feed[name] = np.asarray(value)
         if contexts is None:
             raise TrtforgeError("the engine is closed.", "Load it again.")
+        interface = contexts.program.driver.narrowed(interface, feed)
         if on_gpu and not (contexts.is_one_engine and not interface.draws_noise):
             what = "this model" if contexts.device is None else "part of this model"
             raise TrtforgeError(f"{what} runs on the host.", "Give it NumPy arrays.")

@@ -126,7 +126,7 @@ class Model:
             return [window]
         item = np.asarray(item) if isinstance(item, GpuImage) else item
         return [
-            Window({n: port.typed(each.arrays[n]) for n, port in self.ports.items()}, each.about)
+            Window(self._typed(each.arrays), each.about, paired=self._typed(each.paired))
             for each in self.task.encode(item, note)
         ]
 
@@ -136,7 +136,7 @@ class Model:
             return window.about.input
         return tuple(
             (array.shape, array.tobytes() if self.ports[name].batch_axis is None else None)
-            for name, array in window.arrays.items()
+            for name, array in window.feed.items()
         )
 
     def run(
@@ -149,7 +149,8 @@ class Model:
         """
         size, feed = self.size_for(len(windows)), None
         if windows[0].arrays:
-            feed = join(self.ports, [window.arrays for window in windows], size)
+            feeds = [window.feed for window in windows]
+            feed = join({name: self.ports[name] for name in feeds[0]}, feeds, size)
             feed = self._interface.with_noise(feed, self._random)
             if not (self.postprocessing and min_scores):
                 return self._rows(self.contexts.run(feed), size)[: len(windows)]
@@ -199,18 +200,24 @@ class Model:
         return self._rows(self.contexts.program.driver.finish(outputs), size), decoded
 
     def _rows(self, found: Arrays, size: int) -> list[Arrays]:
-        outputs = {name: found[name] for name in self._interface.outputs}
+        outputs = {name: found[name] for name in self._interface.outputs if name in found}
         rows = split(self._interface.outputs, outputs, size)
         if self._is_finite(outputs):
             return rows
         return [row if self._is_finite(row) else Faulty(row) for row in rows]
 
+    def _typed(self, arrays: Arrays) -> Arrays:
+        """A window of a two-tower model may have only some of the inputs, and so of the outputs."""
+        return {n: port.typed(arrays[n]) for n, port in self.ports.items() if n in arrays}
+
     def _is_finite(self, outputs: Arrays) -> bool:
-        return all(np.isfinite(outputs[name]).all() for name in self._read)
+        return all(np.isfinite(outputs[name]).all() for name in self._read if name in outputs)
 
     def _sound(self, outputs: Arrays) -> Arrays:
         """Minus infinity masks a choice. Anything else would give an answer that means nothing."""
-        floats = {n: outputs[n].astype("f") for n in self._read if is_float(outputs[n].dtype)}
+        floats = {
+            n: a.astype("f") for n, a in outputs.items() if n in self._read and is_float(a.dtype)
+        }
         if broken := [name for name, array in floats.items() if not (array < np.inf).all()]:
             raise TrtforgeError(
                 f"the model gave NaN or infinity in {listed(broken)}.",

@@ -67,6 +67,8 @@ class Preprocessing(Document):
     """Where the data was a table: the columns that fill each input, in order."""
     text: TextRules | None = None
     """None before schema 4, where the tokenizer's files decide everything."""
+    paired: "Preprocessing | None" = None
+    """For a two-tower model: that of its texts. The other fields are then those of its images."""
 
     task: str | None = None
     classes: list[str] = []

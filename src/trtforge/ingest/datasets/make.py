@@ -23,6 +23,7 @@ from trtforge.core.stored import sha256
 from trtforge.ingest.datasets.answers import parse_labels, settle_answers
 from trtforge.ingest.datasets.axes import check_shapes_are_met, resolve_shapes
 from trtforge.ingest.datasets.buckets import add_buckets
+from trtforge.ingest.datasets.captions import check_tower_settings
 from trtforge.ingest.datasets.fitting import Fitter
 from trtforge.ingest.datasets.guesses import check_guess
 from trtforge.ingest.datasets.image_sides import refuse_cropped_images
@@ -53,6 +54,8 @@ CAVEATS = {
 
 def make_dataset(context: Context, out: Path) -> DatasetInfo:
     """Write the sample sets into `out`, and describe them."""
+    if context.has_two_towers:
+        check_tower_settings(context)
     use_split_folders(context)
     settings, task = context.settings, task_class(context.task)
     settle_classes(context)

@@ -10,6 +10,7 @@ from trtforge.core.config.data import Dataset
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.records.dataset import CALIBRATION, EVALUATION
 from trtforge.ingest.datasets import arrays, audio, feeds, generated, images, numbers, text
+from trtforge.ingest.datasets.captions import CaptionReader
 from trtforge.ingest.datasets.items import ItemReader, holds_items
 from trtforge.ingest.datasets.kinds import GENERATED, Kind, kind_of
 from trtforge.ingest.datasets.reader import Context, Reader
@@ -143,7 +144,7 @@ def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
     labelled &= has_scores or settings.has_metric
     if part == EVALUATION:
         _refuse_idle_keys(kind, context)
-        if settings.labels not in (None, "none") and not labelled:
+        if settings.labels not in (None, "none") and not (labelled or context.has_two_towers):
             context.note(f"`labels` was not used: the task is {context.task}, with no `metric`.")
     # A stream is read only as far as is needed, for the split to be that of a longer one.
     wanted, most = settings.sampling, None
@@ -153,6 +154,9 @@ def _open_samples(data: str, part: str, count: int, context: Context) -> Reader:
         both = wanted.evaluation_samples + wanted.calibration_samples
         most = max(both, CALIBRATION_SHARE * wanted.calibration_samples, MIN_SAMPLES)
     match kind:
+        case _ if context.has_two_towers:
+            is_named = part == EVALUATION and settings.labels != "none"
+            reader: Reader = CaptionReader(data, context, settings.labels if is_named else None)
         case "photos":
             return generated.read_photos(part, count, context)
         case "random":
@@ -203,5 +207,5 @@ def _refuse_idle_keys(kind: Kind, context: Context) -> None:
             "`batch_axis` names another axis, and this data is batched along the first.",
             "Remove it, or give the data as arrays.",
         )
-    if settings.tokenizer and "text" not in kinds:
+    if settings.tokenizer and "text" not in kinds and not context.has_two_towers:
         context.note(f"`tokenizer` was not used, because {settings.data} is no text.")

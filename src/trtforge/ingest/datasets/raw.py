@@ -8,6 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trtforge.tasks.item import Captioned
+
 INDEX = "items.jsonl"
 MOST_ITEMS, MOST_BYTES = 1000, 2**28
 MOST_ENCODED = 64  # An image that has no file is slow to save.
@@ -21,7 +23,9 @@ def write_raw(folder: Path, numbers: Iterable[int], item_at: Callable[[int], Any
         for number in islice(numbers, MOST_ITEMS):
             if item_at is None or stored >= MOST_BYTES or len(encodings) >= MOST_ENCODED:
                 break
-            item, file = item_at(number), None
+            item, file, caption = item_at(number), None, {}
+            if isinstance(item, Captioned):
+                caption, item = {"text": item.text}, item.image
             if isinstance(item, Path):
                 file = shutil.copyfile(item, folder / f"{number}{item.suffix.lower()}")
                 stored += file.stat().st_size
@@ -30,7 +34,7 @@ def write_raw(folder: Path, numbers: Iterable[int], item_at: Callable[[int], Any
                 encodings.append(pool.submit(item.copy().save, file, compress_level=1))
                 stored += item.width * item.height * len(item.getbands())
             line = json.dumps(
-                {"number": number} | ({"file": file.name} if file else {"item": item})
+                {"number": number} | ({"file": file.name} | caption if file else {"item": item})
             )
             index.write(f"{line}\n")
             stored += len(line)
@@ -39,11 +43,15 @@ def write_raw(folder: Path, numbers: Iterable[int], item_at: Callable[[int], Any
 
 
 def read_raw(folder: Path) -> dict[int, Any]:
-    """By each sample's number: a file, a text, or a list of texts. Arrays have no items."""
+    """By each sample's number: a file, a text, both, or a list of texts. Arrays have no items."""
     if not (folder / INDEX).exists():
         return {}
     with (folder / INDEX).open() as index:
-        return {
-            line["number"]: folder / line["file"] if "file" in line else line["item"]
-            for line in map(json.loads, index)
-        }
+        return {line["number"]: _item(line, folder) for line in map(json.loads, index)}
+
+
+def _item(line: dict[str, Any], folder: Path) -> Any:
+    if "file" not in line:
+        return line["item"]
+    file = folder / line["file"]
+    return Captioned(file, line["text"]) if "text" in line else file

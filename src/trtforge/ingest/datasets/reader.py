@@ -16,6 +16,7 @@ from trtforge.core.samples import Infer, Sample, Spool
 from trtforge.core.tensors import Arrays
 from trtforge.ingest.datasets.settings import DatasetSettings
 from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.runtime.drivers import towers
 from trtforge.tasks import task_class
 from trtforge.tasks.readers.folders import check_count
 
@@ -62,6 +63,11 @@ class Context:
     def parses_labels(self) -> bool:
         """Whether the task makes sense of the labels, so that readers pass them on as text."""
         return task_class(self.task).parses_labels
+
+    @property
+    def has_two_towers(self) -> bool:
+        """Whether the model embeds both images and texts."""
+        return self.info.driver.name == towers.NAME
 
     def run(self, sample: Arrays, batch_axes: Mapping[str, int | None] | None = None) -> Arrays:
         """The source's outputs for one sample. With no `batch_axes`, each first axis is one."""

@@ -11,9 +11,11 @@ from trtforge.ingest.libraries import (
     hf_lines,
     hf_poses,
     hf_texts,
+    hf_towers,
 )
 from trtforge.ingest.libraries.library import Library, Request
 from trtforge.ingest.sources import hf_loading
+from trtforge.ingest.sources.hf_heads import has_two_towers
 
 # By the model's main input, and then by how the name of its class ends.
 HEADS: dict[str, dict[str, Any]] = {
@@ -47,6 +49,8 @@ def open_hf(request: Request) -> Library:
     model = hf_loading.load_model(request.source)
     if model.can_generate():
         return hf_generation.open_generating(request, model)
+    if has_two_towers(type(model)):
+        return hf_towers.TwoTowers(request, model)
     if request.info.task == "instance-segmentation":
         has_boxes = "most_boxes" in request.info.metadata
         return (hf_instances.BoxQueries if has_boxes else hf_instances.MaskQueries)(request, model)

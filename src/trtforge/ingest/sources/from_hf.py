@@ -20,9 +20,10 @@ from trtforge.ingest.sources import (
     hf_poses,
     hf_sentences,
     hf_texts,
+    hf_towers,
 )
 from trtforge.ingest.sources.exported import Exported, ExportInfo
-from trtforge.ingest.sources.hf_heads import OWN_CODE, find_head
+from trtforge.ingest.sources.hf_heads import OWN_CODE, find_head, has_two_towers
 from trtforge.ingest.sources.settings import ExportSettings
 
 
@@ -58,6 +59,8 @@ def export_hf(settings: ExportSettings) -> Exported:
     load = partial(hf_loading.load_processor, settings)
     if task is None:
         return hf_generation.export(model, load, settings, info)
+    if has_two_towers(type(model)):
+        return hf_towers.export(model, load, settings, info)
     hf_end_token.select_by_row(model)
     module = Wrapper(model, lambda result, _: kind.exported(result, outputs))
     if kind.is_vector:

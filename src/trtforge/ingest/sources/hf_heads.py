@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ INPUTS = {
     "visual_feats": "features of images", "xpath_tags_seq": "the tags of a web page",
     "input_points": "points or boxes", "task_inputs": "the name of a task",
     "pixel_values_videos": "videos", "past_values": "time series",
+    "spatial_shapes": "the shapes of their patches",
 }  # fmt: skip
 SPEAKS = re.compile("ToSpeech|^Bark|^Vits|^FastSpeech|^Musicgen|^Csm|^Dia[FM]")
 
@@ -33,6 +35,8 @@ def find_head(name: str, config: Any, named: str | None = None) -> tuple[str | N
     """
     architecture = (config.architectures or ["Model"])[0]
     known = getattr(transformers, architecture, None)
+    if has_two_towers(known):
+        return "embedding", ()
     if known and hasattr(known, "forward"):
         _check_inputs(f"{name} is a {architecture}", known, config)
     if known.can_generate() if known else GENERATES.search(architecture):
@@ -62,6 +66,22 @@ def find_head(name: str, config: Any, named: str | None = None) -> tuple[str | N
     return task, outputs
 
 
+def has_two_towers(kind: Any) -> bool:
+    """Whether a class embeds an image and a text apart, from their usual inputs, as CLIP does."""
+    if not (hasattr(kind, "get_image_features") and hasattr(kind, "get_text_features")):
+        return False
+    forward = inspect.signature(kind.forward)
+    results = typing.get_args(forward.return_annotation) or [forward.return_annotation]
+    fields = {name for each in results for name in getattr(each, "__dataclass_fields__", ())}
+    takes_patches = "spatial_shapes" in forward.parameters
+    return fields >= {"image_embeds", "text_embeds", "logits_per_image"} and not takes_patches
+
+
+def pads_to_full_length(model: Any) -> bool:
+    """Whether a two-tower model reads a text's last position, padding or not, as SigLIP does."""
+    return "siglip" in model.config.text_config.model_type
+
+
 def _check_inputs(subject: str, kind: Any, config: Any) -> None:
     """Refuse, before any weights are read, a model that needs more than one text, image or clip."""
     arguments = inspect.signature(kind.forward).parameters
@@ -89,6 +109,7 @@ def _check_inputs(subject: str, kind: Any, config: Any) -> None:
     if main not in ("text", "images", "audio") or (takes[1:] and not reads_text_alone):
         what = " and ".join(takes) or f'an input called "{kind.main_input_name}"'
         raise TrtforgeError(
-            f"{subject}, which takes {what}. `hf:` takes models of one text, image or audio clip.",
+            f"{subject}, which takes {what}. `hf:` takes models of one text, image or audio clip, "
+            "and those that embed images and texts apart, as CLIP does.",
             OWN_CODE,
         )

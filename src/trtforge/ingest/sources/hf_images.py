@@ -44,6 +44,23 @@ def export(
     """With dynamic sides where the processor keeps an image's proportions, and the task can."""
     processor, info.processor = load("AutoImageProcessor"), "image"
     has_positions = task_class(info.task).takes == "image"
+    imitate(processor, has_positions, info)
+    if getattr(processor, "do_reduce_labels", False):
+        info.metadata["reduce_labels"] = True
+    shape = pixels_of(processor, Image.new("RGB", USUAL), has_positions).shape
+    if hasattr(processor, "post_process_object_detection") and "pred_boxes" in outputs:
+        info.metadata["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
+    names, exported = ["pixel_values", *outputs], None
+    if info.edges and not settings.shapes:
+        info.default_ranges = _ranges(info.edges, shape[1:])
+        exported = with_dynamic_sides(module, names, shape, settings, info)
+    exported = exported or export_image_model(module, names, shape, settings, info)
+    exported.processor = processor
+    return exported
+
+
+def imitate(processor: Any, has_positions: bool, info: ExportInfo) -> None:
+    """Record how a bundle does without the processor. An answer may have positions in its image."""
     preprocessing = imitation(processor, has_positions)
     if preprocessing is None:
         info.notes.append("trtforge cannot imitate this image processor, so it needs transformers.")
@@ -60,18 +77,6 @@ def export(
             True,
             preprocessing.edges,
         )
-    if getattr(processor, "do_reduce_labels", False):
-        info.metadata["reduce_labels"] = True
-    shape = pixels_of(processor, Image.new("RGB", USUAL), has_positions).shape
-    if hasattr(processor, "post_process_object_detection") and "pred_boxes" in outputs:
-        info.metadata["most_boxes"] = _boxes_kept(module.wrapped, processor, shape)
-    names, exported = ["pixel_values", *outputs], None
-    if info.edges and not settings.shapes:
-        info.default_ranges = _ranges(info.edges, shape[1:])
-        exported = with_dynamic_sides(module, names, shape, settings, info)
-    exported = exported or export_image_model(module, names, shape, settings, info)
-    exported.processor = processor
-    return exported
 
 
 def _boxes_kept(model: Any, processor: Any, shape: Sequence[int]) -> int:

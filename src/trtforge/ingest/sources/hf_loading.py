@@ -11,7 +11,7 @@ from trtforge import tasks
 from trtforge.core.errors import TrtforgeError, explained, listed
 from trtforge.ingest.sources.adapter_base import adapter_base
 from trtforge.ingest.sources.hf_adapters import Adapter, merge_in_place
-from trtforge.ingest.sources.hf_heads import GENERATES, OWN_CODE, find_head
+from trtforge.ingest.sources.hf_heads import GENERATES, OWN_CODE, find_head, has_two_towers
 from trtforge.ingest.sources.hub import (
     ADAPTER_CONFIG,
     MODULES,
@@ -83,6 +83,7 @@ def load_model(settings: ExportSettings) -> Any:
         name, missing = f"{adapter.folder}, with its base,", adapter.lacking(missing)
         model = adapter.merged_into(model)
     pools_tokens = is_vector and model.main_input_name == "input_ids"
+    pools_tokens = pools_tokens and not has_two_towers(type(model))
     _refuse_missing(name, model, missing, skips_pooler=pools_tokens or generates)
     return (model.base_model if is_vector and not is_bare else model).eval()
 

@@ -90,14 +90,7 @@ def export_texts(
     module, info.processor = trials.module, "text"
     if type(module.wrapped).__name__.endswith("ForSequenceClassification"):
         _name_padding(module.wrapped.config.get_text_config(), trials, info)
-    with explained(f"a {type(module.wrapped).__name__} does not run on a text alone.", OWN_CODE):
-        longest = _longest(trials, limit)
-        _choose_padding(trials, longest, info)
-        info.default_ranges = _default_lengths(trials, longest, info)
-    info.size_limits = {"sequence": longest}
-    info.default_sizes = {"sequence": min(DEFAULT_LENGTHS.opt, longest)}
-    low, usual, high = (trials.prompt_tokens + length for length in (5, 16, 77))
-    lengths = Range(min=low, opt=usual, max=high).within(longest)
+    lengths = settle_lengths(trials, limit, info)
     axes = {name: {0: "batch", 1: "sequence"} for name in module.names}
     model, info.framework_error = export_checked(
         module,
@@ -107,6 +100,19 @@ def export_texts(
         outputs,
     )
     return Exported(model, info, trials.tokenizer)
+
+
+def settle_lengths(trials: Trials, limit: int, info: ExportInfo) -> Range:
+    """Record how the model's texts are cut and padded. Return the lengths to check an export at."""
+    name = type(trials.module.wrapped).__name__
+    with explained(f"a {name} does not run on a text alone.", OWN_CODE):
+        longest = _longest(trials, limit)
+        _choose_padding(trials, longest, info)
+        info.default_ranges = _default_lengths(trials, longest, info)
+    info.size_limits = {"sequence": longest}
+    info.default_sizes = {"sequence": min(DEFAULT_LENGTHS.opt, longest)}
+    low, usual, high = (trials.prompt_tokens + length for length in (5, 16, 77))
+    return Range(min=low, opt=usual, max=high).within(longest)
 
 
 def _name_padding(config: Any, trials: Trials, info: ExportInfo) -> None:

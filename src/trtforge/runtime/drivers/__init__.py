@@ -1,4 +1,4 @@
-"""How a model's graphs run: once, in sequence, or in a loop."""
+"""How a model's graphs run: once, in sequence, in a loop, or each by itself."""
 
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ DRIVERS = Registry["type[Driver]"](
         "single": "trtforge.runtime.drivers.single:SingleDriver",
         "sequence": "trtforge.runtime.drivers.sequence:SequenceDriver",
         "loop": "trtforge.runtime.drivers.loop.driver:LoopDriver",
+        "towers": "trtforge.runtime.drivers.towers:TowersDriver",
     }
 )
 

@@ -87,6 +87,10 @@ class Driver:
         """Those outputs with what the rest of the model makes of them. Any thread may call it."""
         return outputs
 
+    def narrowed(self, interface: Interface, given: Collection[str]) -> Interface:
+        """What the model takes and gives in a call with these inputs, if some are optional."""
+        return interface
+
     def stream(self, feed: Arrays) -> Generator[Array, None, None]:
         """Each row's next token, as soon as it is chosen."""
         raise TrtforgeError("stream_text is for a model that generates, and this one does not.")
