@@ -24,6 +24,8 @@ WEIGHTS = {
     "many": np.int64(3000),
     "forever": np.int64(2**63 - 1),
     "yes": True,
+    "start": np.int32(0),
+    "unit": np.int32(1),
     "tiny": F(1e-3),
     "ten": F(10),
     "most": F(100),
@@ -47,6 +49,12 @@ BODIES = {
     "branch": (FLAGGED + f"{{ y = {BRANCH} }}", 256),
     "loop": (ROWS + f"{{ {loop('m = MatMul(h, w)  u = Tanh(m)')} }}", 5 * 256),
     "branch in a loop": (FLAGGED + f"{{ {loop(f'r = {BRANCH}  u = Add(r, h)')} }}", 5 * 256),
+    "loop with no state": (
+        """(float[b, 5, 16] x) => (float[b, 5, 16] y) { z = Loop(steps, "")<body=f(int64 i, bool c)
+        => (bool d, float[b, 16] o) { d = Identity(c)  t = Gather<axis=1>(x, i)  o = MatMul(t, w) }>
+        y = Transpose<perm=[1, 0, 2]>(z) }""",
+        5 * 256,
+    ),
     "scan, backward along the second axis": (
         """(float[b, 7, 16] x) => (float[b, 7, 16] y) { first = ReduceMean<keepdims=0>(x, one)
         last, y = Scan(first, x)<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
@@ -148,6 +156,26 @@ def test_a_loop_that_fills_a_list_or_slices_stays_in_the_engine(case):
     assert any(node.op_type == "Loop" for node in model.graph.node) == stays_a_loop
     feed = {"x": normal(3, 8 if stays_a_loop else 5, 16)}
     assert relative_error(Session(model)(feed)["y"], Session(source)(feed)["y"]) < 1e-6
+
+
+KERAS = """(float[b, n, 16] x) => (float[n, b, 16] y) {
+    shape = Shape(x)  sizes = Gather(shape, one)  size = Squeeze(sizes)  length = Cast<to=6>(size)
+    go = Less(start, length)  first = ReduceMean<keepdims=0>(x, one)
+    at, last, same, kernel, y = Loop("", go, start, first, length, w)<body=f(int64 i, bool c,
+        int32 t, float[b, 16] h, int32 end, float[?, ?] k)
+        => (bool d, int32 next, float[b, 16] u, int32 end2, float[?, ?] k2, float[b, 16] o) {
+        row = Gather<axis=1>(x, t)  s = Add(h, row)  m = MatMul(s, k)  u = Tanh(m)  o = Identity(u)
+        next = Add(t, unit)  a = Cast<to=1>(next)  z = Cast<to=1>(end)  d = Less(a, z)
+        end2 = Identity(end)  k2 = Identity(k) }> }"""
+
+
+@pytest.mark.parametrize(("start", "length"), [(0, 1), (0, 6), (2, 6)])
+def test_a_keras_loop_gets_a_trip_count_and_reads_its_weights_as_weights(start, length):
+    source = graph(KERAS, **WEIGHTS | {"start": np.int32(start)})
+    model, feed = normalized(source)[0], {"x": normal(3, length, 16)}
+    (node,) = (node for node in model.graph.node if node.op_type == "Loop")
+    assert node.input[0] and len(node.input) == 4
+    np.testing.assert_array_equal(Session(model)(feed)["y"], Session(source)(feed)["y"])
 
 
 def test_a_branch_that_no_sample_takes_stays_exact(tmp_path):

@@ -19,6 +19,7 @@ MODELS = {
     **{name: graph(text, **bodies.WEIGHTS) for name, (text, _) in bodies.SCRIPTED.items()},
     **{name: graph(text, **per_sample.WEIGHTS) for name, text in per_sample.ONE_BY_ONE.items()},
     "a branch on a score": graph(per_sample.AT_ONCE["a branch on a score"], **per_sample.WEIGHTS),
+    "a Keras loop": graph(bodies.KERAS, **bodies.WEIGHTS),
     "EfficientNMS": plugin_detector(),
     "DeformConv": graph(
         DEFORMABLE,
@@ -27,7 +28,7 @@ MODELS = {
         w=normal(6, 2, 3, 3),
     ),
 }
-ON_ANY_MACHINE = {"branch in a loop", "a kernel by style", "EfficientNMS"}
+ON_ANY_MACHINE = {"branch in a loop", "a Keras loop", "a kernel by style", "EfficientNMS"}
 
 
 def run(project, case, **params):

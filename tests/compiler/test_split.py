@@ -73,7 +73,7 @@ def test_a_model_is_split_and_passes(project, case):
     row = project.rows()["fp16", 4]
     assert row["status"] == "passed", row["reason"]
     assert [part["runs_on"] for part in row["parts"]] == places.split()
-    assert row["headline"] == "fp16 (with a part on the host)"
+    assert row["headline"].startswith("fp16 (") and "on the host" in row["headline"]
     assert "The model runs in parts" in (project.folder / "reports/report.md").read_text()
     bundle = project.folder / "models/package/bundles/net_batch_4"
     assert list(bundle.glob("part_*.onnx"))
@@ -220,7 +220,8 @@ def test_layers_to_keep_are_not_looked_for_where_no_precision_uses_them(project)
     assert len(project.results()["notes"]) == 2
 
 
-def test_matmuls_in_a_loop_on_the_host_are_said_to_be_uncounted(project):
-    project.give(STEPPED, x=X).until("prepare")
+def test_matmuls_in_a_loop_on_the_host_count_in_the_row_and_not_in_the_parts(project):
+    row = project.give(STEPPED, x=X).run()["fp16", 4]
+    assert row["multiply_add_share"] == {"host": 0.75, "fp16": 0.25}
     notes = project.read("prepared/net/prepared.json")["notes"]
     assert notes[-1] == 'Those shares leave out the host\'s matmuls inside "h_node".'

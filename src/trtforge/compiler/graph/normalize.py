@@ -2,8 +2,9 @@
 
 import itertools
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import onnx
 import onnx_ir
 from onnx import ModelProto, NodeProto, TensorProto
@@ -18,6 +19,7 @@ from trtforge.compiler.graph.expansions.registry import EXACT, TO_FLOATS
 from trtforge.compiler.graph.loops import loops_to_unroll, stack_lists, unroll_loops
 from trtforge.compiler.graph.suppression import limit_suppression
 from trtforge.compiler.graph.walk import nodes, opset
+from trtforge.compiler.graph.while_loops import count_steps, drop_constant_states
 from trtforge.compiler.graph.widen import HALVES, float_types, widened
 from trtforge.core.errors import TrtforgeError, explained, listed
 
@@ -83,7 +85,8 @@ def with_plain_control_flow(model: ModelProto) -> ModelProto:
     while any(node.op_type in ("If", "Loop") for node in nodes(model.graph)):
         # One change shows the shapes behind it, which may decide the next.
         unroll = partial(unroll_loops, names=loops_to_unroll(model))
-        if (new := edited(model, take_fixed_branches, stack_lists, unroll, infer=True)) is model:
+        steps = take_fixed_branches, drop_constant_states, count_steps, stack_lists, unroll
+        if (new := edited(model, *steps, infer=True)) is model:
             break
         model = tidied(new)
     if model is not source:
@@ -113,6 +116,12 @@ def tidied(model: ModelProto) -> ModelProto:
         step(tree)
     for node in tree.graph.all_nodes():
         node.name = node.name or f"{node.op_type}_{node.outputs[0].name}"
+        if node.op_type == "Loop" and not any(node.inputs[1:]):
+            # An omitted last input would not be written, and a Loop must have two.
+            always = onnx_ir.val(f"{node.name}/always", const_value=onnx_ir.tensor(np.array(True)))
+            cast(onnx_ir.Graph, node.graph).register_initializer(always)
+            node.resize_inputs(2)
+            node.replace_input_with(1, always)
     passes.NameFixPass()(tree)
     passes.OutputFixPass()(tree)
     _name_subgraphs_apart(tree)

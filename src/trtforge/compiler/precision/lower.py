@@ -86,7 +86,10 @@ class Lowering:
         self.batch = interface.only_batch or CALIBRATION_BATCH
         self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
         self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
-        self.on_host = host_nodes(source, interface)
+        hosted = host_nodes(source, interface)
+        self.on_host = {
+            inner.name for n in source.graph.node if n.name in hosted for inner in with_bodies(n)
+        }
         self.is_memory_bound = make_driver(interface.driver).is_memory_bound
 
     def lower(self, keep_fp32: Collection[str] = (), keep_16bit: Collection[str] = ()) -> Lowered:
@@ -131,7 +134,7 @@ class Lowering:
     def costs(self) -> dict[str, int]:
         """Each matmul's multiply-adds."""
         feeds, libraries = list(islice(self.feeds(), FEW_FEEDS)), self.settings.onnxruntime_ops
-        inner = subgraphs.multiply_adds_in_bodies(self.source, feeds, libraries, self.on_host)
+        inner = subgraphs.multiply_adds_in_bodies(self.source, feeds, libraries)
         return count_multiply_adds(self.source, feeds[0], libraries) | inner
 
     @cached_property

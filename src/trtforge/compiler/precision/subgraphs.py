@@ -35,9 +35,21 @@ def largest_everywhere(
 
 
 def multiply_adds_in_bodies(
-    model: ModelProto, feeds: Sequence[Arrays], libraries: Sequence[str], skipped: Collection[str]
+    model: ModelProto, feeds: Sequence[Arrays], libraries: Sequence[str]
 ) -> dict[str, int]:
-    """Count the multiply-adds of each node in a body, over all the steps of an average feed."""
+    """Count the multiply-adds of each node in a body, over all the steps of an average feed.
+
+    A node that handles a list is left out, and so is one with no matmul.
+    """
+    if not any(map(subgraphs, model.graph.node)):
+        return {}
+    lists = {n for n, value in edit.inferred(model).items() if value.type.HasField("sequence_type")}
+    skipped = {
+        node.name
+        for node in model.graph.node
+        if lists.intersection(reads(node))
+        or all(n.op_type not in MULTIPLIERS for n in with_bodies(node))
+    }
     costs: dict[str, int] = {}
     for body, steps in bodies_run(model, lambda: feeds, libraries, skipped):
         runs = sum(1 for _ in steps()) / len(feeds)
