@@ -3,9 +3,10 @@
 import io
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from trtforge.core.errors import TrtforgeError, nearest
 
@@ -72,3 +73,15 @@ def files_under(path: Path) -> Iterator[Path]:
         loops = entry.is_symlink() and path.resolve().is_relative_to(entry.resolve())
         if not (entry.name.startswith(".") or entry.name in JUNK or loops):
             yield from files_under(entry)
+
+
+@contextmanager
+def open_text(file: Path) -> Iterator[TextIO]:
+    """A UTF-8 file, with or without a byte-order mark."""
+    try:
+        with file.open(encoding="utf-8-sig", newline="") as stream:
+            yield stream
+    except UnicodeDecodeError:
+        raise TrtforgeError(
+            f"{file} is not UTF-8 text.", 'Save it as UTF-8 ("CSV UTF-8" in Excel).'
+        ) from None

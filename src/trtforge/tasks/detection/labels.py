@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained, listed
-from trtforge.core.inputs import files_under, is_yolo_dataset
+from trtforge.core.inputs import files_under, is_yolo_dataset, open_text
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item
 from trtforge.tasks.modalities.image_files import image_size
 from trtforge.tasks.readers.folders import Finder, companions
 from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines
-from trtforge.tasks.readers.tables import open_text, read_json
+from trtforge.tasks.readers.tables import read_json
 from trtforge.tasks.readers.yolo_dataset import (
     YoloDataset,
     class_names,

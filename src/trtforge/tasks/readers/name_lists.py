@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trtforge.core.errors import TrtforgeError
-from trtforge.tasks.readers.tables import open_text
+from trtforge.core.inputs import open_text
 
 SPACES = " \t"
 """Other white space, such as a no-break space or a form feed, can be a name of its own."""

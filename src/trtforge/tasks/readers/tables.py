@@ -5,13 +5,13 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained, listed
+from trtforge.core.inputs import open_text
 from trtforge.tasks.readers import delimited
 from trtforge.tasks.readers.delimited import QUOTE, Cell, RecordError
 from trtforge.tasks.readers.list_cells import parse_cell
@@ -67,18 +67,6 @@ def read_headings(file: Path) -> list[str]:
 def has_header(file: Path, columns: Columns) -> bool:
     """Whether a CSV or TSV file has a heading for the first of these fields."""
     return _find_header(file, columns) is not None
-
-
-@contextmanager
-def open_text(file: Path) -> Iterator[TextIO]:
-    """A UTF-8 file, with or without a byte-order mark."""
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as stream:
-            yield stream
-    except UnicodeDecodeError:
-        raise TrtforgeError(
-            f"{file} is not UTF-8 text.", 'Save it as UTF-8 ("CSV UTF-8" in Excel).'
-        ) from None
 
 
 def read_json(file: Path) -> Any:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.inputs import open_text
 from trtforge.tasks.readers.list_cells import parse_cell
-from trtforge.tasks.readers.tables import Unused, has_header, open_text, read_rows
+from trtforge.tasks.readers.tables import Unused, has_header, read_rows
 from trtforge.tasks.tags import TAG, tag_parts
 
 COLUMNS = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels"), "id": ("id",)}

@@ -15,10 +15,9 @@ from typing import Any
 import yaml
 
 from trtforge.core.errors import TrtforgeError, explained, listed
-from trtforge.core.inputs import existing_file, files_under
+from trtforge.core.inputs import existing_file, files_under, open_text
 from trtforge.tasks.modalities.image_files import SUFFIXES
 from trtforge.tasks.readers.name_lists import read_lines
-from trtforge.tasks.readers.tables import open_text
 
 FORM = "Give a YOLO data.yaml, with `val` for its images and `names` for its classes."
 
