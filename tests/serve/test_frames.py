@@ -77,12 +77,14 @@ def test_what_is_no_video_is_refused_at_once(tmp_path):
         frame.sample_rate = 8000
         container.mux(stream.encode(frame))
     causes = {
-        "missing.mp4": "is not a file", "": "is not a file", "text.mp4": "cannot read the video",
+        "missing.mp4": "does not exist", "": "is a folder", "text.mp4": "cannot read the video",
         "empty.mp4": "cannot read the video", "sound.wav": "holds no video",
     }  # fmt: skip
     for name, cause in causes.items():
         with pytest.raises(TrtforgeError, match=cause):
             trtforge.frames(tmp_path / name)
+    with pytest.raises(TrtforgeError, match="For a camera"):
+        trtforge.frames(0)
 
 
 def test_a_tag_that_is_not_utf8_does_not_matter(tmp_path):

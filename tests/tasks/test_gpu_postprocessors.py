@@ -253,6 +253,16 @@ def test_each_pixel_gets_the_same_class(device, shape, dtype, metadata):
 
 
 @on_host_and_gpu
+def test_a_class_that_wins_only_between_cells_is_found_by_both(device):
+    logits = np.zeros((BATCH, 4, 8, 12), "f")
+    logits[:, 0, :, ::2] = logits[:, 1, :, 1::2] = 10
+    logits[:, 2], logits[:, 3] = -1, 7
+    found, expected = both(make_task("segmentation", ["logits"]), {"logits": logits})
+    assert found == like(expected)
+    assert np.unique(expected[0]).tolist() == [0, 1, 3]
+
+
+@on_host_and_gpu
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("shape", [(HEIGHT, WIDTH), (1, 16, 24)])
 def test_depths_are_the_same(device, interpolation, shape):

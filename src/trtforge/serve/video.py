@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError, explained
+from trtforge.core.inputs import existing_file
 from trtforge.core.logs import log
 from trtforge.core.tensors import Array
 from trtforge.runtime.engine import Device, gpu_number
@@ -39,14 +40,18 @@ def frames(path: str | os.PathLike[str], *, device: Device | None = None) -> Ite
     """
     with explained("reading a video needs PyAV.", "Install the extra: video."):
         import av  # noqa: F401
-    if not isinstance(path, str | os.PathLike) or not Path(path).is_file():
-        raise TrtforgeError(f"{path} is not a file.", "Give the path of a video file.")
+    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        raise TrtforgeError(
+            "frames takes the path of a video file.",
+            "For a camera or a network stream, give `stream` a generator of your own.",
+        )
+    file = existing_file(os.fspath(path), "the video")
     gpu = _first_gpu() if device is None else gpu_number(device)
     if gpu is not None:
         cuda.find_gpu(gpu)
-    with _reading(Path(path)), _open(Path(path)) as container:
+    with _reading(file), _open(file) as container:
         suits_gpu = _video_stream(container).codec_context.pix_fmt in NV12_FORMATS
-    return _frames(Path(path), gpu if suits_gpu else None)
+    return _frames(file, gpu if suits_gpu else None)
 
 
 def _first_gpu() -> int | None:
