@@ -54,6 +54,14 @@ def test_the_score_is_cocos(tmp_path):
     assert 0.3 < read.scores["pose_map"] == pytest.approx(theirs) and theirs < 0.95
 
 
+def test_a_crowd_of_more_than_coco_counts_agrees_with_itself(tmp_path):
+    corners = np.arange(80)[:, None] % [9, 7, 9, 7] * 6 + [0, 0, 5, 5]
+    read = Read("pose", tmp_path, {"out": np.hstack([corners, SCORES / 2 + 0.3, 0 * SCORES, FLAT])})
+    answer = read.task.decode([read.outputs], [read.about])
+    (label,) = read.task.as_labels(lambda: [answer])
+    assert read.task.disagreement([read.task.tally(answer, label)]) == pytest.approx(0)
+
+
 @pytest.mark.parametrize(
     ("labels", "message"),
     [

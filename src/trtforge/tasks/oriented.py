@@ -120,7 +120,7 @@ class OrientedDetection(Detection):
 
         true = _as_rows(np.reshape([each["corners"] for each in label], (-1, 4, 2)))
         overlaps = probiou(answer.scored[:, None], true)
-        return {"map": match(answer.scored, label, self.most_scored, overlaps)}
+        return {"map": match(answer.scored, label, self.most_scored(label), overlaps)}
 
     def draw_entry(
         self, image: Image.Image, entry: Entry, scale: float, ink: Ink, caption: str, width: int

@@ -196,6 +196,7 @@ class Detection(BoxTask):
         for answer in answers():
             yield [
                 {"class": int(row[5]), "box": row[:4].tolist(), "crowd": bool(row[4] < bar)}
+                | {"is_answer": True}
                 | self.label_fields(row, answer)
                 for row in answer.scored[answer.scored[:, 4] >= bar / 2]
             ]
@@ -204,16 +205,16 @@ class Detection(BoxTask):
         """What the label by which a row is right holds, beyond its class and its box."""
         return {}
 
-    @property
-    def most_scored(self) -> int:
-        """How many of an image's objects of one class count in a score."""
-        return layouts.MOST_BOXES if self.metadata.has_yolo_labels else 100
+    def most_scored(self, label: Sequence[Entry], in_coco: int = 100) -> int:
+        """How many of an image's objects of one class count. Only COCO's labels leave any out."""
+        counts_all = self.metadata.has_yolo_labels or any("is_answer" in each for each in label)
+        return layouts.MOST_BOXES if counts_all else in_coco
 
     def tally(self, answer: Answer, label: Any) -> Any:
         """The image's matches, by the name of their score and then class by class."""
         from trtforge.tasks.detection.precision import match
 
-        return {"map": match(answer.scored, label, self.most_scored)}
+        return {"map": match(answer.scored, label, self.most_scored(label))}
 
     def score(self, tallies: Any) -> dict[str, float]:
         """Over the classes that the labels hold."""

@@ -247,7 +247,7 @@ class InstanceSegmentation(Detection):
             found = overlaps.in_image(answer, label, mask_of, self.has_prototypes)
         for at in (at for at, each in enumerate(label) if each.get("is_empty")):
             found[:, at] = geometry.box_overlaps(answer.scored, np.array(label[at]["box"]))
-        matches = match(answer.scored, label, self.most_scored, found)
+        matches = match(answer.scored, label, self.most_scored(label), found)
         return {"mask_map": matches} | super().tally(answer, label)
 
     def draw_entry(

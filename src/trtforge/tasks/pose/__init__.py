@@ -266,7 +266,7 @@ class Pose(Detection):
         # COCO leaves out an object that has no visible keypoint. Ultralytics counts it as missed.
         missed = {"keypoints": [FAR_AWAY] * count} if is_yolo else {}
         true = [e if any(p[2] for p in e["keypoints"]) else e | missed for e in label]
-        most = self.most_scored if is_yolo else MOST_IN_COCO
+        most = self.most_scored(label, MOST_IN_COCO)
         matches = match_keypoints(answer.scored, true, most, self.metadata.sigmas or usual)
         boxes = {} if self.metadata.is_top_down else super().tally(answer, label)
         return {"pose_map": matches} | boxes
