@@ -63,13 +63,6 @@ def shrunk(image: Image.Image) -> Image.Image:
     return small
 
 
-def boxed(image: Image.Image, boxes: Iterable[tuple[Array, int, str]]) -> Image.Image:
-    """With boxes, each given in the image's pixels with its class and a caption."""
-    for box, number, caption in boxes:
-        draw_box(image, box, colour(number), caption)
-    return image
-
-
 def draw_box(
     image: Image.Image, box: Array, ink: str | tuple[int, ...], caption: str = "", width: int = 4
 ) -> None:

@@ -9,11 +9,14 @@ from trtforge.core.errors import TrtforgeError, explained, listed
 from trtforge.core.isolation import isolated
 from trtforge.ingest.sources.exported import Exported
 from trtforge.ingest.sources.from_onnx import read_info
+from trtforge.ingest.sources.onnx_metadata import read_metadata
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.yolo import TASKS
 from trtforge.ingest.sources.yolo.exported import SIDES, describe
 from trtforge.ingest.sources.yolo.user_copy import open_model
 
+PLAIN_HEADS = ("Classify", "Detect", "OBB", "Pose", "Segment", "v10Detect")
+"""These give a simpler graph at a fixed batch size, which opens later. RT-DETR's would not open."""
 OWN_EXPORT = "If you trust it, run `yolo export format=onnx` on it yourself, and name that file."
 
 
@@ -23,6 +26,10 @@ def export_checkpoint(settings: ExportSettings) -> Exported:
         # The exporter writes beside the checkpoint, so it gets a copy.
         copy = shutil.copyfile(Path(settings.source).expanduser(), Path(scratch) / "model.pt")
         model = files.load(Path(isolated("Ultralytics", _export, copy, settings)))
+    if all(span.min == span.max for span in settings.shapes.values()):
+        sides = model.graph.input[0].type.tensor_type.shape.dim[2:]
+        for side, size in zip(sides, read_metadata(model)["imgsz"], strict=True):
+            side.dim_value = size
     describe(model, info := read_info(model))
     if info.preprocess and info.preprocess.resize == "letterbox" and not info.stride:
         height, width = info.default_sizes.values()
@@ -57,8 +64,8 @@ def _export(file: Path, settings: ExportSettings) -> str:
                 "Correct it.",
             )
         sides[SIDES.index(name)] = span.max
-    is_dynamic = any(span.min < span.max for span in settings.shapes.values())
+    has_ranges = any(span.min < span.max for span in settings.shapes.values())
+    is_plain = type(model.model.model[-1]).__name__.startswith(PLAIN_HEADS)
     with explained(f"Ultralytics cannot export {settings.source}.", "Check that it runs there."):
-        return model.export(
-            format="onnx", imgsz=sides, dynamic=is_dynamic, simplify=False, opset=settings.opset
-        )
+        options = {"imgsz": sides, "dynamic": has_ranges or not is_plain, "opset": settings.opset}
+        return model.export(format="onnx", simplify=False, **options)
