@@ -14,6 +14,7 @@ from tiny_tasks import CATEGORIES, CLASSES, yolo_graph
 from torchvision.ops import batched_nms, box_convert
 
 from trtforge import TrtforgeError
+from trtforge.compiler.graph.batch_axes import alike
 from trtforge.compiler.graph.session import Session
 from trtforge.core.config.data import ImagePreprocess, Range
 from trtforge.core.records.preprocessing import Preprocessing
@@ -158,6 +159,15 @@ def test_each_layout_is_recognised_and_gives_the_same_boxes(layout):
     )
     found = np.array([[*box["box"], box["score"]] for box in answer])
     assert found == pytest.approx(np.array([[20, 20, 60, 40, 0.9], [80, 40, 120, 50, 0.6]]))
+
+
+def test_rows_that_tie_and_swap_are_no_sign_that_a_batch_mixes_its_samples():
+    rows = normal(1, 100, 6)
+    rows[..., 4] = np.linspace(1, 0.1, 100)
+    rows[0, 61, 4] = rows[0, 60, 4]
+    tied, apart = rows.copy(), rows.copy()
+    tied[0, [60, 61], :4], apart[0, [10, 11], :4] = rows[0, [61, 60], :4], rows[0, [11, 10], :4]
+    assert (alike(tied, rows), alike(apart, rows)) == (True, False)
 
 
 def box_of_the_red(image, order):

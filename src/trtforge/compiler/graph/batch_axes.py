@@ -11,6 +11,7 @@ from trtforge.core.tensors import Array, Arrays, is_float, relative_error
 # fp32 sums taken in another order differ by far less, and mixed samples by far more.
 SAME = 1e-3
 SAME_INTEGERS = 0.99
+LEAST_ROWS, MOST_SWAPPED = 50, 0.05
 
 
 class MixedSamples(Exception):
@@ -23,10 +24,26 @@ class MixedSamples(Exception):
 def alike(actual: Array, expected: Array, tolerance: float = SAME) -> bool:
     """Return whether two fp32 runs gave the same output, but for the order of their sums."""
     if is_float(expected.dtype):
-        return relative_error(actual, expected) <= tolerance
+        is_near = relative_error(actual, expected) <= tolerance
+        return is_near or _differ_in_ties(actual, expected, tolerance)
     if actual.shape != expected.shape:
         return False
     return not expected.size or np.mean(actual == expected) >= SAME_INTEGERS
+
+
+def _differ_in_ties(actual: Array, expected: Array, tolerance: float) -> bool:
+    """Whether two lists, sorted by a score in one column, have swapped a few rows that tie."""
+    if actual.shape != expected.shape or expected.ndim < 2 or expected.shape[-2] < LEAST_ROWS:
+        return False
+    steps = np.diff(expected, axis=-2).reshape(-1, expected.shape[-1])
+    for column in np.flatnonzero((steps <= 0).all(0) & (steps < 0).any(0)):
+        scores = expected[..., column]
+        if np.allclose(actual[..., column], scores, tolerance, 0):
+            is_tied = np.diff(scores, append=scores[..., -1:]) >= -tolerance * abs(scores)
+            is_tied[..., 1:] |= is_tied[..., :-1].copy()
+            differs = ~np.isclose(actual, expected, tolerance, tolerance).all(-1)
+            return bool(is_tied[differs].all() and differs.mean() <= MOST_SWAPPED)
+    return False
 
 
 def find_outputs(
