@@ -219,7 +219,7 @@ stages:
     cmd: ${run} stages/benchmark.py --model ${item.model} --precision ${item.precision} --batch ${item.batch}
     deps:
       - stages/benchmark.py
-      - models/keys/benchmark.json
+      - models/keys/benchmark-${item.model}.json
       - models/dataset/${item.model}/evaluation
       - models/dataset/${item.model}/items
       - models/engines/${item.model}/${item.precision}/${item.batch}
@@ -324,4 +324,4 @@ plots:
       y:
         reports/results.csv: cell
 
-# Written by trtforge (b39a30e3c47e). `trtforge upgrade` renews it.
+# Written by trtforge (865ebbf30406). `trtforge upgrade` renews it.

@@ -267,6 +267,8 @@ KEYS = {
     "models.net.scores.metric.max_loss": (scores, 0, VERDICTS),
     "models.net.tokenizer": (photos, "data", DATA),
     "models.net.depends_on": (photos, ["data/net.onnx"], REPORT),
+    "models.net.call": (photos, "app:run", refused("export", "needs a model in PyTorch")),
+    "models.net.keep_in_pytorch": (photos, ["vae"], refused("export", "only with `call`")),
     "models.net.keep_fp32": (photos, ["second_node"], LOWERED),
     "models.net.keep_16bit": (scores, ["hidden_node"], LOWERED),
     "models.net.recipes.4.precision": (pinned, "fp16", ENGINES),

@@ -31,6 +31,11 @@ SHOWN = 10
 def diagnose(model: str, precision: str, reduce: Path | None) -> None:
     """Print the layers that fail a cell, and the lines of `params.yaml` that keep them."""
     rows = rows_of(current_results(), model)
+    if rows[0].modules:
+        raise TrtforgeError(
+            f'"{model}" has `call`, and so no one graph to diagnose.',
+            "The report names the module that fails each cell.",
+        )
     spelled = {name.lower(): name for name in Cell().settings("report").precisions}
     if (precision := precision.lower()) not in spelled:
         raise TrtforgeError(

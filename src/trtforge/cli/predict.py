@@ -172,6 +172,10 @@ def _from_project(name: str, arguments: Sequence[str], device: str | None) -> Jo
         raise TrtforgeError(
             f'model "{name}" has no engine that passed.', "See reports/report.html."
         )
+    if rows[0].modules:
+        raise TrtforgeError(
+            f'model "{name}" has `call`, so only your own code can run it.', "Use trtforge.apply."
+        )
     if not (folder := cell.dataset / bundle.PREPROCESSING).exists():
         raise _takes_arrays(name)
     preprocessing = Preprocessing.load(folder)

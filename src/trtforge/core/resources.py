@@ -5,6 +5,8 @@ import os
 import psutil
 
 CORES = "TRTFORGE_CORES"
+JOBS = "TRTFORGE_JOBS"
+"""The cores of the whole run on this machine, for a stage that runs a project of its own."""
 
 
 def cores() -> int:

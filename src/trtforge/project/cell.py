@@ -58,13 +58,16 @@ class Cell(Place):
         declared = PIPELINE[stage]
         if self.is_idle(stage):
             with self.writing(declared.path(self)) as out:
-                (out / "idle").write_text("This cell has no use for this stage.\n")
+                for folder in (out, *(out / name for name in _parts_of(declared))):
+                    folder.mkdir(exist_ok=True)
+                    (folder / "idle").write_text("This cell has no use for this stage.\n")
             return
-        settings, work = self.settings(stage), importlib.import_module(declared.module).run
+        settings, work = self.settings(stage), self._work(stage)
         asked = inspect.signature(work).parameters
         arguments: dict[str, Any] = {a: getattr(self, a) for a in declared.over if a in asked}
         arguments |= {name: read.path(self) for name, read in declared.reads.items()}
         arguments |= declared.arguments(settings)
+        arguments = {name: value for name, value in arguments.items() if name in asked}
         with self.writing(declared.path(self)) as out:
             work(settings, **arguments, out=out)
 
@@ -91,7 +94,7 @@ class Cell(Place):
         """
         from trtforge.project.shared_work import fingerprint
 
-        key, kind = self._read_key(stage), _settings_class(stage)
+        key, kind = self._read_key(stage), self._settings_class(stage)
         own = {"fingerprint": fingerprint(key)} if "fingerprint" in kind.model_fields else {}
         with explained(
             f"{self.key(stage)} is from another version of trtforge.", "Run `dvc repro`."
@@ -128,7 +131,7 @@ class Cell(Place):
             return nullcontext()
         from trtforge.project.guard import guarded
 
-        keeps_work = "fingerprint" in _settings_class(stage).model_fields
+        keeps_work = "fingerprint" in self._settings_class(stage).model_fields
         return guarded(self._read_key(stage), self.key(stage), out, keeps_work)
 
     def _read_key(self, stage: str) -> dict[str, Any]:
@@ -136,10 +139,18 @@ class Cell(Place):
         with explained(f"cannot read {self.key(stage)}.", way_out):
             return json.loads(self.key(stage).read_bytes())
 
+    def _work(self, stage: str) -> Any:
+        module = self._read_key(stage).get("module") or PIPELINE[stage].module
+        return importlib.import_module(module).run
 
-def _settings_class(stage: str) -> Any:
-    work = importlib.import_module(PIPELINE[stage].module).run
-    return next(iter(typing.get_type_hints(work).values()))
+    def _settings_class(self, stage: str) -> Any:
+        return next(iter(typing.get_type_hints(self._work(stage)).values()))
+
+
+def _parts_of(stage: Stage) -> set[str]:
+    """The folders inside its output that other stages depend on."""
+    reads = (read for each in PIPELINE.values() for read in each.reads.values())
+    return {read.name for read in reads if isinstance(read, Part) and read.stage is stage}
 
 
 def put_in_place(whole: Path, folder: Path) -> None:

@@ -16,6 +16,7 @@ from trtforge.project.cell import Cell
 from trtforge.project.checksums import Checksums
 from trtforge.project.context import Context
 from trtforge.project.declared import Pipeline
+from trtforge.project.declared.calls import key_of
 from trtforge.project.extras import check_installed
 from trtforge.project.generations import Generations
 from trtforge.project.imports import LIBRARY, imported_files
@@ -51,7 +52,7 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: b
         for cell in cells(params, stage.over if stage.key_over is None else stage.key_over):
             context = Context(params, machine, checksums, cell, keys)
             try:
-                key = stage.key(context)
+                key = key_of(stage, context)
             except TrtforgeError as error:
                 raise cell.blamed(error) from error
             keys[str(stage.key_file(cell))] = written = _written(stage, key)
@@ -68,10 +69,10 @@ def all_keys(pipeline: Pipeline, params: Params, machine: Machine, starts_run: b
     return keys
 
 
-def code_files(stage: Stage, others: Sequence[str] = ()) -> list[Path]:
+def code_files(stage: Stage, others: Sequence[str] = (), module: str | None = None) -> list[Path]:
     """Return the files of trtforge that a stage runs."""
     found: set[Path] = set()
-    for name in (stage.module, *others):
+    for name in (module or stage.module, *others):
         if "/" in name:
             found.update(LIBRARY.glob(name))
         else:
@@ -91,8 +92,9 @@ def code_files(stage: Stage, others: Sequence[str] = ()) -> list[Path]:
 def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
     if key is None:
         return {"idle": True}
-    code, imported = _code(stage, tuple(key.code))
+    code, imported = _code(stage, tuple(key.code), key.module)
     return {
+        **({"module": key.module} if key.module else {}),
         "settings": to_jsonable_python(key.settings, by_alias=True),
         "code": code,
         "versions": versions_with_delegates({*imported, *key.libraries}),
@@ -104,9 +106,9 @@ def _written(stage: Stage, key: Key | None) -> dict[str, Any]:
 
 
 @functools.cache
-def _code(stage: Stage, others: tuple[str, ...]) -> tuple[str, set[str]]:
+def _code(stage: Stage, others: tuple[str, ...], module: str | None) -> tuple[str, set[str]]:
     """The checksum of a stage's code, and the libraries that it imports."""
-    checksums, libraries = zip(*map(_code_file, code_files(stage, others)), strict=True)
+    checksums, libraries = zip(*map(_code_file, code_files(stage, others, module)), strict=True)
     return digest(list(checksums)), set[str]().union(*libraries)
 
 

@@ -11,6 +11,7 @@ KEYS = MODELS / "keys"
 RESULTS = MODELS / "results"
 PACKAGE = MODELS / "package"
 KEPT = MODELS / "kept"
+MODULE_PROJECTS = MODELS / "modules"
 SCRATCH = MODELS / ".scratch"
 REPORTS = Path("reports")
 STALE = REPORTS / "stale"

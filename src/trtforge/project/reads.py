@@ -106,5 +106,6 @@ def _generated() -> tuple[str, ...]:
     paths = [path for stage in PIPELINE.values() for path in stage.outs(Place()) if stage.files]
     paths += [stage.folder for stage in PIPELINE.values() if not stage.files]
     paths += [layout.KEYS, layout.RESULTS, layout.SCRATCH, layout.STALE, layout.HISTORY]
+    paths += [layout.MODULE_PROJECTS]
     paths += [layout.KEPT, layout.MODELS / "done.json", layout.MODELS / ".owner"]
     return tuple(f"{path}/" for path in (*paths, repository.LOCK, repository.FOLDER, ".git"))

@@ -59,6 +59,8 @@ class Key:
     """The cells of one model and precision reuse each other's work, if on one machine."""
     commits: Mapping[str, str] = field(default_factory=dict)
     """The commits of the repositories on the hub that it reads and its settings do not pin."""
+    module: str | None = None
+    """The module whose `run` does this cell's work, if it is not the stage's own."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ from trtforge.core.precisions import PRECISIONS, calibrates
 from trtforge.core.records.library import LibraryTiming, Parity
 from trtforge.evaluate.benchmark.limits import least_ms, time_shares
 from trtforge.evaluate.benchmark.statistics import NOISE, Layer, Timing
+from trtforge.evaluate.calls.records import CallValidation
 from trtforge.evaluate.validate.rebuilt import REBUILT, shipped_engine
 from trtforge.evaluate.validate.verdict import Validation
+from trtforge.report.calls import add_call
 from trtforge.report.gate import over_budget
 from trtforge.report.results import Baseline, ModelSummary, PartSummary, Results, Row, Serving
 from trtforge.report.settings import ReportSettings
@@ -65,6 +67,9 @@ def collect(settings: ReportSettings, folders: Callable[[str, str, int], CellFol
         settings.models, settings.batch_sizes, settings.precisions
     ):
         places = folders(model, precision, batch)
+        if (places.validation / CallValidation.FILE).exists():
+            add_call(results, (model, precision, batch), places.validation, places.timing)
+            continue
         validation = Validation.load(places.validation)
         engine = shipped_engine(places.engine, places.validation / REBUILT)
         results.results.append(_row(validation, _dated(places.timing, results), batch, engine))

@@ -37,5 +37,9 @@ def definitions(results: Results, model: str) -> dict[str, str]:
         for heading in ("GPU ms", "Whole ms"):
             known[heading] += " PyTorch's is of the model alone, run eagerly."
         known["Items/s"] += f" PyTorch's is through {results.models[model].library_name}."
+    if any(row.modules for row in results.results if row.model == model):
+        known["Error"] = "The relative error of the call's results against those in PyTorch."
+        known["Whole ms"] = "The median time of the whole call on one batch, with its Python."
+        known["Samples/s"] = known["Items/s"] = "Items through the whole call, in a second."
     headings = results_table(results, model).headings
     return {heading: known[heading] for heading in headings if heading in known}

@@ -14,6 +14,7 @@ from trtforge.core.records.load_test import LoadTest
 from trtforge.core.records.search import Trial
 from trtforge.core.stored import Document
 from trtforge.evaluate.benchmark.statistics import Conditions, ItemRate, Latency, Layer, Throughput
+from trtforge.evaluate.calls.records import ModuleResult
 from trtforge.evaluate.validate.findings import Accuracy, GpuDecoding, Score
 from trtforge.report.source import ModelSource
 from trtforge.runtime.drivers import driver_class
@@ -77,6 +78,8 @@ class Row(BaseModel):
     emulation: Accuracy | None = None
     parts: list[PartSummary] = []
     """For a split model, whose `latency_ms` is then that of the whole, transfers included."""
+    modules: list[ModuleResult] = []
+    """For a model with `call`, whose `latency_ms` is then that of the whole call."""
     driver: str = "single"
     driver_figures: dict[str, int | float | None] | None = Field(default=None, alias="loop")
     """What the driver timed beside the whole, such as the first token of a model that generates."""
@@ -98,7 +101,7 @@ class Row(BaseModel):
     @property
     def is_timed_whole(self) -> bool:
         """Whether `latency_ms` is the whole program's on the host's clock, and not GPU time."""
-        return not driver_class(self.driver).exposes_engine
+        return bool(self.modules) or not driver_class(self.driver).exposes_engine
 
     @property
     def driver_columns(self) -> list[tuple[str, str, float | None]]:

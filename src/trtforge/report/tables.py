@@ -98,6 +98,32 @@ def trial_table(row: Row) -> Table:
     return Table(["Recipe", "Fate", "GPU ms", "ms in turns", "Error", "Seconds", "Reason"], lines)
 
 
+def module_table(results: Results, model: str) -> Table:
+    """For a model with `call`: where each module runs in each cell, and its share of the time."""
+    rows = [row for row in results.results if row.model == model and row.modules]
+    lines = {
+        (each.module, each.graph, row.precision if each.graph else ""): [
+            each.module,
+            figure(each.calls, "{:,}".format),
+            figure(each.time_share, "{:.0%}".format),
+            f"{each.precision} engine" if each.graph else "PyTorch",
+            row.precision if each.graph else "all",
+            each.status or "unchanged",
+            figure(each.relative_error, error),
+            "" if each.graph else each.reason or "",
+        ]
+        for row in rows
+        for each in row.modules
+    }
+    table = sorted(lines.values(), key=lambda line: (line[3] == "PyTorch", line[0]))
+    if rows:
+        shares = {each.module: each.time_share for row in rows for each in row.modules}
+        rest = figure(max(0.0, 1 - sum(shares.values())), "{:.0%}".format)
+        table.append(["Outside any module", "", rest, "Python", "all", "unchanged", "", ""])
+    headings = ["Module", "Calls", "Eager time", "Runs on", "Cell", "Status", "Error", "Why"]
+    return Table(headings, table)
+
+
 def stream_table(rows: list[Row]) -> Table:
     """Throughput on several streams at once."""
     lines = [

@@ -6,7 +6,7 @@ from trtforge.report import text
 from trtforge.report.cards import cards
 from trtforge.report.definitions import RATES, definitions
 from trtforge.report.results import Results
-from trtforge.report.tables import results_table
+from trtforge.report.tables import module_table, results_table
 
 
 def show(results: Results) -> None:
@@ -16,6 +16,8 @@ def show(results: Results) -> None:
         table = results_table(results, model)
         print(f"\n{model}: {text.data(results, model)}\n")
         print(tabulate(table.rows, table.headings, disable_numparse=True), end="\n\n")
+        if (modules := module_table(results, model)).rows:
+            print(tabulate(modules.rows, modules.headings, disable_numparse=True), end="\n\n")
         for heading, meaning in definitions(results, model).items():
             if heading in RATES:
                 print(f"{heading}: {meaning}")

@@ -61,7 +61,9 @@ def date(results: Results) -> str:
 def parity(results: Results, model: str) -> str:
     """Whether a model's answers are its own library's, or why that is not known."""
     found, name = results.models[model].parity or Parity(), results.models[model].library_name
-    if found.fault:
+    if any(row.modules for row in results.results if row.model == model):
+        said = ["The results of the whole call are compared with those that it gives in PyTorch."]
+    elif found.fault:
         said = [found.fault]
     elif found.items:
         count, what = (found.answers, "answers") if found.answers else (found.items, "inputs")

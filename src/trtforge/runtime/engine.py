@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from trtforge.core.errors import TrtforgeError
+from trtforge.core.records.call import MODULES, CallProgram
 from trtforge.runtime.backends.onnxruntime import open_on_cpu
 from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.checks import integrity
@@ -29,6 +30,12 @@ def find_model(path: str | os.PathLike[str]) -> tuple[Path, Manifest]:
     folder = path if path.is_dir() else path.parent
     if not path.exists():
         raise TrtforgeError(f"{path} does not exist.", "reports/results.json lists the engines.")
+    if (folder / CallProgram.FILE).exists():
+        raise TrtforgeError(
+            f"{folder} holds the engines of a PyTorch program, which needs its model to run.",
+            f"Give both to trtforge.apply. Each folder in {folder / MODULES} is the bundle of one "
+            "engine.",
+        )
     if not (folder / Manifest.FILE).exists() or (path.is_file() and path.name != ENGINE):
         raise TrtforgeError(
             f"{path} is not a {ENGINE} with its {Manifest.FILE} beside it.",

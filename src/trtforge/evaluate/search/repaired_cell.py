@@ -28,6 +28,7 @@ from trtforge.evaluate.search.width import HOST_COPIES
 from trtforge.evaluate.validate.emulation import Emulation, verdict_key
 from trtforge.evaluate.validate.engine import EngineFindings
 from trtforge.evaluate.validate.findings import Accuracy
+from trtforge.evaluate.validate.rebuilt import REPAIRED_GRAPH
 from trtforge.evaluate.validate.settings import RepairSettings, ValidateSettings
 from trtforge.evaluate.validate.validator import Validator
 from trtforge.runtime.manifest import Manifest
@@ -119,6 +120,8 @@ class CellRepair:
                 kept = listed(repair.layers, MOST_NAMED)
                 return f"Repair kept {kept} in fp32, and that engine fails too: {problems[0]}"
             shutil.copytree(engine, out)
+            if not gpu:
+                shutil.move(graph, out.with_name(REPAIRED_GRAPH))
         return Repaired(repair, found, lowered.shares, beside)
 
     @contextmanager

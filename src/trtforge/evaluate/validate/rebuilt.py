@@ -5,6 +5,8 @@ from pathlib import Path
 from trtforge.runtime.manifest import Manifest
 
 REBUILT = "rebuilt"
+REPAIRED_GRAPH = "repaired_graph"
+"""Beside that, where no GPU ran a repaired engine: the graph that was emulated."""
 
 
 def mark_as_unused(rebuilt: Path) -> None:

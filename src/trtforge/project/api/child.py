@@ -20,8 +20,8 @@ from trtforge.core.orphans import die_with_parent
 MARK = "\0trtforge\0"
 
 
-def run_pipeline(folder: Path, jobs: int | None, quiet: bool) -> None:
-    """Do what `trtforge run` does in a folder, and raise the error that it ends with."""
+def run_pipeline(folder: Path, jobs: int | None, quiet: bool, last: str = "package") -> None:
+    """Do what `trtforge run` does in a folder, up to a stage, and raise any error that it meets."""
     environment = {
         "ORT_DISABLE_TELEMETRY": "1",  # As the command sets it.
         **os.environ,
@@ -30,7 +30,7 @@ def run_pipeline(folder: Path, jobs: int | None, quiet: bool) -> None:
     }
     error = None
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(jobs or 0)],
+        [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(jobs or 0), last],
         cwd=folder,
         env=environment,
         stdin=subprocess.DEVNULL,
@@ -75,7 +75,7 @@ class _Sender(logging.Handler):
         _send((record.levelno, record.getMessage()))
 
 
-def _main(caller: int, jobs: int) -> None:
+def _main(caller: int, jobs: int, last: str) -> None:
     die_with_parent(caller)
     log.setLevel(os.environ[LEVEL])
     log.handlers, log.propagate = [_Sender()], False
@@ -83,7 +83,7 @@ def _main(caller: int, jobs: int) -> None:
         from trtforge.project.run.cluster import Cluster
         from trtforge.project.run.command import run_project
 
-        run_project(Cluster(jobs), force=False, redo=[])
+        run_project(Cluster(jobs), force=False, redo=[], last=last)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
@@ -94,4 +94,4 @@ def _main(caller: int, jobs: int) -> None:
 
 
 if __name__ == "__main__":
-    _main(*map(int, sys.argv[1:]))
+    _main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

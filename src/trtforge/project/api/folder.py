@@ -72,6 +72,8 @@ def write_project(folder: Path, model: Any, data: Any, given: dict[str, Any]) ->
         own[key] = list(map(_from_here, own[key]))
     kept = [own["depends_on"]] if isinstance(own.get("depends_on"), str) else own.get("depends_on")
     depends_on, first = list(kept or []), None
+    if own.get("call") is not None:
+        depends_on += _store_program(own, folder)
     for key in ("calibration_data", "data"):
         if not isinstance(own.get(key), str | None):
             own[key], file, first = _store_data(own[key], key, folder, _most(given))
@@ -168,6 +170,39 @@ def _store_data(data: Any, key: str, folder: Path, most: int) -> tuple[str, str,
     if first is None:
         raise TrtforgeError(f"`{key}` gave nothing.", "A generator can be used only once.")
     return f"{stored.__name__}:{key}", file, first[0] if isinstance(first, tuple) else first
+
+
+def _store_program(own: dict[str, Any], folder: Path) -> list[str]:
+    """Save whatever of a `call`, its model and its items is in memory. Returns their files."""
+    import torch
+
+    saved, (call, model, items) = [], (own[key] for key in ("call", "source", "data"))
+    if callable(call):
+        with explained("cannot save `call`.", "Give it as module:function."):
+            write_atomically(folder / stored.CALL, _pickled(call))
+        own["call"] = f"{stored.__name__}:call"
+        saved.append(stored.CALL)
+    if not isinstance(model, str):
+        way_out = "Give it as module:function, the name of a function that makes it."
+        with explained("cannot save the model.", way_out):
+            torch.save(model, folder / stored.MODEL, pickle_module=cloudpickle)
+        own["source"] = f"{stored.__name__}:model"
+        saved.append(stored.MODEL)
+    if not isinstance(items, str):
+        if isinstance(items, Mapping) or not isinstance(items, Iterable):
+            raise TrtforgeError(
+                f"`data` is {type(items).__name__}.", "With `call`, give a list of items."
+            )
+        with (
+            explained("cannot save `data`.", "Give items that can be pickled."),
+            (folder / stored.SAMPLES["data"]).open("wb") as stream,
+        ):
+            for item in islice(items, MAX_SAMPLES):
+                # A row of a tensor would be saved with the whole of it.
+                cloudpickle.dump(item.clone() if torch.is_tensor(item) else item, stream)
+        own["data"] = f"{stored.__name__}:data"
+        saved.append(stored.SAMPLES["data"])
+    return saved
 
 
 def _is_arrays(value: Any) -> bool:

@@ -44,7 +44,8 @@ class Result:
             batch: One of the call's `batch_sizes`.
 
         Returns:
-            A folder that `trtforge.Engine.load` and `trtforge.Predictor.load` take.
+            A folder that `trtforge.Engine.load` and `trtforge.Predictor.load` take. For a model
+            with `call`, `trtforge.apply` takes it.
 
         Raises:
             TrtforgeError: The gate is closed, there is no such batch size, the engine was not
@@ -84,9 +85,9 @@ def optimize(
 
     Args:
         model: A `source` as in `params.yaml`, such as the path of an ONNX file, or a
-            `torch.nn.Module`.
+            `torch.nn.Module`. With `call`, it may be any object that holds modules.
         data: A `data` value as in `params.yaml`; an array or a dict of arrays, alone or paired with
-            labels; or an iterable of samples or batches.
+            labels; or an iterable of samples or batches. With `call`, an iterable of any items.
         precisions: The precisions to build, such as `"fp16"`, `"int8"` or `"auto"`.
         batch_sizes: The batch sizes to build.
         out: The folder to work in. A later call with the same folder reuses this call's work.
@@ -94,7 +95,7 @@ def optimize(
         quiet: Whether to show only warnings. Progress goes to the `trtforge` logger, or to standard
             error if logging is not set up.
         **params: Any other keys of a model or of the project in `params.yaml`, such as `shapes` or
-            `gate`. `metric` may be a function.
+            `gate`. `metric` and `call` may be functions.
 
     Returns:
         A `Result`, with the rows, the report and the bundles. An engine that fails validation is a

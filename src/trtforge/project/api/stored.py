@@ -1,12 +1,13 @@
-"""The loaders and the metric that `optimize` names in `params.yaml`, for what was in memory."""
+"""The functions that `optimize` names in `params.yaml`, for what was in memory."""
 
+import functools
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 SAMPLES = {"data": "data/data.pickle", "calibration_data": "data/calibration_data.pickle"}
-METRIC = "data/metric.pickle"
+METRIC, CALL, MODEL = "data/metric.pickle", "data/call.pickle", "data/model.pickle"
 
 
 def data() -> Iterator[Any]:
@@ -22,6 +23,24 @@ def calibration_data() -> Iterator[Any]:
 def metric(samples: Any) -> Any:
     """Call the function that was given as `metric`."""
     return next(_items(METRIC))(samples)
+
+
+def call(model: Any, items: list[Any]) -> Any:
+    """Call the function that was given as `call`."""
+    return _call(Path(CALL).absolute(), Path(CALL).stat().st_mtime_ns)(model, items)
+
+
+def model() -> Any:
+    """Return the object that was given as the model of a `call`."""
+    import torch
+
+    return torch.load(MODEL, weights_only=False)
+
+
+@functools.cache
+def _call(file: Path, version: int) -> Any:
+    """It is loaded once, since it is timed."""
+    return next(_items(str(file)))
 
 
 def _items(file: str) -> Iterator[Any]:

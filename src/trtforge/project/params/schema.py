@@ -119,6 +119,8 @@ class Model(Section):
 
     source: str
     data: str
+    call: str | None = None
+    keep_in_pytorch: Names = []
     revision: str | None = None
     checkpoint: str | None = None
     inputs: dict[str, Annotated[TorchInput, BeforeValidator(_as_torch_input)]] = {}

@@ -26,8 +26,11 @@ from trtforge.project.run.ledger import Ledger
 from trtforge.project.script import run_script
 
 
-def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
-    """Do what `dvc repro` does in this folder. `redo` names stages to run even if unchanged."""
+def run_project(cluster: Cluster, force: bool, redo: Sequence[str], last: str = "package") -> None:
+    """Do what `dvc repro` does in this folder, up to the stage `last`.
+
+    `redo` names stages to run even if they are unchanged.
+    """
     if not (SCRIPTS / "probe.py").exists():
         raise TrtforgeError(
             "this folder is no trtforge project.",
@@ -35,8 +38,9 @@ def run_project(cluster: Cluster, force: bool, redo: Sequence[str]) -> None:
         )
     claim_project(os.getpid())
     check_up_to_date()
-    pipeline, started = PIPELINE, time.monotonic()
-    changed, added = departures(pipeline) if DVC_YAML.exists() else ([], [])
+    pipeline = dict(list(PIPELINE.items())[: list(PIPELINE).index(last) + 1])
+    started = time.monotonic()
+    changed, added = departures(PIPELINE) if DVC_YAML.exists() else ([], [])
     if changed:
         why = f"{DVC_YAML} has your own changes to {listed(changed)}"
         if redo or type(cluster) is not Cluster:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trtforge.core.errors import ExhaustedError, TrtforgeError, for_users
 from trtforge.core.logs import LEVEL, log
-from trtforge.core.resources import CORES
+from trtforge.core.resources import CORES, JOBS
 from trtforge.project.cell import put_in_place
 from trtforge.project.run.cluster import Cluster, LostError
 from trtforge.project.run.forks import POLL_S, Order
@@ -153,6 +153,7 @@ class Coordinator:
             shutil.rmtree(job.outs[0], ignore_errors=True)
         environment = {k: os.environ[k] for k in (LEVEL, "TRTFORGE_TRACEBACK") if k in os.environ}
         environment |= {CORES: str(seat.cores)} if job.stage.cores > 1 else {}
+        environment |= {JOBS: str(member.offer.cores)}
         environment |= {"CUDA_VISIBLE_DEVICES": seat.gpu} if seat.gpu else {}
         environment |= {HAS_COPIES: "1"} if member.address else {}
         order = Order(

@@ -13,6 +13,7 @@ from trtforge.core.logs import log
 from trtforge.core.stored import sha256
 from trtforge.report.package import triton
 from trtforge.report.package.bundle import write_bundle
+from trtforge.report.package.call_bundle import write_call_bundle
 from trtforge.report.package.cpu_graph import write_cpu_graph
 from trtforge.report.results import Results
 from trtforge.serve.bundle import has_preprocessing
@@ -85,10 +86,13 @@ def _write(
             lines.append(f"{name} is not packaged: {EMULATED}")
             continue
         bundle = out / "bundles" / name
-        cpu = cpu_graph(row.model) if settings.package.cpu else None
         cell = folders(row.model, spelled[row.precision], row.batch)
-        write_bundle(report, row, cell.dataset, cell.validation, cpu, bundle)
         lines.append(f"bundles/{name}: {row.headline}, validated on {row.validated_on}.")
+        if row.modules:  # It needs the user's own code, so Triton gets no model of it.
+            write_call_bundle(report, row, cell.prepared if settings.package.cpu else None, bundle)
+            continue
+        cpu = cpu_graph(row.model) if settings.package.cpu else None
+        write_bundle(report, row, cell.dataset, cell.validation, cpu, bundle)
         if settings.package.triton and row.engine not in served:
             served.add(row.engine)
             lines += _write_for_triton(bundle, out / "triton")

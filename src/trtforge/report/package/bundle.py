@@ -70,7 +70,7 @@ def write_bundle(
     if info.license:
         (out / LICENSE).write_text(f"{info.license}\n", "utf-8")
     Record(
-        result=_without_samples(row),
+        result=without_samples(row),
         data=data,
         machine=results.machine,
         versions=results.versions,
@@ -79,7 +79,8 @@ def write_bundle(
     integrity.write_checksums(out)
 
 
-def _without_samples(row: Row) -> Row:
+def without_samples(row: Row) -> Row:
+    """Return a copy of a row that neither holds nor names a sample."""
     row = row.model_copy(deep=True)
     for accuracy in filter(None, (row.accuracy, row.emulation)):
         accuracy.changed, accuracy.changed_answers = [], []

@@ -16,7 +16,7 @@ def write_checksums(bundle: Path) -> None:
     (bundle / CHECKSUMS).write_bytes(b"".join(_line(bundle, name.as_posix()) for name in names))
 
 
-def check_bundle(folder: Path) -> None:
+def check_bundle(folder: Path, manifest: str = "manifest.json") -> None:
     """A folder that is no bundle passes: its manifest holds the engine's checksum."""
     if not any((folder / name).exists() for name in (CHECKSUMS, RECORD)):
         return
@@ -26,7 +26,7 @@ def check_bundle(folder: Path) -> None:
         for name, line in zip(names, lines, strict=True):
             if line != _line(folder, name):
                 raise TrtforgeError(f"{folder / name} does not match its checksum.", WAY_OUT)
-    if not {RECORD, "manifest.json"} <= set(names):
+    if not {RECORD, manifest} <= set(names):
         raise TrtforgeError(f"{folder / CHECKSUMS} is cut short.", WAY_OUT)
 
 

@@ -1,0 +1,1 @@
+"""Judging and timing the whole of a program that the user's `call` runs."""

@@ -1,0 +1,1 @@
+"""`trtforge.apply`: a PyTorch program with engines in place of its modules."""

@@ -1,0 +1,71 @@
+"""`trtforge.apply`."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.records.call import MODULES, CallProgram
+from trtforge.runtime.checks import integrity
+from trtforge.runtime.engine import Device
+from trtforge.serve.calls.engines import TorchEngine
+from trtforge.serve.calls.modules import (
+    find_modules,
+    for_inference,
+    settings_checksums,
+    weight_checksums,
+)
+from trtforge.serve.calls.replacement import put_engines
+
+Model = TypeVar("Model")
+
+
+def apply(
+    bundle: str | os.PathLike[str], model: Model, *, device: Device = 0, fallback: bool = False
+) -> Model:
+    """Return a copy of a PyTorch program that runs on a bundle's engines.
+
+    The copy shares the model's parameters, and is in evaluation mode. The model is left as it is.
+
+    Args:
+        bundle: The folder of a bundle that was built with `call`.
+        model: The object that `call` was given: a module, or anything that holds modules.
+        device: The number of a GPU, or "cpu" for the bundle's fp32 graphs in ONNX Runtime.
+        fallback: Whether a call outside the recorded shapes and arguments runs in PyTorch.
+            Otherwise it raises a `TrtforgeError`.
+
+    Raises:
+        TrtforgeError: The bundle is damaged or cannot run here, or the model has other weights.
+    """
+    folder = Path(bundle).expanduser()
+    if not (folder / CallProgram.FILE).is_file():
+        raise TrtforgeError(
+            f"{folder} is not the bundle of a model with `call`.",
+            "Bundles are in models/package/bundles. Load any other with trtforge.Predictor or "
+            "trtforge.Engine.",
+        )
+    integrity.check_bundle(folder, CallProgram.FILE)
+    program = CallProgram.load(folder)
+    check_weights(program, model)
+    engines = {
+        name: TorchEngine.load(folder / MODULES / name, device) for name in program.graph_owners
+    }
+    put_engines(fast := for_inference(model), program, engines, fallback)
+    return fast
+
+
+def check_weights(program: CallProgram, model: Any) -> None:
+    """Refuse a model whose weights are not those that the program was proven with."""
+    found = weight_checksums(model)
+    paths = dict.fromkeys([*program.weights, *found])
+    other = [path or "model" for path in paths if found.get(path) != program.weights.get(path)]
+    modules = find_modules(model)
+    for each in (each for each in program.modules if each.buffers and each.path in modules):
+        own = settings_checksums(modules[each.path])
+        changed = (path for path, checksum in each.buffers.items() if own.get(path) != checksum)
+        other += [f"{each.path}.{path.replace('_buffers.', '')}".lstrip(".") for path in changed]
+    if other:
+        raise TrtforgeError(
+            f"the model has other weights than the bundle was built with, in {listed(other, 4)}.",
+            "Give the same model in the same element type, or build again from this one.",
+        )

@@ -1,0 +1,194 @@
+"""Finding the PyTorch modules in any object, and copying it without copying their weights."""
+
+import copy
+import hashlib
+import re
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+
+from trtforge.core.errors import explained
+from trtforge.core.stored import digest
+
+DEEPEST = 4  # Steps through other objects, from the model or from a module.
+LONGEST = 10_000  # A longer container is data, such as a vocabulary.
+PLAIN = (bool, int, float, str, type(None))
+CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+PROVENANCE = re.compile(r"(name|_or_path|_dir|_file|version|hash|initialized)$")
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# What PyTorch keeps in every module, and no forward pass reads.
+BOOKKEEPING = {*vars(torch.nn.Module())} - {*FORWARD_HOOKS, "_parameters", "_buffers", "training"}
+
+
+class StandIn:
+    """The base of what is put in place of a module's method. A copy of the module loses it."""
+
+    def __init__(self, module: Any, method: str) -> None:
+        self.module, self.method = module, method
+        self.__wrapped__ = getattr(module, method)
+        vars(module)[method] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries look at a method's name and code to see which arguments it takes."""
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def _inside(value: Any) -> Iterable[tuple[object, Any]]:
+    if isinstance(value, torch.nn.Module):
+        own = [(key, each) for key, each in vars(value).items() if key not in BOOKKEEPING]
+        return [*value._modules.items(), *own]
+    if isinstance(value, dict | list | tuple | deque):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        return entries if len(value) <= LONGEST else ()
+    is_opaque = isinstance(value, (*CODE, StandIn, torch.Tensor))
+    return () if is_opaque else getattr(value, "__dict__", {}).items()
+
+
+def _walk(model: Any) -> Iterator[tuple[str, Any]]:
+    """Every object that the model holds, once, under its shortest path."""
+    seen, pending = {id(model)}, deque([("", model, 0)])
+    while pending:
+        path, value, depth = pending.popleft()
+        yield path, value
+        depth = 0 if isinstance(value, torch.nn.Module) else depth
+        for key, each in _inside(value) if depth < DEEPEST else ():
+            if not isinstance(each, PLAIN) and id(each) not in seen:
+                seen.add(id(each))
+                pending.append((f"{path}.{key}" if path else str(key), each, depth + 1))
+
+
+def find_modules(model: Any) -> dict[str, Any]:
+    """Return every module in a model by its path. The model itself has the empty path."""
+    return {path: value for path, value in _walk(model) if isinstance(value, torch.nn.Module)}
+
+
+def twin(model: Any, convert: Callable[[Any], Any] | None = None) -> Any:
+    """Return a copy with state of its own, which shares the model's parameters.
+
+    With `convert`, each tensor of the copy is what that makes of the model's.
+    """
+    memo: dict[int, Any] = {}
+    for tensor in (value for _, value in _walk(model) if isinstance(value, torch.Tensor)):
+        if isinstance(tensor, torch.nn.Parameter):
+            memo[id(tensor)] = torch.nn.Parameter(convert(tensor), False) if convert else tensor
+        else:
+            memo[id(tensor)] = (convert(tensor) if convert else tensor.detach()).clone()
+    way_out = "`copy.deepcopy` must accept it. Keep locks and open files outside the model."
+    with explained("cannot copy the model.", way_out):
+        copied = copy.deepcopy(model, memo)
+    for module in find_modules(copied).values():
+        for name, value in list(vars(module).items()):
+            # Where a stand-in was, the copy has the module's own method.
+            if isinstance(value, types.MethodType) and value.__self__ is module:
+                own = getattr(type(module), name, None)
+                if value.__func__ is own:
+                    del vars(module)[name]
+    return copied
+
+
+def for_inference(model: Any) -> Any:
+    """Return a twin whose modules are all in evaluation mode."""
+    for module in find_modules(copied := twin(model)).values():
+        if module.training:
+            module.eval()
+    return copied
+
+
+class State:
+    """All that a module holds at one moment, kept so that any change to it shows quickly."""
+
+    def __init__(self, module: Any) -> None:
+        found = [value for _, value in _walk(module)]
+        self._tensors = [t for t in found if isinstance(t, torch.Tensor) and not t.is_inference()]
+        holders = (each for each in found if not isinstance(each, (*CODE, StandIn, torch.Tensor)))
+        self._views = [
+            view for view in map(self._view, holders) if view is not None and len(view) <= LONGEST
+        ]
+        self._values, self._marks = self._now()
+
+    def has_changed(self) -> bool:
+        """Whether an attribute has another value, or a tensor has been written to."""
+        values, marks = self._now()
+        if marks != self._marks or len(values) != len(self._values):
+            return True
+        return not all(map(is_, values, self._values)) and any(
+            new is not old and not (type(new) is type(old) and _is_plain(new) and new == old)
+            for new, old in zip(values, self._values, strict=True)
+        )
+
+    def _now(self) -> tuple[list[Any], list[tuple[int, int]]]:
+        marks = [(tensor._version, tensor.data_ptr()) for tensor in self._tensors]
+        return list(chain.from_iterable(self._views)), marks
+
+    @staticmethod
+    def _view(holder: Any) -> Any:
+        if isinstance(holder, torch.nn.Module):
+            return _Attributes(holder)
+        if isinstance(holder, list | deque | set):
+            return holder
+        entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
+        return None if entries is None else entries.values()
+
+
+class _Attributes:
+    """A live view of a module's attributes and of its children."""
+
+    def __init__(self, module: Any) -> None:
+        self._parts = vars(module).values(), module._modules.values()
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain(*self._parts)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, PLAIN) or (
+        isinstance(value, tuple | list) and all(isinstance(each, PLAIN) for each in value)
+    )
+
+
+def _checksum(tensor: Any) -> str:
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(data).hexdigest()}"
+
+
+def weight_checksums(model: Any) -> dict[str, str]:
+    """Return a checksum of each module's own parameters, by its path."""
+    return {
+        path: digest({name: _checksum(tensor) for name, tensor in own})[:16]
+        for path, module in find_modules(model).items()
+        if (own := list(module.named_parameters(recurse=False)))
+    }
+
+
+def settings_checksums(module: Any) -> dict[str, str]:
+    """Return checksums of what else a graph has built in: classes, buffers and attributes."""
+    found = {}
+    for path, value in _walk(module):
+        if isinstance(value, (*CODE, StandIn, torch.nn.Parameter)) or "_hooks" in path:
+            continue
+        if isinstance(value, torch.Tensor):
+            content: Any = _checksum(value)
+        elif isinstance(value, torch.nn.Module):
+            hooks = [len(getattr(value, name)) for name in FORWARD_HOOKS if path]
+            content = type(value).__name__, hooks, _settings(value, PLAIN)
+        else:  # The texts in a config mostly say where it came from.
+            content = _settings(value, (bool, int, float))
+        if content:
+            found[path] = digest(content)[:8]
+    return found
+
+
+def _settings(holder: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+    entries = ((str(key), each) for key, each in _inside(holder) if isinstance(each, kinds))
+    return {key: each for key, each in entries if not PROVENANCE.search(key)}

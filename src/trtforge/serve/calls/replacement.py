@@ -1,0 +1,188 @@
+"""What runs in place of a module's method: an engine, for the calls that it was proven on."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.records.call import CalledModule, CallProgram, ModuleGraph
+from trtforge.serve.calls import trees
+from trtforge.serve.calls.engines import TorchEngine
+from trtforge.serve.calls.modules import (
+    StandIn,
+    State,
+    find_modules,
+    settings_checksums,
+    weight_checksums,
+)
+
+WAY_OUT = (
+    "Add items that make such a call to the data, and build again. Or give `fallback=True` to "
+    "trtforge.apply, which runs such calls in PyTorch."
+)
+IN_PYTORCH: ContextVar[bool] = ContextVar("in_pytorch", default=False)
+"""Set while a module runs in PyTorch as a whole, with every module that it calls."""
+
+
+class UnprovenCallError(TrtforgeError):
+    """A module was called in a way that its engines were not built and validated for."""
+
+
+@contextmanager
+def in_pytorch() -> Iterator[None]:
+    """Let every module run as it would without trtforge."""
+    token = IN_PYTORCH.set(True)
+    try:
+        yield
+    finally:
+        IN_PYTORCH.reset(token)
+
+
+def has_work(flat: trees.Flat) -> bool:
+    """Whether a call has tensors, none of them empty. No other call goes to an engine."""
+    sizes = [leaf.numel() for leaf in flat.leaves if isinstance(leaf, torch.Tensor)]
+    return bool(sizes) and all(sizes)
+
+
+def as_tensor(leaf: Any) -> Any:
+    """Return a graph's input for a tensor, or for a number that varies between calls."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    return torch.tensor(leaf, dtype=torch.int64 if isinstance(leaf, int) else torch.float32)
+
+
+def put_engines(
+    model: Any, program: CallProgram, engines: Mapping[str, TorchEngine], fallback: bool
+) -> list["Replacement"]:
+    """Change a model so that it runs on these engines. A graph with none runs in PyTorch."""
+    modules = find_modules(model)
+    called = [each for each in program.modules if not each.is_opened and each.path in modules]
+    placed = [Replacement(modules[each.path], each, engines, fallback) for each in called]
+    for each in placed:  # Only now, since a stand-in is itself an attribute of its module.
+        each.watch(modules, program.weights)
+    return placed
+
+
+class Replacement(StandIn):
+    """Checks each call of one method against the recorded ones, and runs the engine that fits."""
+
+    def __init__(
+        self, module: Any, record: CalledModule, engines: Mapping[str, TorchEngine], fallback: bool
+    ) -> None:
+        super().__init__(module, record.method)
+        self.record, self._engines, self._fallback = record, engines, fallback
+        self.runs: set[str] = set()
+        """The names of the graphs whose engines have run."""
+        self._bind = trees.binder(self.__wrapped__)
+        self._has_engine = any(graph.name in engines for graph in record.graphs)
+
+    def watch(self, modules: Mapping[str, Any], weights: Mapping[str, str]) -> None:
+        """Take the module's weights to be the proven ones, until anything in it changes."""
+        self._state, self._is_checked = State(self.module), False
+        known = {id(modules[path]): each for path, each in weights.items() if path in modules}
+        inside = find_modules(self.module).items()
+        self._weights = {path: known[id(each)] for path, each in inside if id(each) in known}
+        self._parameters, self._difference = self._marks(), ""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_engine and not IN_PYTORCH.get():
+            try:
+                flat = self._flatten(args, kwargs)
+                if not has_work(flat):
+                    return self.__wrapped__(*args, **kwargs)
+                if (graph := self._graph_for(flat)).name in self._engines:
+                    self._check_module()
+                    return self._run(graph, flat)
+            except UnprovenCallError:
+                if not self._fallback:
+                    raise
+        with in_pytorch():
+            return self.__wrapped__(*args, **kwargs)
+
+    def _run(self, graph: ModuleGraph, flat: trees.Flat) -> Any:
+        pairs = zip(graph.arguments, flat.leaves, strict=True)
+        feed = {each.name: as_tensor(leaf) for each, leaf in pairs if each.value is None}
+        self.runs.add(name := graph.name or "")
+        return trees.rebuild(graph.result, iter(self._engines[name](feed, graph.outputs)))
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> trees.Flat:
+        try:
+            return trees.flatten(self._bind(args, kwargs), numbers=True)
+        except trees.OpaqueError as error:
+            raise self._unproven(f"was given an argument that no engine takes: {error}") from None
+
+    def _graph_for(self, flat: trees.Flat) -> ModuleGraph:
+        misfits = []
+        for graph in (each for each in self.record.graphs if each.structure == flat.structure):
+            if not (misfit := _misfit(graph, flat)):
+                return graph
+            misfits.append(misfit)
+        if misfits:
+            raise self._unproven(f"was called outside what was recorded: {'; or '.join(misfits)}")
+        recorded = " or ".join(dict.fromkeys(_described(g.structure) for g in self.record.graphs))
+        raise self._unproven(
+            f"was called with {_described(flat.structure)}, and was recorded with {recorded}"
+        )
+
+    def _check_module(self) -> None:
+        """An engine has its module's weights and attributes built in."""
+        if not self._is_checked or self._state.has_changed():
+            state, self._difference = State(self.module), self._find_difference()
+            self._state, self._is_checked = state, True
+        if self._difference:
+            raise UnprovenCallError(
+                f'the module "{self.record.title}" is not as its engine was built: it has other '
+                f"{self._difference}.",
+                "Build again from the model as it is now, or give `fallback=True` to "
+                "trtforge.apply.",
+            )
+
+    def _find_difference(self) -> str:
+        is_same = self._marks() == self._parameters
+        if not (is_same or weight_checksums(self.module) == self._weights):
+            return "weights"
+        if (found := settings_checksums(self.module)) in self.record.settings:
+            return ""
+        paths = {path for path, _ in found.items() ^ self.record.settings[0].items()}
+        named = sorted(path or self.record.title for path in paths)
+        return f"buffers, attributes or hooks in {listed(named, 4)}"
+
+    def _marks(self) -> list[tuple[int, int]]:
+        return [
+            (each.data_ptr(), 0 if each.is_inference() else each._version)
+            for each in self.module.parameters()
+        ]
+
+    def _unproven(self, what: str) -> UnprovenCallError:
+        return UnprovenCallError(f'the module "{self.record.title}" {what}.', WAY_OUT)
+
+
+def _misfit(graph: ModuleGraph, flat: trees.Flat) -> str | None:
+    for each, leaf, path in zip(graph.arguments, flat.leaves, flat.paths, strict=True):
+        if each.value is not None and leaf != each.value:
+            return f'"{path}" is {leaf}, and was always {each.value}'
+        shape = getattr(leaf, "shape", ())
+        bounds = list(zip(each.min_shape, each.max_shape, strict=True))
+        if not all(low <= size <= high for size, (low, high) in zip(shape, bounds, strict=True)):
+            sizes = ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in bounds)
+            return f'"{path}" has shape {list(shape)}, and its engine takes [{sizes}]'
+    for group in graph.equal_axes:
+        if len({flat.leaves[position].shape[axis] for position, axis in group}) > 1:
+            axes = (f'axis {axis} of "{flat.paths[position]}"' for position, axis in group)
+            return f"{' and '.join(axes)} differ in size, and were always equal"
+    return None
+
+
+def _described(structure: Any) -> str:
+    form, *details = structure
+    if form == "tensor":
+        return f"{details[0]} tensor of rank {details[1]}"
+    if form == "sequence":
+        return f"[{', '.join(map(_described, details[1]))}]"
+    if form == "object":
+        fields = (f"{key}={_described(each)}" for key, each in (*details[1], *details[2]) if each)
+        return f"({', '.join(fields)})"
+    return repr(details[0]) if details else form

@@ -1,0 +1,167 @@
+"""A model with `call`, from `params.yaml` to `trtforge.apply`."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tiny_programs as tiny
+import torch
+from projects import Project
+
+import trtforge
+from trtforge import TrtforgeError
+
+BUNDLE = "models/package/bundles/net_batch_1"
+FUNCTIONS = {"source": "make", "call": "read", "data": "pictures"}
+APP = """import tiny_programs
+from tiny_programs import pictures, read
+
+def make():
+    return tiny_programs.Reader({seed})
+"""
+
+
+def with_call(folder, seed=0):
+    project = Project(folder, batch_sizes=[1], package={"allow_emulated": True})
+    (project.folder / f"app{seed}.py").write_text(APP.format(seed=seed))
+    return project.model(**{key: f"app{seed}:{name}" for key, name in FUNCTIONS.items()})
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    return with_call(tmp_path_factory.mktemp("call") / "my project").until("package")
+
+
+def applied(example, model, **options):
+    return trtforge.apply(example.folder / BUNDLE, model, **{"device": "cpu"} | options)
+
+
+def test_each_module_is_an_engine_and_the_whole_is_judged(example):
+    row = example.rows()["fp16", 1]
+    assert (row["status"], row["recommended"]) == ("passed", True)
+    assert {each["module"]: each["precision"] for each in row["modules"]} == {
+        "finder.locate": "fp16",
+        "heads.kind": "fp16",
+    }
+    assert 0 < row["accuracy"]["outputs"]["result.logits"]["relative_error"] < 1e-2
+    assert "| finder.locate | 8 |" in (example.folder / "reports/report.md").read_text()
+
+
+def test_the_applied_program_gives_the_results_and_leaves_the_model_alone(example):
+    model = tiny.Reader()
+    fast, item = applied(example, model), (torch.randn(3, 16, 16), 3)  # No item had 3 crops.
+    with torch.no_grad():
+        (ours,), (theirs,) = tiny.read(fast, [item]), tiny.read(model, [item])
+    np.testing.assert_allclose(ours["logits"], theirs["logits"], atol=1e-5)
+    assert fast.heads["kind"].forward.runs == {"heads-kind"}
+    assert "forward" not in vars(model.heads["kind"])
+    assert model.finder.training
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"image": torch.ones(1, 3, 24, 16), "gain": 2.0}, r"takes \[1, 3, 16, 16\]"),
+        ({"image": torch.ones(1, 3, 16, 16), "gain": 3.0}, "is 3.0, and was always 2.0"),
+        ({"image": torch.ones(1, 3, 16, 16), "gain": 2.0, "squash": False}, "squash=False"),
+    ],
+)
+def test_a_call_that_was_not_recorded_is_refused_or_runs_in_pytorch(example, arguments, message):
+    model = tiny.Reader()
+    with pytest.raises(TrtforgeError, match=f"finder.locate.*{message}"):
+        applied(example, model).finder.locate(**arguments)
+    found = applied(example, model, fallback=True).finder.locate(**arguments)
+    assert torch.equal(found.scores, model.finder.locate(**arguments).scores)
+
+
+def test_other_weights_or_attributes_are_refused(example):
+    with pytest.raises(TrtforgeError, match=r'other weights.*"heads\.kind\.0"'):
+        applied(example, tiny.Reader(seed=1))
+    crops, head = torch.ones(2, 3, 8, 8), applied(example, tiny.Reader()).heads["kind"]
+    head(crops)
+    head[0].stride = (2, 2)
+    with pytest.raises(TrtforgeError, match="other buffers, attributes or hooks"):
+        head(crops)
+    head[0].stride = (1, 1)
+    head(crops)
+    head[0]._scales = {"adapter": 0.5}
+    with pytest.raises(TrtforgeError, match=r'hooks in "0\._scales"'):
+        head(crops)
+    with torch.no_grad():
+        head[2].bias += 1
+    with pytest.raises(TrtforgeError, match="other weights"):
+        head(crops)
+
+
+def test_the_bundle_is_not_taken_for_one_engine(example):
+    with pytest.raises(TrtforgeError, match=r"trtforge\.apply"):
+        trtforge.Engine.load(example.folder / BUNDLE, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def retrained(example, tmp_path_factory):
+    """A copy with other weights in one module, and the modules whose engines were built again."""
+
+    def built_at():
+        engines = (folder / "models/modules/net/models/engines").glob("*/*/*/model.engine")
+        return {file.parts[-4]: file.stat().st_mtime_ns for file in engines}
+
+    folder = shutil.copytree(example.folder, tmp_path_factory.mktemp("call") / "copy")
+    before = built_at()
+    project = with_call(folder, seed=1).until("prepare")
+    return project, [name for name, time in built_at().items() if time != before[name]]
+
+
+def test_new_weights_in_one_module_rebuild_only_that_module(retrained):
+    assert retrained[1] == ["heads-kind"]
+
+
+def test_a_fault_in_one_module_fails_the_cell_and_names_it(example, retrained):
+    project, engine = retrained[0], "models/prepared/net/fp16/heads-kind"
+    shutil.copytree(example.folder / engine, project.folder / engine, dirs_exist_ok=True)
+    row = project.until("report", "validate").rows()["fp16", 1]
+    assert (row["status"], row["engine"]) == ("failed", None)
+    assert 'fails for the module "heads.kind".' in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"source": "data/net.onnx"}, "`call` needs a model in PyTorch"),
+        ({"shapes": {"n": 3}}, "`shapes` does not apply to a model with `call`"),
+        ({"accuracy": {"min_cosine": 0.9}}, "`accuracy.min_cosine` does not apply"),
+    ],
+)
+def test_a_key_that_a_call_has_no_use_for_is_refused(tmp_path, keys, message):
+    with pytest.raises(TrtforgeError, match=message):
+        with_call(tmp_path).model(**keys).stage("probe")
+
+
+GPU_APP = """import tiny_programs, torch
+
+def make():
+    return tiny_programs.Orbit().cuda()
+
+def run(model, items):
+    return model.step(model.step(torch.stack(items).cuda())).cpu()
+"""
+
+
+@pytest.mark.gpu
+def test_a_program_runs_on_engines_with_its_tensors_on_the_gpu(tmp_path):
+    project = Project(tmp_path, batch_sizes=[2], validate={"runs_under_load": 20})
+    (tmp_path / "app.py").write_text(GPU_APP)
+    project.model(source="app:make", call="app:run", data="tiny_programs:points")
+    row = project.until("package").rows()["fp16", 2]
+    assert (row["status"], row["validated_on"]) == ("passed", "engine")
+    assert row["latency_ms"]["median"] > 0
+    assert project.results()["models"]["net"]["library"]["speeds"][0]["eager_ms"] > 0
+    torch.manual_seed(0)
+    model = tiny.Orbit().cuda()
+    fast = trtforge.apply(tmp_path / "models/package/bundles/net_batch_2", model)
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # The input is ready only long after the call is made.
+        points = torch.randn(2, 16, device="cuda")
+        found = fast.step(points)
+        assert found.is_cuda
+        torch.testing.assert_close(found, model.step(points), atol=2e-2, rtol=0)
