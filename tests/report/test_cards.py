@@ -59,6 +59,14 @@ def test_a_card_gives_the_rate_then_the_time_then_the_accuracy():
     assert "The bundle is slower" in str(slower.facts[0])
 
 
+def test_a_change_that_rounds_to_zero_is_shown_as_no_loss(write):
+    results = made_up(labelled=True)
+    tiny = Score(value=0.5 - 1e-6, reference=0.5, loss=1e-6, interval=(0, 2e-6))
+    results.results[4].accuracy.scores["map"] = tiny
+    page = write(results)["report.md"]
+    assert "0.5000 (+0.0000)" in page and "-0.0000" not in page
+
+
 def test_with_no_library_or_no_gpu_a_card_claims_no_gain_over_one():
     alone, untimed = (cards(each, "street")[0] for each in (made_up(library=False), made_up(False)))
     assert str(alone.facts[0]).startswith("263 items a second.")

@@ -116,10 +116,10 @@ def _score_change(name: str, value: float, score: Score) -> tuple[str, str, str]
     detail = f"It goes from {score.reference:.4f} to {value:.4f}."
     if score.interval:
         sign = 1 if score.lower_is_better else -1
-        low, high = sorted(sign * loss + 0.0 for loss in score.interval)
-        detail += f" The change's 95% interval is {low:+.4f} to {high:+.4f}."
+        low, high = sorted(sign * loss for loss in score.interval)
+        detail += f" The change's 95% interval is {low:+z.4f} to {high:+z.4f}."
     label = f"in {name}, where lower is better" if score.lower_is_better else f"in {name}"
-    return f"{value - score.reference:+.4f}", label, detail
+    return f"{value - score.reference:+z.4f}", label, detail
 
 
 def _rate(results: Results, best: Row) -> Fact | None:

@@ -188,7 +188,7 @@ def _cells(row: Row, embeds: bool, speedup: float | None) -> dict[str, str]:
 def _score(score: Score) -> str:
     if score.is_agreement:
         return figure(score.value, "{:.4f}".format if score.lower_is_better else percent)
-    return figure(score.value, lambda value: f"{value:.4f} ({value - score.reference:+.4f})")
+    return figure(score.value, lambda value: f"{value:.4f} ({value - score.reference:+z.4f})")
 
 
 def _median(times: Latency | None) -> str:
