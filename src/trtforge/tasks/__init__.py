@@ -29,6 +29,13 @@ TASKS = Registry["type[Task]"](
         "token-classification": "trtforge.tasks.token_classification:TokenClassification",
     }
 )
+OTHER_NAMES = {
+    "segment": "instance-segmentation", "seg": "instance-segmentation", "keypoints": "pose",
+    "obb": "oriented-detection", "ocr": "text-recognition", "asr": "speech-recognition",
+    "ner": "token-classification", "super-resolution": "image-to-image",
+    "upscaling": "image-to-image", "denoising": "image-to-image", "restoration": "image-to-image",
+}  # fmt: skip
+"""What other tools call a task, where the nearest spelling is that of another task or of none."""
 TASK_OF_CLASS_LABELS = "classification"
 """The task of a model that has labels, and names no task and no metric."""
 GENERAL_TASKS = ("classification", "embedding", "other")

@@ -7,6 +7,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from trtforge.core.errors import nearest
 
+OTHER_KEYS = {
+    "conf": "min_score", "iou": "max_iou", "imgsz": "shapes", "names": "classes",
+    "weights": "source", "kpt_shape": "keypoint_shape",
+}  # fmt: skip
+"""The key that does the work of each of Ultralytics' arguments."""
+
 
 def _lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
@@ -48,7 +54,8 @@ class Section(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data:
             if key not in known:
-                raise UnknownKey(str(key), nearest(str(key), known))
+                meant = OTHER_KEYS[key] if OTHER_KEYS.get(key) in known else str(key)
+                raise UnknownKey(str(key), nearest(meant, known))
         return {key: value for key, value in data.items() if value is not None}
 
 

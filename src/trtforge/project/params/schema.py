@@ -64,7 +64,8 @@ def _known_precision(value: str) -> str:
 def _known_task(value: str) -> str:
     if (name := value.replace("_", "-")) not in tasks.TASKS:
         close = [known for known in tasks.TASKS if known in name]
-        advice = nearest(close[0] if close else name, tasks.TASKS)
+        meant = tasks.OTHER_NAMES.get(name) or max(close, key=len, default=name)
+        advice = nearest(meant, tasks.TASKS)
         raise ValueError(f'"{value}" is not a task. {advice}')
     return name
 
