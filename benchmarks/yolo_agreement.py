@@ -61,21 +61,23 @@ def crops(photos, folder, count):
 
 
 def label_lines(result, random):
-    """Most of the objects that lie inside the image, each moved a little."""
+    """Most of the objects, each moved a little and cut at the edge. A rotated box cannot be."""
     for at in range(len(result)):
         found = result[at]
         own = found.boxes if found.obb is None else found.obb
         corners = own.xyxyn.numpy() if found.obb is None else own.xyxyxyxyn.numpy()
-        if random.random() < 0.2 or corners.min() < 0.02 or corners.max() > 0.98:
+        is_at_edge = corners.min() < 0.02 or corners.max() > 0.98
+        if random.random() < 0.2 or (is_at_edge and found.obb is not None):
             continue
         shift = random.normal(0, 0.03, 2) * np.ptp(corners.reshape(-1, 2), axis=0)
         if found.obb is not None:
             values = corners[0] + shift
         elif found.masks is not None:
-            if len(values := found.masks.xyn[0] + shift / 3) < 3:
+            if len(values := (found.masks.xyn[0] + shift / 3).clip(0, 1)) < 3:
                 continue
         else:
-            values = own.xywhn[0].numpy() + np.append(shift, [0, 0])
+            low, high = (corners.reshape(2, 2) + shift).clip(0, 1)
+            values = np.append((low + high) / 2, high - low)
         if found.keypoints is not None:
             points = found.keypoints.xyn[0].numpy() + shift * random.normal(1, 2, (17, 2))
             visible = ((points > 0.02) & (points < 0.98)).all(1, keepdims=True)

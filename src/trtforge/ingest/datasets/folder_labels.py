@@ -33,6 +33,12 @@ def folder_labels(folder: Path, names: Sequence[str], context: Context) -> dict[
     columns = {"file": FILE_HEADINGS} | own.columns
     inside = {file.name.lower(): file for file in folder.iterdir()}
     table = Path(context.settings.labels).expanduser() if context.settings.labels else None
+    if table and table.is_dir():
+        raise TrtforgeError(
+            f"`labels` is the folder {table}, and this model's labels must be a table.",
+            "For a folder of targets, masks, depth maps or boxes, set `task` to image-to-image, "
+            "segmentation, depth or detection.",
+        )
     for name in (name for name in TABLES if name in inside):
         # A metadata file may well describe the items, and hold no labels.
         if not table and (name == TABLES[0] or _has_labels(inside[name], columns)):

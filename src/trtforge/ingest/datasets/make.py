@@ -37,6 +37,7 @@ from trtforge.ingest.datasets.text import has_own_lengths
 from trtforge.ingest.datasets.valid_sizes import check_sizes
 from trtforge.ingest.sources.exported import PROCESSOR
 from trtforge.tasks import TASK_OF_CLASS_LABELS, task_class
+from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.modalities import audio
 from trtforge.tasks.modalities.images import ImageEncoder
 
@@ -56,6 +57,7 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
     """Write the sample sets into `out`, and describe them."""
     if context.has_two_towers:
         check_tower_settings(context)
+    _refuse_task_with_no_objects(context)
     use_split_folders(context)
     settings, task = context.settings, task_class(context.task)
     settle_classes(context)
@@ -143,6 +145,16 @@ def make_dataset(context: Context, out: Path) -> DatasetInfo:
         license=context.info.license,
         samples_sha256=main.checksum(),
     )
+
+
+def _refuse_task_with_no_objects(context: Context) -> None:
+    """A YOLO head's prototypes have the shape of class scores or of an image, and are neither."""
+    asked = task_class(context.task)
+    if "beside_boxes" in context.info.metadata and asked.takes and not issubclass(asked, BoxTask):
+        raise TrtforgeError(
+            f"the model finds objects, which the task {context.task} cannot serve.",
+            f"Remove `task`, or set `task: {context.info.task}`.",
+        )
 
 
 class _Writer:

@@ -12,7 +12,7 @@ from trtforge.core.tensors import Array, Arrays
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.decisions import Compared, Decisions
 from trtforge.tasks.detection import layouts
-from trtforge.tasks.detection.decoding import Objects, select, suppress
+from trtforge.tasks.detection.decoding import Objects, UncutFrame, select, suppress
 from trtforge.tasks.detection.differences import box_changes, draw_changes
 from trtforge.tasks.detection.pairs import SURE, Pairs
 from trtforge.tasks.detection.settings import BoxTask
@@ -70,17 +70,18 @@ class Detection(BoxTask):
     def decode(self, outputs: Sequence[Arrays], abouts: Sequence[Any]) -> Answer:
         """Every object that mean precision counts, the best first."""
         least = min(layouts.MIN_SCORE, self.min_score)
-        found = self.objects(outputs[0], abouts[0], least)
-        if not self.metadata.scores_every_class:
+        found, known = self.objects(outputs[0], abouts[0], least), self.metadata
+        is_uncut = known.scores_uncut_boxes and known.has_yolo_labels
+        if not (known.scores_every_class or is_uncut):
             return found
-        return found._replace(scored=self.objects(outputs[0], abouts[0], least, True).rows)
+        frame = UncutFrame(*found.frame) if is_uncut else found.frame
+        rows = select(self, outputs[0], frame.input, least, known.scores_every_class)
+        return found._replace(scored=self.in_image(suppress(self, rows), frame))
 
-    def objects(
-        self, outputs: Arrays, about: Any, min_score: float, every_class: bool = False
-    ) -> Objects:
+    def objects(self, outputs: Arrays, about: Any, min_score: float) -> Objects:
         """The objects in one image's outputs that score at least `min_score`."""
         frame = Frame(*about)
-        kept = suppress(self, select(self, outputs, frame.input, min_score, every_class))
+        kept = suppress(self, select(self, outputs, frame.input, min_score))
         rows = self.in_image(kept, frame)
         return Objects(rows, rows, frame)
 

@@ -24,10 +24,21 @@ class Objects(NamedTuple):
 
     rows: Array
     scored: Array
-    """The rows that the scores count. In these a candidate may be a box of several classes."""
+    """The rows that the scores count.
+
+    In these a candidate may be a box of several classes, and may reach past the image's edge.
+    """
     frame: Frame
     planes: Array | None = None
     """What any masks are made from: prototypes, or a mask for each candidate."""
+
+
+class UncutFrame(Frame):
+    """A frame that does not cut boxes and keypoints at the image's edge."""
+
+    def in_image(self, boxes: Array) -> Array:
+        """Corners in the input's pixels, as corners in the image's."""
+        return self.points_in_image(boxes.reshape(-1, 2)).reshape(boxes.shape)
 
 
 def select(

@@ -12,7 +12,7 @@ from trtforge.core.inputs import files_under, is_yolo_dataset, open_text
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection.settings import BoxTask
 from trtforge.tasks.item import Item
-from trtforge.tasks.modalities.image_files import image_size
+from trtforge.tasks.modalities.image_files import SUFFIXES, image_size
 from trtforge.tasks.readers.folders import Finder, companions
 from trtforge.tasks.readers.name_lists import names_of, plain_name, read_lines
 from trtforge.tasks.readers.tables import read_json
@@ -29,6 +29,11 @@ COCO_FORM = "Give a COCO file with `images`, `categories`, and `annotations` tha
 
 def find_labels(data: TaskData) -> "Coco | Yolo | None":
     """Those that `labels` names, or else a data set's own, or those among the images."""
+    if data.labels and is_yolo_dataset(data.labels):
+        raise TrtforgeError(
+            f"`labels` is {data.labels}, which names a data set's images as well as its labels.",
+            "Give it as `data`, and remove `labels`.",
+        )
     if data.labels:
         return (Yolo if data.labels.is_dir() else Coco)(data.labels, data)
     if is_yolo_dataset(data.path):
@@ -49,7 +54,24 @@ def find_labels(data: TaskData) -> "Coco | Yolo | None":
     has_yolo = any(file.suffix.lower() == ".txt" and file.stem in stems for file in inside)
     if tables or has_yolo:
         data.note(f"The labels are from {tables[0] if tables else 'the .txt files there'}.")
+    _note_data_set(data, inside, bool(tables or has_yolo))
     return Coco(tables[0], data) if tables else Yolo(data.path, data) if has_yolo else None
+
+
+def _note_data_set(data: TaskData, inside: Sequence[Path], has_labels: bool) -> None:
+    """Say so where a folder is more than a YOLO data set's `val`, or is only its images."""
+    for file in (file for file in inside if file.parent == data.path and is_yolo_dataset(file)):
+        if file.name.lower() in NAME_FILES and "val" in read_yaml(file):
+            data.note(
+                f"Every image under {data.path} is evaluated, even those that the model was "
+                f"trained on. For only its `val`, set `data: {file}`."
+            )
+    beside = (label_file(file) for file in inside if file.suffix.lower() in SUFFIXES)
+    if not has_labels and any(file.exists() for file in beside):
+        data.note(
+            f"The labels in {label_file(data.path / 'any').parent} were not used. Name that "
+            "folder as `labels`, or give the data set's data.yaml as `data`."
+        )
 
 
 class Coco:

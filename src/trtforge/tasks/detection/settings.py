@@ -46,6 +46,8 @@ class BoxMetadata(TaskMetadata):
     """Whether a box suppresses those of other classes too."""
     scores_every_class: bool = False
     """Whether, for the scores alone, a candidate is a box of each class and not of its best."""
+    scores_uncut_boxes: bool = False
+    """Whether, for the scores on YOLO's labels alone, an object may reach past the image's edge."""
     has_yolo_labels: bool = False
     """Whether the labels are YOLO's, which are scored by its conventions and not by COCO's."""
     objectness: bool | None = None

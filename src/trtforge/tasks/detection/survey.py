@@ -74,7 +74,7 @@ class Survey:
 
     def score(self, reading: BoxTask, labels: Coco | Yolo | None) -> float:
         """Its `map50` on the kept images. It is 0 if there are no labels that suit it."""
-        if labels is None:
+        if labels is None or not self.kept:
             return 0
         quiet, outputs = copy.copy(labels), {item.name: found for item, found in self.kept}
         quiet.data = replace(self._data, note=lambda _: None)

@@ -73,14 +73,13 @@ class InstanceSegmentation(Detection):
         """The mask of one of the rows that were found."""
         assert found.planes is not None
         if self.has_prototypes:
-            return masks.from_prototypes(found.planes, row[6:], row[:4], found.frame)
+            box = row[:4].clip(0, np.tile(found.frame.image, 2))
+            return masks.from_prototypes(found.planes, row[6:], box, found.frame)
         return masks.from_plane(found.planes[int(row[6])], found.frame)
 
-    def objects(
-        self, outputs: Arrays, about: Any, min_score: float, every_class: bool = False
-    ) -> Objects:
+    def objects(self, outputs: Arrays, about: Any, min_score: float) -> Objects:
         """Where the model gives no boxes, each is the one around its mask."""
-        found = super().objects(outputs, about, min_score, every_class)
+        found = super().objects(outputs, about, min_score)
         found = found._replace(planes=self.planes(outputs))
         for row in () if "boxes" in self.preprocessing.outputs else found.rows:
             row[:4] = self.mask(row, found).box()

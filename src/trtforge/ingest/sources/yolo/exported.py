@@ -84,6 +84,7 @@ def _describe_head(model: ModelProto, facts: dict[str, Any], info: ExportInfo) -
         "beside_boxes": part,
         "extra": extra,
         "scores_every_class": not (has_rows or is_detr),
+        "scores_uncut_boxes": True,
     }
 
 
