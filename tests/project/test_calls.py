@@ -10,6 +10,14 @@ from projects import Project
 
 import trtforge
 from trtforge import TrtforgeError
+from trtforge.core.records.call import CallSettings
+from trtforge.core.records.library import LibrarySpeed
+from trtforge.evaluate.benchmark.statistics import summarize
+from trtforge.evaluate.calls.records import CallTiming
+from trtforge.ingest.calls.program import UserProgram
+from trtforge.project.api.folder import write_project
+from trtforge.project.params.load import load_params
+from trtforge.serve.calls.modules import weight_checksums
 
 BUNDLE = "models/package/bundles/net_batch_1"
 FUNCTIONS = {"source": "make", "call": "read", "data": "pictures"}
@@ -45,6 +53,30 @@ def test_each_module_is_an_engine_and_the_whole_is_judged(example):
     }
     assert 0 < row["accuracy"]["outputs"]["result.logits"]["relative_error"] < 1e-2
     assert "| finder.locate | 8 |" in (example.folder / "reports/report.md").read_text()
+
+
+def test_the_report_sets_the_time_of_the_call_beside_that_of_pytorch(example, tmp_path):
+    project = Project(tmp_path)
+    shutil.copytree(example.folder, tmp_path, dirs_exist_ok=True)
+    eager = LibrarySpeed(batch=1, precision="fp32", items_per_second=100, eager_ms=10)
+    timing = CallTiming(latency_ms=summarize([4, 4]), samples_per_second=250, eager=eager)
+    timing.save(tmp_path / "models/results/timing/net/fp16/1")
+    project.stage("report")
+    text = (tmp_path / "reports/report.md").read_text()
+    assert "Eager PyTorch takes 10.0 ms in fp32" in text
+
+
+def test_optimize_stores_a_model_items_and_a_call_that_are_in_memory(tmp_path, monkeypatch):
+    model, items, gain = tiny.Reader(), tiny.pictures(), 3
+    given = {"call": lambda _, batch: [gain * count for _, count in batch]}
+    write_project(
+        tmp_path, model, iter(items), given | {"precisions": ["fp16"], "batch_sizes": [1]}
+    )
+    monkeypatch.chdir(tmp_path)
+    own = load_params(tmp_path / "params.yaml").models["model"]
+    user = UserProgram(CallSettings(source=own.source, call=own.call, data=own.data))
+    assert list(user.results(user.model, 3)) == [3 * count for _, count in items]
+    assert weight_checksums(user.model) == weight_checksums(model)
 
 
 def test_the_applied_program_gives_the_results_and_leaves_the_model_alone(example):
