@@ -64,6 +64,7 @@ def test_the_report_sets_the_time_of_the_call_beside_that_of_pytorch(example, tm
     project.stage("report")
     text = (tmp_path / "reports/report.md").read_text()
     assert "Eager PyTorch takes 10.0 ms in fp32" in text
+    assert "The whole call gets through 250 items a second." in text
 
 
 def test_optimize_stores_a_model_items_and_a_call_that_are_in_memory(tmp_path, monkeypatch):

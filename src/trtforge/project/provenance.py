@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtforge.core.inputs import files_under
+from trtforge.project.layout import SCRIPTS
 
 if TYPE_CHECKING:
     from trtforge.project.context import Context
@@ -31,4 +32,6 @@ def files_read_by_export(model: str) -> dict[str, str]:
     record = Cell(model).export / RECORD
     reads = Reads.parse(record.read_bytes()) if record.exists() else None
     paths = reads.paths if reads else {}
+    # PyTorch's exporter reads the source of every caller, the stage's script among them.
+    paths.pop(str(SCRIPTS / "export.py"), None)
     return {path: state for path, state in paths.items() if SHA256.fullmatch(state)}

@@ -136,6 +136,11 @@ def serving(results: Results, model: str) -> str:
     if way is None:
         timed = any(row.latency_ms for row in rows)
         return f"No recommended engine runs{within}." if timed else ""
+    if rows[0].modules:
+        return (
+            f"The best batch size{within} is {way.batch}, in {way.precision}. The whole call gets "
+            f"through {significant(way.samples_per_second)} items a second."
+        )
     rate = next((row.item_rate for row in rows if row.batch == way.batch), None)
     # Stored results may have chosen by the engine alone, though they have a caller's rate.
     caller = f" {_from_items(rate)}" if rate and way.items_per_second else ""
