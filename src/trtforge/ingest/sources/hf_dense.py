@@ -102,9 +102,7 @@ def _imitation(
             inputs=["pixel_values"],
             sizes=list(map(Range.only, usual)) if stretches else [ANY_SIDE] * 2,
             channels=len(mode),
-            image=ImagePreprocess(
-                resize="stretch" if stretches else None, interpolation=method, **colours
-            ),
+            image=ImagePreprocess(resize="stretch" if stretches else None, **method, **colours),
             metadata=sizing,
         )
         task = task_class(info.task)(record)
