@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -113,9 +114,18 @@ def checkpoint(folder, task, end2end=False):
     return folder / "best.pt"
 
 
+def refuse_download(*arguments, **options):
+    pytest.fail("Ultralytics tried to download a model.")
+
+
 def compared(project, source, **keys):
+    """Under a name that Ultralytics would change, and then try to download."""
+    source = shutil.copy(source, project.folder / f"data/Ada's yolov5n{Path(source).suffix}")
     project.model(source=str(source), data="data/images", **keys).until("prepare")
-    found = parity(project)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("get_github_assets", "safe_download"):
+            patch.setattr(f"ultralytics.utils.downloads.{name}", refuse_download)
+        found = parity(project)
     assert (found.fault, found.unchecked, found.answers > 8) == (None, None, True), found.shown
     return ExportInfo.load(project.folder / "models/export/net")
 
@@ -124,7 +134,7 @@ def test_a_checkpoint_is_exported_in_a_copy_and_answers_as_it_does(project):
     file = checkpoint(project.folder / "data", "segment")
     info = compared(project, file)
     assert (info.task, info.license[:8]) == ("instance-segmentation", "AGPL-3.0")
-    assert not file.with_suffix(".onnx").exists()
+    assert not [*project.folder.glob("data/*yolov5n.onnx")]
     with pytest.raises(TrtforgeError, match="multiple of the stride"):
         project.model(shapes={"height": 70}).until("export")
 

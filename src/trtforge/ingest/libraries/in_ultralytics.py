@@ -1,5 +1,7 @@
 """A checkpoint or an ONNX export in Ultralytics, whose `predict` gives the answers."""
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,11 @@ class Ultralytics(ImageLibrary):
         super().__init__(request)
         file, info = Path(request.source.source).expanduser(), request.info
         task = next(key for key, name in TASKS.items() if name == info.task)
+        if file.suffix.lower() != ".onnx":
+            # It drops apostrophes from a checkpoint's path, and reads yolov5n.pt as yolov5nu.pt.
+            # It then tries to download the file that it misses, even when told to stay offline.
+            self._scratch = tempfile.TemporaryDirectory()
+            file = shutil.copyfile(file, Path(self._scratch.name) / "model.pt")
         self._model = open_model(file, task, info.postprocess.get("box_units") == "fractions")
         self._options: dict[str, Any] = {"rect": bool(info.stride), "device": request.device}
         self._options |= {"imgsz": list(info.default_sizes.values())} if info.default_sizes else {}
