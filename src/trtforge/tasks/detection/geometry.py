@@ -30,8 +30,8 @@ def bounds(points: Array) -> list[float]:
 def yolo_box(values: Sequence[float], size: tuple[int, int]) -> list[float]:
     """Corners in an image's pixels, from a centre and a size in shares of it."""
     check_shares(values, "the box")
-    centre, sides = np.reshape(values, (2, 2)) * size
-    return [*(centre - sides / 2).tolist(), *(centre + sides / 2).tolist()]
+    centre, sides = np.reshape(values, (2, 2))
+    return (np.stack([centre - sides / 2, centre + sides / 2]) * size).ravel().tolist()
 
 
 def yolo_polygon(values: Sequence[float], size: tuple[int, int]) -> Array:
