@@ -217,6 +217,19 @@ def test_a_loop_that_only_convergence_ends_is_refused_with_its_reason(tmp_path):
     assert bounded.shares.multiply_adds == {"fp16": 1}
 
 
+def test_a_limit_on_the_steps_is_seen_in_the_if_that_torchscript_writes_for_and(tmp_path):
+    def ends(second):
+        return f"""top = ReduceMax<keepdims=0>(u)  wide = Greater(top, tiny)
+        d = If(wide)<then_branch=a() => (bool p) {{ p = Less({second}) }},
+                     else_branch=b() => (bool q) {{ q = Not(yes) }}>"""
+
+    body = "m = MatMul(h, w)  u = Div(m, ten)"
+    bounded = lowering(ROWS + f"{{ {loop(body, 'forever', ends('i, steps'))} }}", tmp_path).lower()
+    assert bounded.shares.multiply_adds == {"fp16": 1}
+    with pytest.raises(UnsupportedError, match="never let them end"):
+        lowering(ROWS + f"{{ {loop(body, 'forever', ends('top, most'))} }}", tmp_path).lower()
+
+
 def test_a_node_in_a_body_can_be_kept_by_name_and_so_can_the_whole_body(tmp_path):
     text = BODIES["scan, backward along the second axis"][0]
     lowered = lowering(text, tmp_path, keep_fp32=["MatMul_o"]).lower()

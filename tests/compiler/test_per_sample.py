@@ -131,6 +131,18 @@ def test_a_node_runs_for_each_sample_in_a_loop_or_as_copies(case):
     assert_same_as_alone(source, samples, ready, unrolled)
 
 
+def test_a_loop_that_ends_alike_on_all_the_data_still_ends_for_each_sample_alone():
+    text = """(float[b, 8] x) => (float[b, 8] y) { go = Less(first, three)
+        y = Loop(three, go, x)<body=f(int64 i, bool c, float[b, 8] h) => (bool d, float[b, 8] u) {
+        u = MatMul(h, w)  a = Abs(u)  top = ReduceMax<keepdims=0>(a)  d = ENDS }> }"""
+    source = graph(text.replace("ENDS", "Greater(top, least)"), least=F(1e-3), **WEIGHTS)
+    samples = samples_for(source, 7)
+    ready = prepared(source, samples)
+    converged = {"x": samples[0]["x"] * F(1e-5)}
+    assert_same_as_alone(source, [converged, *samples], ready, ready.model)
+    assert not any("own run" in n for n in batched(text.replace("ENDS", "Less(i, three)"))[2].notes)
+
+
 def test_a_state_comes_back_along_the_axis_on_which_it_went_in():
     ready = batched(AT_ONCE["a state on the second axis"])[2]
     assert ready.interface.outputs["y"].batch_axis == 1

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 import onnx_ir as ir
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from trtforge.compiler.graph import walk
 from trtforge.compiler.graph.branches import fixed_value
 from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.expansions.forms import COMPARISONS
 from trtforge.compiler.graph.multiply_adds import MULTIPLIERS
 from trtforge.compiler.graph.ragged import SELECTORS, reshapes_by_step, with_bodies
 from trtforge.compiler.graph.values import FLOAT, Node, Value, attribute, made_by, sizes, subgraphs
@@ -30,6 +31,27 @@ def loops_to_unroll(model: ModelProto) -> set[str]:
         if is_refused and operators & MULTIPLIERS and not selects:
             found.add(node.name)
     return found
+
+
+def ending_tests(loop: NodeProto) -> list[NodeProto]:
+    """Return the comparisons that decide whether a loop takes another step.
+
+    TorchScript writes `a and b` as an If, so some lie in the branches of one.
+    """
+    (body,) = walk.subgraphs(loop)
+    made_in_body = {name: node for node in walk.nodes(body) for name in node.output if name}
+    tests, pending = [], [body.output[0].name]
+    while pending:
+        if (node := made_in_body.pop(name := pending.pop(), None)) is None:
+            continue
+        if node.op_type in COMPARISONS:
+            tests.append(node)
+        elif node.op_type == "If":
+            at = list(node.output).index(name)
+            pending += [node.input[0], *(each.output[at].name for each in walk.subgraphs(node))]
+        else:
+            pending += node.input
+    return tests
 
 
 def unroll_loops(op: Editor, names: Collection[str]) -> None:

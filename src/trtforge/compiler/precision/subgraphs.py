@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, nump
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.bodies import Feeds, bodies_run, scanned_axes
-from trtforge.compiler.graph.expansions.forms import COMPARISONS
+from trtforge.compiler.graph.loops import ending_tests
 from trtforge.compiler.graph.multiply_adds import MULTIPLIERS, count_multiply_adds
 from trtforge.compiler.graph.ragged import with_bodies
 from trtforge.compiler.graph.walk import downstream, graphs, nodes, reads, subgraphs
@@ -92,10 +92,10 @@ def open_ended(model: ModelProto, known: Mapping[str, ValueInfoProto]) -> list[s
     weights = {tensor.name: tensor for graph in graphs(model.graph) for tensor in graph.initializer}
     found = []
     for node in (node for node in nodes(model.graph) if node.op_type == "Loop"):
-        limit, (body,) = node.input[0], subgraphs(node)
+        limit = node.input[0]
         if limit and (limit not in weights or numpy_helper.to_array(weights[limit]) < NO_LIMIT):
             continue
-        tests = [n for n in _upstream(body, body.output[0].name) if n.op_type in COMPARISONS]
+        tests = ending_tests(node)
         if tests and all(_is_float(test.input[0], known) for test in tests):
             found.append(node.name)
     return found
@@ -148,7 +148,7 @@ def _flat_nodes(graph: GraphProto, any_input: str) -> Iterator[NodeProto]:
                 yield link("Identity", results, name)
 
 
-def _upstream(graph: GraphProto, name: str, stop_at: Collection[str] = ()) -> list[NodeProto]:
+def _upstream(graph: GraphProto, name: str, stop_at: Collection[str]) -> list[NodeProto]:
     """Return the nodes that a tensor is computed by, not through the operators in `stop_at`."""
     needed, found = {name}, []
     for node in reversed(graph.node):

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, TensorProto
 
-from trtforge.compiler.graph import conversions
+from trtforge.compiler.graph import conversions, edit
 from trtforge.compiler.graph.branches import compute_both_branches
 from trtforge.compiler.graph.editor import Editor, edit_in_place, edited
+from trtforge.compiler.graph.loops import ending_tests
 from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.observe import Observed
 from trtforge.compiler.graph.per_sample.batch import Batch, Forms, Sizes
@@ -22,7 +23,14 @@ from trtforge.compiler.graph.per_sample.rules import (
 )
 from trtforge.compiler.graph.ragged import trace_flow, with_bodies
 from trtforge.compiler.graph.values import Node, Value, readers_within
-from trtforge.compiler.graph.walk import SHAPE_READERS, consumers, downstream, reads, subgraphs
+from trtforge.compiler.graph.walk import (
+    SHAPE_READERS,
+    consumers,
+    downstream,
+    graphs,
+    reads,
+    subgraphs,
+)
 from trtforge.core.batching import Input
 from trtforge.core.errors import GraphError, listed
 from trtforge.core.tensors import Arrays
@@ -52,8 +60,9 @@ def may_mix_unseen(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
 def mixes_only_at_times(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
     """Return whether a graph that runs batches would mix their samples on some data and not all.
 
-    An If on the samples' values does, and so does a floor that is set by the maximum over all
-    axes, as in a spectrogram in decibels. No trial can show that such a graph is safe.
+    An If on the samples' values does, and a loop that a test of their floats ends. So does a floor
+    that is set by the maximum over all axes, as in a spectrogram in decibels. No trial can show
+    that such a graph is safe.
     """
     varying, readers = _varying(model, inputs), consumers(model.graph)
 
@@ -67,11 +76,27 @@ def mixes_only_at_times(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
             if node.op_type in {*ELEMENTWISE, "Clip"}
         )
 
+    loops = (node for node in model.graph.node if node.op_type == "Loop")
+    if any(_floats_end(model, loop, varying) for loop in loops):
+        return True
     return any(
         node.op_type == "If" or (not any(node.input[1:]) and is_a_bound(node.output[0]))
         for node in model.graph.node
         if node.op_type in ("If", "ReduceMax", "ReduceMin") and node.input[0] in varying
     )
+
+
+def _floats_end(model: ModelProto, loop: NodeProto, varying: set[str]) -> bool:
+    """Return whether a comparison of the samples' floats may end a loop, as convergence does."""
+    if not (varying.intersection(reads(loop)) and (tests := ending_tests(loop))):
+        return False
+    (body,), types = subgraphs(loop), edit.element_types(model)
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+    # A counter is left out, though TensorFlow may compare it as a float.
+    decided = varying | {value.name for value in body.input[2:] if types[value.name] in floats}
+    for graph in graphs(body):
+        decided = downstream(graph, decided, SHAPE_READERS)
+    return any(name in decided and types.get(name) in floats for t in tests for name in t.input)
 
 
 def _sample_ends(loop: NodeProto, varying: set[str]) -> bool:
