@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from graphs import graph, mlp, normal
+from served import BUNDLE
 
-from trtforge import TrtforgeError
+from trtforge import Predictor, TrtforgeError
 from trtforge.cli.predict_arrays import read_samples
 from trtforge.core.records.dataset import DatasetInfo
 from trtforge.core.records.preprocessing import Preprocessing
@@ -53,6 +54,19 @@ def test_a_table_may_leave_cells_empty_only_for_such_a_model(project):
         list(read_samples(file, preprocessing, ports))
     with pytest.raises(TrtforgeError, match="which is no number"):
         project.give(mlp()).until("dataset")
+
+
+def test_none_is_a_missing_value_only_in_an_input_whose_data_had_some(project):
+    text = f"""(float[batch, 16] x, float[batch, 16] z) => (float[batch, 16] y) {{
+        {FILLS["IsNaN"]}  both = Add(filled, z)  y = MatMul(both, w) }}"""
+    model, z = graph(text, zero=np.float32(0), w=normal(16, 16)), normal(24, 16)
+    project.configure(package={"allow_emulated": True}).give(model, x=GAPS, z=z).until("package")
+    row = [None, *z[0, 1:].tolist()]
+    items = [{"x": row, "z": z[0]}, {"x": [0, *row[1:]], "z": z[0]}, {"x": z[0], "z": row}]
+    with Predictor.load(project.folder / BUNDLE, device="cpu") as predictor:
+        gap, filled, refused = predictor(items, errors="return")
+    assert gap == filled
+    assert '"z" has a missing value' in str(refused)
 
 
 def test_a_gap_that_reaches_an_output_is_refused_by_its_place(project):

@@ -233,6 +233,7 @@ class Model:
         feed = {name: np.asarray(value) for name, value in given.items()}
         for name, port in self.ports.items():
             if name in feed:
+                feed[name] = _with_gaps_as_nan(feed[name], port, name)
                 # Python's numbers and a table's have no type of their own, and so are rounded.
                 is_untyped = columns or isinstance(given[name], list | tuple | float)
                 if is_untyped and is_float(port.dtype) and is_float(feed[name].dtype):
@@ -263,6 +264,19 @@ def _from_row(item: Any, columns: Mapping[str, Sequence[str]], ports: Mapping[st
         name: np.reshape([row[column] for column in own], ports[name].shape[1:])
         for name, own in columns.items()
     }
+
+
+def _with_gaps_as_nan(array: Any, port: Input, name: str) -> Any:
+    """None, as JSON and databases give it, is a missing value."""
+    if array.dtype != object or not any(value is None for value in array.flat):
+        return array
+    if not port.takes_missing:
+        raise TrtforgeError(
+            f'"{name}" has a missing value, and the data that the model was validated on had none.',
+            "Fill it in. If the model fills gaps itself, add such samples to the data.",
+        )
+    values = [np.nan if value is None else value for value in array.flat]
+    return np.reshape(values, array.shape)
 
 
 def _rounded(array: Any, port: Input, name: str) -> Any:
