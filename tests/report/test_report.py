@@ -9,7 +9,7 @@ from projects import Project
 from trtforge.core.config.release import Gate
 from trtforge.evaluate.benchmark.statistics import Card, Timing, summarize, undisturbed
 from trtforge.evaluate.validate.findings import Accuracy, Change, ChangedSample
-from trtforge.evaluate.validate.wording import percent
+from trtforge.evaluate.validate.wording import beside, percent
 from trtforge.report import page
 from trtforge.report.cards import card
 from trtforge.report.charts import pareto_front
@@ -250,3 +250,10 @@ def test_a_model_with_only_integer_outputs_has_an_accuracy_column_and_a_chart(pr
     with browser(project.folder / "reports/report.html") as tab:
         assert "Agreement" in tab.locator("th").all_inner_texts()
         assert tab.locator(".chart").first.locator(".point").count() == 1
+
+
+def test_a_computed_limit_is_rounded_and_a_typed_one_is_whole():
+    assert beside(0.0123456, 0.004838746446881) == ("0.0123", "0.00484")
+    assert beside(0.0048391, 0.004838746446881) == ("0.0048391", "0.0048387")
+    assert beside(0.9, 0.99999998) == ("0.9", "0.99999998")
+    assert beside(0.5, 0.98765, percent=True) == ("50%", "98.765%")

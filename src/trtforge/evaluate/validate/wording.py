@@ -4,13 +4,20 @@ ONLY_AGREEMENT = "The data has no labels, so that measures only agreement with t
 
 
 def beside(value: float, limit: float, percent: bool = False) -> tuple[str, str]:
-    """A figure and its limit, with three significant digits or as many as tell them apart."""
+    """A figure and its limit, with three significant digits or as many as tell them apart.
+
+    A limit that someone typed is shown whole, and one that was computed is rounded too.
+    """
     factor, unit = (100, "%") if percent else (1, "")
     for digits in range(3, 18):
         shown, bound = (float(f"{factor * number:.{digits}g}") for number in (value, limit))
         if value == limit or shown != bound:
             break
-    return f"{shown:.15g}{unit}", f"{factor * limit:.{max(digits, 12)}g}{unit}"
+    written = f"{factor * limit:.{max(digits, 12)}g}"
+    is_computed = float(written) != float(f"{factor * limit:.9g}")
+    if is_computed and bound != factor:  # A limit just under 1 is never shown as 1.
+        written = f"{bound:.15g}"
+    return f"{shown:.15g}{unit}", f"{written}{unit}"
 
 
 def disagreement(name: str, loss: float, most: float, lower_is_better: bool) -> str:
