@@ -330,7 +330,7 @@ GOOD = {
             rates=np.geomspace(1, 1e-3, 16, dtype="f"),
         ),
         {"t": np.arange(N)[:, None] * 251 + 1},
-        '"f_node", "a_node", "s_node"',
+        '"f_node", "a_node". Kept in fp32, as fp16 has too few digits: "s_node"',
     ),
     "branch": (
         graph(

@@ -83,10 +83,12 @@ def module(project):
 
 
 def deformed(project):
-    text = """(float[b, 4, 6, 6] x) => (float[b, 4, 6, 6] y) {
+    """With a kernel of unknown size, a DeformConv runs on the host."""
+    text = """(float[b, 4, 6, 6] x, float[4, 4, high, wide] w2) => (float[b, 4, 6, 6] y) {
         offsets = Conv(x, w1)  y = DeformConv(x, w2, offsets) }"""
-    model = graph(text, w1=normal(2, 4, 1, 1, scale=0.1), w2=normal(4, 4, 1, 1))
-    project.give(model, x=normal(24, 4, 6, 6)).model(max_host_share=1)
+    model = graph(text, w1=normal(2, 4, 1, 1, scale=0.1))
+    project.model(batch_axis={"w2": "none"}, max_host_share=1)
+    project.give(model, x=normal(24, 4, 6, 6), w2=normal(4, 4, 1, 1))
 
 
 def boxes(project):
