@@ -10,7 +10,6 @@ from trtforge.ingest.datasets import kinds as data_kinds
 from trtforge.ingest.sources import find_source
 from trtforge.project.layout import MODELS
 from trtforge.project.stage import MODEL, Key, Needs, Place, Stage
-from trtforge.tasks.readers.yolo_dataset import YoloDataset
 
 if TYPE_CHECKING:
     from trtforge.ingest.sources.source import Source
@@ -109,6 +108,8 @@ def _dataset_key(context: "Context") -> Key:
         if kind == "loader":
             files |= context.code(data)
         elif is_yolo_dataset(data):
+            from trtforge.tasks.readers.yolo_dataset import YoloDataset
+
             sampling = context.params.dataset
             read = YoloDataset(data).files(sampling.calibration_samples, sampling.seed)
             files |= context.checksums.of(read)
