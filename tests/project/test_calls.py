@@ -74,6 +74,8 @@ def test_optimize_stores_a_model_items_and_a_call_that_are_in_memory(tmp_path, m
         tmp_path, model, iter(items), given | {"precisions": ["fp16"], "batch_sizes": [1]}
     )
     monkeypatch.chdir(tmp_path)
+    # The export of a .pt2 file sets this for its process, which in the tests is this one.
+    monkeypatch.delenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", raising=False)
     own = load_params(tmp_path / "params.yaml").models["model"]
     user = UserProgram(CallSettings(source=own.source, call=own.call, data=own.data))
     assert list(user.results(user.model, 3)) == [3 * count for _, count in items]

@@ -9,7 +9,11 @@ from trtforge import tasks
 from trtforge.evaluate.validate import answers
 
 pytestmark = pytest.mark.slow
-CASES = 1 + 1000 // len(SUBJECTS)  # For each task.
+# These share the detector's comparison of boxes, and are slow to score.
+FEWER = dict.fromkeys(("instance-segmentation", "oriented-detection", "pose"), 18)
+USUAL = 1 + (1000 - sum(FEWER.values())) // (len(SUBJECTS) - len(FEWER))
+CASES = dict.fromkeys(SUBJECTS, USUAL) | FEWER
+TOTAL = sum(CASES.values())
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
@@ -31,13 +35,13 @@ def few_resamples(monkeypatch):
 
 def test_every_task_has_a_subject():
     assert SUBJECTS.keys() == tasks.TASKS.keys()
-    assert CASES * len(SUBJECTS) >= 1000
+    assert TOTAL >= 1000
 
 
 @pytest.mark.parametrize("task", SUBJECTS)
 def test_no_fault_in_an_answer_passes(task, tmp_path):
     passed = []
-    for seed in range(CASES):
+    for seed in range(CASES[task]):
         found = case(task, seed, tmp_path)
         count = len(found.actual)
         spoiled = found.random.permutation(count)[: found.random.choice([1, 2, count // 2, count])]
@@ -50,7 +54,7 @@ def test_no_fault_in_an_answer_passes(task, tmp_path):
 def test_under_one_in_a_hundred_clean_roundings_fails(tmp_path):
     failed = []
     for task in SUBJECTS:
-        for seed in range(CASES):
+        for seed in range(CASES[task]):
             precision = list(TYPES)[seed // 3 % 2]
             if (
                 problems := case(task, seed, tmp_path)
@@ -59,5 +63,5 @@ def test_under_one_in_a_hundred_clean_roundings_fails(tmp_path):
                 .problems
             ):
                 failed.append((task, seed, precision, problems[0]))
-    print(f"{len(failed)} of {CASES * len(SUBJECTS)} failed: {failed}")
-    assert len(failed) < CASES * len(SUBJECTS) / 100, failed
+    print(f"{len(failed)} of {TOTAL} failed: {failed}")
+    assert len(failed) < TOTAL / 100, failed
