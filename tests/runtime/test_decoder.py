@@ -8,6 +8,7 @@ import sacrebleu
 import tiny_generators as tiny
 import torch
 from looping import LoopProject, greedy_texts
+from planting import assert_parts_at
 
 from trtforge import Predictor, TrtforgeError
 from trtforge.compiler.build.carried_state import engine_graphs
@@ -20,6 +21,7 @@ from trtforge.runtime.drivers.loop import record as names
 from trtforge.runtime.drivers.loop.sampling import Sampling
 from trtforge.runtime.manifest import Manifest
 from trtforge.tasks.generated import Written
+from trtforge.tasks.generation import Generation
 
 OUTPUT = 105
 PROMPTS = tiny.prompts()
@@ -40,6 +42,18 @@ def expected(example):
 @pytest.fixture
 def project(example, tmp_path):
     return example.copy(tmp_path)
+
+
+def test_unmasked_padding_parts_it_from_its_library(project, monkeypatch):
+    encode = Generation.encode
+
+    def wrong(*given):
+        windows = encode(*given)
+        windows[0].arrays[names.MASK][:] = 1
+        return windows
+
+    monkeypatch.setattr(Generation, "encode", wrong)
+    assert_parts_at(project, "padding")
 
 
 def test_a_batch_of_mixed_lengths_gets_the_texts_of_transformers(example, expected):

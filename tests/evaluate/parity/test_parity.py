@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import soundfile
 import timm
 import torch
 import transformers
@@ -13,7 +14,16 @@ from planting import IMAGE_MISTAKES, assert_parts_at, parity, plant, squash, unm
 from served import photo
 from task_projects import TaskProject
 from timm.data import create_transform
-from tiny_tasks import CLASSES, LAYERS, save_text_model, sentences, write_table
+from tiny_tasks import (
+    CLASSES,
+    LAYERS,
+    SOUND_LAYERS,
+    save_model,
+    save_text_model,
+    sentences,
+    tones,
+    write_table,
+)
 
 from trtforge import TrtforgeError
 from trtforge.core.records.preprocessing import Preprocessing
@@ -26,6 +36,7 @@ from trtforge.ingest.sources.exported import ExportInfo
 from trtforge.ingest.sources.from_timm import preprocess_of
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.tasks.modalities.images import ImageEncoder
+from trtforge.tasks.one_output import OneOutput
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +100,33 @@ def test_a_wrong_activation_is_found(texts, images, monkeypatch):
     monkeypatch.setattr("trtforge.tasks.classification.softmax", squash)
     assert_parts_at(texts, "activation")
     assert_parts_at(images, "activation")
+
+
+@pytest.mark.parametrize("problem", ["multi_label_classification", "regression"])
+def test_mistakes_are_found_in_the_other_heads_of_a_text_model(texts, monkeypatch, problem):
+    config = texts.data / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"problem_type": problem}))
+    assert parity(texts.until("prepare")).fault is None
+    values = OneOutput.values
+    monkeypatch.setattr(OneOutput, "values", lambda *given: squash(values(*given)))
+    assert_parts_at(texts, "activation")
+    unmask_padding(monkeypatch)
+    assert_parts_at(texts, "padding")
+
+
+def test_mistakes_are_found_in_a_classifier_of_audio(tmp_path, monkeypatch):
+    project = TaskProject(tmp_path)
+    config = transformers.Wav2Vec2Config(feat_extract_norm="layer", **SOUND_LAYERS)
+    extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    save_model(project.data, "AudioClassification", config, extractor, classes=CLASSES)
+    (project.data / "clips").mkdir()
+    for number in range(8):
+        soundfile.write(project.data / f"clips/{number}.wav", tones(1, number), 16_000)
+    project.model(source="hf:data/model", data="data/clips")
+    assert parity(project.until("prepare")).fault is None
+    monkeypatch.setattr("trtforge.tasks.classification.softmax", squash)
+    assert_parts_at(project, "activation")
+    assert_parts_at(plant(project, "audio", normalize=False), "normalisation")
 
 
 def test_a_wrong_pooling_is_found(texts, monkeypatch):
