@@ -50,6 +50,11 @@ def library(file, task=None):
     return ultralytics.RTDETR(file) if "rtdetr" in file.name else ultralytics.YOLO(file, task)
 
 
+def checkpoint_of(name, root):
+    """Ultralytics reads a path with yolov5n.pt in it as another, which it tries to download."""
+    return root / f"{name}-own.pt"
+
+
 def crops(photos, folder, count):
     folder.mkdir(parents=True)
     for number in range(count):
@@ -98,7 +103,7 @@ def seeded_model(name, photos, root, size):
     """Returns the checkpoint and its data."""
     images = crops(photos, root / "images/val", IMAGES)
     crops(photos[::-1], root / "images/train", 8)
-    checkpoint = seeded(name, size, images[::2], root / f"{name}.pt", CLASSES, objects=6)
+    checkpoint = seeded(name, size, images[::2], checkpoint_of(name, root), CLASSES, objects=6)
     model, random = library(checkpoint), np.random.default_rng(0)
     results = [model.predict(file, rect=False, verbose=False)[0] for file in images]
     if model.task == "classify":
@@ -142,7 +147,7 @@ def trained_model(name, root, size, epochs):
     plain = {"mosaic": 0, "hsv_h": 0, "plots": False, "val": False, "amp": False, "workers": 0}
     quick = {"batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.002, "warmup_epochs": 0}
     model.train(data=data, imgsz=size, epochs=epochs, project=root, **plain, **quick)
-    return Path(shutil.copy(model.trainer.last, root / f"{name}.pt")), data
+    return Path(shutil.copy(model.trainer.last, checkpoint_of(name, root))), data
 
 
 def their_objects(result):
@@ -228,7 +233,7 @@ def measure(checkpoint, data, form, arguments):
             if name in scores
         )
         print(
-            f"{checkpoint.stem} {form}{'' if rect else ', rect=False'}: {sum(found)} of "
+            f"{checkpoint.parent.name} {form}{'' if rect else ', rect=False'}: {sum(found)} of "
             f"{len(found)} within a pixel ({np.mean(found):.1%}); {', '.join(pairs)}",
             flush=True,
         )
@@ -248,7 +253,7 @@ def main():
     for model in arguments.models:
         name, _, forms = model.partition(":")
         root = arguments.folder.resolve() / name
-        if (checkpoint := root / f"{name}.pt").exists():
+        if (checkpoint := checkpoint_of(name, root)).exists():
             data = next(each for each in (root / "data.yaml", root / "classes") if each.exists())
         elif arguments.epochs:
             checkpoint, data = trained_model(name, root, arguments.size, arguments.epochs)

@@ -1,5 +1,7 @@
 """Instance segmentation: its masks, its layouts, its labels and its scores."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -53,6 +55,18 @@ def test_a_mask_is_its_logits_resized_to_the_image_and_cut_to_its_box():
     assert np.array_equal(run_lengths.decode(own.run_lengths(frame)), whole)
     cut = masks.from_prototypes(planes, np.array([1, 0, -2]), np.array([9.5, 0, 70, 31.2]), frame)
     assert (cut.corner, cut.pixels.tolist()) == ((10, 0), whole[:32, 10:70].tolist())
+
+
+@pytest.mark.parametrize(("tall", "factor"), [(16, 1), (12, 2), (14, 4), (13, 4)])
+def test_the_padding_is_cut_from_prototypes_before_they_are_resized(tall, factor):
+    planes, top = normal(1, 8, 8), (32 - tall) // 2
+    frame = Frame((160, 5 * tall), (32, 32), (32, tall), (0, top))
+    resize = partial(torch.nn.functional.interpolate, mode="bilinear")
+    fine = resize(torch.tensor(planes)[None], scale_factor=factor)
+    rows = slice(top * factor // 4, (top + tall) * factor // 4)
+    whole = resize(fine[:, :, rows], (5 * tall, 160))[0, 0].numpy() > 0
+    found = masks.from_prototypes(planes, np.ones(1), np.array([0, 0, *frame.image]), frame)
+    assert np.array_equal(found.pixels, whole)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

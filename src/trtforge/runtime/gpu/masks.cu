@@ -46,23 +46,77 @@ __device__ Share take_room(int wanted, Word* taken, Long room) {
   return share;
 }
 
-// One axis of the part of an image outside which a mask is empty.
+// The weights of up to three neighbouring cells in one pixel, along one axis.
+struct Taps {
+  int low;
+  float weights[3];
+};
+
+// One axis of the part of an image outside which a mask is empty. As in masks.py, the grid is
+// upsampled by `factor`, and a pixel lies between two of those finer cells.
 struct Side {
   int first;
   int length;
   int cells;
-  double origin;  // The first pixel's position among the cells.
+  int factor;
+  double origin;  // The first pixel's position among the finer cells.
   double step;
+  double lowest;
+  double highest;
 
-  __device__ Between at(int pixel) const {
-    return between(clip(origin + pixel * step, 0, cells - 1), cells);
+  __device__ float among_cells(int fine) const {
+    const float position = (fine + 0.5f) / factor - 0.5f;
+    return position < 0 ? 0 : position > cells - 1 ? cells - 1 : position;
+  }
+
+  __device__ Taps at(int pixel) const {
+    const Between fine = between(clip(origin + pixel * step, lowest, highest), factor * cells);
+    const float before = among_cells(fine.low), after = among_cells(fine.high);
+    const int low = (int)before;
+    const float third = after - low > 1 ? fine.share * (after - low - 1) : 0;
+    const float second = mix(before - low, after - low, fine.share) - 2 * third;
+    return {low, {1 - second - third, second, third}};
   }
 };
 
-__device__ Side side_of(const Image& image, int axis, double low, double high, int cells) {
-  const int first = (int)ceil(low), length = (int)ceil(high) - first;
+__device__ Long common_divisor(Long first, Long second) {
+  while (second) {
+    const Long rest = first % second;
+    first = second, second = rest;
+  }
+  return first < 0 ? -first : first;
+}
+
+// The least factor by which the grid must grow for the image's edges to lie between cells.
+__device__ int upsampling(const Image& image, int axis, int cells) {
+  const Long edges = common_divisor(image.corner[axis], image.size[axis]) * cells;
+  return image.input[axis] / common_divisor(image.input[axis], edges);
+}
+
+// A side of a box, on a grid from which the padding is cut.
+__device__ Side cut_side(const Image& image, int axis, const double* box, int cells, int factor) {
+  const int first = (int)ceil(box[axis]), length = (int)ceil(box[axis + 2]) - first;
+  const Long fine = (Long)factor * cells, input = image.input[axis];
+  const Long start = image.corner[axis] * fine / input, count = image.size[axis] * fine / input;
+  return {first, length < 0 ? 0 : length, cells, factor, position_of(image, axis, first, fine),
+          (double)count / image.image[axis], clip(start, 0, fine - 1),
+          clip(start + count - 1, 0, fine - 1)};
+}
+
+__device__ Side whole_side(const Image& image, int axis, int cells) {
   const double step = (double)image.size[axis] / image.image[axis] * cells / image.input[axis];
-  return {first, length < 0 ? 0 : length, cells, position_of(image, axis, first, cells), step};
+  return {0, (int)image.image[axis], cells, 1, position_of(image, axis, 0, cells), step, 0,
+          cells - 1.0};
+}
+
+// A cell with no weight is not read, since it may lie past the grid.
+__device__ float sample(const float* logits, int width, Taps across, Taps down) {
+  float sum = 0;
+  for (int i = 0; i < 3; i++)
+    for (int j = 0; j < 3; j++)
+      if (const float weight = down.weights[i] * across.weights[j])
+        sum += weight * logits[(down.low + i) * width + across.low + j];
+  return sum;
 }
 
 // Goes down the columns, and gives the number of changes in this thread's part of them. Unless the
@@ -73,15 +127,10 @@ __device__ int find_edges(const Image& image, Side x, Side y, const float* logit
   const Long start = threadIdx.x * each, stop = least(start + each, total);
   Long at = start ? start - 1 : 0;
   int column = at / span, row = at % span, count = 0;
-  Between across = x.at(column);
+  Taps across = x.at(column);
   for (bool was_inside = false; at < stop; at++) {
-    bool is_inside = false;
-    if (row < y.length && column < x.length) {
-      const Between down = y.at(row);
-      const float *upper = logits + down.low * x.cells, *lower = logits + down.high * x.cells;
-      is_inside = mix(mix(upper[across.low], lower[across.low], down.share),
-                      mix(upper[across.high], lower[across.high], down.share), across.share) > 0;
-    }
+    const bool is_inside =
+        row < y.length && column < x.length && sample(logits, x.cells, across, y.at(row)) > 0;
     const int position = (x.first + column) * height + y.first + row;
     if (at >= start && is_inside != was_inside && position < image.image[0] * height) {
       if (edges) edges[count] = position;
@@ -121,18 +170,19 @@ extern "C" __global__ void BLOCK(MASK_THREADS) write_masks(MaskJob* job, const I
   const int area = image.image[0] * image.image[1];
   const float level = job->level;
   const bool is_cut = job->has_prototypes;
-  float* logits =
-      job->logits + (blockIdx.y * gridDim.x + blockIdx.x) * planes.shape[2] * planes.shape[3];
+  const int tall = planes.shape[2], wide = planes.shape[3];
+  const int across = upsampling(image, 0, wide), down = upsampling(image, 1, tall);
+  const int factor = across / common_divisor(across, down) * down;
+  float* logits = job->logits + (Long)(blockIdx.y * gridDim.x + blockIdx.x) * tall * wide;
   for (Long number = blockIdx.x; number < (Long)image.kept; number += gridDim.x) {
     const Long row = blockIdx.y * boxes->most_boxes + number;
     const Long candidate = boxes->kept[row].candidate;
     const double* box = boxes->rows + row * boxes->row_width + 2;
-    const Side x = side_of(
-        image, 0, is_cut ? box[0] : 0, is_cut ? box[2] : image.image[0], planes.shape[3]);
-    const Side y = side_of(
-        image, 1, is_cut ? box[1] : 0, is_cut ? box[3] : image.image[1], planes.shape[2]);
-    const int left = x.at(0).low, columns = x.length ? x.at(x.length - 1).high + 1 - left : 0;
-    const int top = y.at(0).low, rows = y.length ? y.at(y.length - 1).high + 1 - top : 0;
+    const Side x = is_cut ? cut_side(image, 0, box, wide, factor) : whole_side(image, 0, wide);
+    const Side y = is_cut ? cut_side(image, 1, box, tall, factor) : whole_side(image, 1, tall);
+    const int left = x.at(0).low, top = y.at(0).low;
+    const int columns = x.length ? least(x.at(x.length - 1).low + 3, wide) - left : 0;
+    const int rows = y.length ? least(y.at(y.length - 1).low + 3, tall) - top : 0;
     for (int at = threadIdx.x; at < columns * rows; at += MASK_THREADS) {
       const int i = top + at / columns, j = left + at % columns;
       float logit = is_cut ? 0 : load(planes, candidate, i, j) - level;
