@@ -119,3 +119,11 @@ def test_any_number_of_rows_is_padded_and_split_to_fit(sizes):
 def test_a_feed_that_does_not_suit_the_engine_is_refused(change, message):
     with pytest.raises(TrtforgeError, match=message):
         check_feed({"x": np.zeros((2, 4)), "gain": np.array(1.0)} | change, INTERFACE)
+
+
+@pytest.mark.parametrize("shape", [(1, 70), (70, 3), (64, 33), (0, 4)])
+def test_a_transposed_matrix_is_copied_whole(shape):
+    view = np.arange(np.prod(shape), dtype=np.float16).reshape(shape).T
+    copy = tensors.contiguous(view)
+    assert copy.flags.c_contiguous
+    assert np.array_equal(copy, view)

@@ -23,6 +23,7 @@ OFFSET_SPREADS = 4
 SPREAD_VALUES = 8  # Fewer may lie close together by chance.
 CONSTANT = 2e-7  # A spread below this share of the size is fp32's own rounding.
 FINEST_SHARE = 0.01  # Two fp32 runs of one graph agree no closer than a limit times this.
+STRIP = 32  # So many columns of a transposed matrix stay in the cache while they are copied.
 
 # Every type that a TensorRT tensor can have: TensorRT's name, NumPy's type, bits per element.
 _TYPES: list[tuple[str, Any, int]] = [
@@ -109,6 +110,16 @@ def read_device_bytes(memory: Array, dtype: np.dtype, shape: Shape) -> Array:
     if _BITS[dtype] == 4:
         source = np.stack([source & 0x0F, source >> 4], axis=1).ravel()[: math.prod(shape)]
     return source.view(dtype).reshape(shape).copy()
+
+
+def contiguous(matrix: Array) -> Array:
+    """A matrix in C order. NumPy copies a large transposed one far slower in one piece."""
+    if matrix.flags.c_contiguous:
+        return matrix
+    copy = np.empty(matrix.shape, matrix.dtype)
+    for start in range(0, matrix.shape[1], STRIP):
+        copy[:, start : start + STRIP] = matrix[:, start : start + STRIP]
+    return copy
 
 
 def portable(array: Array) -> Array:

@@ -1,26 +1,26 @@
 """PyTorch to ONNX, and the proof that the graph computes what the framework does."""
 
 import ast
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from onnx import ModelProto, helper
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 from torch.utils import _pytree
 
-from trtforge.compiler.graph import edit, files
+from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.batch_axes import alike
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import declared, declared_inputs
 from trtforge.core.errors import RunError, TrtforgeError, explained
 from trtforge.core.inputs import existing_file
-from trtforge.core.tensors import Array, is_float, relative_error
+from trtforge.core.tensors import Array, contiguous, is_float, relative_error
 
 Tensors = dict[str, Any]
 Axes = Mapping[str, Mapping[int, str]]
@@ -45,20 +45,37 @@ def to_onnx(
     if not isinstance(program, torch.export.ExportedProgram):
         options = trace_options(program, example, axes)
     way_out = "Make `torch.export.export` accept it, or export it yourself and give the .onnx file."
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        explained("PyTorch cannot export the model.", way_out),
-    ):
-        file = Path(scratch) / "exported.onnx"
+    with explained("PyTorch cannot export the model.", way_out), _without_quadratic_rule():
         exported = torch.onnx.export(program, opset_version=opset, verbose=False, **options)
-        exported.save(file, external_data=True)
-        model = files.load(file)
+        model = _serialized(exported.model)
     name_ports(model, example, axes, outputs)
     _name_nodes_after_modules(model)
     # Stack traces would put this machine's paths into the file, and so into its checksum.
     for part in (model.graph, *model.graph.node):
         part.ClearField("metadata_props")
     return model
+
+
+def _without_quadratic_rule() -> AbstractContextManager[object]:
+    """onnxscript's rule that joins two Slices walks the whole graph once for each node."""
+    from onnxscript import rewriter
+    from onnxscript.rewriter.rules.common import slice_split_rule
+
+    name = "_DEFAULT_REWRITE_RULES"
+    rules = tuple(rule for rule in getattr(rewriter, name, ()) if rule is not slice_split_rule)
+    return mock.patch.object(rewriter, name, rules, create=True)
+
+
+def _serialized(model: ir.Model) -> ModelProto:
+    """The exporter leaves each linear layer's weights as a transposed view, which copies slowly."""
+
+    def copied(view: ir.TensorProtocol) -> ir.TensorProtocol:
+        return ir.Tensor(contiguous(view.numpy()), view.dtype)
+
+    for value in model.graph.initializers.values():
+        if type(view := value.const_value) is ir.Tensor and len(view.shape) == 2:
+            value.const_value = ir.LazyTensor(partial(copied, view), view.dtype, view.shape)
+    return ir.to_proto(model)
 
 
 def name_ports(
@@ -168,6 +185,9 @@ def _shapes(feed: Tensors) -> list[list[int]]:
 
 def _in_order_of(actual: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
     """Rows that a model ranks, such as a detector's queries, change places at a near-tie."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
     shapes = {array.shape[:-1] for array in (*actual, *expected)}
     is_rows = len(shapes) == 1 and len(shapes.pop()) == 2
     if not (is_rows and all(np.isfinite(array).all() for array in (*actual, *expected))):
