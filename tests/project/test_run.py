@@ -191,3 +191,10 @@ def test_a_stage_imports_nothing_heavy_that_it_does_not_use(project, stage, unus
     )
     cold = {"XDG_CACHE_HOME": str(project.folder / ".cold")}
     assert project.command(sys.executable, "-c", script, **cold).stdout.endswith("[]\n")
+
+
+def test_a_fork_server_imports_no_framework_for_a_model_that_has_none(project):
+    script = project.folder / "stages/package.py"
+    heavy = '[n for n in ("torch", "distributed", "onnx_ir", "plotly") if n in sys.modules]'
+    script.write_text(f"{script.read_text()}\nimport sys\nprint('It has', {heavy})\n")
+    assert "It has []" in project.command("trtforge", "run").stdout

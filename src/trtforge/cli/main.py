@@ -1,5 +1,6 @@
 """The commands. Each imports its work only when it is called."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ from typer import Argument, Option
 
 from trtforge.core.errors import TrtforgeError, for_users
 from trtforge.core.logs import log, show_progress
+
+# Most of a short command is importing, which makes many objects and next to no garbage.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 Model = Annotated[str, Argument(help="A model's name in params.yaml.")]
 Runtime = Annotated[Literal["auto", "tensorrt", "tensorrt-rtx"], Option(help="Which TensorRT.")]
@@ -84,7 +88,6 @@ def run(
     """Do what `dvc repro` does, on every core and GPU."""
     from trtforge.project.run.cluster import Cluster
     from trtforge.project.run.command import run_project
-    from trtforge.project.run.fleet import Fleet
 
     _set_level(quiet, verbose)
     if scheduler and jobs:
@@ -93,10 +96,14 @@ def run(
         )
     if workers and not scheduler:
         raise TrtforgeError("--workers goes with --scheduler.", "For this machine, use --jobs.")
+    if scheduler:
+        from trtforge.project.run.fleet import Fleet
+
+        cluster: Cluster = Fleet(scheduler, workers or 1)
+    else:
+        cluster = Cluster(jobs)
     try:
-        run_project(
-            Fleet(scheduler, workers or 1) if scheduler else Cluster(jobs), force, redo or []
-        )
+        run_project(cluster, force, redo or [])
     except KeyboardInterrupt:
         log.warning("stopped. The stages that had finished are kept.")
         raise typer.Exit(130) from None
@@ -237,6 +244,7 @@ def main() -> None:
     """Run the `trtforge` command, and print any error as a message with no traceback."""
     # ONNX Runtime's telemetry keeps a thread, whose locks a fork could copy while they are held.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app()
     except Exception as error:
@@ -244,3 +252,5 @@ def main() -> None:
             raise
         sys.stdout.flush()
         sys.exit(f"error: {for_users(error)}")
+    finally:
+        gc.freeze()  # Python would otherwise search all objects for garbage as it ends.

@@ -1,12 +1,19 @@
 """How many cores and how much memory this process may use."""
 
+import math
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 CORES = "TRTFORGE_CORES"
 JOBS = "TRTFORGE_JOBS"
 """The cores of the whole run on this machine, for a stage that runs a project of its own."""
+# Dask reads these too, but importing it would add a second to every run.
+CGROUP = Path("/sys/fs/cgroup")
+CPU_LIMITS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory/memory.limit_in_bytes")
 
 
 def cores() -> int:
@@ -16,13 +23,26 @@ def cores() -> int:
 
 def all_cores() -> int:
     """Those of the machine, within a container's limit."""
-    from dask.system import CPU_COUNT
-
-    return CPU_COUNT
+    counts = [len(os.sched_getaffinity(0))]
+    for files in CPU_LIMITS:
+        counts += [math.ceil(quota / period) for quota, period in _limits(*files)]
+    return min(counts)
 
 
 def free_memory() -> int:
     """In bytes, within a container's limit."""
-    from distributed.system import MEMORY_LIMIT
+    limits = [limit for file in MEMORY_LIMITS for (limit,) in _limits(file)]
+    return min([psutil.virtual_memory().available, *limits])
 
-    return min(MEMORY_LIMIT, psutil.virtual_memory().available)
+
+def _limits(*files: str) -> list[list[int]]:
+    """The numbers in these files, for this process's cgroup and the root, if they set a limit."""
+    own, found = "", []
+    with suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/")
+    for folder in {CGROUP, CGROUP / own}:
+        with suppress(OSError, ValueError):  # No limit is written as "max" or as -1.
+            numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
+            if min(numbers) > 0:
+                found.append(numbers)
+    return found

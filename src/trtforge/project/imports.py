@@ -2,10 +2,11 @@
 
 import ast
 import functools
+import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trtforge.core import cache
@@ -22,19 +23,27 @@ def imported_files(module: str, root: Path, installed: bool = False) -> list[Pat
     Beside an installed package lies every other, so then only its own files count.
     """
     found: set[Path] = set()
-    seen, pending, read = set[str](), [module], _module
-    if root == LIBRARY.parent and module.split(".")[0] == LIBRARY.name:
-        read = _own_module
+    seen, pending = set[str](), [module]
     while pending:
         name = pending.pop()
         foreign = installed and name.split(".")[0] != module.split(".")[0]
         if name in seen or not name or foreign:
             continue
         seen.add(name)
-        files, imports = read(name, root)
+        files, imports = _module(name, root)
         found.update(files)
         pending += [*imports, name.rpartition(".")[0]]
     return sorted(found, key=lambda file: file.parts)
+
+
+@functools.cache
+def own_imported_files(module: str) -> frozenset[Path]:
+    """Return the same for one of trtforge's modules, which do not change under a process."""
+    seen, pending = set[str](), _own_modules([module])
+    while pending:
+        seen.add(name := pending.pop())
+        pending |= _own_imported(name) - seen
+    return frozenset(map(_own_files().__getitem__, seen))
 
 
 def _module(name: str, root: Path) -> tuple[list[Path], list[str]]:
@@ -45,8 +54,24 @@ def _module(name: str, root: Path) -> tuple[list[Path], list[str]]:
     return files, [n for file in read for n in _imports(file.read_bytes(), file.relative_to(root))]
 
 
-# Every stage's key walks trtforge's own modules, which do not change under a running process.
-_own_module = functools.cache(_module)
+@functools.cache
+def _own_imported(module: str) -> set[str]:
+    return _own_modules(_module(module, LIBRARY.parent)[1])
+
+
+def _own_modules(names: Iterable[str]) -> set[str]:
+    """Those of trtforge's modules that these names are, or lie in."""
+    paths = (itertools.accumulate(name.split("."), "{}.{}".format) for name in names)
+    return {name for path in paths for name in path if name in _own_files()}
+
+
+@functools.cache
+def _own_files() -> dict[str, Path]:
+    """The file of each of trtforge's modules."""
+    stems = {
+        file: file.relative_to(LIBRARY.parent).with_suffix("") for file in LIBRARY.rglob("*.py")
+    }
+    return {".".join(stem.parts).removesuffix(".__init__"): file for file, stem in stems.items()}
 
 
 def _imports(source: bytes, file: Path) -> list[str]:
@@ -65,7 +90,7 @@ def _parse(source: bytes) -> list[tuple[int, str]]:
 @functools.cache
 def _own_imports() -> dict[str, list[tuple[int, str]]]:
     """Those of trtforge's own files, by their checksums. Parsing them would slow every probe."""
-    sources = {sha256(source := file.read_bytes()): source for file in LIBRARY.rglob("*.py")}
+    sources = {sha256(source := file.read_bytes()): source for file in _own_files().values()}
     if stored := cache.read("imports", sorted(sources)):
         return json.loads(stored)
     found = {checksum: _parse_anew(source) for checksum, source in sources.items()}

@@ -19,7 +19,7 @@ from trtforge.project.declared import Pipeline
 from trtforge.project.declared.calls import key_of
 from trtforge.project.extras import check_installed
 from trtforge.project.generations import Generations
-from trtforge.project.imports import LIBRARY, imported_files
+from trtforge.project.imports import LIBRARY, own_imported_files
 from trtforge.project.libraries import BYSTANDERS, imported_libraries, versions_with_delegates
 from trtforge.project.params.schema import Params
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Stage
@@ -76,17 +76,17 @@ def code_files(stage: Stage, others: Sequence[str] = (), module: str | None = No
         if "/" in name:
             found.update(LIBRARY.glob(name))
         else:
-            found.update(imported_files(name, LIBRARY.parent, installed=True))
+            found |= own_imported_files(name)
     # Drivers are imported by name, so a stage that makes one may run any of them.
     if LIBRARY / "runtime/drivers/__init__.py" in found:
         for name in DRIVERS.modules():
-            found.update(imported_files(name, LIBRARY.parent, installed=True))
+            found |= own_imported_files(name)
     # Rewrites are discovered, so a stage that looks one up may run any module of their package.
     if (rewrites := LIBRARY / "compiler/rewrites/__init__.py") in found:
         for file in rewrites.parent.rglob("*.py"):
             name = ".".join(file.relative_to(LIBRARY.parent).with_suffix("").parts)
-            found.update(imported_files(name, LIBRARY.parent, installed=True))
-    return sorted(found)
+            found |= own_imported_files(name)
+    return sorted(found, key=str)
 
 
 def _written(stage: Stage, key: Key | None) -> dict[str, Any]:

@@ -26,10 +26,12 @@ BYSTANDERS = {
 # Searching every installed library for a module takes a second, which these names save.
 DISTRIBUTIONS = {
     "PIL": ["pillow"],
+    "bidi": ["python-bidi"],
     "cuda": ["cuda-bindings", "cuda-core"],
     "google": ["protobuf"],
     "pynvml": ["nvidia-ml-py"],
     "ruamel": ["ruamel.yaml"],
+    "yaml": ["pyyaml"],
 }
 # Some libraries leave the work to others, which no import of ours names.
 DELEGATES = {

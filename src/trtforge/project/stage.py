@@ -114,6 +114,11 @@ class Stage:
     seconds: float = 3
     """A first guess at its length."""
     heavy_imports: Callable[["Params", Place], tuple[str, ...]] = lambda params, at: ()
+    """The frameworks that it needs, which get a fork server of their own."""
+    late_imports: tuple[str, ...] = ()
+    """The modules that it imports only as it runs."""
+    gpu_imports: tuple[str, ...] = ()
+    """Those that it imports only where it uses a GPU."""
 
     def __truediv__(self, name: str) -> Part:
         return Part(self, name)
@@ -127,6 +132,13 @@ class Stage:
     def module(self) -> str:
         """The name of the module that does the work."""
         return f"trtforge.project.steps.{self.step}"
+
+    def imports(self, key: Mapping[str, Any]) -> list[str]:
+        """Return the modules that a fork server imports for a cell with this cache key."""
+        if "idle" in key:
+            return []
+        on_gpu = self.gpu_imports if key.get("uses_gpu") else ()
+        return [key.get("module") or self.module, *self.late_imports, *on_gpu]
 
     @property
     def script(self) -> Path:

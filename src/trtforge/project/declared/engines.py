@@ -13,6 +13,7 @@ from trtforge.project.declared.models import (
     PREPARE,
     REFERENCE,
     SCORE,
+    TENSORRT,
 )
 from trtforge.project.layout import HISTORY, MODELS, RESULTS
 from trtforge.project.stage import BATCH, MODEL, PRECISION, Key, Needs, Place, Stage
@@ -25,6 +26,13 @@ CELL = (MODEL, PRECISION, BATCH)
 # These are opened as shared libraries, so no import shows them.
 GPU_DECODER = ("nvidia-cuda-nvrtc", "nvidia-nvjpeg")
 KERNELS = "runtime/*/*.cu"
+SERVING_ON_GPU = (
+    TENSORRT,
+    "cuda.core",
+    "trtforge.serve.gpu_answers",
+    "trtforge.serve.gpu_images",
+    "trtforge.serve.jpeg_files",
+)
 
 
 def _support_key(context: "Context") -> Key:
@@ -82,6 +90,7 @@ LOWER = Stage(
     reads={"prepared": PREPARE, "calibration": CALIBRATION, "support": SUPPORT},
     folder=MODELS / "lowered",
     key=_lower_key,
+    late_imports=("onnxruntime",),
     copies=10,
     seconds=8,
 )
@@ -133,6 +142,7 @@ DYNAMIC_SEARCH = Stage(
     arguments=lambda settings: {"batch": settings.build.batch_range[1], "dynamic": None},
     after=_after_the_score,
     needs=Needs.GPU_ALONE,
+    late_imports=("onnxruntime", TENSORRT),
     cores=16,
     copies=10,
     seconds=60,
@@ -169,6 +179,7 @@ DYNAMIC_BUILD = Stage(
     arguments=lambda settings: {"batch": settings.engine.batch_range[1], "dynamic": None},
     after=_after_the_score,
     needs=Needs.GPU,
+    late_imports=(TENSORRT,),
 )
 
 BUILD = Stage(
@@ -181,6 +192,7 @@ BUILD = Stage(
     after=_after_the_score,
     key_over=(MODEL, PRECISION),
     needs=Needs.GPU,
+    late_imports=(TENSORRT,),
 )
 
 
@@ -230,6 +242,12 @@ VALIDATE = Stage(
     key_over=(MODEL, PRECISION),
     needs=Needs.GPU,
     seconds=6,
+    late_imports=("onnxruntime", "numpy.ma"),
+    gpu_imports=(
+        "trtforge.evaluate.search.rebuild",
+        "trtforge.evaluate.validate.gpu_decoding",
+        *SERVING_ON_GPU,
+    ),
 )
 
 
@@ -251,6 +269,7 @@ BENCHMARK = Stage(
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.GPU_ALONE,
     seconds=4,
+    gpu_imports=("trtforge.evaluate.benchmark.engine", "numpy.ma", *SERVING_ON_GPU),
 )
 
 
@@ -270,5 +289,6 @@ BASELINE = Stage(
     key_over=(MODEL,),
     arguments=lambda settings: {"history": HISTORY},
     needs=Needs.CPU_ALONE,
+    late_imports=("onnxruntime", "numpy.ma"),
     seconds=1,
 )

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from trtforge.project.context import Context
     from trtforge.project.params.schema import Params
 
+# Classic TensorRT is never imported before a fork.
+TENSORRT = "tensorrt_rtx"
 # Keys that only some kinds of source have a use for.
 SOURCE_KEYS = ("revision", "checkpoint", "inputs")
 DATA_KEYS = {
@@ -94,6 +96,7 @@ CHECK = Stage(
     reads={"export": EXPORT},
     folder=MODELS / "check",
     key=_check_key,
+    late_imports=(TENSORRT,),
     needs=Needs.GPU,
 )
 
@@ -140,6 +143,7 @@ DATASET = Stage(
     also_reads=[CHECK],
     folder=MODELS / "dataset",
     key=_dataset_key,
+    late_imports=("onnxruntime",),
 )
 CALIBRATION, EVALUATION = DATASET / "calibration", DATASET / "evaluation"
 ITEMS = DATASET / "items"
@@ -158,6 +162,7 @@ PREPARE = Stage(
     reads={"export": EXPORT, "check": CHECK, "calibration": CALIBRATION},
     folder=MODELS / "prepared",
     key=_prepare_key,
+    late_imports=("onnxruntime", TENSORRT),
     needs=Needs.GPU,
     copies=8,
 )
@@ -169,6 +174,7 @@ REFERENCE = Stage(
     reads={"export": EXPORT, "dataset": DATASET, "prepared": PREPARE},
     folder=MODELS / "reference",
     key=lambda context: Key(context.graph, files=context.operators, code=context.task_code),
+    late_imports=("onnxruntime",),
 )
 
 

@@ -63,6 +63,7 @@ REPORT = Stage(
     arguments=_report_arguments,
     needs=Needs.PROJECT,
     seconds=2,
+    late_imports=("trtforge.project.lineage",),
 )
 
 GATE = Stage(
@@ -106,4 +107,5 @@ BUNDLE = Stage(
     arguments=_package_arguments,
     needs=Needs.PROJECT,
     seconds=1,
+    late_imports=("trtforge.project.current",),
 )

@@ -48,6 +48,10 @@ class DvcCache:
         found = (each for f in records if f.is_file() for each in ARTIFACT.findall(f.read_bytes()))
         return [(path.decode(), listing.decode()) for path, listing in dict.fromkeys(found)]
 
+    def has_run(self, folder: Path) -> bool:
+        """Return whether an earlier run has stored any version of an artifact's folder."""
+        return any(path == str(folder) for path, _ in self.artifacts)
+
     def file(self, md5: str) -> Path:
         """Return the place of a file, or of a folder's listing."""
         return self.folder / "files/md5" / md5[:2] / md5[2:]

@@ -41,7 +41,8 @@ class DvcLedger(Ledger):
 
     def restore(self, job: Job) -> bool:
         """Bring the output back from DVC's cache, if these inputs have been seen before."""
-        if job.stage.files:  # Git keeps some of them, so DVC's run cache has none.
+        # Git keeps some of a stage's `files`, so DVC's run cache has none.
+        if job.stage.files or not (job.name in self.entries or self._cache.has_run(job.outs[0])):
             return False
         locked, now = self.entries.get(job.name), self._entry(job)
         with self._dvc(f"cannot restore {job.name} from DVC's cache."):
@@ -91,6 +92,7 @@ class DvcLedger(Ledger):
 
     def flush(self) -> None:
         """Write dvc.lock."""
+        super().flush()
         if self._unwritten:
             with self._dvc(f"cannot write {LOCK}."):
                 from dvc.utils.serialize import dumps_yaml

@@ -80,7 +80,7 @@ class Coordinator:
             log.debug(f"Stage '{job.name}' has not changed.")
         elif job.is_idle:
             job.cell.run(job.stage.name)
-            self.ledger.record(job)
+            self.ledger.record_later(job)
         elif job not in self.forced and self.ledger.restore(job):
             log.info(f"Stage '{job.name}' is restored from the cache.")
         else:
@@ -114,11 +114,11 @@ class Coordinator:
         demand.needs_whole_project = not demand.at_home
 
     def _warm_for(self, job: Job) -> None:
-        pending = [job]
+        pending = deque([job])
         while pending:
-            if (each := pending.pop()) not in self._warmed:
+            if (each := pending.popleft()) not in self._warmed:
                 self._warmed.add(each)
-                self.cluster.warm(each.heavy_imports)
+                self.cluster.warm(each.heavy_imports, each.imports)
                 pending += each.followers
 
     def _hand_out(self, members: Sequence[Member]) -> None:
@@ -149,6 +149,8 @@ class Coordinator:
         job, member = seat.demand.job, seat.member
         if job.needs is Needs.PROJECT:
             self.ledger.flush()  # The report checks the lineage of its results there.
+        while member.address and self.ledger.catch_up():  # Recording replaces files to be sent.
+            continue
         if not job.stage.files:
             shutil.rmtree(job.outs[0], ignore_errors=True)
         environment = {k: os.environ[k] for k in (LEVEL, "TRTFORGE_TRACEBACK") if k in os.environ}
@@ -185,6 +187,8 @@ class Coordinator:
 
     def _collect(self) -> None:
         waits = (self._seats or self._ready) and not (self._unexamined or self.interrupted)
+        while waits and self._ended.empty() and self.ledger.catch_up():
+            continue
         with suppress(queue.Empty):
             self._end(*self._ended.get(bool(waits or (self._seats and self._failures)), POLL_S))
             while True:

@@ -3,10 +3,12 @@
 import tempfile
 import threading
 import time
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,10 +23,10 @@ from trtforge.project.layout import HISTORY, scratch
 from trtforge.project.run import fleet_key, host
 from trtforge.project.run.blobs import CHUNK_BYTES, md5_of
 from trtforge.project.run.cluster import Cluster, LostError, Say, Wanted
-from trtforge.project.run.forks import Order
-from trtforge.project.run.host import HOST
+from trtforge.project.run.forks import POLL_S, Order
+from trtforge.project.run.host import HOST, Delivery
 from trtforge.project.run.jobs import Job
-from trtforge.project.run.network import check_handshake, full_address, route_to
+from trtforge.project.run.network import check_handshake, configure_dask, full_address, route_to
 from trtforge.project.run.placement import Member, Seat
 from trtforge.project.run.sent_files import check_reads, files_to_send
 from trtforge.project.unchanged import KeyFiles
@@ -45,6 +47,8 @@ class Fleet(Cluster):
         self._refusals: dict[str, str] = {}
         self._present: list[str] = []
         self._looked = 0.0
+        self._open, self._starting = ExitStack(), threading.Lock()
+        self._listeners: dict[str, Say] = {}
         self._checksums = Checksums("sent", "md5")
         self._sending: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -76,14 +80,13 @@ class Fleet(Cluster):
                     self._check_worker(address)
         return list(self._members.values())
 
-    def warm(self, imports: tuple[str, ...]) -> None:
+    def warm(self, heavy_imports: tuple[str, ...], imports: Sequence[str] = ()) -> None:
         """Do nothing, because each worker does its own imports."""
 
     def do(self, seat: Seat, order: Order, say: Say, wanted: Wanted) -> Path | None:
         """Send a worker the files that it lacks, and fetch the job's output."""
         if not (address := seat.member.address):
-            HOST.do(order, say, wanted)
-            return None
+            return super().do(seat, order, say, wanted)
         # The worker checks what it receives against these checksums, so they must be the key's.
         key_files = KeyFiles(seat.demand.job.key)
         read = [file for file in files_to_send(seat.demand) if file.is_file()]
@@ -102,6 +105,66 @@ class Fleet(Cluster):
         if delivery.history:
             add_lines(HISTORY, delivery.history)
         return folder
+
+    def close(self) -> None:
+        """Leave no process behind, and let go of the scheduler."""
+        super().close()
+        with self._starting:
+            self._open.close()
+
+    @property
+    def client(self) -> Any:
+        """The Dask client, which connects when it is first used."""
+        with self._starting:
+            return self._client
+
+    @cached_property
+    def _client(self) -> Any:
+        configure_dask(scratch())
+        client = self._connect()
+        client.subscribe_topic(host.TOPIC, self._on_event)
+        return client
+
+    def _on_event(self, event: tuple[float, dict[str, Any]]) -> None:
+        if say := self._listeners.get(event[1].get("task", "")):
+            say(event[1]["line"])
+
+    def _submit(
+        self, seat: Seat, order: Order, files: Mapping[str, str], say: Say, wanted: Wanted
+    ) -> Delivery | None:
+        from distributed import KilledWorker
+
+        job, task, received = (
+            seat.demand.job,
+            f"{seat.demand.job.name}-{uuid.uuid4().hex}",
+            list[str](),
+        )
+
+        def on_line(line: str) -> None:
+            received.append(line)
+            say(line)
+
+        self._listeners[task] = on_line
+        work = (host.do, order, job.name, files, job.stage.path(job.cell))
+        future = self.client.submit(*work, key=task, workers=seat.member.address)
+        # On a busy machine Dask's own timeout can end in an error that is no timeout.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        try:
+            while not done.wait(POLL_S):
+                if not wanted():
+                    raise LostError("its worker has gone.")
+            outcome: host.Outcome = future.result()
+        except (CancelledError, KilledWorker, OSError) as error:
+            raise LostError(f"its worker has gone ({error}).") from error
+        finally:
+            del self._listeners[task]
+            future.release()
+        for line in outcome.lines[len(received) :]:  # The result can overtake the last of them.
+            say(line)
+        if outcome.error:
+            raise outcome.error
+        return outcome.delivery
 
     def _connect(self) -> Any:
         from distributed import Client

@@ -1,6 +1,8 @@
-"""A fork server's own side: it does the imports, and then forks once for each order."""
+"""A fork server's own side: it imports what each order needs, and then forks for it."""
 
+import gc
 import importlib
+import json
 import os
 import pickle
 import select
@@ -9,12 +11,24 @@ import socket
 import sys
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from trtforge.core.errors import TrtforgeError, for_users
 from trtforge.core.orphans import die_with_parent
-from trtforge.project.run.forks import END, POLL_S, Order
+from trtforge.project.cell import Cell
+from trtforge.project.declared import PIPELINE
+from trtforge.project.declared.models import TENSORRT
+from trtforge.project.run.forks import END, MESSAGE_BYTES, POLL_S, Order
+
+# Every stage uses these. The last imports the tasks, which a stage finds by name.
+USUAL_IMPORTS = (
+    "trtforge.core.isolation",
+    "trtforge.project.script",
+    "trtforge.project.guard",
+    "trtforge.project.params.schema",
+)
 
 
 def serve() -> None:
@@ -23,8 +37,15 @@ def serve() -> None:
     end_when(_has_closed(control))
 
     def connections() -> Iterator[socket.socket]:
-        while descriptors := socket.recv_fds(control, 1, 1)[1]:
-            yield socket.socket(fileno=descriptors[0])
+        expected = deque[str]()
+        while True:
+            while expected and not select.select([control], [], [], 0)[0]:
+                _import([expected.popleft()])
+            message, descriptors, *_ = socket.recv_fds(control, MESSAGE_BYTES, 1)
+            if not message:
+                return
+            expected += message.decode().split()
+            yield from (socket.socket(fileno=descriptor) for descriptor in descriptors)
 
     fork_for_each(connections(), control, sys.argv[1:])
 
@@ -40,35 +61,57 @@ def fork_for_each(
     connections: Iterable[socket.socket], own: socket.socket, imports: Sequence[str] = ()
 ) -> None:
     """Do these imports and the usual ones, and then a job for each connection."""
-    for name in (*imports, *_usual_imports()):
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            importlib.import_module(name)  # The job that needs it says what is wrong.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.disable()  # Importing makes millions of objects, and next to no garbage.
+    _import([*imports, *USUAL_IMPORTS])
     server = os.getpid()
     for connection in connections:
-        if os.fork() == 0:
+        with connection, suppress(OSError, EOFError, pickle.UnpicklingError):  # Its owner has gone.
+            streams = socket.recv_fds(connection, 1, 3)[1]
             try:
-                own.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _attend(connection, server)
+                with connection.makefile("rb") as sent:
+                    order: Order = pickle.load(sent)
+                _import(_imports_of(order))
+                _reap_jobs()
+                if os.fork() == 0:
+                    try:
+                        own.close()
+                        _attend(connection, order, streams, server)
+                    finally:
+                        os._exit(0)
             finally:
-                os._exit(0)
-        connection.close()
+                for stream in streams:
+                    os.close(stream)
 
 
-def _usual_imports() -> list[str]:
-    """Every module that a stage runs, but for those that import a framework."""
-    from trtforge.project.declared import PIPELINE
-    from trtforge.project.keys import LIBRARY, code_files
+def _reap_jobs() -> None:
+    """Ignoring SIGCHLD would do too, but would fool a library that runs a command on import."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            continue
+
+
+def _imports_of(order: Order) -> list[str]:
+    """Nothing for a script of the user's own, or for a stage that will say why it has no key."""
+    if stage := PIPELINE.get(order.script.stem):
+        with suppress(OSError, ValueError):
+            key = (order.folder / stage.key_file(Cell(*order.cell))).read_bytes()
+            return stage.imports(json.loads(key))
+    return []
+
+
+def _import(modules: Iterable[str]) -> None:
+    for name in modules:
+        if name in sys.modules or (name == TENSORRT and _has_classic_tensorrt()):
+            continue
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(name)  # The job that needs it says what is wrong.
+
+
+def _has_classic_tensorrt() -> bool:
+    """A job may then need either runtime, and one process cannot hold both."""
     from trtforge.runtime.tensorrt import library
 
-    files = {file for stage in PIPELINE.values() for file in code_files(stage)}
-    names = {".".join(file.relative_to(LIBRARY.parent).with_suffix("").parts) for file in files}
-    own = [
-        n for n in sorted(names) if not n.startswith("trtforge.ingest.sources.") and "__" not in n
-    ]
-    only_rtx = library.installed("tensorrt-rtx") and not library.installed("tensorrt")
-    return ["trtforge.project.script", *own, *(["tensorrt_rtx"] if only_rtx else [])]
+    return library.installed("tensorrt") is not None
 
 
 def end_when(is_over: Callable[[], object]) -> None:
@@ -91,15 +134,14 @@ def _has_closed(connection: socket.socket) -> Callable[[], object]:
     return lambda: watch.poll(1000 * POLL_S)
 
 
-def _attend(connection: socket.socket, server: int) -> None:
+def _attend(connection: socket.socket, order: Order, streams: Sequence[int], server: int) -> None:
     from trtforge.core.isolation import isolated
 
+    gc.enable()
     os.setpgid(0, 0)
     die_with_parent(server)
     end_when(_has_closed(connection))
-    streams = socket.recv_fds(connection, 1, 3)[1] or [0, *[connection.fileno()] * 2]
-    order: Order = pickle.load(connection.makefile("rb"))
-    for descriptor, stream in enumerate(streams):
+    for descriptor, stream in enumerate(streams or [0, *[connection.fileno()] * 2]):
         os.dup2(stream, descriptor)
     outcome: TrtforgeError | None = None
     try:
@@ -112,7 +154,6 @@ def _attend(connection: socket.socket, server: int) -> None:
 
 def _do(order: Order) -> None:
     from trtforge.core.logs import show_progress
-    from trtforge.project.cell import Cell
     from trtforge.project.script import run_script
 
     os.chdir(order.folder)

@@ -19,6 +19,7 @@ from trtforge.core.errors import ExhaustedError
 
 POLL_S = 0.2
 END = b"\0trtforge\0"
+MESSAGE_BYTES = 2**16
 
 
 @dataclass
@@ -38,7 +39,7 @@ class ForkServer:
     """A handle on a process that has done some imports, and forks for each job."""
 
     def __init__(self, imports: Sequence[str]) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = start_server("trtforge.project.run.fork_server", theirs, *imports)
 
@@ -47,11 +48,16 @@ class ForkServer:
         """Whether the server still runs. It may be killed when memory runs out."""
         return self._process.poll() is None
 
+    def expect(self, modules: Sequence[str]) -> None:
+        """Have these modules imported in the server's spare time, for jobs that are to come."""
+        with suppress(ConnectionError):
+            self._socket.send(f"{' '.join(modules)}\n".encode())
+
     def run(self, order: Order, say: Callable[[str], None], wanted: Callable[[], bool]) -> None:
         """Do a job, and pass on each line that it prints. It is killed once it is not `wanted`."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):
-            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+            socket.send_fds(self._socket, [b"\n"], [theirs.fileno()])
         place_order(ours, order, say, wanted)
 
     def close(self) -> None:

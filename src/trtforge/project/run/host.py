@@ -132,8 +132,8 @@ def offer(wanted_runtime: str) -> Offer:
     return HOST.offer(find_machine(wanted_runtime))
 
 
-def do(order: Order, name: str, files: Mapping[str, str] | None, out: Path) -> Outcome:
-    """Do a job: in the project's own folder or, given the `files` that it reads, in a new one."""
+def do(order: Order, name: str, files: Mapping[str, str], out: Path) -> Outcome:
+    """Do a job for a fleet, in a new folder with the `files` that it reads."""
     from distributed import get_worker
 
     worker: Any = get_worker()
@@ -147,9 +147,7 @@ def do(order: Order, name: str, files: Mapping[str, str] | None, out: Path) -> O
         return task.state == "executing" and worker.status.name == "running"
 
     try:
-        if files is None or HOST.blobs is None:
-            HOST.do(order, say, wanted)
-            return outcome
+        assert HOST.blobs, "only a `trtforge worker` is admitted"
         log.info(f"Running {name}.")
         with tempfile.TemporaryDirectory(dir=HOST.blobs.folder) as scratch:
             folder = Path(scratch)

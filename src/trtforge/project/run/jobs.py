@@ -50,6 +50,11 @@ class Job:
         return json.loads(self.stage.key_file(self.cell).read_bytes())
 
     @property
+    def imports(self) -> list[str]:
+        """The modules to import before the job is forked, besides its `heavy_imports`."""
+        return self.stage.imports(self.key)
+
+    @property
     def is_idle(self) -> bool:
         """Whether the job's cell has no use for the stage."""
         return "idle" in self.key

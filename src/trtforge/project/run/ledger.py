@@ -26,10 +26,11 @@ class Ledger:
         self.checksums = Checksums("artifacts", "md5")
         self.entries = self._read()
         self._md5: dict[Path, str] = {}
+        self._waiting: list[Job] = []
 
     def is_current(self, job: Job) -> bool:
         """Return whether a job need not run. The jobs that it waits for must be done."""
-        return self.entries.get(job.name) == self._entry(job)
+        return job.name in self.entries and self.entries[job.name] == self._entry(job)
 
     def restore(self, job: Job) -> bool:
         """Bring back an earlier run's output for the same inputs, if one is kept."""
@@ -41,11 +42,25 @@ class Ledger:
         self.entries[job.name] = self._entry(job)
         Done(entries=self.entries).save(MODELS)
 
+    def record_later(self, job: Job) -> None:
+        """Note that an idle job is done. Its record can wait, since no job reads what it wrote."""
+        self._forget(job)
+        self._waiting.append(job)
+
+    def catch_up(self) -> bool:
+        """Record one of the jobs that were left for later, and return whether there was one."""
+        if not self._waiting:
+            return False
+        self.record(self._waiting.pop(0))
+        return True
+
     def record_probe(self) -> None:
         """Note that the probe has just run."""
 
     def flush(self) -> None:
         """Bring the files that others read up to date."""
+        while self.catch_up():
+            continue
 
     def close(self) -> None:
         """Write what is still unwritten."""

@@ -1,4 +1,4 @@
-"""Warm stages for `dvc repro`: the first leaves a fork server behind, which does the later ones.
+"""Warm stages for `dvc repro`: the first starts a fork server, which does them all.
 
 The server lasts until that run ends. A stage with another environment gets a server of its own.
 """
@@ -29,15 +29,13 @@ def run_warm(script: Path, cell: tuple[str, str, int], dvc: int) -> bool:
     variables = {name: value for name, value in os.environ.items() if name != STAGE}
     setting = run, sys.executable, sorted(variables.items()), os.sched_getaffinity(0), os.nice(0)
     address = b"\0trtforge-" + hashlib.sha256(ascii(setting).encode()).hexdigest().encode()
+    with socket.socket(socket.AF_UNIX) as listener, suppress(OSError):  # One is there already.
+        listener.bind(address)
+        listener.listen()
+        # Whoever reads DVC's output to its end then knows that no process is left.
+        forks.start_server(__name__, listener, str(dvc), run, holding=[os.dup(1)])
     with socket.socket(socket.AF_UNIX) as own:
-        if own.connect_ex(address):
-            with suppress(OSError):
-                own.bind(address)
-                own.listen()
-                # Whoever reads DVC's output to its end then knows that no process is left.
-                forks.start_server(__name__, own, str(dvc), run, holding=[os.dup(1)])
-            return False
-        if not _is_welcome(own):
+        if own.connect_ex(address) or not _is_welcome(own):
             return False
         named = {STAGE: os.environ.get(STAGE, "")}
         order = forks.Order(script, cell, (), named, yields=False, folder=Path.cwd())
