@@ -83,6 +83,8 @@ def test_a_stream_of_items_goes_on_while_it_has_had_too_few():
     assert time.perf_counter() - started >= LONG_STREAM_S
     items_per_second(enough, ["item"], 0, wanted=3)
     assert enough.answered == 3 < too_few.answered
+    items_per_second(capped := Slow(), ["item"], 60, wanted=10_000, most=5)
+    assert capped.answered == 5
 
 
 def test_the_default_project_sets_no_duration():

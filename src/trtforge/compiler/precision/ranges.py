@@ -1,7 +1,8 @@
 """How large each float tensor gets on the calibration samples."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from operator import call
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
@@ -10,6 +11,7 @@ from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.widen import FLOAT, widened
 from trtforge.core.tensors import Array, Arrays
+from trtforge.core.threads import map_on_cores
 
 BINS, LEVELS = 2048, 128
 # The divergence of a histogram with a few tall spikes is least where most of it is clipped.
@@ -46,8 +48,9 @@ def peaks(
         graph.node.extend(node for name in reversed(watched) for node in _peak_of(name, skips_nan))
         return Session(probe, libraries)
 
-    for feed in feeds:
-        outputs = session(any(np.isnan(array).any() for array in feed.values()))(feed)
+    runs = (partial(session(any(np.isnan(a).any() for a in f.values())), f) for f in feeds)
+    # A custom operator may not be safe on several threads.
+    for outputs in map(call, runs) if libraries else map_on_cores(call, runs):
         for name in watched:
             found[name] = max(found.get(name, 0.0), float(outputs[f"{name}/peak"]))
     return found

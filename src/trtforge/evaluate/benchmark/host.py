@@ -19,6 +19,13 @@ def time_calls(
     call()
     while time.perf_counter() < warm_at:
         call()
+    return time_warm_calls(call, method, target)
+
+
+def time_warm_calls(
+    call: Callable[[], object], method: Benchmark, target: Target = SECONDARY
+) -> list[float]:
+    """The same, for a call that needs no warm-up."""
     times: list[float] = []
     watch = Stopwatch(method, target)
     while not watch.is_done(len(times), times):

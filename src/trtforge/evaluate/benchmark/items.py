@@ -1,10 +1,11 @@
 """Timing what a caller gets, from raw items to answers, and each of its three steps alone."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ ALONE_SHARE = 1 / 4
 # has had so many batches that filling and draining its pipeline hardly count.
 SHORT_STREAM_S, LONG_STREAM_S, STREAM_BATCHES = 0.3, 1.0, 100
 KEPT_BATCHES, LEAST_KEPT = 4, 32  # Of items whose windows and outputs are held in memory.
+CPU_SHARE = 2  # Of items that one thread decodes in a turn.
 
 
 def time_items(
@@ -44,7 +46,7 @@ def time_items(
         if preprocessing.buckets:
             padded = Model(contexts, open_task(preprocessing.pinned("max"), folder / PREPROCESSING))
             padded.batch = model.batch
-            rates[0].without_buckets = _whole_way(padded, items, method)
+            rates[0].without_buckets = _whole_way(padded, items, method, rates[0].items_per_second)
         if preprocessing.kind == "image" and _decodes_on_gpu(model, items):
             rates.append(_rate(model, items, method))
     except ExhaustedError:
@@ -55,17 +57,23 @@ def time_items(
 
 
 def items_per_second(
-    predictor: Predictor, items: Sequence[Any], seconds: float, least: int = 1, wanted: int = 0
+    predictor: Predictor,
+    items: Sequence[Any],
+    seconds: float,
+    least: int = 1,
+    wanted: int = 0,
+    most: int | None = None,
 ) -> float:
     """The rate of one stream that goes round the items, from its start to its last answer.
 
     It lasts for `seconds`, and for `least` items. Until it has had `wanted` items, it lasts for
-    `LONG_STREAM_S` instead.
+    `LONG_STREAM_S` instead. It ends after `most` items in any case, since a predictor starts
+    hundreds at once, and where they are slow the time is up long before they are answered.
     """
     started = time.perf_counter()
 
     def source() -> Iterator[Any]:
-        for number, item in enumerate(cycle(items)):
+        for number, item in enumerate(islice(cycle(items), most)):
             length_s = seconds if number >= wanted else LONG_STREAM_S
             if number >= least and time.perf_counter() - started >= length_s:
                 return
@@ -106,7 +114,7 @@ def _decodes_on_gpu(model: Model, items: Sequence[Any]) -> bool:
 def _rate(model: Model, items: Sequence[Any], method: Benchmark) -> ItemRate:
     alone = _each_alone(model, items[: _kept(model)], _stream_seconds(method) * ALONE_SHARE)
     return ItemRate(
-        items_per_second=_whole_way(model, items, method),
+        items_per_second=_whole_way(model, items, method, min(alone.values())),
         decoded_on="gpu" if model.images and model.images.decodes_jpeg else "cpu",
         alone=alone,
         bottleneck=min(alone, key=alone.__getitem__),
@@ -121,14 +129,20 @@ def _kept(model: Model) -> int:
     return max(LEAST_KEPT, KEPT_BATCHES * model.batch)
 
 
-def _whole_way(model: Model, items: Sequence[Any], method: Benchmark) -> float:
+def _whole_way(model: Model, items: Sequence[Any], method: Benchmark, likely_rate: float) -> float:
+    def most(seconds: float, least: int) -> int | None:
+        """Whole batches for about this long. A duration that the user has set is never cut."""
+        batches = math.ceil(max(least, likely_rate * seconds) / model.batch)
+        return batches * model.batch if method.duration_s is None else None
+
     with Predictor(Flow(model, warns=False)) as predictor:
         # Time to open every context, and for each to meet every shape.
         least = len(items) if model.task.preprocessing.buckets else min(len(items), _kept(model))
         seconds = _stream_seconds(method)
-        items_per_second(predictor, items, seconds * ALONE_SHARE, least)
+        items_per_second(predictor, items, seconds * ALONE_SHARE, least, 0, most(seconds, least))
         wanted = STREAM_BATCHES * model.batch if method.duration_s is None else 0
-        return items_per_second(predictor, items, seconds, method.iterations, wanted)
+        limit = most(LONG_STREAM_S, max(least, _kept(model), method.iterations))
+        return items_per_second(predictor, items, seconds, method.iterations, wanted, limit)
 
 
 def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str, float]:
@@ -159,7 +173,8 @@ def _each_alone(model: Model, items: Sequence[Any], seconds: float) -> dict[str,
     }
     answers = [([outputs[id(w)] for w in own], [w.about for w in own]) for own in encoded]
     on_gpu = bool(model.images and model.images.decodes_jpeg)
-    shares = list(chunks(items, model.batch if model.images else 1))
+    # Every thread ends the share that it has begun, which for whole batches would take seconds.
+    shares = list(chunks(items, model.batch if on_gpu else CPU_SHARE if model.images else 1))
     rate_alone(prepare, shares, width, seconds / 2)
     preparing = best(prepare, shares, width if on_gpu else cores())
     groups = list(chunks(answers, model.batch))

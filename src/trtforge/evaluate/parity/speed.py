@@ -1,18 +1,19 @@
 """Timing a model's own library on the GPU, from raw items and as a model alone."""
 
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 
+from trtforge.core.config.timing import Benchmark
 from trtforge.core.records.library import LibrarySpeed
+from trtforge.evaluate.benchmark.host import time_calls, time_warm_calls
 from trtforge.ingest.libraries.library import Library
 
-ITEMS_S, ALONE_S = 0.6, 0.15
-LEAST_BATCHES = 3
+ITEMS = Benchmark(duration_s=0.6, iterations=2)
+ALONE = Benchmark(warmup_ms=100, iterations=3)
 
 
 def time_library(library: Library, items: Sequence[Any], batch: int) -> LibrarySpeed:
@@ -23,23 +24,23 @@ def time_library(library: Library, items: Sequence[Any], batch: int) -> LibraryS
         return library.run(list(islice(stream, batch)))
 
     first = list(islice(stream, batch))
-    library.run(first)  # The first call chooses kernels, and allocates.
-    seconds = list(_seconds(next_batch, ITEMS_S))
     alone = library.model_alone(first)
+    # A first call chooses kernels, and allocates. Timing the model alone does that for a batch.
+    library.run(first[:1] if alone else first)
+    eager_ms = statistics.median(time_calls(_waited_for(alone), ALONE)) if alone else None
+    batches_ms = time_warm_calls(_waited_for(next_batch), ITEMS)
     return LibrarySpeed(
         batch=batch,
         precision="fp32" if library.request.device == "cpu" else "fp16",
-        items_per_second=batch * len(seconds) / sum(seconds),
-        eager_ms=1000 * statistics.median(_seconds(alone, ALONE_S)) if alone else None,
+        items_per_second=1000 * batch / statistics.fmean(batches_ms),
+        eager_ms=eager_ms,
     )
 
 
-def _seconds(work: Callable[[], object], duration: float) -> Iterator[float]:
-    count, end = 0, time.perf_counter() + duration
-    while count < LEAST_BATCHES or time.perf_counter() < end:
-        started = time.perf_counter()
+def _waited_for(work: Callable[[], object]) -> Callable[[], None]:
+    def call() -> None:
         work()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        yield time.perf_counter() - started
-        count += 1
+
+    return call

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError
 from trtforge.core.samples import Sample
 from trtforge.core.tensors import Array, Arrays, Shape, cast_exactly, is_float, portable
+from trtforge.core.threads import map_on_cores
 from trtforge.ingest.datasets.reader import Axis, Reader
 
 
@@ -33,7 +36,9 @@ class Fitter:
 
     def read(self, reader: Reader, picks: Iterable[int]) -> Iterator[Sample]:
         """The samples at these places of the data, in the inputs' own types."""
-        for sample in (s for index in picks for s in reader.samples(index, self.sizes, self.at)):
+        read = partial(reader.samples, sizes=self.sizes, at=self.at)
+        groups = map_on_cores(read, picks) if reader.uses_threads else map(read, picks)
+        for sample in chain.from_iterable(groups):
             fitted = {
                 name: self._fit(name, sample.arrays[name], str(sample)) for name in self.inputs
             }

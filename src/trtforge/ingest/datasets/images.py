@@ -59,7 +59,10 @@ def image_reader(
         image, title, label, written = read_image(index)
         return Sample(encoder.arrays(image, height, width), title, label, id=title, written=written)
 
-    return Reader(count, read, {name: 0}, preprocessing, raw=lambda index: read_image(index)[0])
+    def raw(index: int) -> Image.Image:
+        return read_image(index)[0]
+
+    return Reader(count, read, {name: 0}, preprocessing, raw=raw, uses_threads=True)
 
 
 def image_preprocessing(context: Context) -> Preprocessing:

@@ -238,7 +238,7 @@ class _Writer:
 def _notes(context: Context) -> list[str]:
     counted = (
         text.replace("{}", f"{len(samples):,} sample{'s' * (len(samples) > 1)}")
-        for text, samples in context.tallies.items()
+        for text, samples in sorted(context.tallies.items())  # Threads may have counted them.
     )
     return [*context.notes, *counted]
 

@@ -116,6 +116,8 @@ class Reader:
     """Whether samples are judged at those sizes, even with no `buckets`."""
     meanings: Mapping[str, Any] | None = None
     """What each written label stands for, once a task that parses labels has said so."""
+    uses_threads: bool = False
+    """Whether several samples may be read at once, as they are best where decoding is slow."""
 
     def samples(self, index: int, sizes: Sizes, at: str | None) -> list[Sample]:
         """The samples that no split may part. `at` is where `sizes` lie in their ranges."""

@@ -1,7 +1,7 @@
 """ONNX Runtime's outputs for every evaluation sample."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,15 @@ from trtforge.core.batching import Interface
 from trtforge.core.errors import GraphError, TrtforgeError
 from trtforge.core.records.dataset import EVALUATION, PREPROCESSING, DatasetInfo
 from trtforge.core.records.graph import GraphSettings, PreparedInfo
-from trtforge.core.samples import Sample, SampleSet, infer_each
+from trtforge.core.samples import Sample, SampleSet, batches, infer_each
 from trtforge.core.stored import digest, sha256
 from trtforge.core.tensors import relative_error
+from trtforge.core.threads import map_on_cores
 from trtforge.evaluate.validate.chance import near_chance
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.reference import Reference, checked
 from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.runtime.drivers import make_driver
 
 MOST_COMPARED = 64
 
@@ -43,9 +45,12 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
         source_sha256=digest([sha256(export / name) for name in (files.MODEL, files.WEIGHTS)]),
         notes=[*exported.notes, *fitted.notes, *data.notes],
     )
+    # A driver with a loop keeps state between runs, and a custom operator may.
+    is_plain = make_driver(fitted.interface.driver).is_in_the_graph and not settings.onnxruntime_ops
     for name in data.sets:
         samples = _sharing(SampleSet(dataset / name), data, fitted.interface)
-        SampleSet(out / name).write(checked(reference.run(samples), info))
+        outputs = _run_on_cores(reference, samples) if is_plain else reference.run(samples)
+        SampleSet(out / name).write(checked(outputs, info))
     _refuse_one_answer(SampleSet(out / data.sets[0]))
     info.near_chance = near_chance(info, SampleSet(out / data.sets[0]), dataset / PREPROCESSING)
     if fitted.interface.was_quantized:
@@ -53,6 +58,12 @@ def run(settings: GraphSettings, *, export: Path, dataset: Path, prepared: Path,
             _distance(source, reference, dataset, SampleSet(out / EVALUATION), settings)
         )
     info.save(out)
+
+
+def _run_on_cores(reference: Reference, samples: Iterable[Sample]) -> Iterator[Sample]:
+    """One sample is too little work for many cores."""
+    chunks = batches(samples, reference.batch)
+    return chain.from_iterable(map_on_cores(lambda chunk: list(reference.run(chunk)), chunks))
 
 
 def _sharing(
