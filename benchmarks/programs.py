@@ -2,14 +2,15 @@
 
     python benchmarks/programs.py FOLDER [sam] [diffusion]
 
-`sam` is facebook/sam-vit-base with point prompts. `diffusion` has the sizes of Stable Diffusion 1.5
-with seeded weights, and needs diffusers. Both need a GPU.
+`sam` has the sizes of facebook/sam-vit-base, and takes point prompts. `diffusion` is diffusers'
+pipeline with the sizes of Stable Diffusion 1.5. Both have seeded weights, and need a GPU.
 
 The targets: at least 2 times the speed of eager PyTorch, and 0.95 of that of `torch.compile`.
 """
 
 import copy
 import statistics
+import string
 import sys
 import time
 from pathlib import Path
@@ -18,75 +19,93 @@ import torch
 
 import trtforge
 
-ITEMS, ROUNDS, STEPS = 6, 3, 20
+ITEMS, STEPS = 4, 20
 
 
 def sam():
-    from transformers import SamModel
+    from transformers import SamConfig, SamModel
 
+    with torch.device("cuda"):
+        model = SamModel(SamConfig(vision_config={"initializer_range": 0.02}))
+    for name, weight in model.named_parameters():  # These start at zero, and would be dropped.
+        if "rel_pos" in name or "pos_embed" in name or name.endswith(".bias"):
+            weight.data.normal_(std=0.02)
+        elif "positional_embedding" in name:
+            weight.data.normal_()
     items = [
-        (torch.randn(1, 3, 1024, 1024), 1024 * torch.rand(1, 1, 1 + number % 3, 2))
+        (torch.randn(1, 3, 1024, 1024).cuda(), 1024 * torch.rand(1, 1, 1 + number % 3, 2).cuda())
         for number in range(ITEMS)
     ]
-    return SamModel.from_pretrained("facebook/sam-vit-base").cuda(), items, segment
+    return model.eval(), items, segment
 
 
 def segment(model, items):
-    results = []
+    results, dtype = [], model.dtype
     for image, points in items:
-        image, points = (each.to("cuda", model.dtype) for each in (image, points))
-        found = model(pixel_values=image, input_points=points)
-        results.append((found.pred_masks.float().cpu(), found.iou_scores.float().cpu()))
+        found = model(pixel_values=image.to(dtype), input_points=points.to(dtype))
+        results.append((found.pred_masks.float(), found.iou_scores.float()))
     return results
 
 
 def diffusion():
-    from diffusers import AutoencoderKL, UNet2DConditionModel
-    from transformers import CLIPTextConfig, CLIPTextModel
+    import diffusers
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-    text = CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12)
-    vae = AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 4,
-        up_block_types=["UpDecoderBlock2D"] * 4,
-        block_out_channels=[128, 256, 512, 512],
-        layers_per_block=2,
+    letters = [letter + end for end in ("", "</w>") for letter in string.ascii_lowercase]
+    tokens = {token: n for n, token in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+    with torch.device("cuda"):
+        text_encoder = CLIPTextModel(CLIPTextConfig(**sizes, bos_token_id=0, eos_token_id=1))
+        unet = diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+        vae = diffusers.AutoencoderKL(
+            down_block_types=["DownEncoderBlock2D"] * 4,
+            up_block_types=["UpDecoderBlock2D"] * 4,
+            block_out_channels=[128, 256, 512, 512],
+            layers_per_block=2,
+        )
+    pipe = diffusers.StableDiffusionPipeline(
+        vae=vae.eval(),
+        text_encoder=text_encoder.eval(),
+        tokenizer=CLIPTokenizer(vocab=tokens, merges=[], model_max_length=77),
+        unet=unet.eval(),
+        scheduler=diffusers.DDIMScheduler(
+            beta_start=0.00085,
+            beta_end=0.012,
+            beta_schedule="scaled_linear",
+            clip_sample=False,
+            steps_offset=1,
+        ),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
     )
-    unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
-    parts = torch.nn.ModuleDict({"text": CLIPTextModel(text), "unet": unet, "vae": vae})
-    return parts.cuda(), [torch.randint(49_000, (2, 77)) for _ in range(ITEMS)], paint
+    pipe.set_progress_bar_config(disable=True)
+    return pipe, ["a lighthouse", "a grey cat", "blue sky at night", "a red car"], paint
 
 
-def paint(parts, items):
-    from diffusers import DDIMScheduler
-
-    results, scheduler = [], DDIMScheduler()
-    for tokens in items:
-        scheduler.set_timesteps(STEPS)
-        text = parts["text"](tokens.cuda())[0]
-        latents = torch.randn(1, 4, 64, 64).to(text)
-        for step in scheduler.timesteps:
-            free, guided = parts["unet"](latents.repeat(2, 1, 1, 1), step, text).sample.chunk(2)
-            latents = scheduler.step(free + 7.5 * (guided - free), step, latents).prev_sample
-        results.append(parts["vae"].decode(latents).sample.float().cpu())
-    return results
+def paint(pipe, prompts):
+    return pipe(prompts, num_inference_steps=STEPS, output_type="np").images
 
 
-def compiled(model):
-    model = copy.deepcopy(model)
-    if isinstance(model, torch.nn.ModuleDict):
-        for module in (model["text"], model["unet"], model["vae"].decoder):
-            module.compile()
-    else:
-        model.compile()
+def halved(model):
+    return copy.deepcopy(model).to(torch.float16)
+
+
+def compiled(model, mode=None):
+    is_whole = isinstance(model, torch.nn.Module)
+    for module in [model] if is_whole else (model.text_encoder, model.unet, model.vae.decoder):
+        module.compile(mode=mode)
     return model
 
 
-def milliseconds(call, model, items):
+def milliseconds(call, model, items, rounds):
+    """The median call. A first round, which compiles, does not count."""
     times = []
     with torch.no_grad():
-        for item in items * (1 + ROUNDS):
+        for item in items * (1 + rounds):
             started = time.perf_counter()
-            call(model, [item])  # It ends with a copy to the host, and so waits for the GPU.
+            call(model, [item])
+            torch.cuda.synchronize()
             times.append(1000 * (time.perf_counter() - started))
     return statistics.median(times[len(items) :])
 
@@ -95,11 +114,11 @@ def main(folder, *names):
     for name in names or ("sam", "diffusion"):
         torch.manual_seed(0)
         model, items, call = {"sam": sam, "diffusion": diffusion}[name]()
-        out = Path(folder, name)
+        out, rounds = Path(folder, name), 20 if name == "sam" else 1
         result = trtforge.optimize(model, items, call=call, precisions=["fp16"], out=out)
-        ours = milliseconds(call, trtforge.apply(result.bundle(1), model), items)
-        half = copy.deepcopy(model).half().eval()
-        eager, fused = (milliseconds(call, rival, items) for rival in (half, compiled(half)))
+        fast = trtforge.apply(result.bundle(1), model)
+        rivals = fast, halved(model), compiled(halved(model))
+        ours, eager, fused = (milliseconds(call, each, items, rounds) for each in rivals)
         print(
             f"{name}: {ours:.1f} ms, which is {eager / ours:.2f} times the speed of eager PyTorch "
             f"and {fused / ours:.2f} of torch.compile's."

@@ -98,3 +98,36 @@ def orbit(model, items):
     for _ in range(50):
         point = model.step(point)
     return model.last(point)
+
+
+class Denoiser(nn.Module):
+    """It names its device and type, takes a number, and may give a result on the CPU."""
+
+    def __init__(self, device, dtype):
+        super().__init__()
+        self.layer, self.device, self.dtype = nn.Linear(16, 16), device, dtype
+        self.to(device, dtype)
+
+    def forward(self, rows, step, quiet=False):
+        rows = self.layer(rows.to(self.device, self.dtype)).tanh() + step / 4
+        return (rows,) if quiet else (rows, rows.mean(1).cpu())
+
+
+def half_on_gpu():
+    torch.manual_seed(0)
+    return Denoiser("cuda", torch.float16)
+
+
+def noisy_rows():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(count, 16, generator=generator) for count in (2, 5, 3, 2)]
+
+
+def denoise(model, items):
+    results = []
+    for item in items:
+        rows = item.half()
+        for step in (1, 2):
+            rows, means = model(*model(rows, step, quiet=True), step)
+        results.append((rows, means.numpy()))
+    return results

@@ -12,7 +12,9 @@ from torch import nn
 from trtforge import TrtforgeError
 from trtforge.ingest.calls import record
 from trtforge.ingest.calls.items import read_items
+from trtforge.ingest.calls.sizes import thinned
 from trtforge.serve.calls.apply import check_weights
+from trtforge.serve.calls.modules import settings_checksums
 
 
 class Outer(nn.Module):
@@ -55,6 +57,33 @@ def test_a_module_that_no_graph_can_stand_for_gives_way_to_its_children(work, re
     found = reasons(tiny.chosen(Outer(work), each, rows(2, 2, 2), tmp_path)[1])
     assert reason in found["model"]
     assert found["inner"] is None
+
+
+def test_a_module_in_half_precision_is_exported_in_fp32_and_keeps_its_types(tmp_path):
+    model = tiny.Denoiser("cpu", torch.float16)
+    (module,) = tiny.chosen(model, tiny.denoise, tiny.noisy_rows()[:2], tmp_path)[1].modules
+    assert [[*graph.outputs.values()] for graph in module.graphs] == [["float16"], ["float16"] * 2]
+
+
+def test_a_large_module_keeps_few_calls_with_the_extreme_sizes_among_them():
+    calls = [record.Kept(None, ((size, 4),), 0, 0) for size in (5, 6, 2, 6, 5, 9, 7)]
+    assert [call.shapes[0][0] for call in thinned(calls, 2)] == [5, 2, 9]
+    assert len(thinned(calls, 5)) == 5
+
+
+def test_a_weight_that_is_worked_out_anew_in_each_call_is_no_state(tmp_path):
+    model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)))
+    program = tiny.chosen(model, each, rows(2, 2), tmp_path)[1]
+    assert reasons(program) == {"model": None}
+    model[0].weight = torch.zeros(4, 4)
+    assert settings_checksums(model.eval()) in program.modules[0].settings
+
+
+def test_a_recurrent_layer_takes_any_number_of_steps(tmp_path):
+    (module,) = tiny.chosen(nn.GRU(4, 4), each, [x[:, None] for x in rows(2, 5)], tmp_path)[
+        1
+    ].modules
+    assert [graph.arguments[0].max_shape for graph in module.graphs] == [(5, 1, 4)]
 
 
 def test_the_buffers_of_an_engine_count_as_its_weights(tmp_path):

@@ -1,6 +1,7 @@
 """A model with `call`, from `params.yaml` to `trtforge.apply`."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from trtforge.core.records.call import CallSettings
 from trtforge.core.records.library import LibrarySpeed
 from trtforge.evaluate.benchmark.statistics import summarize
 from trtforge.evaluate.calls.records import CallTiming
+from trtforge.evaluate.validate.verdict import Validation
 from trtforge.ingest.calls.program import UserProgram
 from trtforge.project.api.folder import write_project
 from trtforge.project.params.load import load_params
+from trtforge.project.steps import call_modules
 from trtforge.serve.calls.modules import weight_checksums
 
 BUNDLE = "models/package/bundles/net_batch_1"
@@ -91,6 +94,8 @@ def test_the_applied_program_gives_the_results_and_leaves_the_model_alone(exampl
     assert fast.heads["kind"].forward.runs == {"heads-kind"}
     assert "forward" not in vars(model.heads["kind"])
     assert model.finder.training
+    fast.finder.half()
+    assert model.finder.conv.weight.dtype == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -122,10 +127,20 @@ def test_other_weights_or_attributes_are_refused(example):
     head[0]._scales = {"adapter": 0.5}
     with pytest.raises(TrtforgeError, match=r'hooks in "0\._scales"'):
         head(crops)
-    with torch.no_grad():
-        head[2].bias += 1
+    del head[0]._scales
+    head[1].forward = lambda x: -x.flatten(1)
+    with pytest.raises(TrtforgeError, match=r'hooks in "1"'):
+        head(crops)
+    head[2].bias.data.add_(1)  # PyTorch does not count such a write.
     with pytest.raises(TrtforgeError, match="other weights"):
         head(crops)
+
+
+def test_a_call_that_needs_gradients_is_refused_or_runs_in_pytorch(example):
+    crops = torch.ones(2, 3, 8, 8, requires_grad=True)
+    with pytest.raises(TrtforgeError, match="requires gradients"):
+        applied(example, tiny.Reader()).heads["kind"](crops)
+    assert applied(example, tiny.Reader(), fallback=True).heads["kind"](crops).requires_grad
 
 
 def test_the_bundle_is_not_taken_for_one_engine(example):
@@ -159,6 +174,35 @@ def test_a_fault_in_one_module_fails_the_cell_and_names_it(example, retrained):
     assert 'fails for the module "heads.kind".' in row["reason"]
 
 
+def test_a_module_that_fails_in_fp16_gets_another_precision_and_no_looser_limits(
+    example, tmp_path, monkeypatch
+):
+    def run_pipeline(folder, *_, **__):
+        params = load_params(folder / "params.yaml")
+        tried.append((*params.models, *params.precisions))
+        if params.precisions == ["fp16"]:
+            file = folder / "models/results/validation/heads-kind/fp16/1"
+            failed = {"status": "failed", "fault": "precision", "reason": "It overflows."}
+            Validation.load(file).model_copy(update=failed).save(file)
+            return
+        assert params.validation.tolerances[params.precisions[0]].relative_error == 1e-2
+        content, inner = (folder / "params.yaml").read_text(), Project(folder)
+        (folder / "params.yaml").write_text(content)
+        inner.until("support", "support").until("validate", "lower")
+
+    project, tried = with_call(shutil.copytree(example.folder, tmp_path / "copy")), []
+    monkeypatch.setattr(call_modules, "run_pipeline", run_pipeline)
+    row = project.until("report", "prepare").rows()["fp16", 1]
+    assert tried[1] == ("heads-kind", "bf16")
+    other = tried[-1][1]  # It is tf32 if bf16 misses the limits of fp16.
+    assert row["status"] == "passed"
+    assert {each["module"]: each["precision"] for each in row["modules"]} == {
+        "finder.locate": "fp16",
+        "heads.kind": other,
+    }
+    assert f"In heads.kind: It is in {other}, since at fp16: It overflows." in row["notes"]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -172,31 +216,60 @@ def test_a_key_that_a_call_has_no_use_for_is_refused(tmp_path, keys, message):
         with_call(tmp_path).model(**keys).stage("probe")
 
 
-GPU_APP = """import tiny_programs, torch
+@pytest.fixture(scope="module")
+def on_gpu(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("call"), validate={"runs_under_load": 20})
+    functions = {"source": "half_on_gpu", "call": "denoise", "data": "noisy_rows"}
+    project.configure(batch_sizes=[2])
+    return project.model(**{k: f"tiny_programs:{v}" for k, v in functions.items()}).until("package")
 
-def make():
-    return tiny_programs.Orbit().cuda()
 
-def run(model, items):
-    return model.step(model.step(torch.stack(items).cuda())).cpu()
-"""
+@pytest.fixture(scope="module")
+def denoisers(on_gpu):
+    """The model on engines, which have run at two sizes, and as it was."""
+    model = tiny.half_on_gpu()
+    fast = trtforge.apply(on_gpu.folder / "models/package/bundles/net_batch_2", model)
+    with torch.inference_mode():
+        tiny.denoise(fast, [torch.ones(2, 16), torch.ones(3, 16)])
+    return fast, model.requires_grad_(False)
+
+
+def assert_denoises(model, found, *arguments):
+    for ours, theirs in zip(found, model(*arguments), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=2e-2, rtol=0)  # And the type and the device.
 
 
 @pytest.mark.gpu
-def test_a_program_runs_on_engines_with_its_tensors_on_the_gpu(tmp_path):
-    project = Project(tmp_path, batch_sizes=[2], validate={"runs_under_load": 20})
-    (tmp_path / "app.py").write_text(GPU_APP)
-    project.model(source="app:make", call="app:run", data="tiny_programs:points")
-    row = project.until("package").rows()["fp16", 2]
+def test_a_program_runs_on_engines_with_its_tensors_on_the_gpu(on_gpu):
+    row = on_gpu.rows()["fp16", 2]
     assert (row["status"], row["validated_on"]) == ("passed", "engine")
+    assert [each["module"] for each in row["modules"]] == ["model", "model"]
     assert row["latency_ms"]["median"] > 0
-    assert project.results()["models"]["net"]["library"]["speeds"][0]["eager_ms"] > 0
-    torch.manual_seed(0)
-    model = tiny.Orbit().cuda()
-    fast = trtforge.apply(tmp_path / "models/package/bundles/net_batch_2", model)
-    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)  # The input is ready only long after the call is made.
-        points = torch.randn(2, 16, device="cuda")
-        found = fast.step(points)
-        assert found.is_cuda
-        torch.testing.assert_close(found, model.step(points), atol=2e-2, rtol=0)
+    assert on_gpu.results()["models"]["net"]["library"]["speeds"][0]["eager_ms"] > 0
+
+
+@pytest.mark.gpu
+def test_engines_keep_the_order_of_each_stream_and_the_host_does_not_wait(denoisers):
+    (fast, model), calls = denoisers, []
+    streams = [torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.default_stream()]
+    for sleep in (0, 500_000_000):  # The first round loads kernels and allocates, which waits.
+        torch.cuda.synchronize()
+        for number, stream in enumerate(streams * 2):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(0 if number else sleep)  # The first input is ready last.
+                rows = torch.randn(16, 2 + number // 3, device="cuda").half().T
+                calls.append((fast(rows, 1, quiet=True), rows.clone(), 1, True))
+                rows.zero_()
+    assert not streams[0].query()
+    torch.cuda.synchronize()
+    for call in calls:
+        assert_denoises(model, *call)
+
+
+@pytest.mark.gpu
+def test_threads_get_their_own_results_at_any_size_and_on_the_devices_of_the_original(denoisers):
+    fast, model = denoisers
+    given = [torch.randn(2 + number % 4, 16).half().pin_memory() for number in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        for rows, found in zip(given, pool.map(fast, given, [2] * 40), strict=True):
+            assert_denoises(model, found, rows, 2)

@@ -36,6 +36,9 @@ class Figure(str):
         return figure
 
 
+MINOR_SHARE, MOST_MINOR = 0.01, 5  # More modules than so many, each with less time, share a line.
+
+
 @dataclass
 class Table:
     """Headings and rows of text."""
@@ -101,6 +104,9 @@ def trial_table(row: Row) -> Table:
 def module_table(results: Results, model: str) -> Table:
     """For a model with `call`: where each module runs in each cell, and its share of the time."""
     rows = [row for row in results.results if row.model == model and row.modules]
+    modules = [each for row in rows for each in row.modules]
+    minor = {m.module: m.time_share for m in modules if not m.graph and m.time_share < MINOR_SHARE}
+    minor = minor if len(minor) > MOST_MINOR else {}
     lines = {
         (each.module, each.graph, row.precision if each.graph else ""): [
             each.module,
@@ -114,10 +120,16 @@ def module_table(results: Results, model: str) -> Table:
         ]
         for row in rows
         for each in row.modules
+        if each.module not in minor
     }
     table = sorted(lines.values(), key=lambda line: (line[3] == "PyTorch", line[0]))
+    if minor:
+        share, why = figure(sum(minor.values()), "{:.0%}".format), "results.json has each reason."
+        table.append(
+            [f"{len(minor)} small ones", "", share, "PyTorch", "all", "unchanged", "", why]
+        )
     if rows:
-        shares = {each.module: each.time_share for row in rows for each in row.modules}
+        shares = {each.module: each.time_share for each in modules}
         rest = figure(max(0.0, 1 - sum(shares.values())), "{:.0%}".format)
         table.append(["Outside any module", "", rest, "Python", "all", "unchanged", "", ""])
     headings = ["Module", "Calls", "Eager time", "Runs on", "Cell", "Status", "Error", "Why"]

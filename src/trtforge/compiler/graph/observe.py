@@ -5,9 +5,9 @@ from functools import cached_property
 
 from onnx import ModelProto, ValueInfoProto, helper
 
-from trtforge.compiler.graph import edit
+from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.session import Session
-from trtforge.compiler.graph.walk import producers
+from trtforge.compiler.graph.walk import attribute, producers
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.tensors import Arrays, Shape
 
@@ -22,8 +22,22 @@ def values_of(
 def shapes_of(
     model: ModelProto, names: Iterable[str], feed: Arrays, libraries: Sequence[str] = ()
 ) -> dict[str, Shape]:
-    """Return the shapes of some tensors in one run."""
-    return _observed(model, names, [], feed, libraries)[0]
+    """Return the shapes of some tensors for a feed. The graph runs only if ONNX cannot tell."""
+    wanted, bare = list(names), files.skeleton(model)[0]
+    edit.forget_shapes(bare)
+    for value in (value for value in bare.graph.input if value.name in feed):
+        edit.set_dims(value, feed[value.name].shape)
+    types = {name: value.type.tensor_type for name, value in edit.inferred(bare).items()}
+    known = {
+        name: tuple(dim.dim_value for dim in kind.shape.dim)
+        for name, kind in types.items()
+        if kind.HasField("shape") and all(dim.dim_value > 0 for dim in kind.shape.dim)
+    }
+    # ONNX and ONNX Runtime differ on the last window of a pool that rounds up.
+    rounds_up = any(attribute(node, "ceil_mode", 0) for node in bare.graph.node)
+    if known.keys() >= {*wanted} and not rounds_up:
+        return {name: known[name] for name in wanted}
+    return _observed(model, wanted, [], feed, libraries)[0]
 
 
 class Observed:

@@ -1,5 +1,6 @@
 """Proving that a converted graph computes what its source does."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from trtforge.core.errors import GraphError, TrtforgeError
 from trtforge.core.tensors import Array, Arrays, is_float, relative_error
 
 PROOF_SAMPLES = 8
+# After this long, one feed of each size will do. Validation compares with the source on them all.
+PROOF_SECONDS = 10
 # ONNX Runtime rounds a 16-bit source in some places, and its widened copy in none.
 SAME_AS_HALF = 2e-2
 SAME_AS_FULL = 1e-4
@@ -28,17 +31,23 @@ def prove(
     libraries: Sequence[str],
 ) -> list[str]:
     """Raise unless `model` gives the outputs of `source` at these batch sizes. Returns notes."""
-    batch = sizes[0]
+    batch, deadline = sizes[0], time.monotonic() + PROOF_SECONDS
     try:
         before = Session(source, libraries)
-        before(join(inputs, samples[:batch], batch))
+        first = before(join(inputs, samples[:batch], batch))
     except GraphError:
         Session(widened(model), libraries)(join(inputs, samples[:batch], batch))
         return ["ONNX Runtime runs only the converted graph, so that is the reference."]
     after = Session(widened(model), libraries)
     tolerance = SAME_AS_HALF if float_types(source).intersection(HALVES) else SAME_AS_FULL
-    for feed in (join(inputs, c, n) for n in sizes for c in chunks(samples[:PROOF_SAMPLES], n)):
-        expected, actual = before(feed), after(feed)
+    feeds = (
+        join(inputs, chunk, size)
+        for size in sizes
+        for number, chunk in enumerate(chunks(samples[: max(PROOF_SAMPLES, batch)], size))
+        if not number or time.monotonic() < deadline
+    )
+    for number, feed in enumerate(feeds):
+        expected, actual = before(feed) if number else first, after(feed)
         for name in expected:
             if not alike(actual[name], expected[name], tolerance):
                 _refuse_if_unstable(name, before(_nudged(feed))[name], expected[name])

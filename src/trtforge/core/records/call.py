@@ -47,6 +47,8 @@ class ModuleGraph(BaseModel):
     """The structure of what the call returns."""
     outputs: dict[str, str] = {}
     """The type in which the module gives each output."""
+    on_host: list[str] = []
+    """The outputs that a module on a GPU gives on the CPU."""
 
 
 class CalledModule(BaseModel):

@@ -6,17 +6,21 @@ import tempfile
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from trtforge.compiler.graph import files
 from trtforge.core.errors import TrtforgeError, nearest
 from trtforge.core.logs import log
 from trtforge.core.records.call import MODULES, RECORDED, CalledModule, CallProgram, ModuleGraph
 from trtforge.core.stored import digest
+from trtforge.core.tracing.watch import watching
 from trtforge.ingest.calls.export import UnfitError, export_method
 from trtforge.ingest.calls.program import UserProgram
 from trtforge.ingest.calls.record import Name, Observed, Recording
 from trtforge.ingest.calls.samples import write_samples
-from trtforge.serve.calls.modules import find_modules, settings_checksums, weight_checksums
+from trtforge.serve.calls.modules import find_modules, settings_checksums
 
 # A module matters if it has this share of the time in modules. Time is noisy, so a module with
 # this share of the weights is chosen whatever the clock says.
@@ -40,19 +44,19 @@ class Chooser:
 
     def choose(self, batch_sizes: Sequence[int]) -> CallProgram:
         """Write each graph with its samples, and return the record of the whole."""
-        weights = weight_checksums(self._program.model)
         while True:
             with tempfile.TemporaryDirectory() as scratch:
                 recording = Recording(self._opened, Path(scratch))
-                recording.run(self._program, batch_sizes)
+                with watching():
+                    recording.run(self._program, batch_sizes)
+                if recording.changes_weights:
+                    raise TrtforgeError(
+                        "the call changes the model's weights, which engines have built in.",
+                        "Make such changes where the model is made.",
+                    )
                 if recording.is_complete and (modules := self._export(recording)) is not None:
                     break
-        if weight_checksums(self._program.model) != weights:
-            raise TrtforgeError(
-                "the call changes the model's weights, which engines have built in.",
-                "Make such changes where the model is made.",
-            )
-        program = CallProgram(modules=modules, weights=weights)
+        program = CallProgram(modules=modules, weights=self._program.weights)
         if not program.graph_owners:
             reasons = [f"  {each.title}: {each.reason}" for each in modules]
             raise TrtforgeError(
@@ -108,6 +112,8 @@ class Chooser:
         weights = sum(each.numel() for each in seen.module.parameters())
         if not weights:
             return "It has no weights."
+        if name[0] and _multiplies_nothing(seen.module):
+            return "It only looks up or normalises, which an engine does no faster."
         is_large = name[1] == "forward" and weights >= LEAST_WEIGHTS * self._weights
         if not is_large and seen.seconds < LEAST_TIME * in_modules:
             return "It takes too little time to matter."
@@ -129,6 +135,12 @@ class Chooser:
                 write_samples(each, self._program.calibration_items, folder / RECORDED)
         self._graphs[name] = calls, [each.graph for each in exported]
         return self._graphs[name][1]
+
+
+def _multiplies_nothing(module: Any) -> bool:
+    is_leaf = next(module.children(), None) is None
+    only_vectors = all(each.dim() < 2 for each in module.parameters())
+    return is_leaf and (only_vectors or isinstance(module, torch.nn.Embedding))
 
 
 def _named(patterns: Sequence[str], paths: Sequence[str]) -> set[str]:

@@ -14,9 +14,10 @@ from trtforge.core.batching import chunks
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.records.call import CallSettings
 from trtforge.core.samples import Spool
+from trtforge.core.tracing.watch import watching
 from trtforge.core.usercode import load_function
 from trtforge.ingest.calls.items import read_items
-from trtforge.serve.calls.modules import find_modules, for_inference
+from trtforge.serve.calls.modules import find_modules, for_inference, weight_checksums
 
 LEAST_ITEMS = 2
 CALIBRATION_SHARE = 4  # At most a quarter of the items.
@@ -36,22 +37,24 @@ def finish_gpu_work() -> None:
 
 
 class UserProgram:
-    """A model with its items, which are kept on disk. Use it inside `watching`."""
+    """A model with its items, which are kept on disk. Make its calls inside `watching`."""
 
     def __init__(self, settings: CallSettings) -> None:
-        self.settings, self._call = settings, load_function(settings.call)
-        make = load_function(settings.source)
+        with watching():
+            self.settings, self._call = settings, load_function(settings.call)
+            make = load_function(settings.source)
         seed_everything(0)
         way_out = "It takes no arguments, and returns the model."
-        with explained(f"{settings.source} failed.", way_out):
+        with watching(), explained(f"{settings.source} failed.", way_out):
             self.model = make()
         if not find_modules(self.model):
             raise TrtforgeError(
                 f"the model is {type(self.model).__name__}, and holds no torch.nn.Module.",
                 "Give a module, or an object, dict or list that holds the modules.",
             )
+        self.weights = weight_checksums(self.model)
         items = islice(read_items(settings.data), settings.sampling.evaluation_samples)
-        with explained("cannot store the items.", "Give items that can be pickled."):
+        with watching(), explained("cannot store the items.", "Give items that can be pickled."):
             self._items = Spool(map(cloudpickle.dumps, items))
         if len(self) < LEAST_ITEMS:
             raise TrtforgeError(

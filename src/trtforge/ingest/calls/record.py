@@ -14,10 +14,19 @@ from typing import Any
 
 import torch
 
+from trtforge.core.tensors import Shape
 from trtforge.ingest.calls.program import UserProgram, finish_gpu_work
 from trtforge.serve.calls import trees
-from trtforge.serve.calls.modules import StandIn, State, find_modules, settings_checksums, twin
-from trtforge.serve.calls.replacement import has_work
+from trtforge.serve.calls.modules import (
+    StandIn,
+    State,
+    find_modules,
+    settings_checksums,
+    twin,
+    weight_checksums,
+    weight_marks,
+)
+from trtforge.serve.calls.replacement import has_work, wants_gradients
 
 MOST_KEPT = 48  # Calls of one structure, beside the first at each new size.
 MOST_FORMS = 4  # Structures of one method's arguments, or fixed sizes of one structure.
@@ -38,6 +47,11 @@ class Kept:
     """The last item of the batch that made the call."""
     order: int
 
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        """Those of its leaves. A number's is empty."""
+        return tuple(each if isinstance(each, tuple) else () for each in self.sizes)
+
     def leaves(self) -> list[Any]:
         """Return the call's tensors, on the CPU, and its numbers."""
         return torch.load(self.file, weights_only=True)
@@ -52,6 +66,8 @@ class Form:
     sizes: Counter[Sizes] = field(default_factory=Counter)
     result: Any = None
     """The structure of the first call's result, which has the types of its tensors."""
+    on_host: list[int] = field(default_factory=list)
+    """Which of those tensors were on the CPU, though the module worked on a GPU."""
     sampled: list[Kept] = field(default_factory=list)
     firsts: list[Kept] = field(default_factory=list)
     _random: random.Random = field(default_factory=lambda: random.Random(0))
@@ -106,6 +122,16 @@ class Observed:
     state: State | None = None
     calls_others: bool = False
 
+    def has_changed(self, module: Any) -> bool:
+        """Whether the module holds other values than after its first call.
+
+        One that stores the same values anew in every call, as weight norm does, keeps no state.
+        """
+        if self.state is None or not self.state.has_changed():
+            return False
+        self.state = State(module)
+        return settings_checksums(module) != self.settings[-1]
+
 
 class Recording:
     """One run of a program over all its items, which records the outermost calls of modules.
@@ -120,6 +146,7 @@ class Recording:
         """The time of the whole call."""
         self.is_complete = True
         """False if a method was opened after some of its calls had hidden others."""
+        self.changes_weights = False
         self._files = (scratch / f"{number}.pt" for number in count())
         self._inside: Observed | None = None
         self._accounted, self._overhead, self._item = 0.0, 0.0, 0
@@ -129,7 +156,7 @@ class Recording:
         if torch.cuda.is_initialized():  # A first call on a GPU mostly loads kernels.
             program.call(program.fresh_model(), next(program.batches(batch_sizes[0]))[1])
         for size in batch_sizes:
-            model = program.fresh_model()
+            marks = weight_marks(model := program.fresh_model())
             for path, module in find_modules(model).items():
                 for method in _methods(module.__class__) - vars(module).keys():
                     _Recorder(module, method, path, self)
@@ -141,6 +168,8 @@ class Recording:
                 started = self._clock()
                 program.call(model, items)
                 self.seconds += self._clock() - started
+            if weight_marks(model) != marks:
+                self.changes_weights |= weight_checksums(model) != program.weights
 
     def call(self, recorder: "_Recorder", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make one call of a method, and note it unless it is part of a recorded one."""
@@ -183,7 +212,9 @@ class Recording:
             return f"It takes what no engine can: {error}."
         if not has_work(flat):
             return None
-        if seen.state and seen.state.has_changed():
+        if wants_gradients(flat):
+            return "The call takes gradients through it."
+        if seen.has_changed(recorder.module):
             return "Its attributes change between calls."
         if seen.snapshot is None:
             seen.snapshot = twin(recorder.module)
@@ -198,10 +229,13 @@ class Recording:
         if seen.state is None:  # A first call may fill a cache, which the export is checked for.
             seen.state = State(module)
             seen.settings += [settings_checksums(module)] if seen.calls == 1 else []
-        elif seen.state.has_changed():
+        elif seen.has_changed(module):
             self._open(name, "It keeps state between calls.")
         try:
-            form.result = form.result or trees.flatten(result).structure
+            if form.result is None:
+                form.result = (flat := trees.flatten(result)).structure
+                if any(each.is_cuda for each in module.parameters()):
+                    form.on_host = [n for n, leaf in enumerate(flat.leaves) if not leaf.is_cuda]
         except trees.OpaqueError as error:
             self._open(name, f"It returns what no engine can: {error}.")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trtforge.core.records.call import Argument, ModuleGraph
-from trtforge.ingest.calls.record import Form, Sizes
+from trtforge.ingest.calls.record import Form, Kept, Sizes
 
 MOST_POINTS = 1024
 
@@ -35,6 +35,20 @@ def graph_for(form: Form, seen: Sequence[Sizes]) -> ModuleGraph:
                 groups.setdefault(lengths, []).append((position, axis))
     equal = [group for group in groups.values() if len(group) > 1]
     return ModuleGraph(structure=form.structure, arguments=arguments, equal_axes=equal)
+
+
+def thinned(calls: Sequence[Kept], most: int) -> list[Kept]:
+    """Return about `most` of the calls, in order: the first, each range's ends, and a sample."""
+    lengths = [[length for shape in call.shapes for length in shape] for call in calls]
+    chosen = {0}
+    for axis in zip(*lengths, strict=True):
+        for end in {min(axis), max(axis)} - {axis[number] for number in chosen}:
+            chosen.add(axis.index(end))
+    # Even steps could land on the same step of a loop in every item.
+    others = [number for number in range(len(calls)) if number not in chosen]
+    random.Random(0).shuffle(others)
+    chosen.update(others[: max(0, most - len(chosen))])
+    return [calls[number] for number in sorted(chosen)]
 
 
 def open_axes(argument: Argument) -> dict[int, range]:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from trtforge.core.logs import log
 from trtforge.core.records.call import CallSettings
-from trtforge.core.tracing.watch import watching
 from trtforge.ingest.calls.choose import Chooser
 from trtforge.ingest.calls.program import UserProgram
 
@@ -19,9 +18,8 @@ class CallExportSettings(CallSettings):
 
 def run(settings: CallExportSettings, *, out: Path) -> None:
     """Write the record of the program, and each graph with its recorded inputs."""
-    with watching():
-        chooser = Chooser(UserProgram(settings), settings.opset, settings.keep_in_pytorch, out)
-        program = chooser.choose(settings.batch_sizes)
+    chooser = Chooser(UserProgram(settings), settings.opset, settings.keep_in_pytorch, out)
+    program = chooser.choose(settings.batch_sizes)
     program.save(out)
     share = sum(each.time_share for each in program.modules if not each.reason)
     log.info(

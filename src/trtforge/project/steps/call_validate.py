@@ -41,9 +41,8 @@ def run(
 ) -> None:
     """Write the verdict and, for a cell that passes, the program that its bundle will hold."""
     program, engines = CallProgram.load(prepared), prepared / precision
-    with watching():
-        user = UserProgram(settings)
-    check_weights(program, user.model)
+    user = UserProgram(settings)
+    check_weights(program, user.model, user.weights)
     result = CallValidation(
         status="unsupported",
         data=settings.data,
@@ -52,14 +51,17 @@ def run(
         program=program,
         modules=list(module_results(program, engines)),
     )
+    _leave_unsupported_in_pytorch(result)
     if _modules_pass(result, engines):
         skipped = result.held_out if calibrates(precision) else 0
         with gpu_lock(cuda.bus_id(), Use.RUN) if settings.gpu else nullcontext():
             # Loading reads trtforge's own cache, which is no input of the user's functions.
-            loaded = {name: _load(engines / name, settings.gpu) for name in program.graph_owners}
+            loaded = {
+                name: _load(engines / name, settings.gpu) for name in result.program.graph_owners
+            }
             with watching():
                 judge = CallJudge(
-                    user, program, batch, settings.tolerance, settings.metric, skipped
+                    user, result.program, batch, settings.tolerance, settings.metric, skipped
                 )
                 _note(result, *judge.judge(loaded), settings.gpu)
     if result.status == "passed":
@@ -71,11 +73,23 @@ def run(
     log.info(f"{result.status}{where}. {result.reason or ''}".strip())
 
 
+def _leave_unsupported_in_pytorch(result: CallValidation) -> None:
+    """A graph with no engine does not stop a cell in which others have one."""
+    if all(each.status != "passed" for each in result.modules):
+        return
+    graphs = {graph.name: graph for each in result.program.modules for graph in each.graphs}
+    for each in (each for each in result.modules if each.status == "unsupported"):
+        graphs[each.graph].name = None
+        each.runs_on, each.graph, each.precision, each.status = "pytorch", None, None, None
+
+
 def _modules_pass(result: CallValidation, engines: Path) -> bool:
     if bad := [each for each in result.modules if each.graph and each.status != "passed"]:
         result.status = "failed" if any(each.status == "failed" for each in bad) else "unsupported"
         result.reason = "\n".join(f'In the module "{each.module}": {each.reason}' for each in bad)
-    elif len({bool(Manifest.load(e).environment) for e in engines.iterdir()}) > 1:
+    elif (
+        len({bool(Manifest.load(engines / n).environment) for n in result.program.graph_owners}) > 1
+    ):
         result.reason = MIXED
     return result.reason is None
 

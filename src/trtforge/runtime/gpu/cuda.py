@@ -180,6 +180,10 @@ class Graph:
             driver.cuGraphDestroy(captured)
         free_later(self, driver.cuGraphExecDestroy, self.handle)
 
+    def launch(self, stream: int) -> None:
+        """Queue it on the stream that has this address."""
+        check(driver.cuGraphLaunch(self.handle, stream))
+
 
 def use_full_dependencies(graph: Any) -> int:
     """Replace each programmatic edge of a graph with a full dependency, and count them.
@@ -310,6 +314,13 @@ def _launch_kernel(
 ) -> Any:
     types = (ctypes.c_longlong,) * len(arguments)
     return driver.cuLaunchKernel(function, *grid, 1, block, 1, 1, 0, stream, (arguments, types), 0)
+
+
+def queue_wait(stream: int, other: int) -> None:
+    """Make a stream's later work wait for all that another has queued. The host does not wait."""
+    event = Event()
+    check(driver.cuEventRecord(event.handle, other))
+    check(driver.cuStreamWaitEvent(stream, event.handle, 0))
 
 
 def wait_for_default_stream() -> None:

@@ -80,6 +80,15 @@ class Launcher:
                 self.launch_layer_by_layer()
             self._run(enqueue)
 
+    def launch_on(self, stream: int) -> None:
+        """Queue one inference in the order of a caller's stream, which is given by its address."""
+        if graph := self._graphs.get(None):
+            return graph.launch(stream)
+        # The default stream cannot be captured, so this is done on the launcher's own.
+        cuda.queue_wait(self.stream.address, stream)
+        self.launch()
+        cuda.queue_wait(stream, self.stream.address)
+
     def launch_layer_by_layer(self, report: Callable[[str, float], None] | None = None) -> None:
         """From now on use no graph. `report` gets each layer's name and milliseconds."""
 

@@ -21,16 +21,22 @@ Model = TypeVar("Model")
 
 
 def apply(
-    bundle: str | os.PathLike[str], model: Model, *, device: Device = 0, fallback: bool = False
+    bundle: str | os.PathLike[str],
+    model: Model,
+    *,
+    device: Device | None = None,
+    fallback: bool = False,
 ) -> Model:
     """Return a copy of a PyTorch program that runs on a bundle's engines.
 
-    The copy shares the model's parameters, and is in evaluation mode. The model is left as it is.
+    The copy shares the memory of the model's parameters, and is in evaluation mode. The model is
+    left as it is.
 
     Args:
         bundle: The folder of a bundle that was built with `call`.
         model: The object that `call` was given: a module, or anything that holds modules.
-        device: The number of a GPU, or "cpu" for the bundle's fp32 graphs in ONNX Runtime.
+        device: The number of a GPU, or "cpu" for the bundle's fp32 graphs in ONNX Runtime. By
+            default each engine is on its module's GPU, or on the first if the module is on none.
         fallback: Whether a call outside the recorded shapes and arguments runs in PyTorch.
             Otherwise it raises a `TrtforgeError`.
 
@@ -47,16 +53,22 @@ def apply(
     integrity.check_bundle(folder, CallProgram.FILE)
     program = CallProgram.load(folder)
     check_weights(program, model)
-    engines = {
-        name: TorchEngine.load(folder / MODULES / name, device) for name in program.graph_owners
-    }
+    modules, engines = find_modules(model), {}
+    for name, owner in program.graph_owners.items():
+        if owner.path not in modules:
+            raise TrtforgeError(
+                f'the model has no module "{owner.path}", for which the bundle has an engine.',
+                "Give the model that the bundle was built with.",
+            )
+        own = next((each.device for each in modules[owner.path].parameters() if each.is_cuda), 0)
+        engines[name] = TorchEngine.load(folder / MODULES / name, own if device is None else device)
     put_engines(fast := for_inference(model), program, engines, fallback)
     return fast
 
 
-def check_weights(program: CallProgram, model: Any) -> None:
-    """Refuse a model whose weights are not those that the program was proven with."""
-    found = weight_checksums(model)
+def check_weights(program: CallProgram, model: Any, found: dict[str, str] | None = None) -> None:
+    """Refuse other weights than the program was proven with. `found` has their checksums."""
+    found = found or weight_checksums(model)
     paths = dict.fromkeys([*program.weights, *found])
     other = [path or "model" for path in paths if found.get(path) != program.weights.get(path)]
     modules = find_modules(model)

@@ -2,23 +2,37 @@
 
 import copy
 import hashlib
+import logging
 import re
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 from itertools import chain
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from trtforge.core.errors import explained
 from trtforge.core.stored import digest
 
 DEEPEST = 4  # Steps through other objects, from the model or from a module.
 LONGEST = 10_000  # A longer container is data, such as a vocabulary.
+HASHING_THREADS = 8
 PLAIN = (bool, int, float, str, type(None))
-CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+CODE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinFunctionType,
+    logging.Logger,
+)
 PROVENANCE = re.compile(r"(name|_or_path|_dir|_file|version|hash|initialized)$")
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # What PyTorch keeps in every module, and no forward pass reads.
@@ -39,6 +53,19 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         """Libraries look at a method's name and code to see which arguments it takes."""
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+class SharedParameter(torch.nn.Parameter):
+    """A parameter on another's memory. Unlike PyTorch's, it counts writes through `.data` too."""
+
+    @property
+    def data(self) -> Any:
+        """The values, as a tensor that shares this one's count of writes."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        torch.Tensor.data.__set__(self, values)
 
 
 def _inside(value: Any) -> Iterable[tuple[object, Any]]:
@@ -70,28 +97,36 @@ def find_modules(model: Any) -> dict[str, Any]:
     return {path: value for path, value in _walk(model) if isinstance(value, torch.nn.Module)}
 
 
+@torch.inference_mode(False)  # A tensor that is made in that mode counts no writes.
 def twin(model: Any, convert: Callable[[Any], Any] | None = None) -> Any:
-    """Return a copy with state of its own, which shares the model's parameters.
+    """Return a copy with state of its own, which shares the memory of the model's parameters.
 
     With `convert`, each tensor of the copy is what that makes of the model's.
     """
     memo: dict[int, Any] = {}
     for tensor in (value for _, value in _walk(model) if isinstance(value, torch.Tensor)):
-        if isinstance(tensor, torch.nn.Parameter):
-            memo[id(tensor)] = torch.nn.Parameter(convert(tensor), False) if convert else tensor
-        else:
+        if not isinstance(tensor, torch.nn.Parameter):
             memo[id(tensor)] = (convert(tensor) if convert else tensor.detach()).clone()
+        elif convert:
+            memo[id(tensor)] = torch.nn.Parameter(convert(tensor), False)
+        elif type(tensor) in (torch.nn.Parameter, SharedParameter):
+            memo[id(tensor)] = SharedParameter(tensor.detach(), False)
+            vars(memo[id(tensor)]).update(vars(tensor))
+        else:
+            memo[id(tensor)] = tensor
     way_out = "`copy.deepcopy` must accept it. Keep locks and open files outside the model."
     with explained("cannot copy the model.", way_out):
         copied = copy.deepcopy(model, memo)
     for module in find_modules(copied).values():
         for name, value in list(vars(module).items()):
-            # Where a stand-in was, the copy has the module's own method.
-            if isinstance(value, types.MethodType) and value.__self__ is module:
-                own = getattr(type(module), name, None)
-                if value.__func__ is own:
-                    del vars(module)[name]
+            if _is_own_method(module, name, value):  # It is what a stand-in left in the copy.
+                del vars(module)[name]
     return copied
+
+
+def _is_own_method(holder: Any, name: str, value: Any) -> bool:
+    is_bound = isinstance(value, types.MethodType) and value.__self__ is holder
+    return is_bound and value.__func__ is getattr(type(holder), name, None)
 
 
 def for_inference(model: Any) -> Any:
@@ -164,21 +199,42 @@ def _checksum(tensor: Any) -> str:
 
 def weight_checksums(model: Any) -> dict[str, str]:
     """Return a checksum of each module's own parameters, by its path."""
-    return {
-        path: digest({name: _checksum(tensor) for name, tensor in own})[:16]
+    weights = {
+        path: own
         for path, module in find_modules(model).items()
-        if (own := list(module.named_parameters(recurse=False)))
+        if (own := dict(module.named_parameters(recurse=False)))
     }
+
+    def checksum(own: dict[str, Any]) -> str:
+        return digest({name: _checksum(tensor) for name, tensor in own.items()})[:16]
+
+    if torch.cuda.is_initialized():  # The threads do not follow the caller's stream.
+        torch.cuda.current_stream().synchronize()
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        return dict(zip(weights, pool.map(checksum, weights.values()), strict=True))
+
+
+def weight_marks(model: Any) -> list[tuple[int, int]]:
+    """Return each parameter's address and its count of writes, which show a change quickly."""
+    return [
+        (each.data_ptr(), 0 if each.is_inference() else each._version)
+        for module in find_modules(model).values()
+        for each in module.parameters(recurse=False)
+    ]
 
 
 def settings_checksums(module: Any) -> dict[str, str]:
-    """Return checksums of what else a graph has built in: classes, buffers and attributes."""
-    found = {}
+    """Return checksums of what else a graph has built in: code, buffers and attributes."""
+    found, derived = {}, _derived_weights(module)
     for path, value in _walk(module):
+        if id(value) in derived:
+            continue
         if isinstance(value, (*CODE, StandIn, torch.nn.Parameter)) or "_hooks" in path:
             continue
         if isinstance(value, torch.Tensor):
             content: Any = _checksum(value)
+        elif isinstance(value, np.ndarray) and value.dtype != object:
+            content = str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         elif isinstance(value, torch.nn.Module):
             hooks = [len(getattr(value, name)) for name in FORWARD_HOOKS if path]
             content = type(value).__name__, hooks, _settings(value, PLAIN)
@@ -189,6 +245,34 @@ def settings_checksums(module: Any) -> dict[str, str]:
     return found
 
 
+def _derived_weights(module: Any) -> set[int]:
+    """Those that a hook works out before each call, so that their values until then are stale."""
+    return {
+        id(getattr(each, hook.name))
+        for each in find_modules(module).values()
+        for hook in each._forward_pre_hooks.values()
+        if isinstance(hook, WeightNorm | SpectralNorm)
+    }
+
+
 def _settings(holder: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
-    entries = ((str(key), each) for key, each in _inside(holder) if isinstance(each, kinds))
-    return {key: each for key, each in entries if not PROVENANCE.search(key)}
+    found: dict[str, Any] = {}
+    for key, entry in ((str(key), each) for key, each in _inside(holder)):
+        each = entry.__wrapped__ if isinstance(entry, StandIn) else entry
+        if isinstance(each, Enum):
+            found[key] = each.name
+        elif isinstance(each, kinds) and not PROVENANCE.search(key):
+            found[key] = each
+        elif callable(each) and not _is_own_method(holder, key, each):
+            # Such as a method that was patched, or an object that computes attention.
+            found[key] = _code_name(each)
+    return found
+
+
+def _code_name(code: Any) -> str:
+    """A wrapper may take the name of what it wraps, but its compiled code keeps its own."""
+    if isinstance(code, types.FunctionType | types.MethodType) and hasattr(code, "__code__"):
+        return code.__code__.co_name
+    return (
+        code.__name__ if isinstance(code, type | types.BuiltinFunctionType) else type(code).__name__
+    )

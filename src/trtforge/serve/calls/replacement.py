@@ -3,32 +3,31 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 import torch
 
-from trtforge.core.errors import TrtforgeError, listed
+from trtforge.core.errors import listed
 from trtforge.core.records.call import CalledModule, CallProgram, ModuleGraph
 from trtforge.serve.calls import trees
-from trtforge.serve.calls.engines import TorchEngine
+from trtforge.serve.calls.engines import TorchEngine, UnprovenCallError
 from trtforge.serve.calls.modules import (
     StandIn,
     State,
     find_modules,
     settings_checksums,
     weight_checksums,
+    weight_marks,
 )
 
 WAY_OUT = (
     "Add items that make such a call to the data, and build again. Or give `fallback=True` to "
     "trtforge.apply, which runs such calls in PyTorch."
 )
+CPU = torch.device("cpu")
 IN_PYTORCH: ContextVar[bool] = ContextVar("in_pytorch", default=False)
 """Set while a module runs in PyTorch as a whole, with every module that it calls."""
-
-
-class UnprovenCallError(TrtforgeError):
-    """A module was called in a way that its engines were not built and validated for."""
 
 
 @contextmanager
@@ -47,11 +46,17 @@ def has_work(flat: trees.Flat) -> bool:
     return bool(sizes) and all(sizes)
 
 
+def wants_gradients(flat: trees.Flat) -> bool:
+    """Whether autograd would follow a call, as it cannot follow an engine."""
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in flat.leaves)
+
+
 def as_tensor(leaf: Any) -> Any:
     """Return a graph's input for a tensor, or for a number that varies between calls."""
     if isinstance(leaf, torch.Tensor):
         return leaf
-    return torch.tensor(leaf, dtype=torch.int64 if isinstance(leaf, int) else torch.float32)
+    kind = torch.int64 if isinstance(leaf, int) else torch.float32
+    return torch.tensor(leaf, dtype=kind, device="cpu")
 
 
 def put_engines(
@@ -85,7 +90,8 @@ class Replacement(StandIn):
         known = {id(modules[path]): each for path, each in weights.items() if path in modules}
         inside = find_modules(self.module).items()
         self._weights = {path: known[id(each)] for path, each in inside if id(each) in known}
-        self._parameters, self._difference = self._marks(), ""
+        self._parameters, self._difference = weight_marks(self.module), ""
+        self._first_weight = list(islice(self.module.parameters(), 1))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._has_engine and not IN_PYTORCH.get():
@@ -94,7 +100,6 @@ class Replacement(StandIn):
                 if not has_work(flat):
                     return self.__wrapped__(*args, **kwargs)
                 if (graph := self._graph_for(flat)).name in self._engines:
-                    self._check_module()
                     return self._run(graph, flat)
             except UnprovenCallError:
                 if not self._fallback:
@@ -105,8 +110,27 @@ class Replacement(StandIn):
     def _run(self, graph: ModuleGraph, flat: trees.Flat) -> Any:
         pairs = zip(graph.arguments, flat.leaves, strict=True)
         feed = {each.name: as_tensor(leaf) for each, leaf in pairs if each.value is None}
-        self.runs.add(name := graph.name or "")
-        return trees.rebuild(graph.result, iter(self._engines[name](feed, graph.outputs)))
+        on_gpu = (each.device for each in (*feed.values(), *self._first_weight) if each.is_cuda)
+        home = next(on_gpu, CPU)
+        if wants_gradients(flat):
+            raise UnprovenCallError(
+                f'the module "{self.record.title}" is given a tensor that requires gradients, and '
+                "an engine gives none.",
+                "Call it under `torch.no_grad()`, or give `fallback=True` to trtforge.apply.",
+            )
+        if home is not CPU and torch.cuda.is_current_stream_capturing():
+            raise UnprovenCallError(
+                f'the module "{self.record.title}" is called while a CUDA graph is captured.',
+                "Its engine is a CUDA graph already. Call it outside the capture.",
+            )
+        if self._difference:
+            self._check_module()
+        outputs = self._engines[name := graph.name or ""](feed, graph.outputs)
+        self._check_module()  # This takes a while for a large module, and the GPU works meanwhile.
+        self.runs.add(name)
+        named = zip(graph.outputs, outputs, strict=True)
+        placed = (tensor.to(CPU if key in graph.on_host else home) for key, tensor in named)
+        return trees.rebuild(graph.result, placed)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> trees.Flat:
         try:
@@ -141,20 +165,15 @@ class Replacement(StandIn):
             )
 
     def _find_difference(self) -> str:
-        is_same = self._marks() == self._parameters
-        if not (is_same or weight_checksums(self.module) == self._weights):
-            return "weights"
+        if (marks := weight_marks(self.module)) != self._parameters:
+            if weight_checksums(self.module) != self._weights:
+                return "weights"
+            self._parameters = marks
         if (found := settings_checksums(self.module)) in self.record.settings:
             return ""
         paths = {path for path, _ in found.items() ^ self.record.settings[0].items()}
         named = sorted(path or self.record.title for path in paths)
         return f"buffers, attributes or hooks in {listed(named, 4)}"
-
-    def _marks(self) -> list[tuple[int, int]]:
-        return [
-            (each.data_ptr(), 0 if each.is_inference() else each._version)
-            for each in self.module.parameters()
-        ]
 
     def _unproven(self, what: str) -> UnprovenCallError:
         return UnprovenCallError(f'the module "{self.record.title}" {what}.', WAY_OUT)

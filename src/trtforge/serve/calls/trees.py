@@ -64,6 +64,8 @@ def flatten(value: Any, numbers: bool = False) -> Flat:
     def visit(value: Any, path: tuple[object, ...]) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
         kind = type(value)
+        if isinstance(value, torch.Tensor) and not _is_plain_tensor(value):
+            raise OpaqueError(f'"{".".join(map(str, path))}" is complex, sparse or nested')
         if isinstance(value, torch.Tensor) or (numbers and kind in (int, float)):
             flat.leaves.append(value)
             flat.paths.append(".".join(map(str, path)))
@@ -115,6 +117,10 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
     for key, each in details[2]:
         vars(value)[key] = entries[key] if each is None else rebuild(each, leaves)
     return value
+
+
+def _is_plain_tensor(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_complex() or tensor.is_nested)
 
 
 def _can_be_rebuilt(value: Any) -> bool:
