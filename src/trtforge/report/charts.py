@@ -26,7 +26,8 @@ def charts(results: Results, model: str) -> list[Chart]:
     rows = [row for row in results.results if row.model == model]
     timed, judged = [row for row in rows if row.latency_ms], [row for row in rows if row.accuracy]
     if not timed:
-        return [*([_errors(judged)] if judged else []), _baseline(results, model)]
+        on_cpu = [] if any(row.modules for row in rows) else [_baseline(results, model)]
+        return [*([_errors(judged)] if judged else []), *on_cpu]
     both = [row for row in timed if row.accuracy]
     timing = f"{_clock(rows)[0].upper()}{_clock(rows)[1:]} by batch size"
     return [
