@@ -56,17 +56,20 @@ def test_a_table_may_leave_cells_empty_only_for_such_a_model(project):
         project.give(mlp()).until("dataset")
 
 
-def test_none_is_a_missing_value_only_in_an_input_whose_data_had_some(project):
+def test_an_input_takes_a_missing_or_infinite_value_only_if_its_data_had_one(project):
     text = f"""(float[batch, 16] x, float[batch, 16] z) => (float[batch, 16] y) {{
-        {FILLS["IsNaN"]}  both = Add(filled, z)  y = MatMul(both, w) }}"""
+        {FILLS["IsNaN"]}  low = Tanh(z)  both = Add(filled, low)  y = MatMul(both, w) }}"""
     model, z = graph(text, zero=np.float32(0), w=normal(16, 16)), normal(24, 16)
+    z[1:, 3] = -np.inf
     project.configure(package={"allow_emulated": True}).give(model, x=GAPS, z=z).until("package")
     row = [None, *z[0, 1:].tolist()]
-    items = [{"x": row, "z": z[0]}, {"x": [0, *row[1:]], "z": z[0]}, {"x": z[0], "z": row}]
+    pairs = [(row, z[1]), ([0, *row[1:]], z[1]), (z[0], row), (z[0], np.float32(row)), (z[1], z[0])]
+    items = [{"x": x, "z": other} for x, other in pairs]
     with Predictor.load(project.folder / BUNDLE, device="cpu") as predictor:
-        gap, filled, refused = predictor(items, errors="return")
+        gap, filled, none, nan, infinite = predictor(items, errors="return")
     assert gap == filled
-    assert '"z" has a missing value' in str(refused)
+    assert all('"z" has a missing value' in str(error) for error in (none, nan))
+    assert '"x" has an infinite value' in str(infinite)
 
 
 def test_a_gap_that_reaches_an_output_is_refused_by_its_place(project):

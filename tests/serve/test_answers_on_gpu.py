@@ -118,7 +118,6 @@ def test_validation_judges_the_kernels_and_a_fault_in_them_is_not_shipped(packed
 
 
 @pytest.mark.alone
-@pytest.mark.alone
 def test_memory_is_flat_over_many_frames(detector):
     import torch
 

@@ -194,15 +194,17 @@ def test_a_uint8_bundle_gives_the_answers_of_the_model_as_exported(project):
 
 def test_arrays_are_items_and_one_that_breaks_its_batch_fails_alone(project):
     text = """(int64[batch, 3] ids, float[batch, 4] x) => (float[batch, 4] y) {
-        rows = Gather(table, ids)  total = ReduceSum<keepdims=0>(rows, one)  y = Add(total, x) }"""
+        rows = Gather(table, ids)  total = ReduceSum<keepdims=0>(rows, one)
+        root = Sqrt(x)  y = Add(total, root) }"""
+    xs = abs(normal(20, 4))
     model, ids = graph(text, table=normal(9, 4), one=ints(1)), np.arange(60).reshape(20, 3) % 9
-    project.configure(package={"allow_emulated": True}).give(model, ids=ids, x=normal(20, 4))
+    project.configure(package={"allow_emulated": True}).give(model, ids=ids, x=xs)
     project.model(task="embedding").until("package")
-    items = [{"ids": row, "x": x} for row, x in zip(ids, normal(20, 4), strict=True)]
-    items[1]["ids"], items[2]["x"], items[3]["x"] = ints(0, 1, 99), np.full(4, np.nan), normal(1, 4)
+    items = [{"ids": row, "x": x} for row, x in zip(ids, xs, strict=True)]
+    items[1]["ids"], items[2]["x"], items[3]["x"] = ints(0, 1, 99), -xs[2], xs[:1]
     with Predictor.load(project.folder / BUNDLE, device="cpu") as loaded:
         first, outside, nan, batched, *others = loaded(items, errors="return")
-    expected = Session(model)({"ids": ids, "x": normal(20, 4)})["y"].tolist()
+    expected = Session(model)({"ids": ids, "x": xs})["y"].tolist()
     assert [first, *others] == like(expected[:1] + expected[4:])
     assert "item 1: the model failed on the CPU" in str(outside)
     assert 'item 2: the model gave NaN or infinity in "y"' in str(nan)

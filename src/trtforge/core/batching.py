@@ -44,6 +44,8 @@ class Input(BaseModel):
     """Set where it stands for a random operator, and is drawn rather than given."""
     takes_missing: bool = False
     """Whether the model was validated with NaN here, as a missing value."""
+    takes_infinity: bool = True
+    """False where the data had no infinite value here. Earlier releases did not record that."""
 
     def drawn(self, random: np.random.Generator, batch: int) -> Array:
         """The noise for some samples."""

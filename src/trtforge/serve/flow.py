@@ -180,10 +180,12 @@ class Flow:
     def _run(self, rows: Sequence[Row]) -> list[Ticket]:
         """The items that now have the outputs of all their windows."""
         found: Sequence[Any]
-        are_whole = all(len(ticket.abouts) == 1 for ticket, _, _ in rows)
-        min_scores = [ticket.min_score for ticket, _, _ in rows] if are_whole else None
+        windows = [window for _, _, window in rows]
         try:
-            found = self.model.run([window for _, _, window in rows], min_scores)
+            if all(len(ticket.abouts) == 1 for ticket, _, _ in rows):
+                found = self.model.run_items(windows, [ticket.min_score for ticket, _, _ in rows])
+            else:
+                found = self.model.run(windows)
         except Exception as error:
             if len(rows) > 1:  # One item may be at fault, so each is tried alone.
                 return [ticket for row in rows for ticket in self._run([row])]

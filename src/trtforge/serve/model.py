@@ -10,8 +10,10 @@ from trtforge.core.errors import TrtforgeError, UnsupportedError, explained, lis
 from trtforge.core.logs import log
 from trtforge.core.tensors import Arrays, cast_exactly, is_float
 from trtforge.runtime.contexts import ContextPool
+from trtforge.runtime.gpu.cuda import Step
 from trtforge.runtime.gpu.pixels import GpuImage
 from trtforge.runtime.rows import check_feed
+from trtforge.runtime.tensorrt.runner import Runner
 from trtforge.tasks.item import Note, Window
 from trtforge.tasks.task import Task
 
@@ -34,6 +36,10 @@ class Answered(NamedTuple):
     """An answer that the GPU has found, in place of its window's outputs."""
 
     plain: Callable[[], Any]
+
+
+Launch = Callable[[Runner, Sequence[Step]], list[Answered] | None]
+"""Launches an engine after some steps. With None, the answers are to be made from its outputs."""
 
 
 class Model:
@@ -139,23 +145,28 @@ class Model:
             for name, array in window.feed.items()
         )
 
-    def run(
-        self, windows: Sequence[Window], min_scores: Sequence[float | None] | None = None
-    ) -> Sequence[Any]:
-        """The outputs of one batch of a kind. None for a file that the GPU could not decode.
+    def run(self, windows: Sequence[Window]) -> Sequence[Any]:
+        """The outputs of one batch of a kind. None for a file that the GPU could not decode."""
+        if not windows[0].arrays:
+            return self._run_on_gpu(windows, self._launch_for_outputs)
+        outputs = self.contexts.run(self._feed(windows))
+        return self._rows(outputs, self.size_for(len(windows)))[: len(windows)]
 
-        `min_scores` says that each window is a whole item, and what its caller asked for. Where
-        the GPU postprocesses, an `Answered` then takes the place of a window's outputs.
+    def run_items(
+        self, windows: Sequence[Window], min_scores: Sequence[float | None]
+    ) -> Sequence[Any]:
+        """As `run`, for windows that are whole items, with the `min_score` of each one's caller.
+
+        Where the GPU postprocesses, an `Answered` takes the place of a window's outputs.
         """
-        size, feed = self.size_for(len(windows)), None
-        if windows[0].arrays:
-            feeds = [window.feed for window in windows]
-            feed = join({name: self.ports[name] for name in feeds[0]}, feeds, size)
-            feed = self._interface.with_noise(feed, self._random)
-            if not (self.postprocessing and min_scores):
-                return self._rows(self.contexts.run(feed), size)[: len(windows)]
-        rows, decoded = self._run_on_gpu(windows, feed, min_scores)
-        return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
+        if not (postprocessing := self.postprocessing):
+            return self.run(windows)
+
+        def launch(runner: Runner, before: Sequence[Step]) -> list[Answered] | None:
+            found = postprocessing.run(runner, before, [each.about for each in windows], min_scores)
+            return list(map(Answered, found)) if found else None
+
+        return self._run_on_gpu(windows, launch)
 
     def answers(
         self,
@@ -171,33 +182,36 @@ class Model:
         size = count if self.contexts.device is None else 1 << (count - 1).bit_length()
         return min(max(size, self._least), self.batch)
 
-    def _run_on_gpu(
-        self,
-        windows: Sequence[Window],
-        feed: Arrays | None,
-        min_scores: Sequence[float | None] | None,
-    ) -> tuple[Sequence[Any], list[bool]]:
+    def _feed(self, windows: Sequence[Window]) -> Arrays:
+        feeds = [window.feed for window in windows]
+        ports = {name: self.ports[name] for name in feeds[0]}
+        feed = join(ports, feeds, self.size_for(len(windows)))
+        return self._interface.with_noise(feed, self._random)
+
+    def _run_on_gpu(self, windows: Sequence[Window], launch: Launch) -> list[Any]:
         """Resizing, the engine and postprocessing are one CUDA graph."""
-        size, images, decoded = self.size_for(len(windows)), self.images, [True] * len(windows)
-        shapes = {name: array.shape for name, array in (feed or {}).items()}
-        if images and not feed:
-            shapes = images.shapes(windows[0], size)
+        size, decoded = self.size_for(len(windows)), [True] * len(windows)
+        images = None if windows[0].arrays else self.images
+        feed = {} if images else self._feed(windows)
+        shapes = (
+            images.shapes(windows[0], size) if images else {n: a.shape for n, a in feed.items()}
+        )
         with self.contexts.runner(shapes) as runner:
             runner.bind(shapes)
-            if images and not feed:
+            if images:
                 before, decoded = images.steps(runner, windows)
             else:
-                before = runner.upload_steps(feed or {})
+                before = runner.upload_steps(feed)
             if not any(decoded):
-                return decoded, decoded
-            if self.postprocessing and min_scores:
-                frames = [window.about for window in windows]
-                if answers := self.postprocessing.run(runner, before, frames, min_scores):
-                    return list(map(Answered, answers)), decoded
-            else:
-                runner.launch_between(before, [])
-            outputs = runner.fetch()
-        return self._rows(self.contexts.program.driver.finish(outputs), size), decoded
+                return [None] * len(windows)
+            rows: Sequence[Any] | None = launch(runner, before)
+            outputs = {} if rows else runner.fetch()
+        rows = rows or self._rows(self.contexts.program.driver.finish(outputs), size)
+        return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
+
+    @staticmethod
+    def _launch_for_outputs(runner: Runner, before: Sequence[Step]) -> None:
+        runner.launch_between(before, [])
 
     def _rows(self, found: Arrays, size: int) -> list[Arrays]:
         outputs = {name: found[name] for name in self._interface.outputs if name in found}
@@ -233,7 +247,8 @@ class Model:
         feed = {name: np.asarray(value) for name, value in given.items()}
         for name, port in self.ports.items():
             if name in feed:
-                feed[name] = _with_gaps_as_nan(feed[name], port, name)
+                feed[name] = _with_gaps_as_nan(feed[name])
+                _check_finite(feed[name], port, name)
                 # Python's numbers and a table's have no type of their own, and so are rounded.
                 is_untyped = columns or isinstance(given[name], list | tuple | float)
                 if is_untyped and is_float(port.dtype) and is_float(feed[name].dtype):
@@ -266,17 +281,29 @@ def _from_row(item: Any, columns: Mapping[str, Sequence[str]], ports: Mapping[st
     }
 
 
-def _with_gaps_as_nan(array: Any, port: Input, name: str) -> Any:
+def _with_gaps_as_nan(array: Any) -> Any:
     """None, as JSON and databases give it, is a missing value."""
     if array.dtype != object or not any(value is None for value in array.flat):
         return array
-    if not port.takes_missing:
+    values = [np.nan if value is None else value for value in array.flat]
+    return np.reshape(values, array.shape)
+
+
+def _check_finite(array: Any, port: Input, name: str) -> None:
+    """A comparison or a clip can turn NaN or infinity into an answer that looks sound."""
+    if not is_float(array.dtype) or np.isfinite(array).all():
+        return
+    if not port.takes_missing and np.isnan(array).any():
         raise TrtforgeError(
             f'"{name}" has a missing value, and the data that the model was validated on had none.',
             "Fill it in. If the model fills gaps itself, add such samples to the data.",
         )
-    values = [np.nan if value is None else value for value in array.flat]
-    return np.reshape(values, array.shape)
+    if not port.takes_infinity and np.isinf(array).any():
+        raise TrtforgeError(
+            f'"{name}" has an infinite value, and the data that the model was validated on had '
+            "none.",
+            "Correct it. If the model takes such values, add such samples to the data.",
+        )
 
 
 def _rounded(array: Any, port: Input, name: str) -> Any:

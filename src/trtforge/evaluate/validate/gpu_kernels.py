@@ -61,7 +61,7 @@ def _check_inputs(model: Model, files: Sequence[Path], windows: Sequence[Window]
 def _check_answers(model: Model, windows: Sequence[Window], min_score: float | None) -> None:
     if not model.postprocessing:
         return
-    served = model.run(windows, [min_score] * len(windows))
+    served = model.run_items(windows, [min_score] * len(windows))
     for window, found, outputs in zip(windows, served, model.run(windows), strict=True):
         if isinstance(found, Answered):
             (expected,) = model.answers([([outputs], [window.about])], min_score)

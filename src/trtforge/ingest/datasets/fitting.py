@@ -28,7 +28,7 @@ class Fitter:
         run: Callable[[Arrays, Mapping[str, int | None]], Arrays],
     ) -> None:
         """With no `at`, each sample has a size of its own. `run` gives a sample's outputs."""
-        self.run, self.with_missing = run, set[str]()
+        self.run, self.with_missing, self.with_infinity = run, set[str](), set[str]()
         self.inputs, self.batch_axes, self.at = inputs, batch_axes, at
         self.sizes = {axis: getattr(span, at or "opt") for axis, span in ranges.items()}
         self.shapes: dict[str, Shape] = {}
@@ -43,6 +43,7 @@ class Fitter:
                 name: self._fit(name, sample.arrays[name], str(sample)) for name in self.inputs
             }
             self._check_missing(fitted, str(sample))
+            self.with_infinity.update(n for n, array in fitted.items() if np.isinf(array).any())
             yield replace(sample, arrays=fitted)
 
     def _check_missing(self, arrays: Arrays, sample: str) -> None:

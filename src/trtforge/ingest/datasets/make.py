@@ -217,6 +217,7 @@ class _Writer:
                 shape=usual[name],
                 max_shape=high[name],
                 takes_missing=any(name in each.with_missing for each in fitters.values()),
+                takes_infinity=any(name in each.with_infinity for each in fitters.values()),
             )
             for name, port in self.context.inputs.items()
         }
