@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -18,6 +19,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # As the command does, befo
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With a second thread in this process, TensorRT would start in a fresh Python for each build.
 tqdm.tqdm.monitor_interval = 0
+# The frameworks keep millions of objects alive, which Python would search for garbage too often.
+gc.set_threshold(100_000)
 
 
 @functools.cache
@@ -44,6 +47,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and no_gpu_reason():
         pytest.skip(f"needs a GPU: {no_gpu_reason()}")
@@ -66,6 +73,10 @@ def warm_tensorrt():
 
         tensorrt = library.load("tensorrt-rtx")
         tensorrt.api.Builder(tensorrt.logger)
+        import polygraphy.config
+
+        polygraphy.config.USE_TENSORRT_RTX = True
+        import polygraphy.backend.trt
 
 
 @pytest.fixture(autouse=True)

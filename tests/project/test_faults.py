@@ -141,9 +141,9 @@ def test_ctrl_c_leaves_no_process_and_loses_no_finished_stage(built, tmp_path):
 
 
 def test_dvcs_later_stages_start_warm_and_end_with_it(built, tmp_path):
-    """The gate's script asks for no import, so what it finds was there before it."""
+    """An idle stage's script asks for no import, so what it finds was there before it."""
     fresh = shutil.copytree(built.folder.with_name("fresh"), tmp_path / "fresh")
-    project, script = Project(fresh, **BUILT), fresh / "stages/gate.py"
+    project, script = Project(fresh, **BUILT), fresh / "stages/score.py"
     script.write_text(
         "import os, subprocess, sys\n"
         "print('stalled', 'onnx' in sys.modules, os.environ['DVC_STAGE'], flush=True)\n"
@@ -153,7 +153,7 @@ def test_dvcs_later_stages_start_warm_and_end_with_it(built, tmp_path):
         said = next(line for line in run.stdout if line.startswith("stalled"))
         os.killpg(run.pid, signal.SIGTERM)  # A job in the background ignores SIGINT.
         run.communicate(timeout=60)
-    assert (said.split(), processes_in(fresh)) == (["stalled", "True", "gate"], [])
+    assert (said.split(), processes_in(fresh)) == (["stalled", "True", "score@net"], [])
 
 
 def test_trtforge_run_replaces_a_lock_file_that_was_cut_short(project, built):

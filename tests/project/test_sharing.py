@@ -92,7 +92,9 @@ def test_a_queued_experiment_runs_and_can_be_compared_with(project):
     succeed(project, "dvc", "queue", "start")
     while "Success" not in (status := succeed(project, "dvc", "queue", "status")):
         assert "Failed" not in status, succeed(project, "dvc", "queue", "logs", "pinned")
-        time.sleep(2)
+        for _ in range(60):  # Asking DVC takes a second's work, so it is done seldom.
+            if not any(project.folder.glob(".git/refs/exps/*/*/pinned")):
+                time.sleep(0.25)
     printed = succeed(project, "trtforge", "compare", "pinned")
     assert "net auto batch 4: it is no longer in params.yaml" in printed
     succeed(project, "dvc", "exp", "apply", "pinned")

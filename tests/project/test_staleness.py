@@ -96,7 +96,7 @@ def test_a_result_of_older_calibration_samples_is_not_reported(project):
 
 
 def test_a_damaged_artifact_with_a_long_path_is_made_again(project):
-    project.configure(models={LONG: project.params["models"]["net"]}).repro()
+    project.configure(models={LONG: project.params["models"]["net"]}).fast()
     engine = project.folder / project.rows()["fp32", 4]["engine"]
     manifest = engine.with_name("manifest.json").read_bytes()
     stored = (f for f in (project.folder / ".dvc/cache/files").rglob("*") if f.is_file())

@@ -11,9 +11,11 @@ from trtforge.compiler.build.engine import build_safely
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.editor import Editor
 from trtforge.compiler.precision.quantizers import store_lone_weights
+from trtforge.core import cache
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.hardware import BuildSettings, Target
 from trtforge.core.records.lowered import Support
+from trtforge.core.stored import sha256
 
 EIGHT_BIT = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
 COMPUTE = {"fp32": TensorProto.FLOAT, "tf32": TensorProto.FLOAT, "bf16": TensorProto.BFLOAT16}
@@ -63,7 +65,10 @@ def tiny_graph(operator: str, precision: str, activations: bool = True) -> Model
 
 
 def _builds(model: ModelProto, operator: str, target: Target) -> bool:
-    shape = SHAPES[operator][0]
+    """A success is remembered for other projects. A failure may have been a passing one."""
+    shape, key = SHAPES[operator][0], [sha256(model.SerializeToString()), target.model_dump()]
+    if cache.read("builds", key):
+        return True
     with tempfile.TemporaryDirectory() as scratch:
         file, out = files.save(model, Path(scratch)), Path(scratch) / "engine"
         try:
@@ -72,4 +77,5 @@ def _builds(model: ModelProto, operator: str, target: Target) -> bool:
             )
         except UnsupportedError:
             return False
+    cache.write("builds", key, b"yes")
     return True
