@@ -100,6 +100,13 @@ def test_it_is_kept_exact_and_the_layers_after_it_are_lowered(case, tmp_path):
     assert "too few digits" in found.notes[-1]
 
 
+@pytest.mark.parametrize(("widest", "is_kept"), [(np.pi, False), (2 * np.pi, True)])
+def test_an_angle_of_one_turn_is_wide(widest, is_kept, tmp_path):
+    model = network(f"angle = Mul(x, k)  {WAVES}", {"k": F(widest)}, 16)
+    notes = lowered(model, UNIT, tmp_path).notes
+    assert any("too few digits" in note for note in notes) == is_kept
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_an_ordinary_normalisation_of_pixels_is_lowered(precision, tmp_path):
     model = network("d = Sub(x, mean)  h = Div(d, k)", {"mean": F(0.485), "k": F(0.229)}, 8)

@@ -1,6 +1,5 @@
 """The nodes that must stay in fp32 when the rest of a graph goes to 16 bits."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
@@ -24,8 +23,9 @@ LARGEST_EXACT_INTEGER = {"fp16": 2048, "bf16": 256}
 # A guard against zero that is smaller than this would itself round to zero, or nearly.
 SMALLEST_GUARD = {"fp16": 1e-6, "bf16": 0.0}
 GUARDS = {"Add", "Clip", "Max"}
-# Past a few turns, rounding an angle moves its sine by more than rounding the sine would.
-WIDEST_ANGLE = 8 * math.pi
+# Past this many radians, rounding an angle moves its sine 8 times as far as rounding the sine does.
+# A position embedding of one turn is past it, and its error is the same in every sample.
+WIDEST_ANGLE = 4
 WAVES = {"Cos", "Sin", "Tan"}
 ARITHMETIC = {"Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Pow", "Range", "Sqrt", "Sub"}
 INTEGERS = (TensorProto.INT32, TensorProto.INT64)
@@ -56,7 +56,7 @@ def out_of_range(model: ModelProto, peaks: Mapping[str, float], half: str) -> li
 def wide_angles(
     model: ModelProto, peaks: Mapping[str, float], is_short: Callable[[NodeProto], bool]
 ) -> list[str]:
-    """Return the sines and cosines of angles of many turns, and the arithmetic that makes those.
+    """Return the sines and cosines of wide angles, and the arithmetic that makes those.
 
     That goes back through short matmuls, such as an outer product, and ends at a long one.
     """
