@@ -166,8 +166,10 @@ def test_sizes_that_vary_are_not_written_in():
         <body=f(int64 i, bool c, float[1, 8] h) => (bool d, float[1, 8] u, float[8] o) {
         u = MatMul(h, w)  s = ReduceSum<keepdims=0>(u)  d = Greater(s, half)
         o = Squeeze(u, zero) }>""",
+        "a = Abs(x)  top = ReduceMax<keepdims=0>(a)  c = Greater(top, half)"
+        + branch("y", "p = MatMul(x, w)", "q = MatMul(x, v)"),
     ],
-    ids=["branches of two shapes", "a result for each step"],
+    ids=["branches of two shapes", "a result for each step", "a branch that every sample takes"],
 )
 def test_a_sample_that_decides_a_shape_keeps_the_batch_size_at_one(body):
     ready = batched(f"(float[1, 8] x) => (float[?, ?] y) {{ {body} }}")[2]

@@ -145,7 +145,8 @@ def _open_batch(
     batch = native or 1
     _declare(model, inputs, batch)
     model = with_plain_control_flow(model)
-    interface.only_batch, interface.only_batch_reason = batch, problem
+    interface.only_batch = batch
+    interface.only_batch_reason = problem or "On some data, a batch would mix its samples."
     interface.outputs = outputs_at(model, inputs, samples, batch, libraries)
     return model
 
@@ -162,7 +163,10 @@ def _candidates(
     if native not in (None, 1):
         return slightly_changed
     rewritten = _rewritten(model, inputs, samples[0], libraries)
-    if may_mix_unseen(model, inputs) if native else mixes_only_at_times(model, inputs):
+    mixes = mixes_only_at_times(model, inputs)
+    if native and mixes:  # Opening its batch axis could pass a trial, and mix other samples.
+        return rewritten
+    if may_mix_unseen(model, inputs) if native else mixes:
         return chain(rewritten, slightly_changed)
     return chain(slightly_changed, rewritten)
 
