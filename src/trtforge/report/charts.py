@@ -25,8 +25,9 @@ def charts(results: Results, model: str) -> list[Chart]:
     """Each chart's caption and figure."""
     rows = [row for row in results.results if row.model == model]
     timed, judged = [row for row in rows if row.latency_ms], [row for row in rows if row.accuracy]
+    is_call = any(row.modules for row in rows)
     if not timed:
-        on_cpu = [] if any(row.modules for row in rows) else [_baseline(results, model)]
+        on_cpu = [] if is_call else [_baseline(results, model)]
         return [*([_errors(judged)] if judged else []), *on_cpu]
     both = [row for row in timed if row.accuracy]
     timing = f"{_clock(rows)[0].upper()}{_clock(rows)[1:]} by batch size"
@@ -35,8 +36,8 @@ def charts(results: Results, model: str) -> list[Chart]:
         *([_tradeoff(both)] if both else []),
         _by_batch(timing, "ms per batch", rows, lambda r: _median(r) or None),
         _by_batch(
-            "The engine alone, on prepared samples",
-            "samples a second",
+            "The whole call" if is_call else "The engine alone, on prepared samples",
+            "items a second" if is_call else "samples a second",
             rows,
             lambda r: r.samples_per_second,
         ),

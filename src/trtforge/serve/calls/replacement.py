@@ -66,7 +66,8 @@ def put_engines(
     modules = find_modules(model)
     called = [each for each in program.modules if not each.is_opened and each.path in modules]
     placed = [Replacement(modules[each.path], each, engines, fallback) for each in called]
-    for each in placed:  # Only now, since a stand-in is itself an attribute of its module.
+    # Only now, since a stand-in is itself an attribute of its module.
+    for each in (each for each in placed if each.has_engine):
         each.watch(modules, program.weights)
     return placed
 
@@ -82,19 +83,20 @@ class Replacement(StandIn):
         self.runs: set[str] = set()
         """The names of the graphs whose engines have run."""
         self._bind = trees.binder(self.__wrapped__)
-        self._has_engine = any(graph.name in engines for graph in record.graphs)
+        self.has_engine = any(graph.name in engines for graph in record.graphs)
 
     def watch(self, modules: Mapping[str, Any], weights: Mapping[str, str]) -> None:
         """Take the module's weights to be the proven ones, until anything in it changes."""
-        self._state, self._is_checked = State(self.module), False
+        self._state = State(self.module)
         known = {id(modules[path]): each for path, each in weights.items() if path in modules}
         inside = find_modules(self.module).items()
         self._weights = {path: known[id(each)] for path, each in inside if id(each) in known}
-        self._parameters, self._difference = weight_marks(self.module), ""
+        self._parameters = weight_marks(self.module)
+        self._difference = self._find_difference()
         self._first_weight = list(islice(self.module.parameters(), 1))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._has_engine and not IN_PYTORCH.get():
+        if self.has_engine and not IN_PYTORCH.get():
             try:
                 flat = self._flatten(args, kwargs)
                 if not has_work(flat):
@@ -153,9 +155,9 @@ class Replacement(StandIn):
 
     def _check_module(self) -> None:
         """An engine has its module's weights and attributes built in."""
-        if not self._is_checked or self._state.has_changed():
+        if self._state.has_changed():
             state, self._difference = State(self.module), self._find_difference()
-            self._state, self._is_checked = state, True
+            self._state = state
         if self._difference:
             raise UnprovenCallError(
                 f'the module "{self.record.title}" is not as its engine was built: it has other '
