@@ -5,11 +5,12 @@ No model runs here. Outputs go straight to `Validator.judge_recording`, as an en
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from trtforge.core.batching import Interface, Output
+from trtforge.core.batching import Input, Interface, Output
 from trtforge.core.config.budgets import limits_for
 from trtforge.core.config.limits import Tolerance
 from trtforge.core.records.dataset import DatasetInfo
@@ -24,6 +25,10 @@ from trtforge.tasks.task import softmax
 
 SIDE = 640
 FRAME = [[SIDE, SIDE], [SIDE, SIDE], [SIDE, SIDE], [0, 0]]
+PIXEL = np.array([0, 0.5, 1], "f").reshape(1, 3, 1, 1)
+PORT = Input(
+    dtype="float32", batch_axis=0, min_shape=PIXEL.shape, shape=PIXEL.shape, max_shape=PIXEL.shape
+)
 
 
 def logits_for(random, chosen, count, lead=6.0):
@@ -575,11 +580,14 @@ class Case:
             self.subject.spoil(self.actual[at], self.random, **fault)
         return self
 
-    def verdict(self, precision="fp16", tolerance=None, metric=None, at_max=None):
-        """`at_max` is another case, whose outputs stand for those at the largest shape."""
+    def verdict(self, precision="fp16", tolerance=None, metric=None, at_max=None, reference=None):
+        """`at_max` is another case, whose outputs stand for those at the largest shape.
+
+        `reference` gives the outputs for an input, whose first value is the item's number.
+        """
         sets = {"evaluation": self} | ({"max": at_max} if at_max else {})
         for name, case in sets.items():
-            pixels = [{"x": np.zeros((1, 3, 1, 1), "f")}] * len(case.actual)
+            pixels = [{"x": at + PIXEL} for at in range(len(case.actual))]
             for part, arrays in (
                 ("", pixels),
                 ("reference", case.expected),
@@ -606,10 +614,11 @@ class Case:
         validator = Validator(
             self.folder,
             self.folder / "reference",
-            Interface(inputs={}, outputs=outputs),
+            Interface(inputs={"x": PORT} if reference else {}, outputs=outputs),
             1,
             tolerance or Tolerance(default=limits_for(precision)),
             metric,
+            reference and SimpleNamespace(whole=lambda interface: reference),
         )
         return validator.judge_recording(Recording(self.folder / "actual", []))
 

@@ -1,5 +1,7 @@
 """The rule for a pass, case by case. `test_answer_properties.py` tries it at random."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -34,6 +36,24 @@ def test_invented_boxes_fail(layout, right, tmp_path):
 def test_one_clear_change_among_many_answers_is_named(fault, tmp_path):
     case = Case(Detector("yolov8"), 100, tmp_path).spoil([70], fault=fault)
     assert f" {fault}), the first in item 70" in said(case.verdict())
+
+
+@pytest.mark.parametrize(
+    ("unsteady", "named"), [([], 20), ([20], 70), ([70], 20), ([20, 70], None)]
+)
+def test_one_change_is_no_fault_where_a_little_noise_makes_it_too(unsteady, named, tmp_path):
+    case, shifts = Case(Detector("yolov8"), 100, tmp_path).spoil([20, 70], fault="lost"), []
+
+    def reference(feed):
+        at = round(first := feed["x"].flat[0])
+        shifts.append(abs(first - at))
+        return (case.actual if at in unsteady else case.expected)[at]
+
+    accuracy = case.verdict(reference=reference)
+    assert re.findall(r"the first in item (\d+)", said(accuracy)) == ([str(named)] if named else [])
+    assert 0 < max(shifts) < 0.02
+    assert (accuracy.decisions.changed, accuracy.decisions.ties) == (2, 0)
+    assert accuracy.problems  # No evidence excuses an error as large as a lost box of 0.8.
 
 
 @pytest.mark.parametrize("fault", ["keypoints", "keypoint scores"])

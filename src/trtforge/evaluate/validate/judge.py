@@ -1,17 +1,18 @@
 """Measure one set of outputs in every way that the rule asks for, and apply it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 
-from trtforge.core.config.limits import Tolerance
-from trtforge.core.samples import SampleSet, by_item
+from trtforge.core.config.limits import Limits, Tolerance
+from trtforge.core.samples import Sample, SampleSet, by_item
 from trtforge.evaluate.validate import rule
 from trtforge.evaluate.validate.answers import Scored, score_answers
 from trtforge.evaluate.validate.compare import TYPICAL_SAMPLES, TYPICAL_VALUES
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.metric import Metric, metric_scale
+from trtforge.evaluate.validate.noise import NoisyReference
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.wording import beside
 from trtforge.tasks.decisions import NOTHING, Compared, Decisions
@@ -44,6 +45,8 @@ class Judge:
 
     A decision that changes with such a tie is a tie too. Scores are still those of `expected`.
     """
+    noisy: NoisyReference | None = None
+    """Without it, the reference is taken to be steady on every item."""
 
     def add_scores(self, accuracy: Accuracy, metric_name: str | None) -> MainSet:
         """Complete a comparison of the tensors."""
@@ -61,7 +64,7 @@ class Judge:
             problems += _change_problems(changes)
             if changes:
                 own = (
-                    replace(self, replayed=None)._changes(self.task, accuracy)
+                    replace(self, replayed=None, noisy=None)._changes(self.task, accuracy)
                     if accuracy.choices
                     else None
                 )
@@ -131,17 +134,25 @@ class Judge:
             changes.add(
                 decisions.expected[made], decisions.actual[made], decisions.gaps[made], sample
             )
+        if self.noisy and changes.agreement >= changes.least:
+            changes.doubt(partial(self._is_steady, task, self.noisy, margins, limits))
         return changes
 
     def _decisions(self, task: Task) -> Iterator[tuple[Decisions, str]]:
-        pairs = zip(
-            self.actual, self.expected if self.replayed is None else self.replayed, strict=True
-        )
-        for _, group in groupby(pairs, lambda pair: pair[1].group or pair[1].number):
-            members = [(ours, theirs) for ours, theirs in group if theirs.about != NO_ANSWER]
-            windows = [Compared(a.arrays, e.arrays, e.about) for a, e in members]
-            if windows:
-                yield task.decisions(windows), str(members[0][1])
+        expected = self.expected if self.replayed is None else self.replayed
+        for ours, theirs in _answers(self.actual, expected):
+            yield _decide(task, ours, theirs), str(theirs[0])
+
+    def _is_steady(
+        self, task: Task, noisy: NoisyReference, margins: rule.Margins, limits: Limits, name: str
+    ) -> bool:
+        """Whether the reference is, on any item of this name."""
+        for inputs, expected in _answers(self.inputs, self.expected):
+            if str(expected[0]) == name:
+                draws = noisy.outputs(inputs, rule.noise_share(limits))
+                if rule.are_steady((_decide(task, each, expected) for each in draws), margins):
+                    return True
+        return False
 
     def _score_problems(
         self, task: Task, scored: Scored, changes: rule.Changes | None, accuracy: Accuracy
@@ -201,6 +212,19 @@ class Judge:
             return False
         loss = metric.loss_without(output, self.expected, accuracy.scores["metric"])
         return loss > (self.tolerance.scores["metric"].max_loss or 0)
+
+
+def _answers(others: SampleSet, expected: SampleSet) -> Iterator[tuple[list[Sample], list[Sample]]]:
+    """The windows that make each answer, from two sets of the same samples."""
+    pairs = zip(others, expected, strict=True)
+    for _, group in groupby(pairs, lambda pair: pair[1].group or pair[1].number):
+        if members := [pair for pair in group if pair[1].about != NO_ANSWER]:
+            yield [pair[0] for pair in members], [pair[1] for pair in members]
+
+
+def _decide(task: Task, actual: Sequence[Sample], expected: Sequence[Sample]) -> Decisions:
+    pairs = zip(actual, expected, strict=True)
+    return task.decisions([Compared(a.arrays, e.arrays, e.about) for a, e in pairs])
 
 
 def _change_problems(changes: rule.Changes | None, are_few: bool = False) -> list[str]:

@@ -84,6 +84,16 @@ def margins_of(typical: Sequence[Decisions], limits: Limits) -> Margins:
     return replace(margins([np.ones(1)], None, limits), clear=clear)
 
 
+def noise_share(limits: Limits) -> float:
+    """The noise under which a reference must be steady, as a share of its input's spread."""
+    return min(limits.relative_error, WIDEST_TIE)
+
+
+def are_steady(under_noise: Iterable[Decisions], margins: Margins) -> bool:
+    """Whether no draw of that noise made the reference change a decision that it was sure of."""
+    return not any((d.gaps[d.expected != d.actual] > margins.clear).any() for d in under_noise)
+
+
 class Changes:
     """Counts the decisions that an engine changed, and says whether they allow a pass."""
 
@@ -102,7 +112,8 @@ class Changes:
         """
         self.margins, self.least, self.unit, self.class_name = margins, least, unit, class_name
         self.total = self.changed = self.unexcused = 0
-        self._clear, self._first_clear = Counter[str](), ""
+        self.clear: dict[str, Counter[str]] = {}
+        """For each sample, the kinds of its changes that were no close call."""
         self._least_in_class = max(1 - CLASS_SLACK * (1 - least), min(least, 0.5))
         # For the reference's classes, then the engine's: how often each occurs, and is missed.
         self._classes = [(Counter[int](), Counter[int]()) for _ in range(1 + both_ways)]
@@ -118,13 +129,21 @@ class Changes:
         self.changed += int(np.sum(expected != actual))
         self.unexcused += int(unexcused.sum())
         if clear.any():
-            self._clear += _kinds(expected[clear], actual[clear])
-            self._first_clear = self._first_clear or sample
+            self.clear.setdefault(sample, Counter()).update(_kinds(expected[clear], actual[clear]))
         if self.class_name:
             self._count_classes((expected, actual), ~(gaps <= self.margins.close), sample)
             self._had.update(_counted(expected).keys())
             self._kept.update(_counted(expected[~unexcused]))
         return 1 - float(unexcused.mean()) if gaps.size else 1.0
+
+    def doubt(self, is_steady: Callable[[str], bool]) -> None:
+        """A change is no fault by itself in a sample on which the reference is not steady.
+
+        It still counts among the changes that are no ties. One steady sample settles the verdict,
+        so those after it are not tried.
+        """
+        while self.clear and not is_steady(first := next(iter(self.clear))):
+            del self.clear[first]
 
     @property
     def agreement(self) -> float:
@@ -155,11 +174,10 @@ class Changes:
             return f"{agrees}, or {shown} with ties, and needs {limit}"
         if problem := next(self._class_problems(), self._in_one_sample):
             return problem
-        if self._clear:
-            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self._clear.items())
-            return (
-                f"has changes that were no close call ({kinds}), the first in {self._first_clear}"
-            )
+        if self.clear:
+            counts, first = sum(self.clear.values(), Counter[str]()), next(iter(self.clear))
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+            return f"has changes that were no close call ({kinds}), the first in {first}"
         if self.changed > max(1, max(most_changed, 1 - self.least) * self.total):
             return f"{agrees}. Ties excuse no more than {most_changed:.0%}"
         return None

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from trtforge.evaluate.validate.compare import compare
 from trtforge.evaluate.validate.consistency import check_consistency
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.judge import Judge, MainSet
+from trtforge.evaluate.validate.noise import NoisyReference
 from trtforge.evaluate.validate.prepared import PreparedReference
 from trtforge.evaluate.validate.records import ReferenceInfo
 from trtforge.evaluate.validate.replay import Replay
@@ -275,7 +277,15 @@ class Validator:
         )
         replayed = SampleSet(folder / REPLAYED) if accuracy.choices else None
         sets = self.inputs(name), SampleSet(folder), expected, replayed
-        return Judge(info, self.tolerance, self.task, *sets)
+        return Judge(info, self.tolerance, self.task, *sets, self._noisy_reference)
+
+    @property
+    def _noisy_reference(self) -> NoisyReference | None:
+        """A loop's decisions depend on the tokens before them, which noise would change too."""
+        interface, preprocessing = self.interface, self.info.dataset.scoring
+        if not (self.prepared and preprocessing) or make_driver(interface.driver).checked_outputs:
+            return None
+        return NoisyReference(partial(self.prepared.whole, interface), interface, preprocessing)
 
     def _score(self, accuracy: Accuracy, folder: Path) -> MainSet:
         """Add the answers and scores of the main set."""
