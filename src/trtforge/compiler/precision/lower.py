@@ -20,6 +20,7 @@ from trtforge.compiler.graph.widen import EXACT
 from trtforge.compiler.precision import exact_products, hazards, operands, subgraphs
 from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
+from trtforge.compiler.precision.key_biases import without_key_biases
 from trtforge.compiler.precision.known_faults import without_known_faults
 from trtforge.compiler.precision.long_sums import with_short_sums
 from trtforge.compiler.precision.masks import FILL, with_small_fills
@@ -141,7 +142,11 @@ class Lowering:
     def unmasked(self) -> tuple[ModelProto, list[str]]:
         """The fp32 graph that lowering starts from, and the mask constants clamped in it."""
         feeds = list(islice(self.feeds(), FEW_FEEDS))
-        return with_small_fills(self.source, feeds, self.settings.onnxruntime_ops)
+        return with_small_fills(self._unbiased[0], feeds, self.settings.onnxruntime_ops)
+
+    @cached_property
+    def _unbiased(self) -> tuple[ModelProto, list[str]]:
+        return without_key_biases(self.source, next(self.feeds()), self.settings.onnxruntime_ops)
 
     @cached_property
     def peaks(self) -> dict[str, float]:
@@ -319,6 +324,8 @@ class Lowering:
             notes.append(
                 f"Mask constants were clamped to {FILL:g}, with equal outputs: {listed(fills)}."
             )
+        if biases := self._unbiased[1]:
+            notes.append(f"Biases of keys were dropped, with equal outputs: {listed(biases)}.")
         never = hazards.never_lowered(self.flat)
         always = {*self.on_host, *never}
         if too_wide := [name for name in self.out_of_range if name not in always]:

@@ -34,7 +34,7 @@ def time_call(
             if on_engines:
                 put_engines(model, program, engines, fallback=False)
             counts, spans = _round(user, model, batch, method.iterations + 1)
-            # A first call may fill the model's caches, and the first round opens execution contexts.
+            # A first call may fill caches, and the first round opens execution contexts.
             skipped = 1 if spans[1:] else 0
             own += spans[skipped:] if until else []
         items += sum(counts[skipped:]) if until else 0
