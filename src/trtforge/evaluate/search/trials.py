@@ -35,11 +35,13 @@ from trtforge.evaluate.validate.witnesses import emulated_witness
 from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.gpu.lock import HANG_S, Use, gpu_lock
-from trtforge.runtime.manifest import ENGINE, Manifest
+from trtforge.runtime.manifest import Manifest
 from trtforge.runtime.program import Program, driven
 from trtforge.runtime.tensorrt.profiles import shapes_for
 
 SHORT = Benchmark(duration_s=0.5)
+# Of one batch, to see that it gives the same outputs. Validation makes thousands for the winner.
+REPEATS = 10
 # These end a trial, and not the search. Running out of memory is none of them.
 SETBACKS = (UnsupportedError, GraphError)
 
@@ -54,6 +56,8 @@ class Workshop:
     settings: BuildSettings
     timed: bool
     scratch: Path
+    model: str = "model"
+    """The model's name. Trials share compiled kernels under it, and with the engine that wins."""
 
     def try_recipe(self, recipe: Recipe) -> Trial:
         """Lower, build, validate and time."""
@@ -86,8 +90,9 @@ class Workshop:
         validator.interface = interface
         libraries = self.graphs.plain.settings.onnxruntime_ops
         manifest = Manifest(
-            model="trial",
-            precision=recipe.precision,
+            model=self.model,
+            precision="auto",
+            recipe=recipe,
             settings=self.settings.at_level(recipe.optimization_level),
             interface=interface.served,
             batch_range=self.batch_range,
@@ -187,14 +192,14 @@ class ParallelTrials:
 def _open(folder: Path) -> Program:
     manifest = Manifest.load(folder)
     with gpu_lock(cuda.bus_id(), Use.LOAD, seconds=HANG_S):
-        return open_model(folder, manifest, cache_name=manifest.sha256[ENGINE])
+        return open_model(folder, manifest)
 
 
 def _record_and_time(folder: Path, validator: Validator, scratch: Path) -> tuple[Recording, float]:
     """No recipe changes a split model's host parts, so its engines' times are what is compared."""
     loaded = _open(folder)
     with gpu_lock(cuda.bus_id(), Use.RUN, seconds=HANG_S + len(validator.samples)):
-        recording = validator.record_engine(loaded.run, scratch)
+        recording = validator.record_engine(loaded.run, scratch, REPEATS)
         loaded.run(validator.first_feed())
     with gpu_lock(cuda.bus_id(), Use.COMPARE, seconds=HANG_S):
         traces = [time_on_gpu([runner], SHORT) for runner in loaded.driver.timed_launches()]

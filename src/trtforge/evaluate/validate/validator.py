@@ -134,9 +134,11 @@ class Validator:
         """Every check of an engine, in one go."""
         return self.judge(self._poisoning(run), ENGINE_REPEATS, witness)
 
-    def record_engine(self, run: RunEngine, folder: Path) -> Recording:
+    def record_engine(
+        self, run: RunEngine, folder: Path, repeats: int = ENGINE_REPEATS
+    ) -> Recording:
         """The part of an engine's validation that needs the GPU."""
-        return self.record(self._poisoning(run), folder, ENGINE_REPEATS)
+        return self.record(self._poisoning(run), folder, repeats)
 
     def record(self, infer: Infer, folder: Path, repeats: int = 1) -> Recording:
         """Run every sample, and the checks that need no reference."""

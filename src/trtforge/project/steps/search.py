@@ -49,6 +49,7 @@ class SearchSettings(Settings):
 
 def run(
     settings: SearchSettings,
+    model: str,
     batch: int,
     *,
     prepared: Path,
@@ -76,7 +77,7 @@ def run(
         info.search = Search(recipe=settings.pinned)
         notes = [f"The recipe is from params.yaml: {settings.pinned}"]
     else:
-        info.search = _search(settings, graphs, sizes, prepared)
+        info.search = _search(settings, model, graphs, sizes, prepared)
         notes = _notes(info.search, settings)
     try:
         made, info.interface = graphs.make(info.search.recipe)
@@ -116,7 +117,11 @@ def _notes(found: Search, settings: SearchSettings) -> list[str]:
 
 
 def _search(
-    settings: SearchSettings, graphs: GraphFromRecipe, sizes: tuple[int, int], prepared: Path
+    settings: SearchSettings,
+    model: str,
+    graphs: GraphFromRecipe,
+    sizes: tuple[int, int],
+    prepared: Path,
 ) -> Search:
     plain, graph = graphs.plain, prepared / files.MODEL
     deadline = time.monotonic() + settings.auto.seconds
@@ -127,7 +132,9 @@ def _search(
             graph, interface, plain.calibration.folder, settings.goal, sizes[1], scratch
         )
         log.debug("Measured %d tensors, for every trial to use.", len(plain.peaks))
-        workshop = Workshop(graphs, held_out, sizes, settings.build, bool(settings.gpu), scratch)
+        workshop = Workshop(
+            graphs, held_out, sizes, settings.build, bool(settings.gpu), scratch, model
+        )
         width = search_width(settings, prepared / files.WEIGHTS)
         with closing(ParallelTrials(workshop, width)) as trials:
             gpu, wanted = settings.gpu, settings.auto.precisions

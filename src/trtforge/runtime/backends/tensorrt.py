@@ -22,8 +22,6 @@ class TensorRtBackend(BuiltBackend):
     first_engine: bytes
     """The content of `model.engine`, which was read to check it."""
     device: int
-    cache_name: str
-    """The name under which compiled kernels are kept, if it is not the manifest's."""
 
     def load_engine(self, number: int, part: Part | None) -> Graph:
         """As `BuiltBackend` says."""
@@ -33,17 +31,16 @@ class TensorRtBackend(BuiltBackend):
             manifest.settings.target.runtime,
             manifest.tf32,
             manifest.plugins(self.folder),
-            f"{self.cache_name} {file}" if self.cache_name else manifest.kernel_cache_name(file),
+            manifest.kernel_cache_name(file),
             self.device,
             bool(part and part.ragged),
+            manifest.sha256.get(file, ""),
         )
         runner = Runner(plan)
         return Graph(runner.inputs, runner.run, runner)
 
 
-def open_model(
-    folder: Path, manifest: Manifest, cache_name: str = "", device: int = cuda.DEVICE
-) -> Program:
+def open_model(folder: Path, manifest: Manifest, device: int = cuda.DEVICE) -> Program:
     """Check a model's integrity and compatibility, then load every part."""
     first = manifest.read_engine(folder)
     manifest.check_runtime(library.installed(manifest.settings.target.runtime.name))
@@ -56,7 +53,7 @@ def open_model(
             'give "cpu" as its device.',
         ) from None
     manifest.check_gpu(gpu)
-    backend = TensorRtBackend(folder, manifest, first, device, cache_name)
+    backend = TensorRtBackend(folder, manifest, first, device)
     program = Program(manifest.interface, backend)
     backend.first_engine = b""  # A ragged part keeps the backend, and needs no copy of the engine.
     program.keep_kernels()

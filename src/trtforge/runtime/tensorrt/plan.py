@@ -26,8 +26,13 @@ class Plan:
         cache_name: str = "",
         device: int = cuda.DEVICE,
         ragged: bool = False,
+        checksum: str = "",
     ) -> None:
-        """`ragged` is for an engine whose sizes the data chooses, so that most calls are new."""
+        """`ragged` is for an engine whose sizes the data chooses, so that most calls are new.
+
+        Compiled kernels are kept under `cache_name`, which engines with many of the same kernels
+        share, and for this very engine under that name with its `checksum`.
+        """
         self.ragged = ragged
         self.device, gpu = device, cuda.find_gpu(device)
         library.commit_process(using, tf32)
@@ -55,7 +60,8 @@ class Plan:
             dtype = tensors.from_tensorrt(self.engine.get_tensor_dtype(name).name)
             outputs = self.unfused if name.startswith(tensors.UNFUSED) else self.outputs
             (self.inputs if is_input else outputs)[name] = dtype
-        self._cache_key = cache_name and [cache_name, str(using), gpu.model_dump()]
+        shared = [cache_name, str(using), gpu.model_dump()]
+        self._cache_keys = ([*shared, checksum], shared) if cache_name else ()
         self._cached: bytes | None = None
         self._config = self._rtx_config(ragged) if self.tensorrt.is_rtx else None
 
@@ -72,10 +78,11 @@ class Plan:
 
     def keep_kernels(self) -> None:
         """Store what TensorRT-RTX has compiled just in time, for the next load."""
-        if self._config and self._cache_key and (memory := self._kernels.serialize()) is not None:
+        if self._config and self._cache_keys and (memory := self._kernels.serialize()) is not None:
             compiled = bytes(memory)
             if compiled != self._cached:
-                cache.write("kernels", self._cache_key, compiled)
+                for key in self._cache_keys:
+                    cache.write("kernels", key, compiled)
                 self._cached = compiled
 
     def layers(self) -> list[dict[str, Any]]:
@@ -91,8 +98,10 @@ class Plan:
         when = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = when.NONE if ragged else when.EAGER
         self._kernels = config.create_runtime_cache()
-        self._cached = cache.read("kernels", self._cache_key) if self._cache_key else None
-        if self._cached:
-            self._kernels.deserialize(self._cached)
+        if self._cache_keys:
+            own, shared = self._cache_keys
+            self._cached = cache.read("kernels", own)
+            if stored := self._cached or cache.read("kernels", shared):
+                self._kernels.deserialize(stored)
         config.set_runtime_cache(self._kernels)
         return config
