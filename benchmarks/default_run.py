@@ -56,8 +56,8 @@ def medians(engine: Path, samples: Path) -> list[float]:
 
 
 def retime(folder: Path) -> None:
-    samples = folder / "models/dataset/resnet18/evaluation"
-    for engine in sorted(folder.glob("models/engines/resnet18/*/*")):
+    (samples,) = folder.glob("models/dataset/*/evaluation")
+    for engine in sorted(folder.glob("models/engines/*/*/*")):
         short, long, *others = isolated("TensorRT", medians, engine, samples)
         noise = (max(long, *others) - min(long, *others)) / long
         print(

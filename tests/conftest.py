@@ -51,6 +51,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or some libraries report leaks as Python ends.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and no_gpu_reason():
         pytest.skip(f"needs a GPU: {no_gpu_reason()}")

@@ -35,7 +35,7 @@ def definitions(results: Results, model: str) -> dict[str, str]:
                 known[name] = "The score, with its change from the original's."
     if (library := results.models[model].library) and library.speeds:
         for heading in ("GPU ms", "Whole ms"):
-            known[heading] += " PyTorch's is of the model alone, run eagerly."
+            known[heading] += " PyTorch's is the best run of the model alone, in eager mode."
         known["Items/s"] += f" PyTorch's is through {results.models[model].library_name}."
     if any(row.modules for row in results.results if row.model == model):
         known["Error"] = "The relative error of the call's results against those in PyTorch."

@@ -9,7 +9,7 @@ from trtforge.core import cache
 from trtforge.core.errors import NoRuntimeError, TrtforgeError, UnsupportedError
 from trtforge.core.isolation import CrashError, isolated
 from trtforge.core.logs import log
-from trtforge.core.records.hardware import TURING, Gpu, Machine, Runtime
+from trtforge.core.records.hardware import TURING, Gpu, Machine, Runtime, Target
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.tensorrt import library
 
@@ -62,10 +62,8 @@ def _refusal(machine: Machine, gpu: Gpu) -> str | None:
     key = [gpu.model_dump(), str(chosen)]
     if cache.read("accepted", key):
         return None
-    from trtforge.compiler.build.tiny_engine import run_tiny_engine
-
     try:
-        isolated("TensorRT", run_tiny_engine, machine.target())
+        isolated("TensorRT", _run_tiny_engine, machine.target())
     except (UnsupportedError, NoRuntimeError, CrashError, cuda.CudaError) as error:
         return (
             f"{chosen} does not run on {gpu.name} (compute capability {gpu.compute_capability}). "
@@ -73,3 +71,10 @@ def _refusal(machine: Machine, gpu: Gpu) -> str | None:
         )
     cache.write("accepted", key, b"yes")
     return None
+
+
+def _run_tiny_engine(target: Target) -> None:
+    """Only the process that runs it imports the builder, which takes a second or two."""
+    from trtforge.compiler.build.tiny_engine import run_tiny_engine
+
+    run_tiny_engine(target)

@@ -13,11 +13,15 @@ from trtforge.evaluate.benchmark.host import time_calls, time_warm_calls
 from trtforge.ingest.libraries.library import Library
 
 ITEMS = Benchmark(duration_s=0.6, iterations=2)
-ALONE = Benchmark(warmup_ms=100, iterations=3)
+ALONE = Benchmark(warmup_ms=0, duration_s=0.15, iterations=2)
 
 
 def time_library(library: Library, items: Sequence[Any], batch: int) -> LibrarySpeed:
-    """Time one process that answers the items in order, a batch at a time."""
+    """Time one process that answers the items in order, a batch at a time.
+
+    The model alone gets its best run, from before and after that. It is bound by the host, whose
+    speed can halve for a second at a time, and a slow rival would flatter the engine.
+    """
     stream = cycle(items)
 
     def next_batch() -> object:
@@ -27,13 +31,14 @@ def time_library(library: Library, items: Sequence[Any], batch: int) -> LibraryS
     alone = library.model_alone(first)
     # A first call chooses kernels, and allocates. Timing the model alone does that for a batch.
     library.run(first[:1] if alone else first)
-    eager_ms = statistics.median(time_calls(_waited_for(alone), ALONE)) if alone else None
+    alone_ms = time_calls(_waited_for(alone), ALONE) if alone else []
     batches_ms = time_warm_calls(_waited_for(next_batch), ITEMS)
+    alone_ms += time_warm_calls(_waited_for(alone), ALONE) if alone else []
     return LibrarySpeed(
         batch=batch,
         precision="fp32" if library.request.device == "cpu" else "fp16",
         items_per_second=1000 * batch / statistics.fmean(batches_ms),
-        eager_ms=eager_ms,
+        eager_ms=min(alone_ms, default=None),
     )
 
 

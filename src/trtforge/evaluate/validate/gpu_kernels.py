@@ -12,6 +12,7 @@ import numpy as np
 
 from trtforge.core.batching import chunks
 from trtforge.core.errors import TrtforgeError
+from trtforge.core.threads import map_on_cores
 from trtforge.serve.model import Answered, Model
 from trtforge.tasks.item import Window
 
@@ -26,7 +27,8 @@ def check_kernels(model: Model, files: Iterable[Path]) -> bool | None:
     """True if they agree, and None if the model uses no kernel of ours. Otherwise it raises."""
     if not (model.images or model.postprocessing):
         return None
-    encoded = ((file, model.encode(file, _quiet)) for file in islice(files, MOST_IMAGES))
+    first = list(islice(files, MOST_IMAGES))
+    encoded = zip(first, map_on_cores(lambda file: model.encode(file, _quiet), first), strict=True)
     whole = ((file, windows[0]) for file, windows in encoded if len(windows) == 1)
     checked = 0
     for _, alike in groupby(whole, lambda pair: model.kind(pair[1])):
@@ -48,8 +50,8 @@ def _quiet(_: str) -> None:
 def _check_inputs(model: Model, files: Sequence[Path], windows: Sequence[Window]) -> None:
     assert model.images
     found: Any = model.images.prepare(windows, model.size_for(len(windows)), fetch=True)
-    for file, window, ours in zip(files, windows, found, strict=False):
-        on_cpu, *others = model.encode(file, _quiet, on_cpu=True)
+    expected = list(map_on_cores(lambda file: model.encode(file, _quiet, on_cpu=True), files))
+    for (on_cpu, *others), window, ours in zip(expected, windows, found, strict=False):
         (theirs,) = next(iter(on_cpu.arrays.values())).astype(np.float32)
         is_placed = not others and on_cpu.about in (None, window.about)
         if not (is_placed and ours.shape == theirs.shape) or (
