@@ -12,6 +12,8 @@ from trtforge.core.config.budgets import limits_for
 from trtforge.core.config.limits import ScoreLimits, Tolerance
 from trtforge.core.config.timing import Benchmark
 from trtforge.evaluate.calls.judge import CallJudge
+from trtforge.evaluate.calls.modules import leave_in_pytorch
+from trtforge.evaluate.calls.records import ModuleResult
 from trtforge.evaluate.calls.results import compare_results, parts_of
 from trtforge.evaluate.calls.timing import time_call
 
@@ -71,6 +73,25 @@ def test_a_call_is_timed_beside_eager_pytorch(orbit):
     user, program, engines = orbit
     timing = time_call(user, program, engines(), 1, Benchmark(iterations=2, duration_s=0))
     assert (timing.latency_ms.iterations, timing.eager.precision) == (2, "fp32")
+
+
+@pytest.mark.parametrize(
+    ("statuses", "exact", "left"),
+    [
+        (("passed", "passed"), {"step", "last"}, ["step", "last"]),
+        (("passed", "passed"), {"last"}, ["step"]),
+        (("unsupported", "passed"), (), ["last"]),
+        (("unsupported", "failed"), (), ["step", "last"]),
+    ],
+)
+def test_a_graph_that_cannot_run_beside_the_others_stays_in_pytorch(orbit, statuses, exact, left):
+    program = orbit[1].model_copy(deep=True)
+    modules = [
+        ModuleResult(module=n, graph=n, calls=1, time_share=share, runs_on="engine", status=status)
+        for n, share, status in zip(("step", "last"), (0.8, 0.1), statuses, strict=True)
+    ]
+    leave_in_pytorch(program, modules, exact)
+    assert [*program.graph_owners] == [m.module for m in modules if m.runs_on == "engine"] == left
 
 
 def spoiled(array, place, value):

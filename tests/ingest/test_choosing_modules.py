@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trtforge import TrtforgeError
-from trtforge.ingest.calls import record
+from trtforge.ingest.calls import choose, record
 from trtforge.ingest.calls.items import read_items
 from trtforge.ingest.calls.sizes import thinned
 from trtforge.serve.calls.apply import check_weights
@@ -84,6 +84,15 @@ def test_a_recurrent_layer_takes_any_number_of_steps(tmp_path):
         1
     ].modules
     assert [graph.arguments[0].max_shape for graph in module.graphs] == [(5, 1, 4)]
+
+
+def test_a_method_that_uses_many_weights_is_chosen_however_little_time_it_takes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(choose, "LEAST_TIME", 2)
+    items = list(torch.randn(2, 1, 3, 8, 8))
+    program = tiny.chosen(tiny.Finder(), lambda m, xs: map(m.locate, xs), items, tmp_path)[1]
+    assert reasons(program) == {"model.locate": None}
 
 
 def test_the_buffers_of_an_engine_count_as_its_weights(tmp_path):

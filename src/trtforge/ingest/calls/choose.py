@@ -24,7 +24,7 @@ from trtforge.serve.calls.modules import find_modules, settings_checksums
 
 # A module matters if it has this share of the time in modules. Time is noisy, so a module with
 # this share of the weights is chosen whatever the clock says.
-LEAST_TIME, LEAST_WEIGHTS = 0.02, 0.05
+LEAST_TIME, LEAST_WEIGHTS = 0.02, 0.03
 LONGEST_NAME = 48
 KEPT_BY_USER = "`keep_in_pytorch` names it."
 
@@ -98,7 +98,7 @@ class Chooser:
             except UnfitError as error:
                 log.info(f"{entry.title} stays in PyTorch. {error}")
                 self._opened[name] = " ".join(str(error).split())
-                is_final &= not seen.calls_others
+                is_final &= not seen.reached
                 continue
             if not any(graph.name for graph in entry.graphs):
                 entry.reason = "It gave one result on all items, so no engine could be proven."
@@ -114,7 +114,10 @@ class Chooser:
             return "It has no weights."
         if name[0] and _multiplies_nothing(seen.module):
             return "It only looks up or normalises, which an engine does no faster."
-        is_large = name[1] == "forward" and weights >= LEAST_WEIGHTS * self._weights
+        if name[1] != "forward":  # It may use only a part, as an autoencoder's `decode` does.
+            reached = (self._modules[path] for path in seen.reached if path in self._modules)
+            weights = sum(p.numel() for each in reached for p in each.parameters(recurse=False))
+        is_large = weights >= LEAST_WEIGHTS * self._weights
         if not is_large and seen.seconds < LEAST_TIME * in_modules:
             return "It takes too little time to matter."
         return None

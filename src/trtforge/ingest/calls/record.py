@@ -120,7 +120,8 @@ class Observed:
     """A copy of the module as its first call found it."""
     settings: list[dict[str, str]] = field(default_factory=list)
     state: State | None = None
-    calls_others: bool = False
+    reached: set[str] = field(default_factory=set)
+    """The paths of the modules whose methods it called."""
 
     def has_changed(self, module: Any) -> bool:
         """Whether the module holds other values than after its first call.
@@ -175,7 +176,7 @@ class Recording:
         """Make one call of a method, and note it unless it is part of a recorded one."""
         name, original = (recorder.path, recorder.method), recorder.__wrapped__
         if self._inside:
-            self._inside.calls_others = True
+            self._inside.reached.add(recorder.path)
             return original(*args, **kwargs)
         paused, form = self._pause(), None
         seen = self.observed.setdefault(name, Observed(recorder.module))
@@ -241,7 +242,7 @@ class Recording:
 
     def _open(self, name: Name, reason: str) -> None:
         self.opened.setdefault(name, reason)
-        self.is_complete &= not self.observed[name].calls_others
+        self.is_complete &= not self.observed[name].reached
 
     def _pause(self) -> float:
         finish_gpu_work()

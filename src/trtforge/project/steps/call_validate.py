@@ -11,7 +11,7 @@ from trtforge.core.records.call import MODULES, CallProgram, CallSettings
 from trtforge.core.records.hardware import Gpu
 from trtforge.core.tracing.watch import watching
 from trtforge.evaluate.calls.judge import CallJudge
-from trtforge.evaluate.calls.modules import emulated_engine, module_results
+from trtforge.evaluate.calls.modules import emulated_engine, leave_in_pytorch, module_results
 from trtforge.evaluate.calls.records import GRAPH, CallValidation
 from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.evaluate.validate.rebuilt import REBUILT, mark_as_unused
@@ -21,11 +21,6 @@ from trtforge.runtime.gpu.lock import Use, gpu_lock
 from trtforge.runtime.manifest import Manifest
 from trtforge.serve.calls.apply import check_weights
 from trtforge.serve.calls.engines import TorchEngine
-
-MIXED = (
-    "Some of its engines multiply in exact fp32 and others use TF32, and TensorRT-RTX cannot run "
-    "both in one process. Use tf32, or name the exact ones under `keep_in_pytorch`."
-)
 
 
 class CallValidateSettings(CallSettings):
@@ -51,8 +46,10 @@ def run(
         program=program,
         modules=list(module_results(program, engines)),
     )
-    _leave_unsupported_in_pytorch(result)
-    if _modules_pass(result, engines):
+    passed = [each.graph for each in result.modules if each.graph and each.status == "passed"]
+    exact = {name for name in passed if Manifest.load(engines / name).environment}
+    leave_in_pytorch(result.program, result.modules, exact)
+    if _modules_pass(result):
         skipped = result.held_out if calibrates(precision) else 0
         with gpu_lock(cuda.bus_id(), Use.RUN) if settings.gpu else nullcontext():
             # Loading reads trtforge's own cache, which is no input of the user's functions.
@@ -73,25 +70,11 @@ def run(
     log.info(f"{result.status}{where}. {result.reason or ''}".strip())
 
 
-def _leave_unsupported_in_pytorch(result: CallValidation) -> None:
-    """A graph with no engine does not stop a cell in which others have one."""
-    if all(each.status != "passed" for each in result.modules):
-        return
-    graphs = {graph.name: graph for each in result.program.modules for graph in each.graphs}
-    for each in (each for each in result.modules if each.status == "unsupported"):
-        graphs[each.graph].name = None
-        each.runs_on, each.graph, each.precision, each.status = "pytorch", None, None, None
-
-
-def _modules_pass(result: CallValidation, engines: Path) -> bool:
+def _modules_pass(result: CallValidation) -> bool:
     if bad := [each for each in result.modules if each.graph and each.status != "passed"]:
         result.status = "failed" if any(each.status == "failed" for each in bad) else "unsupported"
         result.reason = "\n".join(f'In the module "{each.module}": {each.reason}' for each in bad)
-    elif (
-        len({bool(Manifest.load(engines / n).environment) for n in result.program.graph_owners}) > 1
-    ):
-        result.reason = MIXED
-    return result.reason is None
+    return not bad
 
 
 def _load(folder: Path, gpu: Gpu | None) -> TorchEngine:
