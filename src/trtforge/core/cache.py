@@ -1,6 +1,7 @@
 """A per-user store for things that only save time. A damaged entry counts as absent."""
 
 import fcntl
+import functools
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -52,5 +53,14 @@ def turn(kind: str, key: object) -> Iterator[None]:
 
 
 def _open() -> diskcache.Cache:
-    # Opened for each use, because a database connection must not cross a fork.
-    return diskcache.Cache(folder() / "store", size_limit=SIZE_LIMIT)
+    """Use it in a `with`, which ends its connection to the database: that must not cross a fork."""
+    place = folder() / "store"
+    if not (place / diskcache.core.DBNAME).exists():
+        _store_at.cache_clear()
+    return _store_at(place)
+
+
+@functools.cache
+def _store_at(place: Path) -> diskcache.Cache:
+    """Making one writes all its settings to disk, which takes far longer than a look-up."""
+    return diskcache.Cache(place, size_limit=SIZE_LIMIT)

@@ -1,5 +1,6 @@
 """`report.md` and `report.html`."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def write_html(results: Results, file: Path, beside: Others = ()) -> None:
     file.write_text(page, "utf-8")
 
 
+@functools.cache
 def _environment(**options: Any) -> Environment:
     environment = Environment(
         loader=PackageLoader("trtforge.report"),
