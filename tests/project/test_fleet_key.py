@@ -87,10 +87,12 @@ def test_a_worker_with_another_key_is_turned_away(key, tmp_path):
 def test_a_run_on_one_machine_opens_no_port(tmp_path):
     script = (
         "import psutil; from trtforge.project.run.cluster import Cluster; cluster = Cluster(1); "
-        "cluster.find_machine('auto'); workers = len(cluster.client.nthreads()); "
-        "print(workers, psutil.Process().net_connections()); cluster.close()"
+        "cluster.find_machine('auto'); cluster.warm(()); own = psutil.Process(); "
+        "family = [own, *own.children()]; "
+        "ports = [each for process in family for each in process.net_connections()]; "
+        "print(len(cluster.members()), len(family), ports); cluster.close()"
     )
-    assert command(sys.executable, "-c", script, cwd=tmp_path).stdout.endswith("1 []\n")
+    assert command(sys.executable, "-c", script, cwd=tmp_path).stdout.endswith("1 2 []\n")
 
 
 def test_the_fork_server_of_a_run_admits_only_that_runs_processes():
