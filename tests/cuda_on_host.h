@@ -9,6 +9,7 @@
 
 #define __device__
 #define __global__
+#define __noinline__
 #define __shared__ static
 #define __launch_bounds__(threads)
 
@@ -17,6 +18,7 @@ static struct { unsigned x, y; } gridDim, blockDim, blockIdx, threadIdx;
 static float __uint_as_float(unsigned bits) { float f; memcpy(&f, &bits, 4); return f; }
 static unsigned __float_as_uint(float f) { unsigned bits; memcpy(&bits, &f, 4); return bits; }
 template <class T> T atomicAdd(T* at, T more) { T old = *at; *at += more; return old; }
+static void atomicMax(int* at, int other) { if (other > *at) *at = other; }
 
 namespace host {
 typedef long long A;

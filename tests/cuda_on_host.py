@@ -58,6 +58,12 @@ class HostDriver:
         ctypes.memset(target, byte, size)
         return (OK,)
 
+    def cuStreamEndCapture(self, _):
+        return driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, None
+
+    def cuMemGetInfo(self):
+        return OK, 2**32, 2**32
+
     def cuModuleLoadData(self, library):
         return OK, library
 

@@ -61,7 +61,6 @@ struct BoxJob {
 __device__ Word key_of(float score, Long number) {
   return (Word)__float_as_uint(score) << 32 | (0xffffffff - number);
 }
-__device__ Long number_of(Word key) { return 0xffffffff - (key & 0xffffffff); }
 
 __device__ void offer(const BoxJob* job, Image* image, float score, Long number) {
   if (score > 0 && score >= image->min_score)  // A list of a fixed length ends in zeros.
@@ -106,7 +105,7 @@ extern "C" __global__ void score_candidates(const BoxJob* job, Image* images) {
   offer(job, image, best_score, at);
 }
 
-// One block sorts an image's keys, the highest first, in a bitonic network.
+// One block sorts an image's keys.
 extern "C" __global__ void BLOCK(SORTING_THREADS) sort_candidates(const BoxJob* job, Image* images) {
   __shared__ Word near[SORTED_IN_SHARED_MEMORY];
   const int count = images[blockIdx.y].candidates;
@@ -115,17 +114,7 @@ extern "C" __global__ void BLOCK(SORTING_THREADS) sort_candidates(const BoxJob* 
   Word* listed = job->keys + blockIdx.y * job->capacity;
   Word* keys = size <= SORTED_IN_SHARED_MEMORY ? near : listed;
   for (int at = threadIdx.x; at < size; at += blockDim.x) keys[at] = at < count ? listed[at] : 0;
-  __syncthreads();
-  for (int run = 2; run <= size; run *= 2) {
-    for (int gap = run / 2; gap; gap /= 2) {
-      for (int pair = threadIdx.x; pair < size / 2; pair += blockDim.x) {
-        const int low = 2 * pair - (pair & (gap - 1));
-        const Word first = keys[low], second = keys[low + gap];
-        if ((first < second) == !(low & run)) keys[low] = second, keys[low + gap] = first;
-      }
-      __syncthreads();
-    }
-  }
+  sort_keys(keys, size);
   for (int at = threadIdx.x; at < count; at += blockDim.x) listed[at] = keys[at];
 }
 

@@ -61,6 +61,24 @@ __device__ double clip(double value, double low, double high) {
 }
 __device__ float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 
+// A key has a score in its high half, and a number, counted downwards, in its low one.
+__device__ Long number_of(Word key) { return 0xffffffff - (key & 0xffffffff); }
+
+// A block sorts a power of two of keys, the highest first, in a bitonic network.
+__device__ void sort_keys(Word* keys, int size) {
+  __syncthreads();
+  for (int run = 2; run <= size; run *= 2) {
+    for (int gap = run / 2; gap; gap /= 2) {
+      for (int pair = threadIdx.x; pair < size / 2; pair += blockDim.x) {
+        const int low = 2 * pair - (pair & (gap - 1));
+        const Word first = keys[low], second = keys[low + gap];
+        if ((first < second) == !(low & run)) keys[low] = second, keys[low + gap] = first;
+      }
+      __syncthreads();
+    }
+  }
+}
+
 // A position in the input's pixels as one in the image's.
 __device__ double in_image(const Image& image, int axis, double position) {
   return (position - image.corner[axis]) * ((double)image.image[axis] / image.size[axis]);
