@@ -1,15 +1,16 @@
-"""From JPEG files to answers at fp16, beside each model's own library. Timing needs a GPU.
+"""From raw items to answers at fp16, beside each model's own library. Timing needs a GPU.
 
-    python benchmarks/answer_speed.py build FOLDER PHOTOS NAME=SOURCE...
+    python benchmarks/answer_speed.py build FOLDER PHOTOS NAME[=SOURCE]...
     python benchmarks/answer_speed.py time FOLDER PHOTOS [NAME...]
 
-A source is an Ultralytics checkpoint or export, or `hf:` and the folder of a segmenter or a depth
-model. PHOTOS holds COCO's JPEG files, in each of which a detector should find 5 to 40 objects.
+A source is an Ultralytics checkpoint or export, and a name alone is one of `seeded_tasks.py`.
+PHOTOS holds COCO's JPEG files, in each of which a detector should find 5 to 40 objects.
 
 The targets: at batch 8 a detector has 60% of the slower of its decoder and its engine, and 8 times
 its library's speed, and keeps half of its rate with `min_score` at 0.001. One call a file at batch
-1 has 4 times the library's speed. Other tasks have 5 times, and batch 8 is never slower than batch
-1. An export with NMS takes at most twice its engine's time. Memory is flat over 100,000 frames.
+1 has 4 times the library's speed. Masks, pose, rotated boxes, segmentation and depth have 5 times.
+No task is slower than its library, nor at batch 8 than at batch 1. An export with NMS takes at most
+twice its engine's time. Memory is flat over 100,000 frames.
 """
 
 import json
@@ -32,6 +33,11 @@ from trtforge import Predictor
 from trtforge.core.batching import chunks
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.evaluate.benchmark.items import items_per_second, rate_alone
+from trtforge.ingest.datasets.raw import read_raw
+from trtforge.ingest.libraries.library import Request
+from trtforge.ingest.sources import find_source
+from trtforge.ingest.sources.exported import ExportInfo
+from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.project import Cell
 from trtforge.runtime.backends.tensorrt import open_model
 from trtforge.runtime.contexts import ContextPool
@@ -45,17 +51,21 @@ from trtforge.serve.model import Model
 
 BATCH, SECONDS, ROUNDS, LOW_SCORE = 8, 1.5, 3, 0.001
 SOURCE = "source.txt"
-os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
+Predict = Callable[[Sequence[Any], int], object]
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", ULTRALYTICS_SAFE_LOAD="1")
 
 
-def build(
-    folder: Path, photos: Path, source: str, sizes: Sequence[int] = (1, BATCH), **keys: Any
-) -> None:
-    """The engines, which need no GPU."""
-    few = {"evaluation_samples": 8, "calibration_samples": 2}
-    project = Project(folder, batch_sizes=sizes, dataset=few)
-    project.model(source=source, data=str(photos), **keys).until("build")
-    (folder / SOURCE).write_text(source)
+def build(folder: Path, photos: Path, source: str | None) -> None:
+    """The engines, which need no GPU. Nothing is validated."""
+    keys = {"source": source, "data": str(photos)}
+    if source is None:
+        from seeded_tasks import MAKERS
+
+        keys = MAKERS[folder.name](folder / "seeded", photos)
+    samples = {"evaluation_samples": 8 if keys["data"] == str(photos) else 256}
+    project = Project(folder, batch_sizes=[1, BATCH], dataset=samples | {"calibration_samples": 2})
+    project.model(**keys).until("prepare").until("build", first="support")
+    (folder / SOURCE).write_text(keys["source"])
 
 
 def open_predictor(folder: Path, batch: int) -> Predictor:
@@ -70,7 +80,7 @@ def open_predictor(folder: Path, batch: int) -> Predictor:
     return Predictor(Flow(model))
 
 
-def ultralytics(source: str) -> Callable[[Sequence[Path], int], object]:
+def ultralytics(source: str) -> Predict:
     """Its `predict` in PyTorch. The results stay on the GPU, which is to its advantage."""
     from ultralytics import YOLO
 
@@ -83,33 +93,26 @@ def ultralytics(source: str) -> Callable[[Sequence[Path], int], object]:
     return predict
 
 
-def transformers(source: str, task: str) -> Callable[[Sequence[Path], int], object]:
-    """Its processor, its model and its postprocessing, to arrays of the images' sizes."""
+def transformers(folder: Path, source: str, model: Model) -> Predict:
+    """As the stage `library` runs it: a batch at a time, from raw items to answers."""
     import torch
-    import transformers as hf
 
-    is_depth = task == "depth"
-    kind = hf.AutoModelForDepthEstimation if is_depth else hf.AutoModelForSemanticSegmentation
-    model = kind.from_pretrained(source).cuda().half().eval()
-    processor = hf.AutoImageProcessor.from_pretrained(source)
+    info = ExportInfo.load(folder / "models/export/net")
+    library = find_source(source).open_library(
+        Request(ExportSettings(source=source), info, (), "cuda")
+    )
+    if model.task.preprocessing.kind == "text":
+        library.longest = model.task.preprocessing.sizes[0].max
 
-    @torch.inference_mode()
-    def predict(files: Sequence[Path], batch: int) -> None:
-        for some in chunks(files, batch):
-            images = [Image.open(file).convert("RGB") for file in some]
-            outputs = model(processor(images, return_tensors="pt")["pixel_values"].cuda().half())
-            sizes = [image.size[::-1] for image in images]
-            if is_depth:
-                found = processor.post_process_depth_estimation(outputs, sizes)
-                deque((each["predicted_depth"].cpu() for each in found), 0)
-            else:
-                found = processor.post_process_semantic_segmentation(outputs, sizes)
-                deque((each.cpu() for each in found), 0)
+    @torch.no_grad()
+    def predict(items: Sequence[Any], batch: int) -> None:
+        deque(map(library.run, chunks(items, batch)), 0)
+        torch.cuda.synchronize()
 
     return predict
 
 
-def latencies_ms(call: Callable[[Path], object], files: Iterable[Path]) -> dict[str, float]:
+def latencies_ms(call: Callable[[Any], object], files: Iterable[Any]) -> dict[str, float]:
     times = []
     for file in files:
         started = time.perf_counter()
@@ -127,34 +130,46 @@ class Case:
         self.model = self.predictors[BATCH]._open().model
         self.task = self.model.task.preprocessing.task
         self.files = sorted(photos.glob("*.jpg"))
-        if self.task == "depth":  # Its input follows an image's proportions, so a batch has one.
-            self.files = [file for file in self.files if Image.open(file).size == (640, 480)]
-            self.files = list(islice(cycle(self.files), 6 * BATCH))
-        for predictor in self.predictors.values():
-            items_per_second(predictor, self.files, SECONDS, 4 * len(self.files))
+        if self.model.task.preprocessing.kind != "image" or folder.name in ("upscaler", "lines"):
+            self.files = list(read_raw(folder / "models/dataset/net/items").values())
         source, self.library = (folder / SOURCE).read_text(), None
         if source.startswith("hf:"):
-            self.library = transformers(source.removeprefix("hf:"), self.task)
+            self.library = transformers(folder, source, self.model)
         elif source.endswith(".pt"):
             self.library = ultralytics(source)
+        # Only the first few items are seen, so that the figures of a first pass include new sizes.
+        for predictor in self.predictors.values():
+            items_per_second(predictor, self.files[:BATCH], SECONDS / 3, 8 * BATCH)
         if self.library:
-            self.library(self.files, BATCH)
+            self.library(self.files[:BATCH], BATCH)
 
-    def figures(self) -> dict[str, Any]:
-        """Rates are in images a second."""
-        files, predictor = self.files, self.predictors[BATCH]
-        found: dict[str, Any] = {"task": self.task, "engine": self.engine_alone()}
-        if self.model.task.has_scored_entries:
-            found["objects"] = np.quantile(list(map(len, predictor(files))), [0.1, 0.5, 0.9])
+    def first_pass(self) -> dict[str, float]:
+        """Items a second, where a size that is new may need its kernels chosen or compiled."""
+        runs = {f"batch {size}": each for size, each in self.predictors.items()}
+        if self.library:
+            runs["library"] = lambda items: self.library(items, BATCH)
+        count = len(self.files)
+        return {
+            n: 1000 * count / latencies_ms(run, [self.files])["mean"] for n, run in runs.items()
+        }
+
+    def figures(self, rounds: int = ROUNDS) -> dict[str, Any]:
+        """Rates are in items a second."""
+        files, found = self.files, dict[str, Any](task=self.task)
         for size, each in self.predictors.items():
-            rates = [items_per_second(each, files, SECONDS) for _ in range(ROUNDS)]
+            rates = [items_per_second(each, files, SECONDS) for _ in range(rounds)]
             found[f"batch {size}"] = np.median(rates)
         if self.library:
             # On this thread, since cuDNN keeps its plans for each thread apart.
-            rounds = latencies_ms(lambda _: self.library(files, BATCH), files[:2])
-            found["library"] = 1000 * len(files) / rounds["mean"]
+            passes = latencies_ms(lambda _: self.library(files, BATCH), range(min(2, rounds)))
+            found["library"] = 1000 * len(files) / passes["mean"]
             found["times the library"] = found[f"batch {BATCH}"] / found["library"]
-        found["share of the engine"] = found[f"batch {BATCH}"] / found["engine"]
+        if self.model.images:
+            found["engine"] = self.engine_alone()
+            found["share of the engine"] = found[f"batch {BATCH}"] / found["engine"]
+        if self.model.postprocessing and self.model.task.has_scored_entries:
+            counts = list(map(len, self.predictors[BATCH](files)))
+            found["objects"] = np.quantile(counts, [0.1, 0.5, 0.9])
         return found
 
     def detector_figures(self) -> dict[str, Any]:
@@ -219,13 +234,14 @@ def show(name: str, figures: dict[str, Any]) -> None:
 
 def main(verb: str, folder: Path, photos: Path, names: Sequence[str]) -> None:
     if verb == "build":
-        for name, source in (each.split("=", 1) for each in names):
-            build(folder / name, photos, source)
+        for name, _, source in (each.partition("=") for each in names):
+            build(folder / name, photos, source or None)
         return
     for name in names or sorted(each.parent.name for each in folder.glob(f"*/{SOURCE}")):
         case = Case(folder / name, photos)
+        show(f"{name}, first pass", case.first_pass())
         show(name, case.figures())
-        if case.task == "detection" and case.library:
+        if case.task == "detection" and (folder / name / SOURCE).read_text().endswith(".pt"):
             show(name, case.detector_figures() | case.memory())
 
 

@@ -90,7 +90,7 @@ def detection(project):
 
 
 def detection_with_nms(project):
-    """Its NMS runs on the host. Each image has 16 rows, and a suppressed one scores nothing."""
+    """Each image has 16 rows, and a suppressed one scores nothing."""
     text = """(float[batch, 3, 32, 32] image) => (float[batch, 16, 6] rows) {
         cells = AveragePool<kernel_shape=[8, 8], strides=[8, 8]>(image)
         logits = Conv(cells, w)

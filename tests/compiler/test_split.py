@@ -73,7 +73,9 @@ def test_a_model_is_split_and_passes(project, case):
     row = project.rows()["fp16", 4]
     assert row["status"] == "passed", row["reason"]
     assert [part["runs_on"] for part in row["parts"]] == places.split()
-    assert row["headline"].startswith("fp16 (") and "on the host" in row["headline"]
+    has_nms = any(node.op_type == "NonMaxSuppression" for node in model.graph.node)
+    place = "in GPU kernels" if has_nms else "on the host"
+    assert row["headline"].startswith("fp16 (") and place in row["headline"]
     assert "The model runs in parts" in (project.folder / "reports/report.md").read_text()
     bundle = project.folder / "models/package/bundles/net_batch_4"
     assert list(bundle.glob("part_*.onnx"))

@@ -13,14 +13,21 @@ from trtforge.runtime.gpu import cuda, interpreter, kernels
 from trtforge.runtime.gpu.interpreter import Interpreter, KernelProgram
 
 F = np.float32
-NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "last": ints(-1), "end": ints(2**63 - 1)}
+NUMBERS = {
+    "zero": ints(0),
+    "one": ints(1),
+    "two": ints(2),
+    "last": ints(-1),
+    "end": ints(2**63 - 1),
+}
 
 
 @pytest.fixture(autouse=True)
-def few_blocks(monkeypatch):
+def few_blocks(request, monkeypatch):
     """The host runs a block's threads one by one."""
-    monkeypatch.setattr(interpreter, "BLOCKS_IN_A_LEVEL", 5)
-    monkeypatch.setattr(interpreter, "FIRST_CELLS", (2**10, 2**6))
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(interpreter, "BLOCKS_IN_A_LEVEL", 5)
+    monkeypatch.setattr(interpreter, "FIRST_CELLS", (2**15, 2**10))
 
 
 def opened(model):
@@ -126,7 +133,7 @@ def test_each_operator_gives_the_same_bits(device):
         rois=F([[0, 0, 4, 4], [-3, 1.5, 9, 2], [2, 2, 2, 2]]), **NUMBERS,
     )  # fmt: skip
     (unsorted := ir.from_proto(model)).graph.sort()
-    check(ir.to_proto(unsorted), [{"x": normal(n, 5, 5, seed=n, scale=3)} for n in (2, 70)])
+    check(ir.to_proto(unsorted), [{"x": normal(n, 5, 5, seed=n, scale=3)} for n in (2, 45)])
 
 
 @on_host_and_gpu

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from graphs import normal
 from PIL import Image
 from served import BUNDLE, like, packaged, photo
 
@@ -56,6 +57,22 @@ def test_images_on_the_host_get_the_answers_of_the_cpus_code(packed, tmp_path, m
         assert "Give uint8 RGB pixels" in str(bad)
         used = [runner for runner in model.contexts._idle if runner.is_bound]
         assert all(0 < len(runner.launcher._graphs) < 9 for runner in used)
+
+
+def test_suppression_in_a_graph_stays_on_the_gpu_and_gives_the_hosts_outputs(tmp_path_factory):
+    project = packaged(tmp_path_factory, "detection with NMS")
+    model = open_bundle(*find_model(project / BUNDLE), 0)
+    program, images = model.contexts.program, {"image": normal(4, 3, 32, 32)}
+    part, kernels = program.graphs[1], program.graphs[1].kernels
+    part.kernels = None
+    expected, answers = program.run(images), by_the_cpus_code(project, PHOTOS)
+    part.kernels, on_host, part.run = kernels, part.run, None
+    np.testing.assert_equal(program.run(images), expected)
+    np.testing.assert_equal(model.contexts.run(images), {"rows": expected["rows"]})
+    with Predictor(Flow(model)) as predictor:
+        assert predictor(PHOTOS) == like(answers)
+        part.run, images["image"][0] = on_host, np.nan  # The kernels leave this to the host.
+        np.testing.assert_equal(model.contexts.run(images)["rows"][1:], expected["rows"][1:])
 
 
 def test_callers_who_share_a_batch_each_get_their_own_min_score(detector):

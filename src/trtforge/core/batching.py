@@ -106,6 +106,8 @@ class Part(BaseModel):
     """Its share of the model's."""
     because_of: list[str] = []
     """For the host: the operators that no engine can run."""
+    has_kernels: bool = False
+    """For the host: where there is a GPU, our own kernels run it there."""
     crossings: dict[str, Crossing] = {}
     ragged: bool = False
     """For an engine: the data decides the size of some input."""

@@ -27,6 +27,8 @@ class PartSummary(BaseModel):
     multiply_adds: float
     """Its share of the model's."""
     because_of: list[str] = []
+    has_kernels: bool = False
+    """Whether trtforge's own kernels run a host part on the GPU."""
     ms: float | None = None
     """An engine's GPU time, or a host part's time on the host's clock."""
 
@@ -126,7 +128,9 @@ class Row(BaseModel):
         if count := len(self.repaired):
             remarks.append(f"repaired with {count} layer{'s' if count > 1 else ''} in fp32")
         remarks += ["with a workaround"] * bool(self.workaround)
-        remarks += ["with a part on the host"] * bool(self.parts)
+        if self.parts:
+            is_kernels = {p.has_kernels for p in self.parts if p.runs_on == "host"} == {True}
+            remarks.append(f"with a part {'in GPU kernels' if is_kernels else 'on the host'}")
         return f"{self.precision} ({', '.join(remarks)})" if remarks else self.precision
 
     @computed_field  # type: ignore[prop-decorator]

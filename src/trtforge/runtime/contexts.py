@@ -74,7 +74,7 @@ class ContextPool:
         with self._using:
             runner = self._take({name: array.shape for name, array in feed.items()})
             try:
-                outputs = runner.run(feed)
+                outputs = self.program.driver.run_leading(runner, feed)
             finally:
                 self._give_back(runner)
         return self.program.driver.finish(outputs)

@@ -25,6 +25,11 @@ def host_file(part: int, branch: object) -> str:
     return f"part_{part}.{branch}.onnx"
 
 
+def kernels_file(part: int) -> str:
+    """The name of a host part's program for our own kernels."""
+    return f"part_{part}.kernels.json"
+
+
 class Tensor(BaseModel):
     """The type and shape of an engine's output."""
 
@@ -92,7 +97,7 @@ class Manifest(Document):
 
     def plugins(self, folder: Path) -> list[Path]:
         """The plugin libraries beside the engine."""
-        others = (name for name in self.sha256 if not name.endswith((".engine", ".onnx")))
+        others = (name for name in self.sha256 if not name.endswith((".engine", ".onnx", ".json")))
         return [folder / name for name in others if name not in self.host_libraries]
 
     def read_engine(self, folder: Path) -> bytes:

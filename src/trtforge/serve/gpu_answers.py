@@ -59,7 +59,7 @@ class GpuAnswers:
     def _run_host_parts(self, runner: Runner) -> dict[str, Buffer]:
         """What they make goes back to the GPU. Outputs that they do not read never leave it."""
         driver, buffers = self._contexts.program.driver, self._uploaded.setdefault(runner, {})
-        made = driver.finish(runner.fetch(driver.read_after_engine))
+        made = driver.finish(driver.collect(runner, ()))
         for name in {*self._task.preprocessing.outputs.values()} - runner.outputs.keys():
             buffer = buffers.get(name) or buffers.setdefault(name, Buffer(made[name].dtype))
             buffer.reshape(made[name].shape)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MOST_AT_ONCE = 6
 WITH_JPEG_HARDWARE = 4  # Two keep the decoder busy while one computes and one makes answers.
-KEPT_IMAGE_SHAPES = 8  # Where an input's shape follows its image's, a new one costs a CUDA graph.
+KEPT_SHAPES = 8  # Where an input's shape follows its item's, a new one costs a CUDA graph.
 NEEDS_IMAGES = "Install trtforge-serving's extra: images."
 MASKED = -1e4  # What validation scores in place of minus infinity.
 
@@ -64,10 +64,8 @@ class Model:
         self._takes_arrays, self._random = takes_arrays, np.random.default_rng(seed)
         self._given = self._interface.model_copy(update={"inputs": self._interface.given})
         self._least, self.batch = contexts.sizes
-        if task.preprocessing.buckets:
-            contexts.keep_shapes(len(task.preprocessing.buckets))
-        elif task.takes == "image" and any(s.min < s.max for s in task.preprocessing.sizes):
-            contexts.keep_shapes(KEPT_IMAGE_SHAPES)
+        if task.preprocessing.buckets or task.preprocessing.varies:
+            contexts.keep_shapes(len(task.preprocessing.buckets) or KEPT_SHAPES)
         if not self._interface.separable:
             if self._least > 1:
                 raise TrtforgeError(
@@ -205,8 +203,9 @@ class Model:
             if not any(decoded):
                 return [None] * len(windows)
             rows: Sequence[Any] | None = launch(runner, before)
-            outputs = {} if rows else runner.fetch()
-        rows = rows or self._rows(self.contexts.program.driver.finish(outputs), size)
+            driver = self.contexts.program.driver
+            outputs = {} if rows else driver.collect(runner)
+        rows = rows or self._rows(driver.finish(outputs), size)
         return [row if is_decoded else None for row, is_decoded in zip(rows, decoded, strict=False)]
 
     @staticmethod

@@ -1,15 +1,18 @@
 """Reading a stream's source on a thread of its own, so that a slow source delays no answer."""
 
 import contextvars
-import queue
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from itertools import count
+from queue import SimpleQueue
 
 from trtforge.serve.flow import Ticket
 
 # A caller who leaves a stream may close its source next, so a read in progress gets time to end.
 LAST_READ_S = 1.0
+# Room is made for a quarter of the tickets at a time. Waking the reader for each one would cost
+# several switches between threads, and leave the encoder with shares of a single item.
+TURNS = 4
 
 
 def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, None]:
@@ -17,12 +20,15 @@ def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, 
 
     Those that were taken and never given are dropped when this is closed.
     """
-    taken, is_closed = queue.Queue[Ticket | BaseException | None](most), threading.Event()
+    taken, room = SimpleQueue[Ticket | BaseException | None](), threading.Semaphore(TURNS - 1)
+    is_closed, turn = threading.Event(), max(1, most // TURNS)
 
     def read() -> None:
         try:
-            for ticket in started:
+            for number, ticket in enumerate(started, 1):
                 taken.put(ticket)
+                if number % turn == 0:
+                    room.acquire()
                 if is_closed.is_set():
                     ticket.is_dropped = True
                     return
@@ -35,15 +41,19 @@ def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, 
     )
     reader.start()
     try:
-        while isinstance(found := taken.get(), Ticket):
+        for number in count(1):
+            if not isinstance(found := taken.get(), Ticket):
+                break
+            if number % turn == 0:
+                room.release()
             yield found
         if found is not None:
             raise found
     finally:
         is_closed.set()
-        with suppress(queue.Empty):
-            while True:
-                if isinstance(left := taken.get_nowait(), Ticket):
-                    left.is_dropped = True
+        room.release()
+        while not taken.empty():
+            if isinstance(left := taken.get(), Ticket):
+                left.is_dropped = True
         if reader is not threading.current_thread():  # The collector may close this anywhere.
             reader.join(LAST_READ_S)

@@ -11,6 +11,7 @@ from trtforge.compiler.build.network import refused_nodes
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.conversions import restore_halves
 from trtforge.compiler.graph.editor import edit_in_place
+from trtforge.compiler.graph.instructions import as_kernels_round, translate
 from trtforge.compiler.graph.parts import branches, part_graph
 from trtforge.compiler.graph.walk import declared
 from trtforge.compiler.graph.widen import widened
@@ -19,7 +20,7 @@ from trtforge.core.isolation import isolated
 from trtforge.core.records.hardware import Target
 from trtforge.runtime.drivers import make_driver
 from trtforge.runtime.gpu.lock import HANG_S
-from trtforge.runtime.manifest import ENGINE, Manifest, Tensor, host_file
+from trtforge.runtime.manifest import ENGINE, Manifest, Tensor, host_file, kernels_file
 from trtforge.runtime.tensorrt.profiles import Shapes, open_dims, part_shapes
 
 
@@ -52,15 +53,22 @@ def _write_parts(
             engines[number] = files.save(piece, scratch / str(number)), taken
         if part.runs_on == "host" or part.ragged:
             for branch, each in enumerate(branches(model, part)):
-                wide = widened(narrow := part_graph(model, each))
-                edit_in_place(wide, restore_halves(narrow))
-                content = wide.SerializeToString(deterministic=True)
+                content = host_graph(model, each).SerializeToString(deterministic=True)
                 (out / host_file(number, branch)).write_bytes(content)
+        if part.has_kernels:
+            (out / kernels_file(number)).write_text(translate(piece).model_dump_json())
     ports = {value.name: declared(value) for value in model.graph.output}
     return engines, {
         name: Tensor(dtype=ports[name].dtype.name, shape=(-1,) * len(ports[name].dims or ()))
         for name in interface.outputs
     }
+
+
+def host_graph(model: ModelProto, part: Part) -> ModelProto:
+    """Return the graph that ONNX Runtime runs for a part."""
+    wide = as_kernels_round(widened(narrow := part_graph(model, part)), part)
+    edit_in_place(wide, restore_halves(narrow))
+    return wide
 
 
 def parser_refusals(

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx import ModelProto, TensorProto
 
-from trtforge.compiler.graph.editor import Editor
+from trtforge.compiler.graph.editor import Editor, edited
+from trtforge.compiler.graph.parts import part_graph
 from trtforge.compiler.graph.values import BOOL, FLOAT, INT32, INT64, Node, Value, attribute
-from trtforge.compiler.graph.walk import declared
+from trtforge.compiler.graph.walk import declared, nodes
 from trtforge.compiler.graph.widen import widened
-from trtforge.core.batching import chunks
+from trtforge.core.batching import Part, chunks
 from trtforge.core.errors import UnsupportedError
 from trtforge.runtime.gpu.interpreter import (
     ABSENT,
@@ -51,11 +52,17 @@ SMALL = 1024
 PARTIAL_RESULTS = (2048, 32)  # A reduction of all axes goes through so many values.
 
 
+def as_kernels_round(piece: ModelProto, part: Part) -> ModelProto:
+    """Return a part's graph in which ONNX Runtime gives the very bits that its kernels do."""
+    if part.has_kernels and any(node.op_type in ROUNDED_APART for node in nodes(piece.graph)):
+        return edited(piece, round_once, infer=True)
+    return piece
+
+
 def round_once(op: Editor) -> None:
     """Compute in float64 the operators whose last bit would depend on who implements them.
 
-    The kernels do the same. One such bit can change the order of two boxes, and validation demands
-    exactly the rows that ONNX Runtime selects.
+    One such bit can change the order of two boxes, which validation would take for a fault.
     """
     for node in op.nodes(*ROUNDED_APART, nested=True):
         if node.inputs[0].dtype == FLOAT:
@@ -64,8 +71,21 @@ def round_once(op: Editor) -> None:
             op.replace(node, op.Cast(wide, to=FLOAT))
 
 
+def give_kernels(model: ModelProto, part: Part) -> list[str]:
+    """Mark a host part for the kernels, if it is worth them. Return a note on what they lack."""
+    piece = part_graph(model, part)
+    if not (worth := WORTH_KERNELS & {node.op_type for node in nodes(piece.graph)}):
+        return []
+    try:
+        translate(piece)
+    except UnsupportedError as lacking:
+        return [f"The part with {min(worth)} stays on the CPU, as the GPU kernels lack {lacking}."]
+    part.has_kernels = True
+    return []
+
+
 def translate(piece: ModelProto) -> KernelProgram:
-    """Return a part's graph as a program, or raise `UnsupportedError` with what the kernels lack."""
+    """Return a part's graph as a program, or raise `UnsupportedError` with what is lacking."""
     types = {value.name: declared(value).dtype.name for value in piece.graph.output}
     return _Translator(Editor(widened(piece), infer=True)).program(types)
 
@@ -87,7 +107,9 @@ class _Translator:
             self.operands[value] = self.emit("Import", ~number, options=[_kind(value.dtype)])
         results = self.walk(self.op.graph)
         outputs = [self.emit("Export", each, is_own=True) for each in results]
-        constants = [(k, shape, np.frombuffer(bits, "i4").tolist()) for k, shape, bits in self.constants]
+        constants = [
+            (k, shape, np.frombuffer(bits, "i4").tolist()) for k, shape, bits in self.constants
+        ]
         return KernelProgram(
             version=KernelProgram.VERSION,
             inputs=self.inputs,
@@ -140,7 +162,9 @@ class _Translator:
     ) -> int:
         """Equal instructions are made once, unless the result `is_own`."""
         is_small = operator == "Shape" or (operator not in GROWING and self.small >= {*operands})
-        new = Instruction(operator, operands, (*options,), self.guard, is_small or operator in VIEWS)
+        new = Instruction(
+            operator, operands, (*options,), self.guard, is_small or operator in VIEWS
+        )
         if not is_own and new in self.numbers:
             return self.numbers[new]
         number = len(self.instructions)
@@ -173,7 +197,11 @@ class _Translator:
 
     def Cast(self, node: Node, x: int, like: int = ABSENT) -> int:
         source, to = node.inputs[0].dtype, attribute(node, "to") or node.inputs[-1].dtype
-        return x if source == to is not None else self.emit("Cast", x, options=[_kind(to), to == INT32])
+        return (
+            x
+            if source == to is not None
+            else self.emit("Cast", x, options=[_kind(to), to == INT32])
+        )
 
     CastLike = Cast
 

@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.crossings import Observer
+from trtforge.compiler.graph.instructions import give_kernels
 from trtforge.compiler.graph.multiply_adds import MULTIPLIERS, count_multiply_adds
 from trtforge.compiler.graph.observe import shapes_of
 from trtforge.compiler.graph.parts import host_nodes, part_graph, part_nodes
@@ -93,7 +94,10 @@ class Splitter:
             refused |= found
         interface.parts = parts if len(parts) > 1 else []
         interface.driver = DriverRecord(name="sequence" if interface.parts else "single")
-        return self._notes() if interface.parts else []
+        if not interface.parts:
+            return []
+        lacking = [n for p in parts if p.runs_on == "host" for n in give_kernels(model, p)]
+        return self._notes() + lacking
 
     def _notes(self) -> list[str]:
         parts = "; then ".join(map(_in_words, self.interface.parts))
@@ -188,4 +192,5 @@ def _in_words(part: Part) -> str:
     share = f"{part.multiply_adds:.1%} of the multiply-adds"
     if part.runs_on == "engine":
         return f"an engine ({share})"
-    return f"{', '.join(part.because_of) or 'some nodes'} on the host ({share})"
+    place = "in GPU kernels" if part.has_kernels else "on the host"
+    return f"{', '.join(part.because_of) or 'some nodes'} {place} ({share})"

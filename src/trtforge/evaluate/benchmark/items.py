@@ -218,7 +218,8 @@ def _engine_alone(model: Model, batches: Sequence[Sequence[Window]], seconds: fl
             if model.postprocessing:
                 runner.stream.wait()
             else:
-                model.contexts.program.driver.finish(runner.fetch())
+                driver = model.contexts.program.driver
+                driver.finish(driver.collect(runner))
 
     work = in_place if model.images else model.run
     rate_alone(work, batches, model.width, seconds / 2)

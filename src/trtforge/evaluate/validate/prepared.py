@@ -38,13 +38,14 @@ class PreparedReference:
 
     def parts(self, interface: Interface) -> list[Infer]:
         """One for each part of a split model."""
-        from trtforge.compiler.graph import files, parts, session, widen
+        from trtforge.compiler.graph import files, instructions, parts, session, widen
 
         model = widen.widened(files.load(self.file))
 
         def opened(part: Part) -> Infer:
             # The time that a session takes to open grows with the square of its graph's size.
             pieces = (parts.part_graph(model, each) for each in parts.branches(model, part))
+            pieces = (instructions.as_kernels_round(piece, part) for piece in pieces)
             sessions = [session.Session(piece, self.libraries) for piece in pieces]
             return lambda feed: {name: a for each in sessions for name, a in each(feed).items()}
 

@@ -8,6 +8,7 @@ from trtforge.core.batching import Part
 from trtforge.core.tensors import Arrays
 
 if TYPE_CHECKING:
+    from trtforge.runtime.gpu.interpreter import PartKernels
     from trtforge.runtime.tensorrt.runner import Runner
 
 
@@ -20,6 +21,8 @@ class Graph:
     """Takes a feed, and a byte to fill an engine's outputs with first."""
     runner: "Runner | None" = None
     """The execution context, where the graph is an engine on a GPU."""
+    kernels: "PartKernels | None" = None
+    """For a host part that our kernels can run. `run` takes the batches that they leave."""
 
 
 class Backend(Protocol):

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from trtforge.core.batching import Part
 from trtforge.core.errors import TrtforgeError
+from trtforge.core.logs import log
 from trtforge.runtime.backends.base import Graph
 from trtforge.runtime.backends.built import BuiltBackend
 from trtforge.runtime.gpu import cuda
-from trtforge.runtime.manifest import ENGINE, Manifest
+from trtforge.runtime.gpu.interpreter import KernelProgram, PartKernels
+from trtforge.runtime.manifest import ENGINE, REBUILD, Manifest, kernels_file
 from trtforge.runtime.program import Program
 from trtforge.runtime.tensorrt import library
 from trtforge.runtime.tensorrt.plan import Plan
@@ -22,6 +24,20 @@ class TensorRtBackend(BuiltBackend):
     first_engine: bytes
     """The content of `model.engine`, which was read to check it."""
     device: int
+
+    def load(self, number: int, part: Part | None) -> Graph:
+        """As `Backend` says."""
+        graph = super().load(number, part)
+        if part and part.has_kernels:
+            stored = (self.folder / kernels_file(number)).read_bytes()
+            program = KernelProgram.model_validate_json(stored)
+            try:
+                if program.version != KernelProgram.VERSION:
+                    raise TrtforgeError("another release built it.", REBUILD)
+                graph.kernels = PartKernels(program, self.device)
+            except TrtforgeError as error:
+                log.warning(f"Part of the model runs on the CPU, which is slower: {error}")
+        return graph
 
     def load_engine(self, number: int, part: Part | None) -> Graph:
         """As `BuiltBackend` says."""

@@ -78,10 +78,16 @@ class Driver:
         """The engine that a caller may launch itself, and whose outputs `finish` takes."""
         return self.graphs[0].runner if self.exposes_engine else None
 
-    @property
-    def read_after_engine(self) -> Collection[str]:
-        """The outputs of the `leading_engine` that `finish` needs."""
-        return ()
+    def run_leading(self, runner: "Runner", feed: Arrays) -> Arrays:
+        """Run a context of the `leading_engine` on host arrays, and return what `finish` takes."""
+        return runner.run(feed)
+
+    def collect(self, runner: "Runner", names: Collection[str] | None = None) -> Arrays:
+        """What `finish` takes, from such a context that has been launched with no transfers.
+
+        Of the model's outputs that the engine itself gives, it has `names`, or else all.
+        """
+        return runner.fetch(names)
 
     def finish(self, outputs: Arrays) -> Arrays:
         """Those outputs with what the rest of the model makes of them. Any thread may call it."""

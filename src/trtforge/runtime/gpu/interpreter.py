@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import BaseModel
@@ -18,7 +19,7 @@ from trtforge.core.errors import ExhaustedError
 from trtforge.core.tensors import Array, Arrays, Shape
 from trtforge.runtime.gpu import cuda, kernels
 from trtforge.runtime.gpu.workspace import TYPES, Workspace
-from trtforge.runtime.tensorrt.runner import Buffer
+from trtforge.runtime.tensorrt.runner import Buffer, Runner
 
 SOURCES = ("arrays", "selection", "shapes", "interpreter")
 # These follow arrays.cu.
@@ -103,7 +104,9 @@ class Interpreter:
         _, self._made = workspace.buffer("made", slot, (len(program.outputs),))
         with stream.deferred() as self._steps:
             stream.copy(state, self._state.ctypes.data, self._state.nbytes)
-            stream.copy(known, self._known.ctypes.data, self._known[: 1 + len(program.inputs)].nbytes)
+            stream.copy(
+                known, self._known.ctypes.data, self._known[: 1 + len(program.inputs)].nbytes
+            )
             stream.fill(slots, 0)
             for size, first in zip(sizes, accumulate(sizes, initial=0), strict=False):
                 workspace.launch("run_level", size * THREADS, 1, state, first, block=THREADS)
@@ -179,7 +182,7 @@ class Interpreter:
     def _grow(self) -> bool:
         """False if the run stopped for another reason than memory, or if there is too little."""
         held, used = self._state["capacity"][0], self._ended["used"][0]
-        wanted = np.where(used > held, used + used // 2, held)
+        wanted = np.where(used > held, 2 * used, held)
         if (used <= held).all() or CELL_BYTES * wanted.sum() > cuda.free_bytes(self._device) / 2:
             return False
         try:
@@ -197,6 +200,22 @@ class Interpreter:
             cells = np.ndarray(size, "if"[kind == REAL], results.bytes, address - results.address)
             found[name] = cells.astype(dtype).reshape(shape[:rank])
         return found
+
+
+class PartKernels:
+    """A program with an interpreter for each execution context that it follows."""
+
+    def __init__(self, program: KernelProgram, device: int) -> None:
+        self._program, self._device = program, device
+        self._interpreters = WeakKeyDictionary[Runner, Interpreter]()
+        kernels.load(("outputs", *SOURCES), device)  # Whatever is missing shows now.
+
+    def run(self, runner: Runner, feed: Mapping[str, Buffer | Array]) -> Arrays | None:
+        """As `Interpreter.run`, on the stream of a context that the caller has to itself."""
+        with cuda.Using(self._device):
+            if runner not in self._interpreters:
+                self._interpreters[runner] = Interpreter(self._program, runner.stream, self._device)
+            return self._interpreters[runner].run(feed)
 
 
 def _array(address: int, kind: int, shape: Shape) -> tuple[Any, ...]:
