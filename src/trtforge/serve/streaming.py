@@ -47,7 +47,7 @@ def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, 
             if number % turn == 0:
                 room.release()
             yield found
-        if found is not None:
+        if isinstance(found, BaseException):
             raise found
     finally:
         is_closed.set()

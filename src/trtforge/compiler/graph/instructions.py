@@ -41,7 +41,7 @@ AS_THEY_ARE: dict[str, dict[str, int]] = {
     "Shape": {"start": 0, "end": AXES}, "Softmax": {"axis": -1},
 }  # fmt: skip
 # The only values of these attributes that the kernels know.
-REQUIRED = {
+REQUIRED: dict[str, set[Any]] = {
     "select_last_index": {0}, "sorted": {1}, "exclusive": {0}, "reverse": {0},
     "reduction": {"none"}, "mode": {"constant", "avg"}, "noop_with_empty_axes": {0},
 }  # fmt: skip
@@ -65,7 +65,7 @@ def round_once(op: Editor) -> None:
     One such bit can change the order of two boxes, which validation would take for a fault.
     """
     for node in op.nodes(*ROUNDED_APART, nested=True):
-        if node.inputs[0].dtype == FLOAT:
+        if _type_read(node) == FLOAT:
             op.visit(node)
             (wide,) = op.again(op.Cast(node.inputs[0], to=TensorProto.DOUBLE), *node.inputs[1:])
             op.replace(node, op.Cast(wide, to=FLOAT))
@@ -124,7 +124,7 @@ class _Translator:
             for key, known in REQUIRED.items():
                 if key in node.attributes and attribute(node, key) not in known:
                     raise UnsupportedError(f"{name} with {key} {attribute(node, key)}")
-            if name in ROUNDED_APART and node.inputs[0].dtype is None:
+            if name in ROUNDED_APART and _type_read(node) is None:
                 raise UnsupportedError(f"{name} of an unknown type")
             if node.domain or not (name in AS_THEY_ARE or hasattr(self, name)):
                 raise UnsupportedError(name)
@@ -196,7 +196,7 @@ class _Translator:
         return self.emit("Expand", self.constant(given.numpy().item()), shape)
 
     def Cast(self, node: Node, x: int, like: int = ABSENT) -> int:
-        source, to = node.inputs[0].dtype, attribute(node, "to") or node.inputs[-1].dtype
+        source, to = _type_read(node), attribute(node, "to") or _type_read(node, -1)
         return (
             x
             if source == to is not None
@@ -235,11 +235,11 @@ class _Translator:
 
     def ReduceMax(self, node: Node, x: int, axes: int = ABSENT) -> int:
         name, keeps = node.op_type, attribute(node, "keepdims", 1)
-        if name == "ReduceProd" and node.inputs[0].dtype not in (INT32, INT64):
+        if name == "ReduceProd" and _type_read(node) not in (INT32, INT64):
             raise UnsupportedError("ReduceProd of floats")
         if axes != ABSENT:
             return self.emit(name, x, options=[self.only_number(node, 1), keeps])
-        left, is_exact = x, name != "ReduceSum" or node.inputs[0].dtype != FLOAT
+        left, is_exact = x, name != "ReduceSum" or _type_read(node) != FLOAT
         for count in PARTIAL_RESULTS if is_exact and x not in self.small else ():
             left = self.emit(name, left, options=[0, 0, count])
         number = self.emit(name, left, x, options=[0, keeps, 1])
@@ -292,6 +292,11 @@ class _Translator:
             results.append(self.walk(attribute(node, branch)))
             self.guard = outer
         return [self.emit("Choose", condition, *pair) for pair in zip(*results, strict=True)]
+
+
+def _type_read(node: Node, index: int = 0) -> Any:
+    """The element type of one of a node's inputs, or None if it is not known."""
+    return getattr(node.inputs[index], "dtype", None)
 
 
 def _kind(element_type: Any) -> int:

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from trtforge.core import tensors
 from trtforge.core.errors import ExhaustedError
+from trtforge.core.logs import log
 from trtforge.core.tensors import Array, Arrays, Shape
 from trtforge.runtime.gpu import cuda, kernels
 from trtforge.runtime.gpu.workspace import TYPES, Workspace
@@ -69,7 +70,7 @@ class KernelProgram(BaseModel):
 
     def tables(self, record: np.dtype) -> tuple[dict[str, Array], list[int]]:
         """The tables that `struct Run` points to, and the number of blocks in each level."""
-        nodes, operands, owners, sizes = [], list[int](), list[int](), []
+        nodes, operands, owners, sizes = list[Any](), list[int](), list[int](), []
         for level in self.levels:
             large = sum(not each.is_small for each in level)
             share, before = max(1, BLOCKS_IN_A_LEVEL // max(1, large)), len(owners)
@@ -206,7 +207,7 @@ class PartKernels:
     """A program with an interpreter for each execution context that it follows."""
 
     def __init__(self, program: KernelProgram, device: int) -> None:
-        self._program, self._device = program, device
+        self._program, self._device, self._has_warned = program, device, False
         self._interpreters = WeakKeyDictionary[Runner, Interpreter]()
         kernels.load(("outputs", *SOURCES), device)  # Whatever is missing shows now.
 
@@ -215,7 +216,14 @@ class PartKernels:
         with cuda.Using(self._device):
             if runner not in self._interpreters:
                 self._interpreters[runner] = Interpreter(self._program, runner.stream, self._device)
-            return self._interpreters[runner].run(feed)
+            outputs = self._interpreters[runner].run(feed)
+        if outputs is None and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The GPU kernels met NaN, a number or a form that they do not take, or too little "
+                "memory. Such batches run part of the model on the CPU, which is slower."
+            )
+        return outputs
 
 
 def _array(address: int, kind: int, shape: Shape) -> tuple[Any, ...]:
