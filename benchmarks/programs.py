@@ -2,8 +2,8 @@
 
     python benchmarks/programs.py FOLDER [sam] [diffusion]
 
-`sam` has the sizes of facebook/sam-vit-base, and takes point prompts. `diffusion` is diffusers'
-pipeline with the sizes of Stable Diffusion 1.5. Both have seeded weights, and need a GPU.
+`sam` is facebook/sam-vit-base, with point prompts on four photos. `diffusion` is diffusers'
+pipeline with the sizes of Stable Diffusion 1.5, and seeded weights. Both need a GPU.
 
 The targets: at least 2 times the speed of eager PyTorch, and 0.95 of that of `torch.compile`.
 """
@@ -19,24 +19,22 @@ import torch
 
 import trtforge
 
-ITEMS, STEPS = 4, 20
+SAM, PHOTOS = "facebook/sam-vit-base", ("astronaut", "coffee", "chelsea", "rocket")
+STEPS = 20
 
 
 def sam():
-    from transformers import SamConfig, SamModel
+    from skimage import data
+    from transformers import SamModel, SamProcessor
 
-    with torch.device("cuda"):
-        model = SamModel(SamConfig(vision_config={"initializer_range": 0.02}))
-    for name, weight in model.named_parameters():  # These start at zero, and would be dropped.
-        if "rel_pos" in name or "pos_embed" in name or name.endswith(".bias"):
-            weight.data.normal_(std=0.02)
-        elif "positional_embedding" in name:
-            weight.data.normal_()
-    items = [
-        (torch.randn(1, 3, 1024, 1024).cuda(), 1024 * torch.rand(1, 1, 1 + number % 3, 2).cuda())
-        for number in range(ITEMS)
-    ]
-    return model.eval(), items, segment
+    model, processor = SamModel.from_pretrained(SAM), SamProcessor.from_pretrained(SAM)
+    items = []
+    for number, name in enumerate(PHOTOS):
+        photo = getattr(data, name)()
+        points = torch.rand(1, 1 + number % 3, 2) * torch.tensor(photo.shape[1::-1])
+        given = processor(photo, input_points=points.tolist(), return_tensors="pt")
+        items.append((given.pixel_values.cuda(), given.input_points.float().cuda()))
+    return model.float().cuda(), items, segment
 
 
 def segment(model, items):
@@ -91,10 +89,10 @@ def halved(model):
     return copy.deepcopy(model).to(torch.float16)
 
 
-def compiled(model, mode=None):
+def compiled(model):
     is_whole = isinstance(model, torch.nn.Module)
     for module in [model] if is_whole else (model.text_encoder, model.unet, model.vae.decoder):
-        module.compile(mode=mode)
+        module.compile()
     return model
 
 
