@@ -29,6 +29,7 @@ CLEAR_LEAD = 0.1  # In map50.
 GOOD_SCORE = 0.7  # No wrong format of the boxes reaches this map50.
 REVERSED_SHARE = 0.25
 LEAST_FOLLOWERS = 3
+MANY_FOLLOWERS = 12  # So many are needed to put y first in a model that does not look like one.
 FEW = 4  # So many images confirm what the outputs' names say.
 
 
@@ -168,13 +169,19 @@ def _best_by_labels(
 def _corner_order(reading: BoxTask, survey: Survey, data: TaskData) -> Literal["xyxy", "yxyx"]:
     """With no labels, the order shows in the values that follow a sideways shift of an image."""
     x_first, y_first = survey.followers(reading)
-    if max(x_first, y_first) >= max(LEAST_FOLLOWERS, 2 * min(x_first, y_first) + 1):
-        return "xyxy" if x_first > y_first else "yxyx"
-    unknown = "with no labels, the images do not show whether x or y comes first in a box"
-    way_out = "Set `postprocess: {box_format: xyxy}` or `postprocess: {box_format: yxyx}`."
     preprocessing = reading.preprocessing
     # These are the marks of TensorFlow's detectors, most of which put y first.
-    if preprocessing.channels_last or "detection_boxes" in preprocessing.outputs["boxes"]:
+    is_tensorflow = (
+        preprocessing.channels_last or "detection_boxes" in preprocessing.outputs["boxes"]
+    )
+    if x_first >= max(LEAST_FOLLOWERS, 2 * y_first + 1):
+        return "xyxy"
+    suggests_y = y_first >= max(LEAST_FOLLOWERS, 2 * x_first + 1)
+    if suggests_y and (is_tensorflow or y_first >= MANY_FOLLOWERS + 4 * x_first):
+        return "yxyx"
+    unknown = "with no labels, the images do not show whether x or y comes first in a box"
+    way_out = "Set `postprocess: {box_format: xyxy}` or `postprocess: {box_format: yxyx}`."
+    if is_tensorflow or suggests_y:
         raise TrtforgeError(f"{unknown}.", way_out)
     data.note(f"x was taken to come first, as in PyTorch's detectors: {unknown}. {way_out}")
     return "xyxy"

@@ -89,7 +89,10 @@ class Survey:
         return float(own.skill(stacked(matches)) or 0) if matches else 0
 
     def followers(self, reading: BoxTask) -> tuple[int, int]:
-        """How many boxes follow a sideways shift of their image if x comes first, and if y does."""
+        """How many boxes follow a sideways shift of their image if x comes first, and if y does.
+
+        A box must leave its place for one that was free, or a row of boxes would seem to move.
+        """
         images, counts = ImageEncoder(reading.preprocessing, reading.folder), np.zeros(2, int)
         for item, outputs in self.kept[:SHIFTED_IMAGES]:
             image = open_image(item.value)
@@ -99,11 +102,15 @@ class Survey:
             frame = images.frame(image.size, lambda _: None)
             step = shift * frame.size[0] / image.width
             step /= frame.input[0] if reading.options.box_units == "fractions" else 1
-            before = _best_boxes(reading, outputs, BEST_BOXES)
-            after = _best_boxes(reading, self._data.run(shifted), 4 * BEST_BOXES)
+            best = _best_boxes(reading, outputs, BEST_BOXES)
+            before, after = (
+                _best_boxes(reading, each, 4 * BEST_BOXES)
+                for each in (outputs, self._data.run(shifted))
+            )
+            left = best[~_is_among(best, after, step / 2)]
             for order, move in enumerate(([step, 0, step, 0], [0, step, 0, step])):
-                misses = abs((before + move)[:, None] - after).max(2).min(1, initial=np.inf)
-                counts[order] += np.sum(misses < step / 2)
+                came, was = (_is_among(left + move, each, step / 2) for each in (after, before))
+                counts[order] += np.sum(came & ~was)
         return counts[0], counts[1]
 
     def _add(self, task: BoxTask, outputs: Arrays) -> None:
@@ -124,6 +131,10 @@ class Survey:
         columns = head if task.metadata.transposed and not self.could_be_rows else head.T
         outside = np.array([not are_in_unit_range(column) for column in columns])
         self._outside = outside | (self._outside if self._outside.shape == outside.shape else False)
+
+
+def _is_among(boxes: Array, others: Array, distance: float) -> Array:
+    return abs(boxes[:, None] - others).max(2).min(1, initial=np.inf) < distance
 
 
 def _best_boxes(reading: BoxTask, outputs: Arrays, count: int) -> Array:
