@@ -32,11 +32,11 @@ def predictor(classifier):
         yield loaded
 
 
-def write_video(file, count=COUNT, rotation=0, colorspace=None, size=SIZE, **options):
+def write_video(file, count=COUNT, rotation=0, colorspace=None, size=SIZE, flip=False, **options):
     with av.open(file, "w", options=options) as container:
         stream = container.add_stream("libx264", 25, {"crf": "8"}, width=size[0], height=size[1])
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or flip:
+            stream.set_display_rotation(rotation, hflip=flip)
         if colorspace:
             stream.codec_context.colorspace = colorspace
         for number in range(count):
@@ -68,6 +68,15 @@ def test_frames_come_in_order_upright_and_in_their_colours(tmp_path, where, rota
         assert difference(frame, photo(number, SIZE).rotate(rotation, expand=True)).mean() < 2.5
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param(0, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_video_that_is_stored_mirrored_comes_as_a_player_shows_it(tmp_path, where, rotation):
+    file = write_video(tmp_path / "a.mp4", 1, rotation, flip=True)
+    (frame,) = trtforge.frames(file, device=where)
+    shown = np.asarray(photo(0, SIZE).rotate(rotation, expand=True))[:, ::-1]
+    assert difference(frame, shown).mean() < 2.5
+
+
 def test_what_is_no_video_is_refused_at_once(tmp_path):
     (tmp_path / "text.mp4").write_text("no video")
     (tmp_path / "empty.mp4").touch()
@@ -94,17 +103,23 @@ def test_a_tag_that_is_not_utf8_does_not_matter(tmp_path):
     assert len(list(trtforge.frames(file, device="cpu"))) == COUNT
 
 
-def test_a_video_that_is_cut_short_does_not_pass_for_whole(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "has_hole"), [("a.mp4", False), ("a.mkv", False), ("a.mkv", True)]
+)
+def test_a_video_that_is_cut_short_does_not_pass_for_whole(tmp_path, monkeypatch, name, has_hole):
     monkeypatch.setattr(log, "warning", (said := []).append)
-    whole = write_video(tmp_path / "a.mp4", 30, movflags="faststart").read_bytes()
-    (tmp_path / "cut.mp4").write_bytes(whole[: len(whole) // 2])
+    options = {"movflags": "faststart"} if name == "a.mp4" else {"cluster_time_limit": "100"}
+    whole = write_video(file := tmp_path / name, 30, **options).read_bytes()
+    assert (len(list(trtforge.frames(file, device="cpu"))), said) == (30, [])
+    third = len(whole) // 3
+    file.write_bytes(whole[:third] + (bytes(third) + whole[2 * third :] if has_hole else b""))
     found = []
     try:
-        found.extend(trtforge.frames(tmp_path / "cut.mp4", device="cpu"))
+        found.extend(trtforge.frames(file, device="cpu"))
     except TrtforgeError as error:
         said.append(str(error))
     assert 0 < len(found) < 30
-    assert "cut.mp4" in said[-1]
+    assert name in said[-1]
 
 
 def test_a_video_streams_to_the_answers_of_its_frames(predictor, tmp_path):
@@ -130,6 +145,22 @@ def test_the_command_answers_and_draws_each_frame_and_names_a_bad_video(
     assert len({each["top"][0]["confidence"] for each in found}) == COUNT
     pictures = sorted((tmp_path / "drawn/clip").iterdir())
     assert list(map(str, pictures)) == [each["picture"] for each in found]
+    write_video(file, 2)
+    (tmp_path / "drawn/clip/notes.txt").touch()
+    predict(str(classifier / BUNDLE), [str(file)], 1, True, "cpu", draw=tmp_path / "drawn")
+    assert [each.stem for each in sorted(pictures[0].parent.iterdir())] == [
+        *("000000", "000001", "notes")
+    ]
+
+
+def test_a_video_among_images_is_named(predictor, classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "warning", (said := []).append)
+    file = write_video(tmp_path / "clip.mkv")
+    photo(0, SIZE).save(tmp_path / "still.png")
+    predict(str(classifier / BUNDLE), [str(tmp_path)], 1, True, "cpu")
+    assert any("clip.mkv" in each for each in said)
+    with pytest.raises(TrtforgeError, match=r"trtforge\.frames"):
+        predictor([file])
 
 
 @on_host_and_gpu

@@ -17,7 +17,9 @@ from trtforge import TrtforgeError
 from trtforge.compiler.graph.batch_axes import alike
 from trtforge.compiler.graph.session import Session
 from trtforge.core.config.data import ImagePreprocess, Range
+from trtforge.core.logs import log
 from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.serve.predictor import check_min_score
 from trtforge.tasks.data import TaskData
 from trtforge.tasks.detection import Detection, readings
 from trtforge.tasks.item import Item
@@ -191,6 +193,35 @@ def test_with_no_labels_a_shifted_image_shows_the_order_of_the_corners(order):
     with contextlib.nullcontext() if order else pytest.raises(TrtforgeError, match="yxyx"):
         readings.settle(task, source, items, None)
         assert task.options.box_format == order
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_column_of_boxes_that_ignores_the_image_does_not_put_y_first(shuffles):
+    """Under a shift of 8 pixels, each box lands on its neighbour if y is taken to come first."""
+    random, tops = np.random.default_rng(0), np.arange(0, 56, 8)
+    boxes = np.float32([[50, top, 60, top + 7] for top in tops])
+
+    def run(_):
+        scores = random.uniform(0.5, 1, len(tops)) if shuffles else np.linspace(0.9, 0.5, len(tops))
+        lists = {"boxes": boxes, "scores": scores, "labels": 0 * tops}
+        return {name: np.float32([values]) for name, values in lists.items()}
+
+    preprocessing = Preprocessing(kind="image", inputs=["x"], sizes=[Range.only(64)] * 2)
+    preprocessing.image, source = ImagePreprocess(resize="stretch"), TaskData(*[None] * 8)
+    source.note, source.guess_preprocess, source.run = (notes := []).append, dict, run
+    items = [Item(random.integers(0, 255, (64, 64, 3), "u1"), "") for _ in range(8)]
+    readings.settle(task := Detection(preprocessing), source, items, None)
+    assert task.options.box_format == "xyxy"
+    assert any("x was taken to come first" in note for note in notes)
+
+
+def test_a_min_score_under_the_exports_own_is_not_ignored_silently(monkeypatch):
+    monkeypatch.setattr(log, "warning", (said := []).append)
+    task = Detection(Preprocessing(kind="image", inputs=["x"], sizes=[Range.only(64)] * 2))
+    task.metadata.least_score = 0.4
+    for asked in (0.5, 0.4, 0.123, 0.123):
+        check_min_score(asked, task)
+    assert ["nothing under 0.4" in each for each in said] == [True]
 
 
 def test_what_an_ultralytics_head_has_beside_its_boxes_is_never_lost_silently(project):

@@ -47,8 +47,11 @@ def read_items(
 
 def _files(arguments: Sequence[str], what: str, suffixes: Collection[str]) -> Iterator[Item]:
     for path in (existing(argument, what) for argument in arguments):
-        files = (f for f in files_under(path) if f == path or f.suffix.lower() in suffixes)
-        yield from (Item(file, str(file)) for file in files)
+        found = list(files_under(path))
+        videos = [f.name for f in found if f.suffix.lower() in image_files.VIDEO_SUFFIXES]
+        if videos and path.is_dir() and suffixes is image_files.SUFFIXES:
+            log.warning(f"The videos in {path} are left out: {listed(videos)}. Name each of them.")
+        yield from (Item(f, str(f)) for f in found if f == path or f.suffix.lower() in suffixes)
 
 
 def _for_towers(argument: str, preprocessing: Preprocessing) -> Iterator[Item]:

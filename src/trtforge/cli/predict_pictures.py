@@ -18,6 +18,7 @@ from trtforge.tasks.modalities.drawing import captioned
 from trtforge.tasks.modalities.image_files import open_image
 from trtforge.tasks.task import Task
 
+FRAME_DIGITS = 6
 SOFTWARE = "trtforge"
 """Each picture names this as its maker, and only such a file is ever replaced."""
 
@@ -44,8 +45,15 @@ def picture_files(folder: Path, items: Sequence[Item], task: Task) -> list[Path]
 
 
 def frame_file(video_file: Path, number: int, task: Task) -> Path:
-    """Return the file for one frame. A video's frames have a folder in place of its one file."""
-    return picture_files(video_file.with_suffix(""), [Item(None, f"{number:06}")], task)[0]
+    """Return the file for one frame. A video's frames have a folder in place of its one file.
+
+    The first frame clears it of those that were drawn before, which may be of a longer video.
+    """
+    folder = video_file.with_suffix("")
+    if number == 0:
+        for earlier in filter(_is_own, list(folder.glob("[0-9]" * FRAME_DIGITS + ".png"))):
+            earlier.unlink()
+    return picture_files(folder, [Item(None, f"{number:0{FRAME_DIGITS}}")], task)[0]
 
 
 def write_picture(file: Path, task: Task, item: Item, answer: Any, lines: Sequence[str]) -> None:

@@ -10,16 +10,12 @@ from trtforge.runtime.engine import Device
 from trtforge.serve.predictor import Predictor
 from trtforge.serve.video import frames
 from trtforge.tasks.item import Item
-
-SUFFIXES = {
-    ".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts",
-    ".ogv", ".ts", ".webm", ".wmv",
-}  # fmt: skip
+from trtforge.tasks.modalities.image_files import VIDEO_SUFFIXES
 
 
 def is_video(item: Item) -> bool:
     """Return whether an item of a model that takes images is a video file."""
-    return isinstance(item.value, Path) and item.value.suffix.lower() in SUFFIXES
+    return isinstance(item.value, Path) and item.value.suffix.lower() in VIDEO_SUFFIXES
 
 
 def frame_answers(

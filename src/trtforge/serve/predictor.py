@@ -1,6 +1,7 @@
 """`trtforge.Predictor`: a bundle that takes raw items, and gives its task's answers."""
 
 import copy
+import functools
 import math
 import numbers
 import os
@@ -12,6 +13,7 @@ from contextlib import closing, suppress
 from typing import Any, Literal, Self
 
 from trtforge.core.errors import TrtforgeError
+from trtforge.core.logs import log
 from trtforge.runtime.engine import Device, find_model
 from trtforge.runtime.gpu.pixels import borrow_image, is_on_gpu
 from trtforge.serve.bundle import open_bundle
@@ -213,6 +215,16 @@ def check_min_score(min_score: Any, task: Task) -> None:
             f"the task {task.preprocessing.task or 'other'} list none.",
             "Leave it out.",
         )
+    if min_score < task.least_score:
+        _warn_of_floor(min_score, task.least_score)
+
+
+@functools.lru_cache(maxsize=16)
+def _warn_of_floor(asked: float, least: float) -> None:
+    log.warning(
+        f"min_score is {asked:g}, and this model was exported to give nothing under {least:g}. "
+        "Export it with a lower `conf`, or with no NMS."
+    )
 
 
 def _stop(reference: "weakref.ref[Flow]") -> None:

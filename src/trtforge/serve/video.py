@@ -1,5 +1,6 @@
 """`trtforge.frames`: the frames of a video file, read with PyAV."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,6 +21,8 @@ from trtforge.runtime.gpu.pixels import GpuImage
 LUMA_SHARES = {1: (2126, 722), 4: (3000, 1100), 7: (2120, 870), 9: (2627, 593), 10: (2627, 593)}
 BT601 = (2990, 1140)  # What FFmpeg takes any other for.
 FULL_RANGE = 2
+MICROSECONDS = 1e6
+MOST_BETWEEN_PACKETS = 256  # Bytes. Past that, FFmpeg has skipped what it could not read.
 NV12_FORMATS = ("yuv420p", "yuvj420p", "nv12")  # The GPU's decoder gives these as NV12.
 
 
@@ -113,23 +116,59 @@ def _on_gpu(file: Path, gpu: int) -> Iterator[Any]:
 
 def _decoded(container: Any, file: Path) -> Iterator[Any]:
     """FFmpeg conceals damage, and takes a file that is cut short for a shorter video."""
-    stream, packets, is_damaged = _video_stream(container), 0, False
-    for packet in container.demux(stream):
-        packets += bool(packet.size)
-        for frame in packet.decode():
-            if (frame.is_corrupt or packet.is_corrupt) and not is_damaged:
+    stream, progress, is_damaged = _video_stream(container), _Progress(container), False
+    for packet in container.demux():
+        progress.add(packet)
+        for frame in packet.decode() if packet.stream.index == stream.index else ():
+            if (frame.is_corrupt or packet.is_corrupt or progress.has_hole) and not is_damaged:
                 is_damaged = True
-                log.warning(f"{file} is damaged, so some of its frames may be wrong.")
+                log.warning(f"{file} is damaged, so some of its frames may be wrong or missing.")
             yield frame
-    if not packets:
+    if not progress.frames:
         raise ValueError("it holds no frame")
-    if packets < stream.frames:
-        log.warning(f"{file} holds {packets:,} of the {stream.frames:,} frames that it lists.")
+    if lack := progress.lack():
+        log.warning(f"{file} holds {lack} that it lists.")
 
 
-def _quarter_turns(frame: Any) -> int:
-    """Counterclockwise. A phone stores its video as the sensor lies, with the angle beside it."""
-    return round(frame.rotation / 90) % 4
+class _Progress:
+    """How much of a file has been read. Matroska lists its length in seconds, and not in frames."""
+
+    def __init__(self, container: Any) -> None:
+        self._container, self._stream = container, _video_stream(container)
+        self._is_matroska = "matroska" in container.format.name
+        self.frames, self.has_hole = 0, False
+        self._seconds, self._bytes = 0.0, 0
+
+    def add(self, packet: Any) -> None:
+        self.frames += bool(packet.size) and packet.stream.index == self._stream.index
+        if not self._is_matroska or packet.pts is None or packet.pos is None:
+            return
+        start = float(packet.pts * packet.time_base)
+        has_skipped = self._bytes and packet.pos - self._bytes > MOST_BETWEEN_PACKETS
+        self.has_hole |= bool(has_skipped and start > self._seconds)
+        end = start + float((packet.duration or 0) * packet.time_base)
+        self._seconds, self._bytes = max(self._seconds, end), packet.pos + packet.size
+
+    def lack(self) -> str | None:
+        """Return how much there was of how much, if the file ended early."""
+        if self.frames < self._stream.frames:
+            return f"{self.frames:,} of the {self._stream.frames:,} frames"
+        listed = (self._container.duration or 0) / MICROSECONDS if self._is_matroska else 0
+        if listed - self._seconds > 2 * self._seconds / self.frames:
+            return f"{self._seconds:.1f} of the {listed:.1f} seconds"
+        return None
+
+
+def _orientation(frame: Any) -> tuple[int, bool]:
+    """Return the counterclockwise quarter turns, and whether a mirroring follows them.
+
+    A phone stores its video as the sensor lies, with a matrix beside it.
+    """
+    if (stored := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 0, False
+    a, b, _, c, d, *_ = np.frombuffer(stored, np.int32).tolist()
+    is_mirrored = a * d < b * c
+    return round(math.atan2(-b, -a if is_mirrored else a) / (math.pi / 2)) % 4, is_mirrored
 
 
 def _host_converter() -> Callable[[Any], Array]:
@@ -140,13 +179,17 @@ def _host_converter() -> Callable[[Any], Array]:
 
     def convert(frame: Any) -> Array:
         pixels = reformatter.reformat(frame, format="rgb24").to_ndarray()
-        return np.ascontiguousarray(np.rot90(pixels, _quarter_turns(frame)))
+        turns, is_mirrored = _orientation(frame)
+        turned = np.rot90(pixels, turns)
+        return np.ascontiguousarray(turned[:, ::-1] if is_mirrored else turned)
 
     return convert
 
 
 def _gpu_pixels(frame: Any, gpu: int) -> GpuImage:
-    size, turns = (frame.width, frame.height), _quarter_turns(frame)
+    size, (turns, is_mirrored) = (frame.width, frame.height), _orientation(frame)
+    if is_mirrored:
+        raise ValueError("it is stored as its mirror image")
     image = GpuImage.empty(*(size[::-1] if turns % 2 else size), gpu)
     with cuda.Using(gpu):
         cuda.wait_for_default_stream()  # FFmpeg copies each frame out of the decoder on that one.

@@ -288,6 +288,11 @@ class Task:
         return score if scale.lower_is_better else 1 - score
 
     @property
+    def least_score(self) -> float:
+        """The score under which the model gives no entry, whatever a call asks for."""
+        return 0
+
+    @property
     def agreement_by(self) -> str:
         """What `disagreement` measures."""
         return next(iter(self.scales))

@@ -51,6 +51,11 @@ class Detection(BoxTask):
     )  # fmt: skip
 
     @property
+    def least_score(self) -> float:
+        """As `Task` says."""
+        return self.metadata.least_score
+
+    @property
     def min_score(self) -> float:
         """The score from which boxes are served, unless a call names another."""
         known = (self.options.min_score, self.metadata.min_score, layouts.MIN_SCORE)

@@ -18,6 +18,10 @@ SUFFIXES = {
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
     ".webp",
 }  # fmt: skip
+VIDEO_SUFFIXES = {
+    ".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts",
+    ".ogv", ".ts", ".webm", ".wmv",
+}  # fmt: skip
 MAX_PIXELS = 250_000_000
 PIXEL_BYTES = 8
 """The memory that a pixel takes: once as it is decoded, and once in RGB."""
@@ -115,6 +119,10 @@ def _reading(name: str) -> Iterator[None]:
         try:
             yield
         except Image.UnidentifiedImageError:
+            if Path(name).suffix.lower() in VIDEO_SUFFIXES:
+                raise TrtforgeError(
+                    f"{name} is a video, and an image is needed.", "Read it with trtforge.frames."
+                ) from None
             raise ValueError("it is in no image format that Pillow knows") from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise TrtforgeError(
