@@ -104,6 +104,15 @@ def test_the_kernels_compile_for_a_gpu():
     assert compile_for(resize.SOURCE, "8.6").startswith(b"\x7fELF")
 
 
+def test_a_jpeg_file_of_any_length_is_read_whole(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (1200, 1200, 3), "u1")
+    for side in (64, 1200):
+        Image.fromarray(noise[:side, :side]).save(file := tmp_path / "a.jpg", quality=95)
+        assert plain_jpeg(file).content == file.read_bytes()
+    assert file.stat().st_size > 2**20
+    assert plain_jpeg(tmp_path) is None
+
+
 def test_only_plain_jpeg_files_go_to_the_gpu(tmp_path):
     picture = photo(0, (64, 48))
     whole = saved(picture)

@@ -90,12 +90,12 @@ class GpuImageEncoder:
         """How far the input moves for one level of a pixel."""
         self._kernels = load_kernels(contexts.device or 0)
         self._tools: dict[Runner, Tools] = {}
-        self.decodes_jpeg = self.has_jpeg_hardware = False
+        self.decodes_jpeg = False
 
     def start_decoding(self) -> None:
         """From now on, decode plain JPEG files on the GPU too."""
         with self._contexts.runner({}) as runner:  # Whatever is missing shows now.
-            self.has_jpeg_hardware = self._tools_of(runner).decoder.has_hardware
+            _ = self._tools_of(runner).decoder
         self.decodes_jpeg = True
 
     def window(self, item: Any, note: Note) -> GpuWindow | None:

@@ -12,7 +12,7 @@ from trtforge.runtime.gpu.nvjpeg import Jpeg
 from trtforge.tasks.modalities.decoded_size import expands_too_far
 from trtforge.tasks.modalities.image_files import SEGMENTED_PIXEL_BYTES, memory_for
 
-MOST_BYTES = 2**26
+USUAL_BYTES, MOST_BYTES = 2**19, 2**26
 MOST_PIXELS = 2**26
 LEAST_SIDE = 32
 START, END = b"\xff\xd8\xff", b"\xff\xd9"
@@ -38,6 +38,9 @@ def _read(item: Any) -> bytes:
         return b""
     descriptor = os.open(item, os.O_RDONLY | os.O_NONBLOCK)
     try:
+        content = os.pread(descriptor, USUAL_BYTES, 0)  # This fails for a pipe, and takes nothing.
+        if len(content) < USUAL_BYTES:
+            return content
         about = os.fstat(descriptor)
         is_fit = stat.S_ISREG(about.st_mode) and about.st_size <= MOST_BYTES
         return os.read(descriptor, about.st_size) if is_fit else b""

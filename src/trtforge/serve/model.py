@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from trtforge.serve.gpu_images import GpuImageEncoder
 
 MOST_AT_ONCE = 6
-WITH_JPEG_HARDWARE = 4  # Two keep the decoder busy while one computes and one makes answers.
 KEPT_SHAPES = 8  # Where an input's shape follows its item's, a new one costs a CUDA graph.
 NEEDS_IMAGES = "Install trtforge-serving's extra: images."
 MASKED = -1e4  # What validation scores in place of minus infinity.
@@ -81,8 +80,7 @@ class Model:
     @property
     def width(self) -> int:
         """How many batches are best run at once."""
-        is_light = self.images and self.images.has_jpeg_hardware and self.contexts.is_one_engine
-        return min(self.contexts.width, WITH_JPEG_HARDWARE if is_light else MOST_AT_ONCE)
+        return min(self.contexts.width, MOST_AT_ONCE)
 
     def use_gpu(self, decode: bool) -> None:
         """Resize images and postprocess on the GPU, as far as this model and machine allow.

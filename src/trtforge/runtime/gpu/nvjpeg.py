@@ -56,7 +56,6 @@ class JpegDecoder:
                 break
         if status := status or api.nvjpegJpegStateCreate(self._handle, byref(self._state)):
             raise TrtforgeError(f"nvJPEG does not start on this GPU (status {status}).")
-        self.has_hardware = backend == BACKEND_HARDWARE
         cuda.free_later(self, _destroy, (self._handle, self._state))
 
     def decode(self, files: Sequence[Jpeg]) -> list[int | None]:
