@@ -94,7 +94,7 @@ def test_an_audio_classifier_of_transformers_answers_as_its_pipeline(project, na
             problem_type="multi_label_classification", **sizes, **LAYERS
         )
         extractor = transformers.ASTFeatureExtractor(**sizes)
-    else:  # Its group norm would take in any padding.
+    else:  # Its group norm takes in any padding, unless it is given the mask.
         config = transformers.Wav2Vec2Config(classifier_proj_size=8, **SOUND_LAYERS)
         extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
     source = save_model(project.folder, "AudioClassification", config, extractor, classes=KINDS)
@@ -103,6 +103,7 @@ def test_an_audio_classifier_of_transformers_answers_as_its_pipeline(project, na
     preprocessing = Preprocessing.load(
         folder := project.folder / "models/dataset/net/preprocessing"
     )
+    assert bool(preprocessing.mask) == (name == "wav2vec2")
     task = task_class(preprocessing.task)(preprocessing, folder)
     session = Session(files.load(project.folder / "models/export/net" / files.MODEL))
     pipeline = transformers.pipeline("audio-classification", source, device="cpu")
@@ -112,6 +113,27 @@ def test_an_audio_classifier_of_transformers_answers_as_its_pipeline(project, na
         (ours,) = task.answers([[session(window.arrays)]], [[None]])
         theirs = pipeline(soundfile.read(clip, dtype="float32")[0], function_to_apply=function)
         assert ours == [each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in theirs]
+
+
+@pytest.mark.parametrize(("kind", "is_given"), [("hubert", True), ("data2vec-audio", False)])
+def test_a_model_is_given_a_mask_only_if_padding_then_changes_nothing(kind, is_given):
+    import torch
+    import transformers
+    from tiny_tasks import SOUND_LAYERS
+
+    from trtforge.ingest.sources.hf_audio_mask import give_mask
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SOUND_LAYERS)
+    model, clip = transformers.AutoModelForCTC.from_config(config).eval(), torch.randn(1, 6001)
+    expected = model(clip).logits
+    assert give_mask(model, 16_000) == is_given
+    if is_given:
+        mask = (torch.arange(9000) < 6001).long()[None]
+        found = model(torch.nn.functional.pad(clip, (0, 2999)), attention_mask=mask).logits
+    else:
+        found = model(clip).logits
+    torch.testing.assert_close(found[:, : expected.shape[1]], expected, atol=1e-5, rtol=0)
 
 
 X, W = normal(16, 3).astype("d").round(3), normal(3, 1, seed=1)

@@ -8,6 +8,7 @@ import torch
 
 from trtforge.core.config.data import AudioPreprocess, Range
 from trtforge.ingest.sources.exported import Exported, ExportInfo
+from trtforge.ingest.sources.hf_audio_mask import give_mask
 from trtforge.ingest.sources.settings import ExportSettings
 from trtforge.ingest.sources.torch_onnx import Tensors, export_checked
 from trtforge.tasks import task_class
@@ -32,11 +33,15 @@ def export(
     longest = _fixed_length(extractor, name)
     # A group norm takes in the padding in spite of a mask. With no mask, clips are not padded.
     is_masked = getattr(config, "feat_extract_norm", "") != "group"
+    padding: dict[str, bool] = {} if longest else {"padding": True}
+    has_own_mask = is_masked and getattr(extractor, "return_attention_mask", True)
+    takes_waves = name == "input_values" and not longest
+    if takes_waves and not has_own_mask and give_mask(module.wrapped.float().eval(), rate):
+        is_masked = padding["return_attention_mask"] = True
 
     def make_feed(batch: int, at: str) -> Tensors:
         lengths = [int(rate * SECONDS[at] * (1 - row / 8)) for row in range(batch)]
         waves = [random.standard_normal(length, np.float32) / 10 for length in lengths]
-        padding = {} if longest else {"padding": True}
         found = extractor(waves, sampling_rate=rate, return_tensors="pt", **padding)
         has_mask = "attention_mask" in found and is_masked and not longest
         masks = {"attention_mask": found["attention_mask"].long()} if has_mask else {}
