@@ -89,6 +89,34 @@ def test_a_network_in_a_body_is_lowered_and_counted(case, precision, limit, tmp_
     assert 0 < error(low, lowered) < limit
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_scan_of_a_fixed_length_is_unrolled_along_any_axis_and_in_any_direction(seed):
+    first, second, out, way_out, *ways = np.random.default_rng(seed).integers(0, 2, 6).tolist()
+    model = graph(
+        f"""(float[3, 3, 16] x, float[3, 3, 16] z) => (float[3, 16] last, float[3, 3, 16] y) {{
+        mean = ReduceMean<keepdims=0>(x, one)
+        last, y = Scan(mean, x, z)<num_scan_inputs=2, scan_input_axes=[{first}, {second - 3}],
+        scan_input_directions={ways}, scan_output_axes=[{out - 3 * (seed % 2)}],
+        scan_output_directions=[{way_out}], body=f(float[3, 16] h, float[3, 16] s, float[3, 16] t)
+        => (float[3, 16] u, float[3, 16] o)
+        {{ m = MatMul(h, w) u = Add(m, s) o = Mul(u, t) }}> }}""",
+        **WEIGHTS,
+    )
+    plain, feed = normalized(model)[0], {"x": normal(3, 3, 16), "z": normal(3, 3, 16, seed=1)}
+    assert "Scan" not in {node.op_type for node in plain.graph.node}
+    for name, expected in Session(model)(feed).items():
+        np.testing.assert_allclose(Session(plain)(feed)[name], expected, atol=1e-5)
+
+
+def test_a_scan_that_is_too_long_to_unroll_has_its_body_lowered(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtforge.compiler.graph.loops.MOST_UNROLLED_NODES", 20)
+    text, work = BODIES["scan, backward along the second axis"]
+    lowered = (low := lowering(text, tmp_path)).lower()
+    assert "Scan" in {node.op_type for node in lowered.model.graph.node}
+    assert (lowered.shares.multiply_adds, lowered.shares.work) == ({"fp16": 1}, work)
+    assert 0 < error(low, lowered) < 3e-3
+
+
 def test_repair_ranks_the_layers_inside_a_loop(tmp_path):
     body = "m = MatMul(h, w)  high = Add(m, most)  back = Sub(high, most)  u = Tanh(back)"
     low = lowering(ROWS + f"{{ {loop(body)} }}", tmp_path)
@@ -230,7 +258,8 @@ def test_a_limit_on_the_steps_is_seen_in_the_if_that_torchscript_writes_for_and(
         lowering(ROWS + f"{{ {loop(body, 'forever', ends('top, most'))} }}", tmp_path).lower()
 
 
-def test_a_node_in_a_body_can_be_kept_by_name_and_so_can_the_whole_body(tmp_path):
+def test_a_node_in_a_body_can_be_kept_by_name_and_so_can_the_whole_body(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtforge.compiler.graph.loops.MOST_UNROLLED_NODES", 20)
     text = BODIES["scan, backward along the second axis"][0]
     lowered = lowering(text, tmp_path, keep_fp32=["MatMul_o"]).lower()
     assert sorted(lowered.shares.multiply_adds.values()) == [0.5, 0.5]

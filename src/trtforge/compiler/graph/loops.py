@@ -78,9 +78,7 @@ def _fixed_count(op: Editor, node: Node) -> int:
 def _unroll(op: Editor, node: Node, count: int) -> None:
     op.visit(node)
     body, states = attribute(node, "body"), node.inputs[2:]
-    for graph in (body, *(inner for each in body.all_nodes() for inner in subgraphs(each))):
-        for name in list(graph.initializers):  # All the copies share them.
-            op.graph.register_initializer(graph.initializers.pop(name))
+    _share_weights(op, body)
     is_vector, steps = bool(sizes(body.inputs[0])), []
     for number in range(count):
         counter = [number] if is_vector else number
@@ -89,6 +87,47 @@ def _unroll(op: Editor, node: Node, count: int) -> None:
         steps.append([op.Unsqueeze(each, [0]) for each in results[len(states) :]])
     op.replace(node, *states, *(op.Concat(*each, axis=0) for each in zip(*steps, strict=True)))
     op.commit()
+
+
+def unroll_scans(op: Editor) -> None:
+    """Unroll each Scan of a fixed length, unless it would grow too large.
+
+    TensorRT-RTX fails to build many a Scan, and leaves the last step of others unwritten.
+    """
+    for node in op.nodes("Scan"):
+        axes = attribute(node, "scan_input_axes", [0] * attribute(node, "num_scan_inputs"))
+        shape, size = sizes(node.inputs[-1]), len(list(attribute(node, "body").all_nodes()))
+        if shape and (count := shape[axes[-1]]) and count * max(1, size) <= MOST_UNROLLED_NODES:
+            _unroll_scan(op, node, axes, count)
+
+
+def _unroll_scan(op: Editor, node: Node, axes: list[int], count: int) -> None:
+    op.visit(node)
+    _share_weights(op, body := attribute(node, "body"))
+    states, scanned = list(node.inputs[: -len(axes)]), node.inputs[-len(axes) :]
+    backward, steps = op.attribute("scan_input_directions", [0] * len(axes)), []
+    for number in range(count):
+        items = [
+            op.Gather(x, count - 1 - number if is_backward else number, axis=axis)
+            for x, axis, is_backward in zip(scanned, axes, backward, strict=True)
+        ]
+        results = op.inline(_copy(body, f"/step_{number}"), *states, *items)
+        states = results[: len(states)]
+        steps.append(results[len(states) :])
+    usual, stacks = [0] * len(steps[0]), []
+    forms = op.attribute("scan_output_axes", usual), op.attribute("scan_output_directions", usual)
+    for items, axis, is_backward in zip(map(list, zip(*steps, strict=True)), *forms, strict=True):
+        ordered = items[::-1] if is_backward else items
+        stacks.append(op.Concat(*(op.Unsqueeze(each, [axis]) for each in ordered), axis=axis))
+    op.replace(node, *states, *stacks)
+    op.commit()
+
+
+def _share_weights(op: Editor, body: ir.Graph) -> None:
+    """Move a body's weights to the main graph, where all its copies find them."""
+    for graph in (body, *(inner for each in body.all_nodes() for inner in subgraphs(each))):
+        for name in list(graph.initializers):
+            op.graph.register_initializer(graph.initializers.pop(name))
 
 
 def _copy(body: ir.Graph, suffix: str) -> ir.Graph:

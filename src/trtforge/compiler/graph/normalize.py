@@ -16,7 +16,7 @@ from trtforge.compiler.graph.editor import edit_in_place, edited
 from trtforge.compiler.graph.expansions.apply import expanded
 from trtforge.compiler.graph.expansions.quantized import goes_back_to_floats
 from trtforge.compiler.graph.expansions.registry import EXACT, TO_FLOATS
-from trtforge.compiler.graph.loops import loops_to_unroll, stack_lists, unroll_loops
+from trtforge.compiler.graph.loops import loops_to_unroll, stack_lists, unroll_loops, unroll_scans
 from trtforge.compiler.graph.suppression import limit_suppression
 from trtforge.compiler.graph.walk import nodes, opset
 from trtforge.compiler.graph.while_loops import count_steps, drop_constant_states
@@ -82,11 +82,11 @@ def with_plain_control_flow(model: ModelProto) -> ModelProto:
     It goes by the sizes that the inputs declare, so it does more once the data has fixed those.
     """
     source = model
-    while any(node.op_type in ("If", "Loop") for node in nodes(model.graph)):
+    while any(node.op_type in ("If", "Loop", "Scan") for node in nodes(model.graph)):
         # One change shows the shapes behind it, which may decide the next.
         unroll = partial(unroll_loops, names=loops_to_unroll(model))
         steps = take_fixed_branches, drop_constant_states, count_steps, stack_lists, unroll
-        if (new := edited(model, *steps, infer=True)) is model:
+        if (new := edited(model, *steps, unroll_scans, infer=True)) is model:
             break
         model = tidied(new)
     if model is not source:
