@@ -1,12 +1,15 @@
 """A bundle that generates, against transformers: its texts, and the speed of its whole loop.
 
-    python benchmarks/generation.py texts PROJECT
+    python benchmarks/generation.py make PROJECT
+    python benchmarks/generation.py texts|size|kernels PROJECT
     python benchmarks/generation.py speed PROJECT [STEPS [BATCH]]
 
+`make` writes a project with a seeded decoder of Qwen2.5-0.5B's sizes. For the others
 PROJECT has run, and has one model. `texts` compares each of its fp32 engines with greedy `generate`
 on every item. `speed` times each other engine that was built beside `generate`, compiled in fp16
 with a static cache and random weights. Both get the same batch on the host, and give as many
-tokens there. Compiling takes minutes, and may start before the project has finished.
+tokens there. Compiling takes minutes, and may start before the project has finished. `size`
+weighs each bundle, and `kernels` times each kernel of a step at fp16 and batch 1.
 """
 
 import json
@@ -19,8 +22,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from common import Project  # noqa: F401 - puts the tests' helpers on the path
+from common import new_dvc_project
 from ruamel.yaml import YAML
+from tokenizers.pre_tokenizers import ByteLevel
+from torch.profiler import ProfilerActivity, profile
 
 from trtforge.core.records.preprocessing import Preprocessing
 from trtforge.core.samples import SampleSet, batches
@@ -32,9 +37,28 @@ from trtforge.runtime.gpu.lock import Use, gpu_lock
 from trtforge.runtime.manifest import Manifest
 from trtforge.tasks import task_class
 
+import tiny_generators as tiny  # isort: skip - `common` puts it on the path
 from looping import greedy_texts  # isort: skip
 
 RUNS = 7
+QWEN = {
+    "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "head_dim": 64,
+    "num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151_936,
+    "tie_word_embeddings": True, "initializer_range": 0.02,
+}  # fmt: skip
+
+
+def make(folder: str) -> None:
+    """Its cache has the default 512 positions. Seeded weights never end an answer."""
+    project = new_dvc_project(Path(folder).resolve(), batch_sizes=[1], benchmark={})
+    saved = project.folder / "data/model"
+    tiny.generator("qwen2", QWEN, eos_token_id=1).bfloat16().save_pretrained(saved)
+    letters = {letter: number for number, letter in enumerate(sorted(ByteLevel.alphabet()))}
+    transformers.Qwen2Tokenizer(vocab=letters, merges=[]).save_pretrained(saved)
+    tiny.write_table(project.folder / "data/texts.csv", text=tiny.prompts())
+    project.configure(dataset={"calibration_samples": 0})
+    shapes = {"prompt": 448, "output": 64}
+    project.model(source="hf:data/model", data="data/texts.csv", shapes=shapes)
 
 
 class Built:
@@ -42,7 +66,8 @@ class Built:
         self.folder = Path(folder).resolve()
         self.params = YAML(typ="safe").load(self.folder / "params.yaml")
         ((self.name, model),) = self.params["models"].items()
-        self.source = model["source"].removeprefix("hf:")
+        source = model["source"].removeprefix("hf:")
+        self.source = str(self.folder / source) if (self.folder / source).exists() else source
         self.dataset = self.folder / "models/dataset" / self.name
         wait_for(self.folder / "models/prepared" / self.name / "prepared.json")
         self.samples = SampleSet(self.dataset / "evaluation")
@@ -168,5 +193,43 @@ def speed(built: Built, steps: int = 64, only: int = 0) -> None:
             )
 
 
+def size(built: Built) -> None:
+    config = transformers.AutoConfig.from_pretrained(built.source)
+    with torch.device("meta"):
+        weights = 2 * getattr(transformers, config.architectures[0])(config).num_parameters()
+    for bundle in (built.folder / "models/package/bundles").iterdir():
+        files = {*bundle.rglob("*")} - {*bundle.glob("cpu/**/*")}
+        total = sum(file.stat().st_size for file in files if file.is_file())
+        print(
+            f"{bundle.name}, less its CPU graph: {total / 2**20:.0f} MiB, {total / weights:.3f} "
+            f"times its {weights / 2**20:.0f} MiB of fp16 weights."
+        )
+
+
+def kernels(built: Built) -> None:
+    model = open_model(folder := built.engine("fp16", 1), Manifest.load(folder))
+    model.run(first_batch(built.samples, 1))
+    print_kernels(model.driver.timed_launches()[0])
+
+
+def print_kernels(step) -> None:
+    """Each one's median in microseconds, in the order in which they run."""
+    with gpu_lock(cuda.bus_id(), Use.TIME), profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(RUNS):
+            step.launch()
+        step.stream.wait()
+    events = (event for event in trace.events() if event.device_type.name == "CUDA")
+    ordered = sorted(events, key=lambda event: event.time_range.start)
+    count = len(ordered) // RUNS
+    for at, event in enumerate(ordered[:count]):
+        times = (each.time_range.elapsed_us() for each in ordered[at::count])
+        print(f"{statistics.median(times):7.1f} {event.name.partition('_0x')[0][:90]}")
+
+
 if __name__ == "__main__":
-    {"texts": texts, "speed": speed}[sys.argv[1]](Built(sys.argv[2]), *map(int, sys.argv[3:]))
+    what, folder, *numbers = sys.argv[1:]
+    if what == "make":
+        make(folder)
+    else:
+        commands = {"texts": texts, "speed": speed, "size": size, "kernels": kernels}
+        commands[what](Built(folder), *map(int, numbers))

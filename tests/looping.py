@@ -12,8 +12,6 @@ from trtforge.compiler.graph import files
 from trtforge.compiler.graph.session import host_program
 from trtforge.core.records.graph import PreparedInfo
 
-BUNDLE = "models/package/bundles/net_batch_2"
-
 
 class LoopProject(TaskProject):
     @classmethod
@@ -31,7 +29,7 @@ class LoopProject(TaskProject):
 
     @property
     def bundle(self):
-        return self.folder / BUNDLE
+        return self.folder / f"models/package/bundles/net_batch_{self.params['batch_sizes'][0]}"
 
     @property
     def prepared_graph(self):

@@ -12,6 +12,7 @@ from planting import assert_parts_at
 
 from trtforge import Predictor, TrtforgeError
 from trtforge.compiler.build.carried_state import engine_graphs
+from trtforge.compiler.build.one_token import MANY_KEYS
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.session import Session
 from trtforge.core.records.graph import Goal
@@ -151,6 +152,31 @@ def test_joining_a_layers_cache_writes_changes_no_value(example):
     session = Session(step)
     generator.steps.step.run = lambda state, _: session(state)
     assert np.array_equal(generator.run(feed)[names.TOKENS], plain)
+
+
+def test_the_forms_for_one_token_change_no_logit(example):
+    interface = Manifest.load(example.bundle).interface
+    generator, model = example.generator(), files.load(example.prepared_graph)
+    feed = example._validator().first_feed()
+    feed[names.FORCED] = feed[names.FORCED][:, :8]
+    plain = generator.run(feed)[names.LOGITS]
+    (step,) = engine_graphs(model, interface, one_row=True)
+    assert [node.op_type for node in step.graph.node].count("ReduceSum") == 2 * 5
+    session = Session(step)
+    generator.steps.step.run = lambda state, _: session(state)
+    np.testing.assert_allclose(generator.run(feed)[names.LOGITS], plain, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+def test_one_row_with_a_long_cache_gets_the_texts_of_transformers(kind, tmp_path):
+    shapes = {"prompt": MANY_KEYS, "output": 16}
+    settings = {"batch_sizes": [1], "precisions": ["fp32"]}
+    project = LoopProject.made(tiny.generator(kind), tmp_path, shapes, **settings)
+    script = "import sys, trtforge\nprint(trtforge.Predictor.load(sys.argv[1])(sys.argv[2:]))"
+    done = project.command("python", "-c", script, project.bundle, *PROMPTS)
+    texts = greedy_texts(project.data / "model", PROMPTS, 16)
+    assert done.stdout.strip() == str([{"text": text} for text in texts])
 
 
 def test_stacked_heads_become_grouped_attention_and_pass(project):

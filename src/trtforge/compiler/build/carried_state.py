@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from onnx import ModelProto
 
 from trtforge.compiler.build.cache_writes import join_cache_writes
+from trtforge.compiler.build.one_token import sum_products, unfuse_attention
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.editor import edit_in_place
 from trtforge.compiler.graph.parts import part_graph
@@ -15,8 +16,13 @@ from trtforge.core.errors import UnsupportedError, listed
 from trtforge.runtime.drivers import make_driver
 
 
-def engine_graphs(model: ModelProto, interface: Interface) -> list[ModelProto]:
-    """Return each graph of a lowered model, with state carried in the type that computes it."""
+def engine_graphs(
+    model: ModelProto, interface: Interface, one_row: bool = False
+) -> list[ModelProto]:
+    """Return each graph of a lowered model, with state carried in the type that computes it.
+
+    With `one_row`, a loop's step takes the forms that suit TensorRT-RTX at batch 1.
+    """
     driver, pieces = make_driver(interface.driver), [part_graph(model, p) for p in interface.graphs]
     if not driver.carried:
         return pieces
@@ -25,6 +31,8 @@ def engine_graphs(model: ModelProto, interface: Interface) -> list[ModelProto]:
             raise UnsupportedError(f"A rewrite made the loop's step read {listed(sorted(beyond))}.")
     _narrow_state(pieces, driver.carried)
     edit_in_place(pieces[-1], lambda op: join_cache_writes(op, driver.caches))
+    if one_row:
+        edit_in_place(pieces[-1], unfuse_attention, sum_products)
     return pieces
 
 

@@ -45,7 +45,9 @@ def _write_parts(
 ) -> tuple[dict[int, tuple[Path, Shapes]], dict[str, Tensor]]:
     """The host's graphs go to `out`. Returns each engine's graph and shapes, and the outputs."""
     interface, engines = manifest.interface, dict[int, tuple[Path, Shapes]]()
-    pieces = zip(interface.parts, engine_graphs(model, interface), strict=True)
+    is_rtx = manifest.settings.target.runtime.name == "tensorrt-rtx"
+    graphs = engine_graphs(model, interface, one_row=is_rtx and manifest.batch_range == (1, 1))
+    pieces = zip(interface.parts, graphs, strict=True)
     for number, (part, piece) in enumerate(pieces):
         if part.runs_on == "engine":
             shapes = part_shapes(interface, part, *manifest.batch_range)

@@ -73,11 +73,13 @@ class Rules(torch.nn.Module):
         super().__init__()
         self.loop, self.penalty = loop, settings.repetition_penalty or 1
         self.ngram = settings.no_repeat_ngram_size or 0
-        table = torch.stack(list(_allowed(settings, loop)))
-        rows, numbers = table.unique(dim=0, return_inverse=True)
+        steps = list(_allowed(settings, loop))
+        keys = [row.numpy().tobytes() for row in steps]
+        rows = dict(zip(keys, steps, strict=True))  # `torch.unique` takes seconds over such rows.
+        table = torch.stack(list(rows.values()))
         self.is_free = bool(table.all())
-        self.register_buffer("allowed", rows.float())
-        self.register_buffer("rule_at", numbers)
+        self.register_buffer("allowed", table.float())
+        self.register_buffer("rule_at", torch.tensor(list(map(list(rows).index, keys))))
 
     def forward(self, logits: Any, history: Any, place: Any, pads: Any) -> Any:
         """`place` is where in the history the token will go."""
