@@ -6,11 +6,11 @@ The steps are `export`, `rivals`, `search`, `engines` and `torch`, and by defaul
 Their results are kept in FOLDER, so that they can be done in separate calls. The last two need a
 GPU. Jobs share out the cores, so each search gets through fewer trials in its `seconds`.
 
-The targets are geometric means of 1.3 against by hand over the wide set, of 1.2 over the models
-that are kept out of sight, and of 1.15 against torch.compile. No cell may be slower than by hand
-or than the first release's recipe, beyond noise, nor have under 0.95 of torch.compile's speed. A
-cell that fails is named, and misses the targets. Each cell's files in FOLDER have its profiles.
-The models are in `speed_models.py`, and the rivals in `speed_rivals.py`.
+The targets against by hand are geometric means: 1.2 over the convolutional models at batch 32, 1.4
+over the wide set, and 1.25 over the models that are kept out of sight. No cell may be slower than
+by hand or than the first release's recipe, beyond noise, nor have under 0.98 of torch.compile's
+speed. A cell that fails is named, and misses the targets. Each cell's files in FOLDER have its
+profiles. The models are in `speed_models.py`, and the rivals in `speed_rivals.py`.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from typing import Any
 
 import speed_rivals as rivals
 from common import Project
-from speed_models import MODELS, UNSEEN, WIDE, model_keys
+from speed_models import CONVOLUTIONAL, MODELS, UNSEEN, WIDE, model_keys
 from speed_rivals import BY_HAND, FIRST, FIRST_MODELS, TORCH
 
 from trtforge import TrtforgeError
@@ -47,12 +47,13 @@ from trtforge.runtime.gpu.lock import Use, gpu_lock
 
 CELLS = [Cell("net", "auto", batch) for batch in (32, 1)]
 STEPS = ["export", "rivals", "search", "engines", "torch"]
-# A rival, its models, the least geometric mean, and the least ratio of a cell.
+# A rival, its models, their cells, the least geometric mean, and the least ratio of a cell.
 TARGETS = [
-    (BY_HAND, WIDE, 1.3, 1 - NOISE),
-    (BY_HAND, UNSEEN, 1.2, 1 - NOISE),
-    (FIRST, FIRST_MODELS, 1, 1 - NOISE),
-    (TORCH, WIDE, 1.15, 0.95),
+    (BY_HAND, CONVOLUTIONAL, CELLS[:1], 1.2, 1 - NOISE),
+    (BY_HAND, WIDE, CELLS, 1.4, 1 - NOISE),
+    (BY_HAND, UNSEEN, CELLS, 1.25, 1 - NOISE),
+    (FIRST, FIRST_MODELS, CELLS, 1, 1 - NOISE),
+    (TORCH, WIDE, CELLS, 1.15, 0.98),
 ]
 
 
@@ -165,8 +166,8 @@ def ratio(folder: Path, cell: Cell, rival: str) -> float:
     return ms[rival] / ms["auto"]
 
 
-def meets(folders: list[Path], rival: str, mean: float, least: float) -> bool:
-    ratios = [ratio(folder, cell, rival) for folder in folders for cell in reversed(CELLS)]
+def meets(folders: list[Path], rival: str, cells: list[Cell], mean: float, least: float) -> bool:
+    ratios = [ratio(folder, cell, rival) for folder in folders for cell in reversed(cells)]
     if not (timed := list(filter(None, ratios))):
         return not ratios
     found = statistics.geometric_mean(timed)
@@ -192,8 +193,8 @@ def main() -> int:
         ]
         side_by_side(jobs, given.jobs)
     met = [
-        meets([given.folder / name for name in given.models if name in models], rival, *least)
-        for rival, models, *least in TARGETS
+        meets([given.folder / name for name in given.models if name in models], rival, *target)
+        for rival, models, *target in TARGETS
     ]
     return int(not all(met))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import speed_convolutional as convolutional
 import timm
 import torch
 import transformers as hf
@@ -103,6 +104,11 @@ padded_bert = partial(of_transformers, hf.BertModel, "last_hidden_state")
 regnet = partial(settled, timm.create_model, "regnety_032", zero_init_last=False)
 segformer = partial(of_transformers, hf.SegformerForSemanticSegmentation, "logits", num_labels=19)
 mpnet = partial(of_transformers, hf.MPNetModel, "last_hidden_state")
+yolo11, yolov9 = (partial(convolutional.ultralytics_detector, n) for n in ("yolo11n", "yolov9t"))
+esrgan = partial(seeded, convolutional.SuperResolution)
+diffusion = partial(seeded, convolutional.Denoiser)
+vae = partial(seeded, convolutional.LatentDecoder)
+inception = partial(settled, timm.create_model, "inception_v3")
 modernbert = partial(
     of_transformers,
     hf.ModernBertModel,
@@ -131,29 +137,44 @@ def padded_tokens() -> Iterator[Any]:
     yield {"input_ids": ids * mask, "attention_mask": mask.long()}
 
 
-images, large_images = (partial(noise, 3, side, side) for side in (224, 320))
+def prompted_latents() -> Iterator[Any]:
+    (latent,), (prompt,) = latents(), noise(*convolutional.PROMPT)
+    yield {"latent": latent, "step": torch.randint(1000, (SAMPLES, 1)), "prompt": prompt}
+
+
+SIDES = {"tiles": 64, "images": 224, "large_images": 320, "scenes": 512, "frames": 640}
+tiles, images, large_images, scenes, frames = (partial(noise, 3, n, n) for n in SIDES.values())
+latents = partial(noise, *convolutional.LATENT)
 sounds = partial(noise, SOUND)
 many_tokens = partial(tokens, 4 * SAMPLES)  # Enough for the default of 64 calibration samples.
 
 ROW = {"shape": ["batch", TOKENS], "dtype": "int64"}
 INPUTS = {
-    "images": {"x": ["batch", 3, 224, 224]},
-    "large_images": {"x": ["batch", 3, 320, 320]},
+    **{name: {"x": ["batch", 3, side, side]} for name, side in SIDES.items()},
+    "latents": {"x": ["batch", *convolutional.LATENT]},
+    "prompted_latents": {
+        "latent": ["batch", *convolutional.LATENT],
+        "step": {"shape": ["batch", 1], "dtype": "int64"},
+        "prompt": ["batch", *convolutional.PROMPT],
+    },
     "sounds": {"x": ["batch", SOUND]},
     "tokens": {"input_ids": ROW},
     "padded_tokens": {"input_ids": ROW, "attention_mask": ROW},
 }
 # Each model's function, and its data's.
+CONVOLUTIONAL = {
+    "yolo11": "frames", "esrgan": "tiles", "diffusion": "prompted_latents", "segformer": "scenes",
+}  # fmt: skip
 WIDE = {
     "resnet50": "images", "vit": "images", "bert": "tokens", "convnext": "images", "swin": "images",
     "efficientnet": "images", "unet": "images", "detr": "large_images", "yolo": "large_images",
-    "wav2vec2": "sounds", "t5": "padded_tokens", "padded_bert": "padded_tokens",
+    "wav2vec2": "sounds", "t5": "padded_tokens", "padded_bert": "padded_tokens", **CONVOLUTIONAL,
 }  # fmt: skip
 # No rewrite may be written from a profile of these.
-UNSEEN = {"regnet": "images", "segformer": "large_images", "mpnet": "padded_tokens"}
-# Cut to a few layers, and so in neither mean. They have rotary positions, and Qwen3 grouped heads.
-ROTARY = {"modernbert": "padded_tokens", "qwen3": "padded_tokens"}
-MODELS = WIDE | UNSEEN | ROTARY
+UNSEEN = {"inception": "images", "vae": "latents", "yolov9": "frames"}
+# These are in no mean. The last two have rotary positions, and are cut to a few layers.
+OTHERS = {"regnet": "images", **dict.fromkeys(["mpnet", "modernbert", "qwen3"], "padded_tokens")}
+MODELS = WIDE | UNSEEN | OTHERS
 
 
 def model_keys(name: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def assert_same(model, new, feed, tolerance=1e-4):
 
 def transformer(random, fill, guard=0):
     """One block as older exporters spell it, of which one token or all are kept."""
-    heads, size = int(random.integers(1, 4)), int(random.choice([4, 6, 8]))
+    heads, size = int(random.integers(2, 5)), int(random.choice([4, 6, 8]))
     width, picks = heads * size, random.random() < 0.5
     operands = " ".join(
         f"{n}1 = MatMul(norm, w{n}) {n}2 = Add({n}1, b{n}) {n}3 = Reshape({n}2, split) "
@@ -134,6 +134,9 @@ def test_rotary_and_grouped_heads_under_any_mask(seed):
     )
     proof, *others = masked_feeds(random, width)
     new, changed = applied(model, proof, ["attention", "projections", "heads"])
+    if shared * group == 1:  # TensorRT would not fuse the matmuls of one head.
+        assert changed == ["attention"]
+        return
     assert changed == ["attention", "heads"]
     for feed in others:
         assert_same(model, new, feed, 1e-2 if fill == -1e4 else 1e-4)

@@ -72,6 +72,11 @@ class ObservedEditor(Editor):
         """
         return None if value is None or value.is_graph_output() else made_by(value, *operators)
 
+    def is_read_once(self, value: Value) -> bool:
+        """Return whether one node reads a tensor's values, whichever read its shape."""
+        readers = [node for node in self.readers(value) if node.op_type != "Shape"]
+        return len(readers) == 1 and not value.is_graph_output()
+
     def is_float(self, value: Value) -> bool:
         """Return whether a tensor is fp32, as the weights that a rewrite adds are."""
         return self.type_of(value) == FLOAT

@@ -19,6 +19,7 @@ STAY_FINITE = (
     "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
 )  # fmt: skip
 ON_SCORES = ("Add", "Cast", "Div", "Identity", "Mul", "Reshape", "Where")
+SWAP = [0, 1, 3, 2]
 LOWEST = np.finfo("f").min
 
 
@@ -31,6 +32,8 @@ class Match:
     key_transposed: Value
     mask: Value
     scale: float
+    channels_first: bool
+    """Whether the values and the result are transposed, as in a convolutional model."""
 
 
 @dataclass
@@ -98,10 +101,23 @@ def fuse_attention(op: ObservedEditor) -> None:
     matches = list(filter(None, (_match(op, node) for node in op.nodes("MatMul"))))
     idle = _idle_masks(op, {each.mask for each in matches if each.mask})
     for each in matches:
-        operands = [each.query, _key(op, each.key_transposed), each.last.inputs[1]]
-        if each.mask and each.mask not in idle:
-            operands.append(_full_mask(op, each.mask, *operands[:2]))
-        op.replace(each.last, op.Attention(*operands, name=each.last.name, scale=each.scale))
+        op.replace(each.last, _fused(op, each, each.mask if each.mask not in idle else None))
+
+
+def _fused(op: ObservedEditor, found: Match, mask: Value) -> Value:
+    """Stage the Attention node. TensorRT wants heads of one size, so zeros widen the narrower."""
+    left, right = found.last.inputs
+    value = op.Transpose(left, perm=SWAP) if found.channels_first else right
+    query, key = found.query, _key(op, found.key_transposed)
+    masks = [_full_mask(op, mask, query, key)] if mask else []
+    value_size = op.shapes[left][2] if found.channels_first else op.shapes[right][3]
+    if (wider := value_size - op.shapes[query][3]) > 0:
+        query, key = (op.Pad(x, [0] * 7 + [wider]) for x in (query, key))
+    elif wider:
+        value = op.Pad(value, [0] * 7 + [-wider])
+    result = op.Attention(query, key, value, *masks, name=found.last.name, scale=found.scale)
+    result = op.Slice(result, [0], [wider], [3]) if wider < 0 else result
+    return op.Transpose(result, perm=SWAP) if found.channels_first else result
 
 
 def _nan_guard(op: Any, weights: Value, fill: Value) -> Any:
@@ -109,7 +125,13 @@ def _nan_guard(op: Any, weights: Value, fill: Value) -> Any:
 
 
 def _match(op: ObservedEditor, last: Node) -> Match | None:
-    weights = last.inputs[0]
+    weights, value = last.inputs
+    turn = op.source(value, "Transpose")
+    channels_first = bool(
+        turn and attribute(turn, "perm") == SWAP and op.source(turn.inputs[0], "Softmax")
+    )
+    if turn and channels_first:
+        weights, value = turn.inputs[0], weights
     guard = match(op, _nan_guard, op.source(weights, "Where"))
     if guard and op.scalar(guard["fill"]) == 0:
         weights = guard["weights"]  # PyTorch zeroes a wholly masked row, and so does Attention.
@@ -123,9 +145,9 @@ def _match(op: ObservedEditor, last: Node) -> Match | None:
         if not (matmul := op.source(raw, "MatMul")):
             continue
         (query, first), (key, second) = map(op.unscaled, matmul.inputs)
-        shapes = [op.shapes.get(x, ()) for x in (query, key, last.inputs[1], softmax.inputs[0])]
+        shapes = [op.shapes.get(x, ()) for x in (query, key, value, softmax.inputs[0])]
         if same_heads(shapes) and scale * first * second > 0:
-            return Match(last, query, key, mask, scale * first * second)
+            return Match(last, query, key, mask, scale * first * second, channels_first)
     return None
 
 
@@ -139,7 +161,7 @@ def _key(op: ObservedEditor, transposed: Value) -> Value:
     batch, heads, size, length = op.shapes[transposed]
     if found and op.shapes[found["key"]] == (batch, heads, length, size):
         return found["key"]
-    return op.Transpose(transposed, perm=[0, 1, 3, 2])
+    return op.Transpose(transposed, perm=SWAP)
 
 
 def _full_mask(op: ObservedEditor, mask: Value, query: Value, key: Value) -> Value:

@@ -1,6 +1,8 @@
 """Convolutions over few channels, which leave most of a tensor core idle, in wider forms."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from trtforge.compiler.rewrites import rewrite
 from trtforge.core.tensors import Array
 
 ALIGNMENT = 8  # Tensor cores read 16-bit channels this many at a time.
+FEW_PATCHES = 1024
 TILE, WIDEST_GROUP = 32, 192  # The channels of a group that fill its kernel, and the most that pay.
 
 
@@ -24,6 +27,10 @@ def patches_as_matmul(op: ObservedEditor) -> None:
         if not (tiles and tall > 2 and height and width) or height % tall or width % wide:
             continue
         rows, columns = height // tall, width // wide
+        # Inside a model the patches must be copied out, which pays only where they are few.
+        patches = op.shapes[node.inputs[0]][0] * op.growth * rows * columns
+        if channels >= ALIGNMENT and patches > FEW_PATCHES:
+            continue
         x = op.Reshape(node.inputs[0], [0, channels, rows, tall, columns, wide])
         x = op.Transpose(x, perm=[0, 2, 4, 1, 3, 5])
         x = op.Reshape(x, [0, rows * columns, channels * tall * wide])
@@ -38,28 +45,41 @@ def patches_as_matmul(op: ObservedEditor) -> None:
 
 @rewrite("stem", order=130)
 def fold_stem(op: ObservedEditor) -> None:
-    """Write stride 2 over an image as stride 1 over its 2 x 2 blocks, with 4 times the channels."""
+    """Write a stride over an image as stride 1 over its blocks, which lie along the channels."""
     for node, weight in plain_convolutions(op):
-        filters, channels, *kernel = weight.shape
-        sides, pads = _sides(op, node), attribute(node, "pads", [0] * 4)
-        even = all(side and side % 2 == 0 for side in sides)
-        if not (even and channels < ALIGNMENT and attribute(node, "strides") == [2, 2]):
-            continue
-        # Zeros before the kernel make its padding even, and zeros after it make its size even.
-        margins = [(pad % 2, (pad + size) % 2) for pad, size in zip(pads, kernel, strict=False)]
-        larger = np.pad(weight, [(0, 0), (0, 0), *margins])
-        tall, wide = (size // 2 for size in larger.shape[2:])
-        blocks = larger.reshape(filters, channels, tall, 2, wide, 2).transpose(0, 3, 5, 1, 2, 4)
-        before = [(pad + 1) // 2 for pad in pads[:2]]
-        after = [
-            (sides[i] + pads[i] + pads[i + 2] - kernel[i]) // 2 + size - sides[i] // 2 - before[i]
-            for i, size in enumerate((tall, wide))
-        ]
-        if min(after) >= 0:
-            x = op.SpaceToDepth(node.inputs[0], blocksize=2)
-            folded = blocks.reshape(filters, 4 * channels, tall, wide)
-            y = op.Conv(x, folded, *node.inputs[2:], name=node.name, pads=before + after)
+        if weight.shape[1] < ALIGNMENT and (folded := over_blocks(op, node, weight)):
+            x = op.SpaceToDepth(node.inputs[0], blocksize=folded.side)
+            y = op.Conv(x, folded.weight, *node.inputs[2:], name=node.name, pads=folded.pads)
             op.replace(node, y)
+
+
+class Folded(NamedTuple):
+    """A convolution over square blocks of pixels, which are laid out as by SpaceToDepth."""
+
+    side: int
+    weight: Array
+    pads: list[int]
+
+
+def over_blocks(op: ObservedEditor, node: Node, weight: Array) -> Folded | None:
+    """Return the convolution of stride 1 that does what this one of a larger stride does."""
+    filters, channels, *kernel = weight.shape
+    pads, (step, across) = attribute(node, "pads", [0] * 4), attribute(node, "strides", [1, 1])
+    if step != across or step == 1 or not all(n and n % step == 0 for n in _sides(op, node)):
+        return None
+    # Zeros around the kernel make its padding and its size whole blocks.
+    margins = [(-pad % step, (pad - size) % step) for pad, size in zip(pads, kernel, strict=False)]
+    larger = np.pad(weight, [(0, 0), (0, 0), *margins])
+    tall, wide = (size // step for size in larger.shape[2:])
+    blocks = larger.reshape(filters, channels, tall, step, wide, step).transpose(0, 3, 5, 1, 2, 4)
+    before = [math.ceil(pad / step) for pad in pads[:2]]
+    after = [
+        (pads[i] + pads[i + 2] - kernel[i]) // step + size - before[i]
+        for i, size in enumerate((tall, wide))
+    ]
+    if min(after) < 0:
+        return None
+    return Folded(step, blocks.reshape(filters, -1, tall, wide), before + after)
 
 
 @rewrite("channels", order=180)
@@ -143,6 +163,16 @@ def plain_convolutions(op: Editor) -> Iterator[tuple[Node, Array]]:
             yield node, weight
 
 
+def pointwise_convolutions(op: Editor) -> dict[Node, Array]:
+    """Return the convolutions that compute each pixel from that pixel alone, and their matrices."""
+    return {
+        node: weight[..., 0, 0]
+        for node, weight in plain_convolutions(op)
+        if weight.shape[2:] == (1, 1) and is_dense(node) and not any(attribute(node, "pads", ()))
+        if has_fixed_bias(op, node)
+    }
+
+
 def has_fixed_bias(op: Editor, node: Node) -> bool:
     """Return whether a convolution's bias, if it has one, is a weight."""
     return all(op.weight_shape(bias) for bias in node.inputs[2:] if bias)
@@ -151,6 +181,16 @@ def has_fixed_bias(op: Editor, node: Node) -> bool:
 def fixed_biases(op: Editor, node: Node) -> list[Array]:
     """Return the values of a convolution's bias in a list, which is empty if it has none."""
     return [np.asarray(op.weight(bias)) for bias in node.inputs[2:] if bias]
+
+
+def whole_bias(op: Editor, node: Node) -> Array:
+    """Return a convolution's bias, which is zeros if it has none."""
+    return sum(fixed_biases(op, node), np.zeros(op.weight_shape(node.inputs[1])[0]))
+
+
+def is_dense(node: Node) -> bool:
+    """Return whether a convolution has a stride of 1."""
+    return set(attribute(node, "strides", [1])) == {1}
 
 
 def _sides(op: ObservedEditor, node: Node) -> list[int]:

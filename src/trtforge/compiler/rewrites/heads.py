@@ -19,7 +19,7 @@ def spell_attention(op: ObservedEditor) -> None:
     """Spell Attention out, with a scale on the query alone and one Transpose of the key."""
     for site in fused_sites(op):
         query, key, value = site.operands
-        if same_heads([op.shapes[x] for x in site.operands]):
+        if same_heads([op.shapes[x] for x in site.operands]) and op.shapes[query][1] > 1:
             scores = op.MatMul(op.Mul(query, site.scale), op.Transpose(key, perm=[0, 1, 3, 2]))
             op.replace(site.last, attend(op, site.last, scores, value))
 

@@ -73,10 +73,10 @@ def _channels_first(op: ObservedEditor, node: Node, twins: dict[Value, Value]) -
         return op.like(node, x, np.array([0, *range(2, rank), 1])[weight])
     if node.op_type == "MatMul":
         return op.Conv(x, np.expand_dims(weight.T, [*range(2, rank)]), name=node.name)
-    return _normalised(op, node, x, *map(transposed, node.inputs[1:]))
+    return normalised(op, node, x, *map(transposed, node.inputs[1:]))
 
 
-def _normalised(op: Editor, node: Node, x: Value, *affine: Array) -> Value:
+def normalised(op: Editor, node: Node, x: Value, *affine: Array) -> Value:
     """Stage what a LayerNorm does, over the channels, with its statistics in fp32."""
     exact = partial(op.make, name=f"{STAYS_FP32}{node.name}")
     centred = exact("Sub", x, exact("ReduceMean", x, [1]))
@@ -144,4 +144,4 @@ def _as_pixels(op: ObservedEditor, x: Value, width: int) -> tuple[Value, Value]:
         rows = op.LayerNormalization(rows, *affine, name=norm.name, epsilon=epsilon)
         return op.Reshape(rows, as_images), x
     weights = (np.asarray(op.weight(each)).reshape(-1, 1, 1) for each in affine)
-    return _normalised(op, norm, op.Reshape(x, as_images), *weights), x
+    return normalised(op, norm, op.Reshape(x, as_images), *weights), x

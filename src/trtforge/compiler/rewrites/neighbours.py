@@ -8,11 +8,13 @@ import numpy as np
 from trtforge.compiler.graph.observed_editor import ObservedEditor
 from trtforge.compiler.graph.values import attribute
 from trtforge.compiler.rewrites import rewrite
+from trtforge.compiler.rewrites.activations import activation_after
 from trtforge.compiler.rewrites.convolutions import (
     ALIGNMENT,
     convolutions,
     fixed_biases,
     has_fixed_bias,
+    is_dense,
     plain_convolutions,
 )
 from trtforge.core.tensors import Array
@@ -57,11 +59,10 @@ def pair_pixels(op: ObservedEditor) -> None:
     With the channels last, the pairs need no sorting.
     """
     for node, weight in plain_convolutions(op):
-        (filters, channels, _, wide), last = weight.shape, node
+        (filters, channels, _, wide), activation = weight.shape, activation_after(op, node)
         height, width = op.fixed_sizes(node.outputs[0])[2:] or (0, 0)
         is_thin = all(ALIGNMENT < n <= THIN and not n % ALIGNMENT for n in (filters, channels))
-        is_dense = set(attribute(node, "strides", [1])) == {1} and wide > 1
-        if not (is_thin and is_dense and height and width and width % 2 == 0):
+        if not (is_thin and is_dense(node) and wide > 1 and height and width and width % 2 == 0):
             continue
         if not (has_fixed_bias(op, node) and op.wants(node)):
             continue
@@ -70,10 +71,9 @@ def pair_pixels(op: ObservedEditor) -> None:
         y = op.like(
             node, node.inputs[0], both, *biases, strides=[1, 2], kernel_shape=both.shape[2:]
         )
-        if (reader := op.only_reader(node.outputs[0])) and reader.op_type == "Relu":
-            y = op.like(last := reader, y)
+        y = activation.apply(op, y)
         y = op.Reshape(op.Transpose(y, perm=[0, 2, 3, 1]), [0, height, width, filters])
-        op.replace(last, op.Transpose(y, perm=[0, 3, 1, 2]))
+        op.replace(activation.last, op.Transpose(y, perm=[0, 3, 1, 2]))
 
 
 @rewrite("subpixel", order=160)

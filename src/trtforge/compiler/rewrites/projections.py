@@ -78,6 +78,8 @@ def _narrow(
     operands = [values[x] for x in site.operands]
     if not same_heads([each.shape for each in operands]):
         return False
+    if operands[0].shape[1] == 1:  # TensorRT would no longer see attention in one head's matmuls.
+        return False
     if site.first is not site.last:
         operands[1] = operands[1].swapaxes(2, 3)
     for each, heads in zip(three, operands, strict=True):
