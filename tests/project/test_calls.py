@@ -11,6 +11,7 @@ from projects import Project
 
 import trtforge
 from trtforge import TrtforgeError
+from trtforge.core.logs import log
 from trtforge.core.records.call import CallSettings
 from trtforge.core.records.library import LibrarySpeed
 from trtforge.evaluate.benchmark.statistics import summarize
@@ -20,7 +21,7 @@ from trtforge.ingest.calls.program import UserProgram
 from trtforge.project.api.folder import write_project
 from trtforge.project.params.load import load_params
 from trtforge.project.steps import call_modules
-from trtforge.serve.calls.modules import weight_checksums
+from trtforge.serve.calls.modules import State, weight_checksums
 
 BUNDLE = "models/package/bundles/net_batch_1"
 FUNCTIONS = {"source": "make", "call": "read", "data": "pictures"}
@@ -134,6 +135,37 @@ def test_other_weights_or_attributes_are_refused(example):
     head[2].bias.data.add_(1)  # PyTorch does not count such a write.
     with pytest.raises(TrtforgeError, match="other weights"):
         head(crops)
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_edited_code_never_gets_the_old_engines_outputs(example, monkeypatch, fallback):
+    crops, head = torch.randn(2, 3, 8, 8), applied(example, tiny.Reader(), fallback=fallback).heads
+    monkeypatch.setattr(torch.nn.Flatten, "forward", lambda self, x: -x.flatten(1))
+    monkeypatch.setattr(log, "warning", (said := []).append)
+    expected = tiny.Reader().heads["kind"](crops)
+    for _ in range(4 if fallback else 2):
+        assert torch.equal(head["kind"](crops), expected)
+    assert "ran in PyTorch" in said[0]
+    if not fallback:
+        with pytest.raises(TrtforgeError, match="other outputs than its engine"):
+            head["kind"](crops)
+
+
+def test_only_an_engines_first_call_also_runs_in_pytorch(example, monkeypatch):
+    head, calls = applied(example, tiny.Reader()).heads["kind"], []
+    monkeypatch.setattr(torch.nn.Flatten, "forward", lambda _, x: calls.append(1) or x.flatten(1))
+    for count in (2, 2, 3):
+        head(torch.randn(count, 3, 8, 8))
+    assert len(calls) == 1
+
+
+def test_a_write_to_a_modules_numpy_array_is_a_change():
+    module = torch.nn.Linear(2, 2)
+    module.gains = np.ones(2)
+    state = State(module)
+    assert not state.has_changed()
+    module.gains[0] = 2
+    assert state.has_changed()
 
 
 def test_a_call_that_needs_gradients_is_refused_or_runs_in_pytorch(example):

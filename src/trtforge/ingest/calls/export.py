@@ -70,7 +70,7 @@ def export_method(seen: Observed, method: str, opset: int) -> list[ExportedGraph
     except TrtforgeError as error:
         cause = f" {error.cause[:200]}" if error.cause else ""
         if "GuardOnDataDependent" in cause:
-            cause = " Its code branches on a tensor's values, or takes a size from them."
+            cause = " Its code branches on a tensor or a number, or takes a size from one."
         raise UnfitError(f"{error.summary[0].upper()}{error.summary[1:]}{cause}") from error
 
 

@@ -198,7 +198,7 @@ def _remarks(result: Validation, settings: ValidateSettings) -> Iterator[str]:
     ):
         yield (
             f"To stay exact this engine needs a process of its own, with {name}={value}. "
-            "trtforge.Engine sets that."
+            "trtforge sets that as it loads the engine."
         )
     if (test := result.load_test) and not test.wrong:
         if test.differing:

@@ -16,6 +16,7 @@ from trtforge.serve.calls.modules import (
     weight_checksums,
 )
 from trtforge.serve.calls.replacement import put_engines
+from trtforge.serve.calls.spot_check import SpotCheck, worst_validated_error
 
 Model = TypeVar("Model")
 
@@ -62,7 +63,8 @@ def apply(
             )
         own = next((each.device for each in modules[owner.path].parameters() if each.is_cuda), 0)
         engines[name] = TorchEngine.load(folder / MODULES / name, own if device is None else device)
-    put_engines(fast := for_inference(model), program, engines, fallback)
+    checks = {name: SpotCheck(worst_validated_error(folder / MODULES / name)) for name in engines}
+    put_engines(fast := for_inference(model), program, engines, fallback, checks)
     return fast
 
 

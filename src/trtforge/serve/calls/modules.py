@@ -143,6 +143,7 @@ class State:
     def __init__(self, module: Any) -> None:
         found = [value for _, value in _walk(module)]
         self._tensors = [t for t in found if isinstance(t, torch.Tensor) and not t.is_inference()]
+        self._arrays = [a for a in found if isinstance(a, np.ndarray) and a.size <= LONGEST]
         holders = (each for each in found if not isinstance(each, (*CODE, StandIn, torch.Tensor)))
         self._views = [
             view for view in map(self._view, holders) if view is not None and len(view) <= LONGEST
@@ -159,8 +160,9 @@ class State:
             for new, old in zip(values, self._values, strict=True)
         )
 
-    def _now(self) -> tuple[list[Any], list[tuple[int, int]]]:
-        marks = [(tensor._version, tensor.data_ptr()) for tensor in self._tensors]
+    def _now(self) -> tuple[list[Any], list[object]]:
+        marks: list[object] = [(tensor._version, tensor.data_ptr()) for tensor in self._tensors]
+        marks += [array.tobytes() for array in self._arrays]  # NumPy counts no writes.
         return list(chain.from_iterable(self._views)), marks
 
     @staticmethod

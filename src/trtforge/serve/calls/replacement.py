@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from trtforge.core.errors import listed
+from trtforge.core.errors import brief, listed
+from trtforge.core.logs import log
 from trtforge.core.records.call import CalledModule, CallProgram, ModuleGraph
 from trtforge.serve.calls import trees
 from trtforge.serve.calls.engines import TorchEngine, UnprovenCallError
@@ -17,14 +18,17 @@ from trtforge.serve.calls.modules import (
     State,
     find_modules,
     settings_checksums,
+    twin,
     weight_checksums,
     weight_marks,
 )
+from trtforge.serve.calls.spot_check import MOST_MISSES, SpotCheck
 
 WAY_OUT = (
     "Add items that make such a call to the data, and build again. Or give `fallback=True` to "
     "trtforge.apply, which runs such calls in PyTorch."
 )
+REBUILD = "Build again from the model as it is now, or give `fallback=True` to trtforge.apply."
 CPU = torch.device("cpu")
 IN_PYTORCH: ContextVar[bool] = ContextVar("in_pytorch", default=False)
 """Set while a module runs in PyTorch as a whole, with every module that it calls."""
@@ -60,15 +64,24 @@ def as_tensor(leaf: Any) -> Any:
 
 
 def put_engines(
-    model: Any, program: CallProgram, engines: Mapping[str, TorchEngine], fallback: bool
+    model: Any,
+    program: CallProgram,
+    engines: Mapping[str, TorchEngine],
+    fallback: bool,
+    checks: Mapping[str, SpotCheck] | None = None,
 ) -> list["Replacement"]:
-    """Change a model so that it runs on these engines. A graph with none runs in PyTorch."""
+    """Change a model so that it runs on these engines. A graph with none runs in PyTorch.
+
+    The first calls of a graph that is among `checks` are compared with PyTorch's.
+    """
     modules = find_modules(model)
     called = [each for each in program.modules if not each.is_opened and each.path in modules]
     placed = [Replacement(modules[each.path], each, engines, fallback) for each in called]
     # Only now, since a stand-in is itself an attribute of its module.
     for each in (each for each in placed if each.has_engine):
         each.watch(modules, program.weights)
+        names = (graph.name or "" for graph in each.record.graphs)
+        each.checks = {name: checks[name] for name in names if checks and name in checks}
     return placed
 
 
@@ -82,6 +95,7 @@ class Replacement(StandIn):
         self.record, self._engines, self._fallback = record, engines, fallback
         self.runs: set[str] = set()
         """The names of the graphs whose engines have run."""
+        self.checks: Mapping[str, SpotCheck] = {}
         self._bind = trees.binder(self.__wrapped__)
         self.has_engine = any(graph.name in engines for graph in record.graphs)
 
@@ -102,7 +116,7 @@ class Replacement(StandIn):
                 if not has_work(flat):
                     return self.__wrapped__(*args, **kwargs)
                 if (graph := self._graph_for(flat)).name in self._engines:
-                    return self._run(graph, flat)
+                    return self._checked(graph, flat, self._run(graph, flat))
             except UnprovenCallError:
                 if not self._fallback:
                     raise
@@ -134,6 +148,33 @@ class Replacement(StandIn):
         placed = (tensor.to(CPU if key in graph.on_host else home) for key, tensor in named)
         return trees.rebuild(graph.result, placed)
 
+    def _checked(self, graph: ModuleGraph, flat: trees.Flat, result: Any) -> Any:
+        """Return an engine's result, or PyTorch's if they were due to be compared and differ."""
+        tensors = [id(leaf) for leaf in flat.leaves if isinstance(leaf, torch.Tensor)]
+        form = tuple(map(tensors.index, tensors))  # Code can tell that two arguments are one.
+        if not ((check := self.checks.get(graph.name or "")) and check.is_due(form)):
+            return result
+        title, arguments = self.record.title, trees.rebuild(flat.structure, iter(flat.leaves))
+        try:
+            with in_pytorch(), torch.no_grad():  # On a copy, so that the module stays as it is.
+                own = trees.call_with(getattr(twin(self.module), self.method), arguments)
+        except Exception as error:
+            log.warning(f'The engine of "{title}" was not compared with PyTorch: {brief(error)}')
+            check.settle(form)
+            return result
+        if check.agree(trees.flatten(result).leaves, trees.flatten(own).leaves):
+            check.settle(form)
+            return result
+        differs = f'the module "{title}" gives other outputs than its engine'
+        if (misses := check.miss(form)) >= MOST_MISSES and not self._fallback:
+            raise UnprovenCallError(
+                f"{differs}, so its code or a setting is not what the engine was built from.",
+                REBUILD,
+            )
+        if misses <= MOST_MISSES:
+            log.warning(f"This call ran in PyTorch, since {differs}.")
+        return own
+
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> trees.Flat:
         try:
             return trees.flatten(self._bind(args, kwargs), numbers=True)
@@ -158,12 +199,13 @@ class Replacement(StandIn):
         if self._state.has_changed():
             state, self._difference = State(self.module), self._find_difference()
             self._state = state
+            for check in self.checks.values():
+                check.repeat()
         if self._difference:
             raise UnprovenCallError(
                 f'the module "{self.record.title}" is not as its engine was built: it has other '
                 f"{self._difference}.",
-                "Build again from the model as it is now, or give `fallback=True` to "
-                "trtforge.apply.",
+                REBUILD,
             )
 
     def _find_difference(self) -> str:
