@@ -1,6 +1,7 @@
 """The rewrites for convolutional models, on seeded random shapes and at another batch size."""
 
 import numpy as np
+import onnx
 import pytest
 from graphs import graph, ints, normal
 from rewriting import rewritten
@@ -218,6 +219,22 @@ def test_attention_with_the_channels_first_and_heads_of_two_sizes(key, value):
         pt = Transpose<perm=[0, 1, 3, 2]>(p) y = MatMul(v, pt)"""
     )
     assert "Attention" in net.after("attention")
+
+
+def test_a_head_size_of_minus_one_is_spelled_out_for_tensorrt():
+    model = graph(
+        """(float[batch, n, 8] x, float[batch, 2, 5, 4] v) => (float[batch, 2, n, 4] y) {
+        lead = Shape<end=2>(x) sizes = Concat<axis=0>(lead, two, rest) cut = Reshape(x, sizes)
+        q = Transpose<perm=[0, 2, 1, 3]>(cut) k = Transpose<perm=[0, 1, 3, 2]>(v)
+        s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }""",
+        two=ints(2),
+        rest=ints(-1),
+    )
+    new = rewritten(model, "attention", {"x": normal(2, 3, 8), "v": normal(2, 2, 5, 4)})
+    inferred = onnx.shape_inference.infer_shapes(new).graph
+    (query,) = (node.input[0] for node in inferred.node if node.op_type == "Attention")
+    (info,) = (each for each in inferred.value_info if each.name == query)
+    assert info.type.tensor_type.shape.dim[3].dim_value == 4
 
 
 @pytest.mark.parametrize(("growth", "applies"), [(1, True), (LARGE_BATCH, False)])

@@ -108,16 +108,28 @@ def _fused(op: ObservedEditor, found: Match, mask: Value) -> Value:
     """Stage the Attention node. TensorRT wants heads of one size, so zeros widen the narrower."""
     left, right = found.last.inputs
     value = op.Transpose(left, perm=SWAP) if found.channels_first else right
-    query, key = found.query, _key(op, found.key_transposed)
+    query, key = _with_head_size(op, found.query), _key(op, found.key_transposed)
     masks = [_full_mask(op, mask, query, key)] if mask else []
     value_size = op.shapes[left][2] if found.channels_first else op.shapes[right][3]
-    if (wider := value_size - op.shapes[query][3]) > 0:
+    if (wider := value_size - op.shapes[found.query][3]) > 0:
         query, key = (op.Pad(x, [0] * 7 + [wider]) for x in (query, key))
     elif wider:
         value = op.Pad(value, [0] * 7 + [-wider])
     result = op.Attention(query, key, value, *masks, name=found.last.name, scale=found.scale)
     result = op.Slice(result, [0], [wider], [3]) if wider < 0 else result
     return op.Transpose(result, perm=SWAP) if found.channels_first else result
+
+
+def _with_head_size(op: ObservedEditor, query: Value) -> Value:
+    """TensorRT's parser cannot work out a head size of -1 beside a dynamic number of tokens."""
+    x = query
+    while move := op.source(x, "Transpose"):
+        x = move.inputs[0]
+    cut = op.source(x, "Reshape")
+    sizes = cut and op.source(cut.inputs[1], "Concat")
+    if sizes and op.scalar(sizes.inputs[-1]) == -1 and not any(op.fixed_sizes(query)[2:3]):
+        return op.Reshape(query, [0, 0, 0, op.shapes[query][3]])
+    return query
 
 
 def _nan_guard(op: Any, weights: Value, fill: Value) -> Any:

@@ -167,7 +167,8 @@ def check_export(
                 raise TrtforgeError(
                     f'the export differs from the framework in output "{name}" at input shapes '
                     f"{_shapes(feed)} ({difference}).",
-                    "Look for randomness, or for Python code that branches on a size or a value.",
+                    "Look for randomness, or for Python code that branches on a size or a value. "
+                    "Adaptive pooling exports for one size only, so give it one under `shapes`.",
                 )
             worst.append(error)
     return max(worst)

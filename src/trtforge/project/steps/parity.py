@@ -61,7 +61,10 @@ def run(settings: ParitySettings, *, export: Path, items: Path, prepared: Path, 
                 shown=[str(error)],  # It may quote an item.
             )
     parity.save(out)
-    same = f"The answers are those of {parity.library}, on {parity.items} items."
+    same = (
+        f"The inputs are those of {parity.library} on {parity.items} items, and the answers on "
+        f"{parity.answers}."
+    )
     log.info("\n".join([parity.fault or parity.unchecked or same, *parity.shown]))
 
 
