@@ -10,6 +10,7 @@ from typing import get_args, get_origin
 
 import numpy as np
 import onnx
+import pebble
 import pytest
 import soundfile
 from graphs import convnet, graph, ints, mlp, normal
@@ -368,7 +369,9 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.parametrize("key", KEYS)
-def test_a_key_has_an_effect(key, finished, tmp_path):
+def test_a_key_has_an_effect(key, finished, tmp_path, monkeypatch):
+    # pebble first looks at a time limit after two of these. A tiny build can beat the default.
+    monkeypatch.setattr(pebble.CONSTS, "sleep_unit", 0.002)
     setup, value, effect = KEYS[key]
     project = finished(setup, tmp_path / "project")
     before = effect.seen and effect.seen(project)
