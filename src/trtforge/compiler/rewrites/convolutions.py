@@ -168,7 +168,9 @@ def pointwise_convolutions(op: Editor) -> dict[Node, Array]:
     return {
         node: weight[..., 0, 0]
         for node, weight in plain_convolutions(op)
-        if weight.shape[2:] == (1, 1) and is_dense(node) and not any(attribute(node, "pads", ()))
+        if weight.shape[2:] == (1, 1)
+        and has_stride_1(node)
+        and not any(attribute(node, "pads", ()))
         if has_fixed_bias(op, node)
     }
 
@@ -188,7 +190,7 @@ def whole_bias(op: Editor, node: Node) -> Array:
     return sum(fixed_biases(op, node), np.zeros(op.weight_shape(node.inputs[1])[0]))
 
 
-def is_dense(node: Node) -> bool:
+def has_stride_1(node: Node) -> bool:
     """Return whether a convolution has a stride of 1."""
     return set(attribute(node, "strides", [1])) == {1}
 

@@ -14,7 +14,7 @@ from trtforge.compiler.rewrites.convolutions import (
     convolutions,
     fixed_biases,
     has_fixed_bias,
-    is_dense,
+    has_stride_1,
     plain_convolutions,
 )
 from trtforge.core.tensors import Array
@@ -62,7 +62,8 @@ def pair_pixels(op: ObservedEditor) -> None:
         (filters, channels, _, wide), activation = weight.shape, activation_after(op, node)
         height, width = op.fixed_sizes(node.outputs[0])[2:] or (0, 0)
         is_thin = all(ALIGNMENT < n <= THIN and not n % ALIGNMENT for n in (filters, channels))
-        if not (is_thin and is_dense(node) and wide > 1 and height and width and width % 2 == 0):
+        overlaps = has_stride_1(node) and wide > 1
+        if not (is_thin and overlaps and height and width and width % 2 == 0):
             continue
         if not (has_fixed_bias(op, node) and op.wants(node)):
             continue

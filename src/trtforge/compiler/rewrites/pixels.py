@@ -111,7 +111,8 @@ def _turn(op: ObservedEditor, region: Region) -> None:
 
 def _to_sequence(op: ObservedEditor, x: Value, layout: Layout) -> Value:
     """Stage a tensor as [tokens, batch, channels]. A 1 x 1 convolution before it is done there."""
-    convolution, matrices = op.source(x, "Conv"), pointwise_convolutions(op)
+    convolution = op.source(x, "Conv")
+    matrices = pointwise_convolutions(op) if convolution else {}
     if convolution and convolution in matrices and op.is_read_once(x) and not layout.channels_last:
         tokens = _turned(op, convolution.inputs[0], layout, matrices[convolution].shape[1])
         product = op.MatMul(tokens, matrices[convolution].T, name=convolution.name)

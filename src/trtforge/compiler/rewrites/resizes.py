@@ -7,7 +7,7 @@ from trtforge.compiler.graph.values import END, Node, Value, attribute, padded
 from trtforge.compiler.rewrites import rewrite
 from trtforge.compiler.rewrites.convolutions import (
     has_fixed_bias,
-    is_dense,
+    has_stride_1,
     plain_convolutions,
     pointwise_convolutions,
     whole_bias,
@@ -74,7 +74,7 @@ def convolve_before_doubling(op: ObservedEditor) -> None:
     for node, weight in plain_convolutions(op):
         resize = _enlargement(op, node.inputs[0])
         keeps_size = weight.shape[2:] == (3, 3) and attribute(node, "pads") == [1] * 4
-        if not (resize and _doubles(op, resize) and keeps_size and is_dense(node)):
+        if not (resize and _doubles(op, resize) and keeps_size and has_stride_1(node)):
             continue
         if not (has_fixed_bias(op, node) and op.wants(node)):
             continue

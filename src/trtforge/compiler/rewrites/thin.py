@@ -14,7 +14,7 @@ from trtforge.compiler.rewrites.activations import activation_after
 from trtforge.compiler.rewrites.convolutions import (
     ALIGNMENT,
     has_fixed_bias,
-    is_dense,
+    has_stride_1,
     over_blocks,
     plain_convolutions,
     whole_bias,
@@ -51,7 +51,7 @@ def shuffle_few_filters(op: ObservedEditor) -> None:
         sides = op.fixed_sizes(node.outputs[0])[2:] or [0]
         is_whole = all(side and not side % SHUFFLED_SIDE for side in sides)
         is_few = len(weight) * SHUFFLED_SIDE**2 <= WIDE and weight.shape[1] >= THIN
-        if not (is_whole and is_few and is_dense(node) and min(weight.shape[2:]) > 1):
+        if not (is_whole and is_few and has_stride_1(node) and min(weight.shape[2:]) > 1):
             continue
         is_large = _pixels(op, node) >= MANY_PIXELS * SHUFFLED_SIDE
         if is_large and has_fixed_bias(op, node) and op.wants(node):
@@ -109,7 +109,7 @@ def _pack_sizes(op: ObservedEditor, weights: dict[Node, Array]) -> dict[Node, in
         keeps_size = attribute(node, "pads") == [tall // 2, wide // 2] * 2 and tall * wide % 2
         is_whole = len(sizes) == 4 and all(sizes[1:]) and count > 1 and not sizes[3] % count
         is_aligned = not (filters % ALIGNMENT or channels % ALIGNMENT)
-        fits = is_whole and is_aligned and keeps_size and wide > 1 and is_dense(node)
+        fits = is_whole and is_aligned and keeps_size and wide > 1 and has_stride_1(node)
         if fits and has_fixed_bias(op, node) and _pixels(op, node) >= MANY_PIXELS:
             counts[node] = count
     chained: dict[Node, int] = {}
