@@ -23,6 +23,7 @@ from trtforge.project.cell import Cell
 from trtforge.project.current import current_results, rows_of
 from trtforge.report.package.cpu_graph import write_cpu_graph
 from trtforge.report.results import Row
+from trtforge.runtime.checks.integrity import read_record
 from trtforge.runtime.contexts import ContextPool
 from trtforge.runtime.engine import find_model, gpu_number, open_contexts
 from trtforge.runtime.gpu import cuda
@@ -159,7 +160,7 @@ def _from_bundle(path: str, arguments: Sequence[str], device: str | None) -> Job
     model = bundle.open_bundle(folder, manifest, device or 0)
     if model.contexts.device is None:
         return Job(model, items, f"{ON_CPU}.")
-    unproved = UNPROVED * (bundle.read_record(folder)["result"]["validated_on"] != "engine")
+    unproved = UNPROVED * (read_record(folder)["result"]["validated_on"] != "engine")
     return Job(
         model, items, f"{cuda.find_gpu(model.contexts.device).name} with {folder}{unproved}."
     )

@@ -1,14 +1,12 @@
 """What a bundle of any release says about its items and its answers."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from trtforge.core.batching import Input, Interface, Pixels
 from trtforge.core.config.data import Range
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.records.preprocessing import Preprocessing
-from trtforge.runtime.checks.integrity import RECORD
+from trtforge.runtime.checks.integrity import read_record
 from trtforge.runtime.engine import Device, open_contexts
 from trtforge.runtime.manifest import Manifest
 from trtforge.serve.model import Model
@@ -40,16 +38,6 @@ def open_bundle(
     if verdict.get("kernels_passed") is not False:
         model.use_gpu(decode=gpu_decoding and verdict.get("passed", False))
     return model
-
-
-def read_record(bundle: Path) -> dict[str, Any]:
-    """`bundle.json`, as it is stored."""
-    if not (bundle / RECORD).exists():
-        raise TrtforgeError(
-            f"{bundle} is an engine's folder, and not a bundle.",
-            "Bundles are in models/package/bundles. To run arrays here, use trtforge.Engine.",
-        )
-    return json.loads((bundle / RECORD).read_bytes())
 
 
 def has_preprocessing(bundle: Path) -> bool:

@@ -14,9 +14,10 @@ from google.protobuf.text_encoding import CEscape
 
 from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.preprocessing import Preprocessing
+from trtforge.runtime.checks.integrity import read_record
 from trtforge.runtime.manifest import ENGINE, Manifest, Tensor
 from trtforge.runtime.program import takes_device_memory
-from trtforge.serve.bundle import PREPROCESSING, read_record
+from trtforge.serve.bundle import PREPROCESSING
 
 TYPES = {
     "bool": "BOOL", "uint8": "UINT8", "int8": "INT8", "int32": "INT32", "int64": "INT64",

@@ -1,6 +1,5 @@
 """Checking a bundle's outputs on the machine that loads it."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def check_first_load(folder: Path, manifest: Manifest, loaded: Program) -> None:
     try:
         check_outputs(folder, manifest, loaded.part, gpu.name)
     except CannotCheckError as error:
-        if _record(folder)["machine"]["gpu"] != gpu.model_dump():
+        if integrity.read_record(folder)["machine"]["gpu"] != gpu.model_dump():
             log.warning(f"{folder} was not validated on this GPU and driver, and {error}")
         return
     loaded.keep_kernels()
@@ -92,7 +91,8 @@ def _against_the_cpu_graph(
             error.summary,
             way_out,
         ) from error
-    measured = (_record(folder)["result"].get("accuracy") or {}).get("relative_error") or 0
+    accuracy = integrity.read_record(folder)["result"].get("accuracy") or {}
+    measured = accuracy.get("relative_error") or 0
     usual_error = PRECISIONS[manifest.built_precision].relative_error
     tightest = max(TIGHTEST, WIDER * max(usual_error, measured))
     selected = [name for name, port in manifest.interface.outputs.items() if port.selected]
@@ -120,7 +120,3 @@ def _nudged(feed: Arrays) -> Arrays:
         for name, array in feed.items()
         if is_float(array.dtype)
     }
-
-
-def _record(folder: Path) -> dict:
-    return json.loads((folder / integrity.RECORD).read_bytes())

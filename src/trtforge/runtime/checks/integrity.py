@@ -1,6 +1,8 @@
 """A bundle's checksums, in the form that `sha256sum --check` reads."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from trtforge.core.errors import TrtforgeError, explained
 from trtforge.core.stored import sha256
@@ -8,6 +10,16 @@ from trtforge.core.stored import sha256
 CHECKSUMS = "SHA256SUMS"
 RECORD = "bundle.json"
 WAY_OUT = "The bundle is damaged. Copy it again."
+
+
+def read_record(bundle: Path) -> dict[str, Any]:
+    """`bundle.json`, as it is stored."""
+    if not (bundle / RECORD).exists():
+        raise TrtforgeError(
+            f"{bundle} is an engine's folder, and not a bundle.",
+            "Bundles are in models/package/bundles. To run arrays here, use trtforge.Engine.",
+        )
+    return json.loads((bundle / RECORD).read_bytes())
 
 
 def write_checksums(bundle: Path) -> None:

@@ -3,7 +3,6 @@
 No checksum sees all that a method depends on: its code, a global, or a closure may have changed.
 """
 
-import json
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from trtforge.core.tensors import relative_error
-from trtforge.runtime.checks.integrity import RECORD
+from trtforge.runtime.checks.integrity import read_record
 
 MARGIN = 8  # Times the worst error that validation saw.
 LEAST_LIMIT, LEAST_16_BIT_LIMIT = 0.01, 0.05  # PyTorch's own results are rounded too.
@@ -23,8 +22,7 @@ MOST_REPEATS = 8  # A caller may set an attribute before every call.
 
 def worst_validated_error(bundle: Path) -> float:
     """Return the largest relative error of a module's engine on any sample, from its bundle."""
-    accuracy = json.loads((bundle / RECORD).read_bytes())["result"]["accuracy"]
-    outputs = accuracy["outputs"].values()
+    outputs = read_record(bundle)["result"]["accuracy"]["outputs"].values()
     return max((each["worst_sample_error"] or 0 for each in outputs), default=0)
 
 
