@@ -62,9 +62,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Keep trtforge's cache and fleet key apart from the user's, but share downloaded models."""
+    """Keep trtforge's cache and fleet key apart from the user's, but share what is downloaded."""
     home = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111
     os.environ.setdefault("HF_HOME", f"{home}/huggingface")
+    os.environ.setdefault("UV_CACHE_DIR", f"{home}/uv")
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TRTFORGE_FLEET_KEY"] = str(tmp_path_factory.mktemp("config") / "fleet.pem")
 
