@@ -91,6 +91,23 @@ def layer_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value = Non
     return op.plus(op.Mul(op.CastLike(normed, x), scale), bias)
 
 
+def group_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value) -> Value:
+    """Write GroupNormalization or InstanceNormalization in elementary operators, in fp32."""
+    centred, variances = centred_groups(op, x)
+    normed = op.Div(centred, op.Sqrt(op.Add(variances, op.attribute("epsilon", 1e-5))))
+    # There is a gain for each channel, or in opset 18 for each group.
+    rows = op.Reshape(op.CastLike(normed, x), op.Concat([0], op.Shape(scale), [-1], axis=0))
+    shifted = op.Add(op.Mul(rows, op.Unsqueeze(scale, [1])), op.Unsqueeze(bias, [1]))
+    return op.Reshape(shifted, op.Shape(x))
+
+
+def centred_groups(op: Editor, x: Value) -> tuple[Value, Value]:
+    """Stage the current norm's groups as rows in fp32, less their means, and their variances."""
+    rows = op.Reshape(op.Cast(x, to=FLOAT), [0, op.attribute("num_groups", 0), -1])
+    centred = op.Sub(rows, op.ReduceMean(rows, [2]))
+    return centred, op.ReduceMean(op.Mul(centred, centred), [2])
+
+
 def operands_expanded(op: Editor, left: Value, right: Value) -> Value:
     """Write an operator that broadcasts with both operands expanded first."""
     if (shape := sizes(left)) is not None and None not in shape and shape == sizes(right):

@@ -17,7 +17,7 @@ from trtforge.compiler.graph.parts import host_nodes
 from trtforge.compiler.graph.ragged import with_bodies
 from trtforge.compiler.graph.walk import activations, nodes
 from trtforge.compiler.graph.widen import EXACT
-from trtforge.compiler.precision import exact_products, hazards, operands, subgraphs
+from trtforge.compiler.precision import exact_products, group_norms, hazards, operands, subgraphs
 from trtforge.compiler.precision.eight_bit import with_eight_bits
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.compiler.precision.key_biases import without_key_biases
@@ -41,7 +41,7 @@ from trtforge.compiler.precision.sixteen_bit import to_half
 from trtforge.core.batching import Interface, chunks, join
 from trtforge.core.config.recipe import Calibration
 from trtforge.core.errors import TrtforgeError, UnsupportedError, listed, nearest
-from trtforge.core.precisions import CALIBRATED, FULL_WIDTH, QUANTIZED, allows_tf32
+from trtforge.core.precisions import CALIBRATED, FULL_WIDTH, PRECISIONS, QUANTIZED, allows_tf32
 from trtforge.core.records.dataset import CalibrationInfo
 from trtforge.core.records.graph import PreparedInfo
 from trtforge.core.records.lowered import Shares, Support
@@ -109,6 +109,11 @@ class Lowering:
             model, notes = self._at_32_bits()
         else:
             model, notes = self._below_32_bits(keep_fp32, keep_16bit)
+        model, norms = group_norms.with_own_epsilons(model, self._harmless_norms)
+        if norms:
+            notes.append(
+                f"Spelled out, as TensorRT would ignore their epsilon: {listed(norms, 4)}."
+            )
         shares = measure_shares(model, self.costs, self.batch, self.tf32, self.on_host)
         if self.precision != "fp32" and not shares.has(self.precision):
             raise UnsupportedError(
@@ -185,6 +190,20 @@ class Lowering:
         found = hazards.wide_angles(self.flat, self.peaks, self.is_short)
         kept = {*found, *self.out_of_range, *hazards.never_lowered(self.flat), *self.on_host}
         return self._own([*found, *offset_removers(model, feeds, self.half, kept)])
+
+    @cached_property
+    def epsilon_errors(self) -> dict[str, float]:
+        """The error of each group norm, if TensorRT gave it another epsilon."""
+        if self.like:
+            return self.like.epsilon_errors
+        feeds = islice(self.feeds(), FEW_FEEDS)
+        return group_norms.epsilon_errors(self.source, feeds, self.settings.onnxruntime_ops)
+
+    @property
+    def _harmless_norms(self) -> set[str]:
+        width = self.precision if self.precision in FULL_WIDTH else self.half
+        most = group_norms.ALLOWANCE * PRECISIONS[width].relative_error
+        return self.on_host | {name for name, error in self.epsilon_errors.items() if error <= most}
 
     def is_short(self, node: NodeProto, most: int = exact_products.MOST_TERMS) -> bool:
         """Whether a node is a matmul that is written out where it is kept, to avoid TF32."""
