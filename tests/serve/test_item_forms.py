@@ -85,6 +85,20 @@ def test_a_stream_gives_a_rotated_pillow_image_the_answer_of_its_file(tmp_path_f
         assert list(loaded.stream(map(Image.open, files))) == like(loaded([GREY] * 3))
 
 
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
+def test_a_pillow_image_that_was_closed_is_not_called_damaged(tmp_path, suffix):
+    Image.fromarray(GREY).save(file := tmp_path / f"a.{suffix}")
+    with Image.open(file) as left, file.open("rb") as stream:
+        of_a_stream = Image.open(stream)
+    (closed := Image.open(file)).close()
+    for image in (left, of_a_stream, closed):
+        with pytest.raises(TrtforgeError, match="was closed before its pixels were read"):
+            open_image(image)
+    with Image.open(file) as read:
+        read.load()
+    np.testing.assert_array_equal(open_image(read), open_image(file))
+
+
 def test_a_class_name_may_hold_any_white_space_but_a_line_feed(project):
     names = [f"a{space}b" for space in "\u2028\x0c\x0b\x1c"] + list("cdefghijklmn")
     project.configure(package={"allow_emulated": True}).give(mlp(), x=normal(20, 16))

@@ -75,7 +75,7 @@ def opened(source: Path | io.BytesIO, name: str) -> Iterator[Image.Image]:
 
 def load_pixels(image: Image.Image, name: str, pixel_bytes: int = PIXEL_BYTES) -> None:
     """Decode a caller's Pillow image, of which `Image.open` reads only the header."""
-    with _reading(name):
+    with _reading(name), _while_open(image, name):
         _check_size(image, name, pixel_bytes)
         if not isinstance(image, TiffImagePlugin.TiffImageFile):
             image.load()
@@ -128,6 +128,20 @@ def _reading(name: str) -> Iterator[None]:
             raise TrtforgeError(
                 f"the image {name} has too many pixels for Pillow. {error}", "Scale it down."
             ) from None
+
+
+@contextmanager
+def _while_open(image: Any, name: str) -> Iterator[None]:
+    """Pillow has no flag for a closed image. After a `with` block it asserts that it has a file."""
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        if "closed" in str(error) or (isinstance(error, AssertionError) and image.fp is None):
+            raise TrtforgeError(
+                f"the Pillow image {name} was closed before its pixels were read.",
+                "Give its path, or a `copy()` that was made while it was open.",
+            ) from None
+        raise
 
 
 def _check_size(image: Image.Image, name: str, pixel_bytes: int) -> None:
