@@ -224,3 +224,21 @@ def test_a_stream_that_is_left_stops_reading_its_source(classifier, predictor):
     reading[0].join(30)
     assert not reading[0].is_alive()
     assert next(items) == file
+
+
+def test_closing_the_predictor_ends_a_stream_whose_source_has_stalled(classifier, predictor):
+    (files, expected), has_stalled, goes_on = scored(classifier), *map(threading.Semaphore, (0, 0))
+
+    def source():
+        yield from files[:3]
+        has_stalled.release()
+        goes_on.acquire(timeout=30)
+
+    stream = predictor.stream(source())
+    found = [next(stream)]
+    assert has_stalled.acquire(timeout=30)
+    predictor.close()
+    with pytest.raises(TrtforgeError, match="the predictor is closed"):
+        found.extend(stream)
+    goes_on.release()
+    assert found == like(expected[:3])

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -21,6 +21,11 @@ from trtforge.tasks.item import Window
 WAIT_MS = 2.0
 MOST_WORKERS = 32
 NAME_CHARACTERS = 60
+
+
+def closed_error() -> TrtforgeError:
+    """What a caller gets from a predictor that takes no more items."""
+    return TrtforgeError("the predictor is closed.", "Load it again.")
 
 
 class Ticket:
@@ -88,6 +93,8 @@ class Flow:
         self.ahead = max(64, 2 * (model.width + 1) * model.batch, 4 * self.workers)
         """How many items a caller starts, so that every context and every core has work."""
         self._batcher = Batcher(model.batch, wait_ms / 1000, self.ahead // 2)
+        self.on_stop = set[Callable[[], None]]()
+        """Each is called at `stop`, to wake a caller who waits for something else than a ticket."""
         self._noted, self._lock = Counter[str](), threading.Lock()
         self._pool = ThreadPoolExecutor(2 * self.workers, "trtforge-items")
         self.encoding = Shares(self._pool, self.workers, self._encode)
@@ -104,7 +111,7 @@ class Flow:
         """Start some items. With `here`, this thread may encode them."""
         self.check_process()
         if not self._batcher.expect(len(tickets)):
-            raise TrtforgeError("the predictor is closed.", "Load it again.")
+            raise closed_error()
         self.encoding.add(tickets, here)
 
     def check_process(self) -> None:
@@ -117,6 +124,8 @@ class Flow:
     def stop(self) -> None:
         """Let the threads end, once the items that were started have their answers."""
         self._batcher.close()
+        for wake in self.on_stop.copy():
+            wake()
 
     def close(self) -> None:
         """The same, and wait for it."""

@@ -17,7 +17,7 @@ from trtforge.core.logs import log
 from trtforge.runtime.engine import Device, find_model
 from trtforge.runtime.gpu.pixels import borrow_image, is_on_gpu
 from trtforge.serve.bundle import open_bundle
-from trtforge.serve.flow import WAIT_MS, Flow, Ticket
+from trtforge.serve.flow import WAIT_MS, Flow, Ticket, closed_error
 from trtforge.serve.generating import text_pieces
 from trtforge.serve.shares import SHARE_S
 from trtforge.serve.streaming import read_ahead
@@ -139,7 +139,7 @@ class Predictor:
 
     def _open(self) -> Flow:
         if (flow := self._flow) is None:
-            raise TrtforgeError("the predictor is closed.", "Load it again.")
+            raise closed_error()
         return flow
 
     def _streamed(
@@ -153,7 +153,7 @@ class Predictor:
                 flow.submit([ticket])
                 yield ticket
 
-        with closing(read_ahead(start(), flow.ahead)) as tickets:
+        with closing(read_ahead(start(), flow)) as tickets:
             for ticket in tickets:
                 yield _answer(ticket, errors)
 

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from itertools import count
 from queue import SimpleQueue
 
-from trtforge.serve.flow import Ticket
+from trtforge.serve.flow import Flow, Ticket, closed_error
 
 # A caller who leaves a stream may close its source next, so a read in progress gets time to end.
 LAST_READ_S = 1.0
@@ -15,13 +15,14 @@ LAST_READ_S = 1.0
 TURNS = 4
 
 
-def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, None]:
-    """The tickets in order, with at most `most` taken ahead. The source's error comes in its turn.
+def read_ahead(started: Iterator[Ticket], flow: Flow) -> Generator[Ticket, None, None]:
+    """The tickets in order, with at most `flow.ahead` taken early. An error comes in its turn.
 
-    Those that were taken and never given are dropped when this is closed.
+    That is the source's, or the one for a flow that stops while the source has yet to end. Tickets
+    that were taken and never given are dropped when this is closed.
     """
     taken, room = SimpleQueue[Ticket | BaseException | None](), threading.Semaphore(TURNS - 1)
-    is_closed, turn = threading.Event(), max(1, most // TURNS)
+    is_closed, turn = threading.Event(), max(1, flow.ahead // TURNS)
 
     def read() -> None:
         try:
@@ -36,10 +37,14 @@ def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, 
         except BaseException as error:
             taken.put(error)
 
+    def wake() -> None:
+        taken.put(closed_error())
+
     reader = threading.Thread(
         target=contextvars.copy_context().run, args=(read,), name="trtforge-source", daemon=True
     )
     reader.start()
+    flow.on_stop.add(wake)
     try:
         for number in count(1):
             if not isinstance(found := taken.get(), Ticket):
@@ -50,6 +55,7 @@ def read_ahead(started: Iterator[Ticket], most: int) -> Generator[Ticket, None, 
         if isinstance(found, BaseException):
             raise found
     finally:
+        flow.on_stop.discard(wake)
         is_closed.set()
         room.release()
         while not taken.empty():
