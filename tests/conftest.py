@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import shutil
 import sys
@@ -21,6 +22,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 tqdm.tqdm.monitor_interval = 0
 # The frameworks keep millions of objects alive, which Python would search for garbage too often.
 gc.set_threshold(100_000)
+NUMBERS = itertools.count()
 
 
 @functools.cache
@@ -84,9 +86,19 @@ def warm_tensorrt():
         import polygraphy.backend.trt
 
 
+@pytest.fixture
+def tmp_path(tmp_path):
+    """pytest gives a removed folder's name to a later test, and Python caches imports by path."""
+    (folder := tmp_path / str(next(NUMBERS))).mkdir()
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def own_modules(tmp_path_factory):
-    """Stages run in this process, which must forget a project's modules before the next test."""
+def own_modules(tmp_path_factory, tmp_path):
+    """Stages run in this process, which must forget a project's modules before the next test.
+
+    It asks for `tmp_path` so that it ends while the modules' files are still there.
+    """
     yield
     base = str(tmp_path_factory.getbasetemp())
     for folder in [folder for folder in sys.path if folder.startswith(base)]:

@@ -212,11 +212,12 @@ def swapped():
     steps = ("mv rows.npy kept; mv other.npy rows.npy", "mv kept rows.npy")
     script = "; ".join(f"read line < asked; {step}; echo > done" for step in steps)
     loading(project, "swapped()", swap).stage("probe")
-    with (
-        subprocess.Popen(["sh", "-c", script], cwd=project.folder),
-        pytest.raises(TrtforgeError, match=r"rows\.npy changed during the run"),
-    ):
-        project.stage("dataset", "net")
+    with subprocess.Popen(["sh", "-c", script], cwd=project.folder) as swapper:
+        try:
+            with pytest.raises(TrtforgeError, match=r"rows\.npy changed during the run"):
+                project.stage("dataset", "net")
+        finally:
+            swapper.kill()  # If the function never ran, it would wait for ever.
     assert not (project.folder / "models/dataset/net").exists()
 
 
