@@ -1,7 +1,7 @@
 """Group norms whose own epsilon matters, and which are therefore spelled out.
 
 TensorRT-RTX 1.6 has a kernel for a group norm with its channels last, as beside a convolution. At
-every precision it adds 1e-5 to the variance, whatever the graph says. It is also the fast way to
+fp32 as at fp16 it adds 1e-5 to the variance, whatever the graph says. It is also the fast way to
 compute one, so a norm is left to it where its variances are too large for the difference to show.
 """
 
