@@ -33,7 +33,7 @@ def between_convolutions(form, epsilon, scale=0.003, bias=0.0, sides="8, 8"):
     return tidied(graph(text, 21, ones=np.ones(8, "f"), zeros=np.zeros(8, "f"), **weights))
 
 
-def row_and_kernels(project, model, precision="fp16"):
+def row_and_kernels(project, model, precision):
     """The row, and the epsilon of each channels-last group norm in the source of its kernels."""
     project.configure(precisions=[precision]).give(model, x=normal(12, 16, 8, 8))
     row = project.run()[precision, 4]

@@ -227,7 +227,8 @@ def test_a_stream_that_is_left_stops_reading_its_source(classifier, predictor):
 
 
 def test_closing_the_predictor_ends_a_stream_whose_source_has_stalled(classifier, predictor):
-    (files, expected), has_stalled, goes_on = scored(classifier), *map(threading.Semaphore, (0, 0))
+    files, expected = scored(classifier)
+    has_stalled, goes_on = threading.Semaphore(0), threading.Semaphore(0)
 
     def source():
         yield from files[:3]

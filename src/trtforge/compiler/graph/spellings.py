@@ -81,20 +81,14 @@ def layer_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value = Non
     """Write LayerNormalization in elementary operators, in fp32."""
     if op.needs_output(1, 2) or (shape := sizes(x)) is None:
         return None
-    wide, axes = (
-        op.Cast(x, to=FLOAT),
-        list(range(op.attribute("axis", -1) % len(shape), len(shape))),
-    )
-    centred = op.Sub(wide, op.ReduceMean(wide, axes))
-    variance = op.ReduceMean(op.Mul(centred, centred), axes)
-    normed = op.Div(centred, op.Sqrt(op.Add(variance, op.attribute("epsilon", 1e-5))))
+    axes = list(range(op.attribute("axis", -1) % len(shape), len(shape)))
+    normed = _normed(op, *_centred(op, op.Cast(x, to=FLOAT), axes))
     return op.plus(op.Mul(op.CastLike(normed, x), scale), bias)
 
 
 def group_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value) -> Value:
     """Write GroupNormalization or InstanceNormalization in elementary operators, in fp32."""
-    centred, variances = centred_groups(op, x)
-    normed = op.Div(centred, op.Sqrt(op.Add(variances, op.attribute("epsilon", 1e-5))))
+    normed = _normed(op, *centred_groups(op, x))
     # There is a gain for each channel, or in opset 18 for each group.
     rows = op.Reshape(op.CastLike(normed, x), op.Concat([0], op.Shape(scale), [-1], axis=0))
     shifted = op.Add(op.Mul(rows, op.Unsqueeze(scale, [1])), op.Unsqueeze(bias, [1]))
@@ -104,8 +98,17 @@ def group_norm_spelled_out(op: Editor, x: Value, scale: Value, bias: Value) -> V
 def centred_groups(op: Editor, x: Value) -> tuple[Value, Value]:
     """Stage the current norm's groups as rows in fp32, less their means, and their variances."""
     rows = op.Reshape(op.Cast(x, to=FLOAT), [0, op.attribute("num_groups", 0), -1])
-    centred = op.Sub(rows, op.ReduceMean(rows, [2]))
-    return centred, op.ReduceMean(op.Mul(centred, centred), [2])
+    return _centred(op, rows, [2])
+
+
+def _centred(op: Editor, x: Value, axes: list[int]) -> tuple[Value, Value]:
+    """Stage a tensor less its mean over some axes, and its variance over them."""
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    return centred, op.ReduceMean(op.Mul(centred, centred), axes)
+
+
+def _normed(op: Editor, centred: Value, variance: Value) -> Value:
+    return op.Div(centred, op.Sqrt(op.Add(variance, op.attribute("epsilon", 1e-5))))
 
 
 def operands_expanded(op: Editor, left: Value, right: Value) -> Value:

@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 from trtforge.compiler.graph import spellings
 from trtforge.compiler.graph.editor import Editor, edit_in_place
 from trtforge.compiler.graph.session import Session
-from trtforge.compiler.graph.walk import attribute, producers, subgraphs
+from trtforge.compiler.graph.walk import attribute, graphs
 from trtforge.compiler.graph.widen import FLOAT, widened
 from trtforge.core.errors import RunError
 from trtforge.core.tensors import Arrays, is_float
@@ -31,8 +31,7 @@ def epsilon_errors(
     A blank input, such as silence, has the least variance, and calibration samples seldom include
     one, so one is tried too. A norm is left out if it is in a subgraph or could not be measured.
     """
-    at_risk = {node.name for node in _with_other_epsilons(model.graph)}
-    epsilons = {n.name: _epsilon(n) for n in model.graph.node if n.name in at_risk}
+    epsilons = {node.name: _epsilon(node) for node in _with_other_epsilons(model.graph)}
     if not epsilons:
         return {}
 
@@ -59,7 +58,8 @@ def epsilon_errors(
 
 def with_own_epsilons(model: ModelProto, harmless: Collection[str]) -> tuple[ModelProto, list[str]]:
     """Spell out each such norm of a lowered graph but the harmless. Return it, and their names."""
-    names = [node.name for node in _with_other_epsilons(model.graph) if node.name not in harmless]
+    norms = (node for graph in graphs(model.graph) for node in _with_other_epsilons(graph))
+    names = [node.name for node in norms if node.name not in harmless]
     ways = dict.fromkeys(names, (spellings.group_norm_spelled_out,))
     new = spellings.respelled(model, ways) if ways else None
     return (new, names) if new else (model, [])
@@ -67,13 +67,10 @@ def with_own_epsilons(model: ModelProto, harmless: Collection[str]) -> tuple[Mod
 
 def _with_other_epsilons(graph: GraphProto) -> Iterator[NodeProto]:
     """Yield each group norm of another epsilon. PyTorch exports one as a reshaped instance norm."""
-    made_by = producers(graph)
+    reshaped = {node.output[0] for node in graph.node if node.op_type == "Reshape"}
     for node in graph.node:
-        for body in subgraphs(node):
-            yield from _with_other_epsilons(body)
-        maker = made_by.get(node.input[0]) if node.op_type == "InstanceNormalization" else None
         is_group_norm = node.op_type == "GroupNormalization" or (
-            maker and maker.op_type == "Reshape"
+            node.op_type == "InstanceNormalization" and node.input[0] in reshaped
         )
         if is_group_norm and not math.isclose(_epsilon(node), KERNELS_EPSILON, rel_tol=1e-6):
             yield node
