@@ -17,6 +17,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
 TEXTS, CLIPS, LINES = 256, 48, 64
+PASSAGES = 8  # For each query.
 Keys = dict[str, Any]
 
 
@@ -30,6 +31,8 @@ def text(head: str, classes: list[str], words: dict[str, int], folder: Path, _: 
     """MiniLM with a head. `words` has the usual length of each column."""
     source = tiny.save_text_model(folder, head, hf.BertConfig(**MINILM), classes)
     columns = [_texts(count, seed) for seed, count in enumerate(words.values())]
+    if "text_pair" in words:
+        columns[0] = [columns[0][number // PASSAGES] for number in range(TEXTS)]
     table = tiny.write_table(folder / "texts.csv", list(words), zip(*columns, strict=True))
     return tiny.keys(source, table)
 

@@ -3,6 +3,8 @@
 import numpy as np
 from graphs import graph, ints, normal
 
+from trtforge.compiler.graph.normalize import tidied
+
 
 def mix_ffn(tail="y = Transpose<perm=[0, 2, 1]>(biased)", rank=3, tokens=1024, keys=64, bias=0):
     """The end of SegFormer's attention, and the start of the feed-forward layer after it."""
@@ -41,7 +43,48 @@ def broadcast_convolution(operator="Mul"):
     return graph(text, places=normal(1, 2, 32, 32), **weights), {"x": normal(12, 3, 32, 32)}
 
 
+LINEAR = {
+    "split": "raw = MatMul(x, w) sum = Add(raw, b) a, g = Split<axis=-1, num_outputs=2>(sum)",
+    "slices": """raw = MatMul(x, w) sum = Add(raw, b)
+        a = Slice(sum, start, middle, last) g = Slice(sum, middle, end, last)""",
+    "two": "a = MatMul(x, wa) raw = MatMul(x, wg) sum = Add(bg, raw) g = Identity(sum)",
+    "gemm": """rows = Flatten<axis=2>(x) sum = Gemm(rows, w, b)
+        a, g = Split<axis=-1, num_outputs=2>(sum)""",
+}
+ACTIVATIONS = {
+    "gelu": "h = Gelu(g)",
+    "gelu by tanh": 'h = Gelu<approximate="tanh">(g)',
+    "gelu in erf": "d = Div(g, root) e = Erf(d) p = Add(e, one) t = Mul(g, p) h = Mul(t, half)",
+    "gelu in tanh": """cube = Pow(g, three) c = Mul(cube, cubic) s = Add(g, c) d = Mul(s, slope)
+        e = Tanh(d) p = Add(e, one) t = Mul(g, half) h = Mul(t, p)""",
+    "relu": "h = Relu(g)",
+    "silu": "s = Sigmoid(g) h = Mul(g, s)",
+}
+
+
+def gated(linear="split", activation="gelu", product="Mul(a, h)"):
+    """A feed-forward layer whose activation is multiplied by something, as in Stable Diffusion."""
+    text = f"""(float[batch, 256, 128] x) => (float[batch, 256, 128] y) {{
+        {LINEAR[linear]} {ACTIVATIONS[activation]} both = {product}
+        back = Reshape(both, tokens) y = MatMul(back, down) }}"""
+    weights = {"w": normal(128, 1024, scale=0.1), "b": normal(1024, scale=0.5)}
+    weights |= {"wa": weights["w"][:, :512], "wg": weights["w"][:, 512:], "bg": weights["b"][512:]}
+    weights |= {"down": normal(512, 128, scale=0.05), "tokens": ints(-1, 256, 512)}
+    weights |= {"start": ints(0), "middle": ints(512), "end": ints(1024), "last": ints(-1)}
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "three": 3, "cubic": 0.044715}
+    numbers |= {"slope": (2 / np.pi) ** 0.5}
+    weights |= {name: np.float32(number) for name, number in numbers.items()}
+    return tidied(graph(text, 20, **weights)), {"x": normal(12, 256, 128)}
+
+
+GATES = {
+    **{f"gate of {name}": gated(name) for name in LINEAR},
+    **{f"gate by {name}": gated("two", name) for name in ACTIVATIONS if name != "silu"},
+    "squared relu": gated("two", "relu", "Mul(h, h)"),
+    "gelu with a gain": gated("two", "gelu", "Mul(h, bg)"),
+}
 FAULTS = {
+    **{name: (case, "sum_node") for name, case in GATES.items()},
     "mix-ffn": (mix_ffn(), "wide_node"),
     "mix-ffn to an image": (
         mix_ffn("map = Reshape(biased, image) y = Transpose<perm=[0, 3, 1, 2]>(map)", 4),

@@ -26,6 +26,10 @@ def between_convolutions(form, epsilon, scale=0.003, bias=0.0, sides="8, 8"):
     text = f"""(float[batch, 16, {sides}] x) => (float[batch, 16, {sides}] y) {{
         wide = Conv<pads=[1, 1, 1, 1]>(x, w, b) {FORMS[form].format(f"{epsilon:.1e}")}
         y = Conv<pads=[1, 1, 1, 1]>({"image" if form == "pytorch" else "normed"}, last) }}"""
+    return with_weights(text, scale, bias)
+
+
+def with_weights(text, scale=1.0, bias=0.0):
     weights = {"w": normal(32, 16, 3, 3, scale=scale / 12), "last": normal(16, 32, 3, 3, scale=0.1)}
     weights |= {"b": np.tile(np.float32([bias, -bias]), 16), "groups": ints(0, 8, -1)}
     weights |= {"gain": 1 + normal(32, scale=0.1), "shift": normal(32, seed=1, scale=0.1)}
@@ -97,3 +101,15 @@ def test_one_in_a_branch_is_not_measured_and_so_is_spelled_out():
 def test_norms_that_tensorrt_gets_right_are_left_alone(form, epsilon):
     model = between_convolutions(form, epsilon)
     assert group_norms.with_own_epsilons(model, harmless=()) == (model, [])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("form", ["onnx", "pytorch"])
+def test_a_norm_of_an_input_does_not_get_the_kernel_that_hopper_lacks(project, form, precision):
+    text = f"""(float[batch, 32, 32, 32] wide) => (float[batch, 16, 32, 32] y) {{
+        {FORMS[form].format("1e-5")}
+        y = Conv<pads=[1, 1, 1, 1]>({"image" if form == "pytorch" else "normed"}, last) }}"""
+    project.configure(precisions=[precision]).give(with_weights(text), wide=normal(12, 32, 32, 32))
+    row = project.run()[precision, 4]
+    assert (row["status"], row["workaround"]) == ("passed", None), row["reason"]
+    assert b" kernel_kind=27 " not in (project.folder / row["engine"]).read_bytes()

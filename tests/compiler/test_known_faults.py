@@ -1,12 +1,17 @@
 """The patterns that TensorRT-RTX gets wrong. With a GPU, these rows are of real engines."""
 
+import re
+
 import pytest
 from graphs import convnet, mlp
-from known_faults import FAULTS, mix_ffn
+from known_faults import ACTIVATIONS, FAULTS, GATES, gated, mix_ffn
 
 from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.precision import known_faults
 from trtforge.compiler.precision.sixteen_bit import to_half
+
+# How an engine's schedule describes a matmul that has taken in both its activation and its bias.
+FAULTY_GATE = re.compile(rb"fully_connected=[^\n]* (relu|gelu|gelu_erf)=true[^\n]* bias=true")
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -16,6 +21,31 @@ def test_each_is_respelled_with_no_search(project, name):
     assert (row["status"], row["workaround"]) == ("passed", None), row["reason"]
     assert f"""Respelled, to avoid known faults of TensorRT's: "{node}".""" in row["notes"]
     assert row["multiply_add_share"] == {"fp16": 1}
+    assert not FAULTY_GATE.search((project.folder / row["engine"]).read_bytes())
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_gate_that_is_not_respelled_gets_the_faulty_kernel(project, monkeypatch, name):
+    monkeypatch.delitem(known_faults.KNOWN_FAULTS, known_faults.biases_of_gates)
+    model, arrays = GATES[name]
+    project.give(model, **arrays).until("build")
+    (engine,) = project.folder.glob("models/engines/*/fp16/4/model.engine")
+    assert FAULTY_GATE.search(engine.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("activation", "product"),
+    [
+        *((name, "Mul(h, half)") for name in ACTIVATIONS),
+        ("silu", "Mul(a, h)"),
+    ],
+)
+def test_other_feed_forward_layers_are_right_as_they_are(project, activation, product):
+    model, arrays = gated("two", activation, product)
+    row = project.give(model, **arrays).run()["fp16", 4]
+    assert (row["status"], row["workaround"], row["fp32_sums"]) == ("passed", None, False)
+    assert not any("Respelled" in note for note in row["notes"])
+    assert not FAULTY_GATE.search((project.folder / row["engine"]).read_bytes())
 
 
 @pytest.mark.parametrize("model", [mlp(), convnet(), mix_ffn("y = Relu(biased)")[0]])

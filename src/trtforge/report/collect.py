@@ -168,6 +168,7 @@ def _row(validation: Validation, timing: Timing, batch: int, folder: Path) -> Ro
         load_test=validation.load_test,
         workaround=validation.workaround,
         repaired=validation.repaired,
+        fp32_sums=validation.fp32_sums,
         engine=checksum and (folder / ENGINE).as_posix(),
         engine_sha256=checksum,
         engine_bytes=manifest.engine_bytes,
@@ -248,8 +249,8 @@ def _share_engine(rows: Sequence[Row]) -> None:
 
     A row with a workaround or a repair has a file of its own, which serves the whole range.
     """
-    rebuilt = next((row for row in rows if row.workaround or row.repaired), None)
-    rows = [row for row in rows if not (row.workaround or row.repaired)]
+    rebuilt = next((row for row in rows if row.workaround or row.is_repaired), None)
+    rows = [row for row in rows if not (row.workaround or row.is_repaired)]
     bad = next((row for row in rows if row.status != "passed"), None)
     for row in rows:
         twins = [other for other in rows if other.engine_sha256 == row.engine_sha256]

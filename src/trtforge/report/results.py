@@ -52,6 +52,8 @@ class Row(BaseModel):
     """What was changed, where the engine was rebuilt around a fault of TensorRT's."""
     repaired: list[str] = []
     """The layers that were kept in fp32, where a 16-bit cell passed only so."""
+    fp32_sums: bool = False
+    """Whether repair made its matmuls add up in fp32."""
     refused: list[str] = []
     """For a cell that passed, each budget of the gate that it misses."""
     recommended: bool = False
@@ -91,6 +93,11 @@ class Row(BaseModel):
     """For the page only."""
     notes: list[str] = []
 
+    @property
+    def is_repaired(self) -> bool:
+        """Whether the cell passed only with something kept in fp32."""
+        return bool(self.repaired) or self.fp32_sums
+
     @model_validator(mode="before")
     @classmethod
     def _name_the_driver(cls, stored: Any) -> Any:
@@ -125,8 +132,10 @@ class Row(BaseModel):
             if most != named and (named, most) != ("tf32", "fp32"):
                 place = "on the host" if most == "host" else f"in {most}"
                 remarks.append(f"{math.floor(100 * shares[most])}% of {what} {place}")
-        if count := len(self.repaired):
-            remarks.append(f"repaired with {count} layer{'s' if count > 1 else ''} in fp32")
+        if self.is_repaired:
+            kept, count = ["sums"] if self.fp32_sums else [], len(self.repaired)
+            kept += [f"{count} layer{'s' if count > 1 else ''}"] if count else []
+            remarks.append(f"repaired with {' and '.join(kept)} in fp32")
         remarks += ["with a workaround"] * bool(self.workaround)
         if self.parts:
             is_kernels = {p.has_kernels for p in self.parts if p.runs_on == "host"} == {True}

@@ -2,9 +2,10 @@
 
 ONNX Runtime by itself computes fp16 graphs in fp32, which hides overflow, and has almost no
 bf16 kernels. So the graph is widened to fp32, and each 16-bit tensor is rounded as it is made.
+A long sum in fp16 also gets the error of rounding its running total.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, ModelProto, helper, numpy_helper
@@ -14,6 +15,7 @@ from trtforge.compiler.graph.multiply_adds import TENSOR_CORE_OPS
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import graphs, nodes, reads
 from trtforge.compiler.graph.widen import FLOAT, widened
+from trtforge.compiler.precision.half_sums import long_sums, sum_error
 
 WEIGHT_OPS = {"Cast", "DequantizeLinear", "QuantizeLinear", "Transpose"}
 
@@ -26,6 +28,9 @@ def emulator(model: ModelProto, tf32: bool = False, libraries: Sequence[str] = (
 def emulated(model: ModelProto, tf32: bool = False) -> ModelProto:
     """Return the fp32 graph that rounds as a lowered one would."""
     wide = widened(model, rounding=True)
+    sums = long_sums(model)
+    for graph in reversed(list(graphs(wide.graph))):
+        _add_errors_of_sums(graph, sums)
     if tf32:
         types = edit.element_types(model)
         quantized = {n.output[0] for n in nodes(model.graph) if n.op_type == "DequantizeLinear"}
@@ -34,6 +39,16 @@ def emulated(model: ModelProto, tf32: bool = False) -> ModelProto:
             _round_operands_to_tf32(graph, full)
     _compute_weights_once(wide)
     return wide
+
+
+def _add_errors_of_sums(graph: GraphProto, sums: Mapping[str, int]) -> None:
+    rewritten = []
+    for node in graph.node:
+        rewritten.append(node)
+        if node.name in sums and node.op_type in TENSOR_CORE_OPS:
+            result, node.output[0] = node.output[0], f"{node.output[0]}/sum"
+            rewritten += sum_error(node.output[0], result, sums[node.name])
+    edit.set_nodes(graph, rewritten)
 
 
 def _round_operands_to_tf32(graph: GraphProto, full: set[str]) -> None:

@@ -1,8 +1,10 @@
-"""Group norms whose own epsilon matters, and which are therefore spelled out.
+"""Group norms for which TensorRT has no right kernel, and which are therefore spelled out.
 
 TensorRT-RTX 1.6 has a kernel for a group norm with its channels last, as beside a convolution. At
 fp32 as at fp16 it adds 1e-5 to the variance, whatever the graph says. It is also the fast way to
 compute one, so a norm is left to it where its variances are too large for the difference to show.
+
+A norm that reads an input of the engine gets another kernel, which does not load on Hopper cards.
 """
 
 import math
@@ -59,20 +61,40 @@ def epsilon_errors(
 def with_own_epsilons(model: ModelProto, harmless: Collection[str]) -> tuple[ModelProto, list[str]]:
     """Spell out each such norm of a lowered graph but the harmless. Return it, and their names."""
     norms = (node for graph in graphs(model.graph) for node in _with_other_epsilons(graph))
-    names = [node.name for node in norms if node.name not in harmless]
+    return _spelled_out(model, [node.name for node in norms if node.name not in harmless])
+
+
+def without_norms_of_inputs(
+    model: ModelProto, handoffs: Collection[str], on_host: Collection[str]
+) -> tuple[ModelProto, list[str]]:
+    """Spell out each group norm of an input, or of what a part hands to the next, likewise."""
+    given = {*handoffs, *(value.name for value in model.graph.input)}
+    for node in model.graph.node:
+        if node.op_type in ("Identity", "Reshape") and node.input[0] in given:
+            given.add(node.output[0])
+    norms = (node for node in _group_norms(model.graph) if node.input[0] in given)
+    return _spelled_out(model, [node.name for node in norms if node.name not in on_host])
+
+
+def _spelled_out(model: ModelProto, names: list[str]) -> tuple[ModelProto, list[str]]:
     ways = dict.fromkeys(names, (spellings.group_norm_spelled_out,))
     new = spellings.respelled(model, ways) if ways else None
     return (new, names) if new else (model, [])
 
 
-def _with_other_epsilons(graph: GraphProto) -> Iterator[NodeProto]:
-    """Yield each group norm of another epsilon. PyTorch exports one as a reshaped instance norm."""
+def _group_norms(graph: GraphProto) -> Iterator[NodeProto]:
+    """PyTorch exports one as a reshaped instance norm."""
     reshaped = {node.output[0] for node in graph.node if node.op_type == "Reshape"}
     for node in graph.node:
-        is_group_norm = node.op_type == "GroupNormalization" or (
+        if node.op_type == "GroupNormalization" or (
             node.op_type == "InstanceNormalization" and node.input[0] in reshaped
-        )
-        if is_group_norm and not math.isclose(_epsilon(node), KERNELS_EPSILON, rel_tol=1e-6):
+        ):
+            yield node
+
+
+def _with_other_epsilons(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in _group_norms(graph):
+        if not math.isclose(_epsilon(node), KERNELS_EPSILON, rel_tol=1e-6):
             yield node
 
 

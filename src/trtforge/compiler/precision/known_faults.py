@@ -3,6 +3,7 @@
 Each finder gives the nodes to respell in a lowered graph. No spelling changes what is computed.
 """
 
+import math
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 
 from onnx import ModelProto, NodeProto, ValueInfoProto
@@ -21,6 +22,7 @@ ROW_WISE = {
     *ELEMENTWISE, "Gemm", "LayerNormalization", "MatMul", "Pow", "RMSNormalization", "ReduceMean",
     "Reshape", "Sqrt", "Transpose",
 }  # fmt: skip
+MOVES = {"Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
 ON_A_MASK = {*ELEMENTWISE, "And", "Equal", "Expand", "Not", "Reshape", "Unsqueeze", "Where"}
 
 
@@ -77,11 +79,31 @@ def broadcast_convolutions(model: ModelProto) -> Iterator[NodeProto]:
                 yield node
 
 
+def biases_of_gates(model: ModelProto) -> Iterator[NodeProto]:
+    """Yield the node that adds a matmul's bias, where a GELU or ReLU of the sum is multiplied.
+
+    TensorRT-RTX takes that for a gated linear unit, and its kernel leaves the bias out. Stable
+    Diffusion has one in each feed-forward layer.
+    """
+    graph, made_by = model.graph, producers(model.graph)
+    scalars = {tensor.name for tensor in graph.initializer if math.prod(tensor.dims) == 1}
+    weights = {tensor.name for tensor in graph.initializer if tensor.data_type in HALVES}
+    for product in (n for n in graph.node if n.op_type == "Mul" and scalars.isdisjoint(n.input)):
+        for gate in filter(None, (_activated(name, made_by, scalars) for name in product.input)):
+            for node in _makers(gate, made_by, {"Mul", *MOVES}, scalars):
+                before = {m.op_type for x in node.input for m in _makers(x, made_by, MOVES)}
+                if node.op_type == "Gemm":
+                    yield from [node] if weights.intersection(node.input[2:]) else []
+                elif node.op_type == "Add" and before & {"Gemm", "MatMul"}:
+                    yield from [node] if weights.intersection(node.input) else []
+
+
 Finder = Callable[[ModelProto], Iterator[NodeProto]]
 KNOWN_FAULTS: dict[Finder, Sequence[Expansion]] = {
     transposed_matmuls_after_attention: [spellings.matmul_transposed],
     tiled_attention_masks: [spellings.tile_as_concat, spellings.tile_as_gathers],
     broadcast_convolutions: [spellings.operands_expanded],
+    biases_of_gates: [spellings.bias_in_fp32],
 }
 
 
@@ -108,10 +130,23 @@ def _makers(
             continue
         seen.add(name)
         yield node
-        data = node.input[:1] if node.op_type == "Reshape" else node.input
+        data = node.input[:1] if node.op_type in MOVES else node.input
         inputs = [each for each in data if weights is None or each not in weights]
         if node.op_type in through and (weights is None or len(inputs) == 1):
             pending += inputs
+
+
+def _activated(name: str, made_by: Mapping[str, NodeProto], scalars: Container[str]) -> str | None:
+    """The tensor of which this one is a ReLU or a GELU, which may be spelled out, or else None."""
+    for node in _makers(name, made_by, {"Mul", *MOVES}, scalars):
+        if node.op_type in ("Gelu", "Relu"):
+            return node.input[0]
+        if node.op_type == "Mul" and not any(each in scalars for each in node.input):
+            for factor, x in (node.input, node.input[::-1]):
+                curves = _makers(factor, made_by, {"Add", "Mul"}, scalars)
+                if any(curve.op_type in ("Erf", "Tanh") for curve in curves):
+                    return x
+    return None
 
 
 def _channels(value: ValueInfoProto | None) -> int:

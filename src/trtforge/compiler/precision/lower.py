@@ -19,6 +19,7 @@ from trtforge.compiler.graph.walk import activations, nodes
 from trtforge.compiler.graph.widen import EXACT
 from trtforge.compiler.precision import exact_products, group_norms, hazards, operands, subgraphs
 from trtforge.compiler.precision.eight_bit import with_eight_bits
+from trtforge.compiler.precision.half_sums import with_fp32_sums
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.compiler.precision.key_biases import without_key_biases
 from trtforge.compiler.precision.known_faults import without_known_faults
@@ -84,6 +85,8 @@ class Lowering:
         self.precision = settings.precision
         self.half = "bf16" if self.precision == "bf16" else "fp16"
         self.tf32 = allows_tf32(self.precision)
+        self.fp32_sums = False
+        """Whether fp16 matmuls add up in fp32. Repair sets this, as it does `tf32`."""
         self.batch = interface.only_batch or CALIBRATION_BATCH
         self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
         self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
@@ -114,13 +117,17 @@ class Lowering:
             notes.append(
                 f"Spelled out, as TensorRT would ignore their epsilon: {listed(norms, 4)}."
             )
+        handoffs = self.interface.handoffs
+        model, norms = group_norms.without_norms_of_inputs(model, handoffs, self.on_host)
+        if norms:
+            notes.append(f"Spelled out, as their kernel fails on some cards: {listed(norms, 4)}.")
         shares = measure_shares(model, self.costs, self.batch, self.tf32, self.on_host)
         if self.precision != "fp32" and not shares.has(self.precision):
             raise UnsupportedError(
                 f"Nothing in the model would be {self.precision}, so no engine gets that name.",
                 *notes,
             )
-        return Lowered(model, shares, notes, self.tf32)
+        return Lowered(with_fp32_sums(model) if self.fp32_sums else model, shares, notes, self.tf32)
 
     def calibrated_by(self, method: Calibration, samples: SampleSet | None = None) -> "Lowering":
         """The same graph and precision, with scales from another method or other samples."""

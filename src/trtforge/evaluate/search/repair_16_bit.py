@@ -8,9 +8,12 @@ from onnx import ModelProto
 from pydantic import BaseModel
 
 from trtforge.compiler.graph.walk import nodes
+from trtforge.compiler.graph.widen import FLOAT
 from trtforge.compiler.precision import hazards
+from trtforge.compiler.precision.half_sums import long_matmuls
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.core.config.limits import Tolerance
+from trtforge.core.errors import UnsupportedError
 from trtforge.evaluate.search.kept_layers import Judge, by_error_for_work, fewest_to_keep
 from trtforge.evaluate.search.pace import Say, silent
 from trtforge.evaluate.search.probes import evaluation_peaks, excess_of, worst_feeds
@@ -29,6 +32,7 @@ class Repair(BaseModel):
 
     layers: list[str] | None = None
     tf32: bool = True
+    fp32_sums: bool = False
     failure: str = ""
 
 
@@ -40,7 +44,7 @@ def find_repair(
     seconds: float,
     say: Say = silent,
 ) -> Repair:
-    """Keep what overflows, and then the layers that add the most error for their work.
+    """Keep what overflows, add up matmuls in fp32, and keep the layers that add the most error.
 
     `judge` validates a lowered graph, with TF32 if `lowering.tf32` allows it at that moment. One
     trial is made however little time is left.
@@ -49,6 +53,9 @@ def find_repair(
     unsafe = _unseen_hazards(lowering, validator) if failed.broken or failed.fails_at_an_end else []
     if unsafe and (kept := fewest_to_keep(lowering, trials.judge, [], unsafe, say)):
         return Repair(layers=kept.fp32)
+    lowering.fp32_sums = _has_long_matmuls(lowering)
+    if lowering.fp32_sums and trials.passes(unsafe):
+        return Repair(layers=unsafe, fp32_sums=True)
     feeds = worst_feeds(validator, trials.closest or failed, batch=2)
     sensitivity = Sensitivity(lowering, feeds, {*unsafe, *lowering.kept_fp32})
     ranking = sensitivity.ranking(RANKING_SHARE * (deadline - time.monotonic()))
@@ -73,7 +80,11 @@ def find_repair(
             give_up_at=until,
         )
         if kept:
-            return Repair(layers=kept.fp32, tf32=tf32)
+            if lowering.fp32_sums and time.monotonic() + trials.longest_seconds <= deadline:
+                # Sums in fp32 halve the rate of a GeForce card's matmuls, and may not be needed.
+                lowering.fp32_sums = False
+                lowering.fp32_sums = not trials.passes(kept.fp32)
+            return Repair(layers=kept.fp32, tf32=tf32, fp32_sums=lowering.fp32_sums)
         if time.monotonic() + trials.longest_seconds > deadline:
             stop = f"It stopped at lower.repair_seconds: {seconds:g}, and may get further in more."
             return Repair(failure=f"{trials.summary()} {stop}")
@@ -102,6 +113,13 @@ class _Trials:
             self.closest = min([*others, accuracy], key=lambda a: excess_of(a, self._tolerance))
         return accuracy
 
+    def passes(self, layers: Sequence[str]) -> bool:
+        try:
+            lowered = self._lowering.lower(layers)
+        except UnsupportedError:  # Nothing would be left in 16 bits.
+            return False
+        return not self.judge(lowered.model).problems
+
     def summary(self) -> str:
         precision, count = self._lowering.precision, len(self._used_tf32)
         if not count:
@@ -114,6 +132,10 @@ class _Trials:
         if self.closest and self.closest.problems:
             return f"{tried} In the closest: {self.closest.problems[0]}"
         return tried
+
+
+def _has_long_matmuls(lowering: Lowering) -> bool:
+    return lowering.half == "fp16" and bool(long_matmuls(lowering.source, FLOAT))
 
 
 def _unseen_hazards(lowering: Lowering, validator: Validator) -> list[str]:

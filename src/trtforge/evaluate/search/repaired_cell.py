@@ -50,8 +50,13 @@ class Repaired:
     @property
     def note(self) -> str:
         """What the report says of it."""
-        kept = listed(self.repair.layers or [], MOST_NAMED)
-        return f"Repaired, by keeping in fp32 {kept}{'' if self.repair.tf32 else ', with no TF32'}."
+        return f"Repaired, by keeping in fp32 {_kept(self.repair)}."
+
+
+def _kept(repair: Repair) -> str:
+    parts = ["the sums of its matmuls"] if repair.fp32_sums else []
+    parts += [listed(repair.layers, MOST_NAMED)] if repair.layers else []
+    return ", and ".join(parts) + ("" if repair.tf32 else ", with no TF32")
 
 
 @dataclass
@@ -72,7 +77,7 @@ class CellRepair:
         try:
             repair, is_shared = self._shared_search()
             outcome = self._confirm(repair, out)
-            if isinstance(outcome, str) and is_shared and repair.layers:
+            if isinstance(outcome, str) and is_shared and repair.layers is not None:
                 return self._confirm(self._search(), out)
         except (GraphError, UnsupportedError) as error:
             return f"Repair stopped: {' '.join(str(error).split())}"
@@ -90,7 +95,7 @@ class CellRepair:
 
     def _search(self) -> Repair:
         log.info(f"It misses its limits. Repairing it, for up to {self.own.seconds:g} s.")
-        self._lowering.tf32 = True
+        self._lowering.tf32, self._lowering.fp32_sums = True, False
         searching = self._lowering, self.validator, self.failed, self._try, self.own.seconds
         return find_repair(*searching, log.debug)
 
@@ -105,7 +110,8 @@ class CellRepair:
     def _confirm(self, repair: Repair, out: Path) -> Repaired | str:
         if repair.layers is None:
             return repair.failure
-        settings, self._lowering.tf32 = self.settings, repair.tf32
+        settings = self.settings
+        self._lowering.tf32, self._lowering.fp32_sums = repair.tf32, repair.fp32_sums
         lowered = self._lowering.lower(repair.layers)
         with self._saved(lowered.model) as (graph, manifest, engine):
             build_again(manifest, graph / files.MODEL, engine, settings.onnxruntime_ops)
@@ -117,8 +123,8 @@ class CellRepair:
             else:
                 found = EngineFindings("", emulation.judge(), self_check=emulation.self_check())
             if problems := found.accuracy.problems:
-                kept = listed(repair.layers, MOST_NAMED)
-                return f"Repair kept {kept} in fp32, and that engine fails too: {problems[0]}"
+                kept = _kept(repair)
+                return f"Repair kept in fp32 {kept}, and that engine fails too: {problems[0]}"
             shutil.copytree(engine, out)
             if not gpu:
                 shutil.move(graph, out.with_name(REPAIRED_GRAPH))

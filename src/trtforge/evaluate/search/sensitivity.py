@@ -3,7 +3,7 @@
 import heapq
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -15,6 +15,7 @@ from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import activations, graphs, nodes, producers, subgraphs
 from trtforge.compiler.graph.widen import EXACT, FLOAT, cast, widened
 from trtforge.compiler.precision.emulate import emulator
+from trtforge.compiler.precision.half_sums import long_matmuls, long_sums, sum_error
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.compiler.precision.quantizers import quantized_nodes
 from trtforge.compiler.precision.sixteen_bit import HALF_TYPES
@@ -46,7 +47,8 @@ class Sensitivity:
         if quantizes:
             self.layers = _gate_quantizers(model, skipped)
         else:
-            self.layers = _gate_rounding(model, skipped, HALF_TYPES[lowering.half])
+            half = HALF_TYPES[lowering.half]
+            self.layers = _gate_rounding(model, skipped, half, _sums_in_fp16(model, lowering))
         model.graph.input.append(
             helper.make_tensor_value_info(GATES, TensorProto.BOOL, [len(self.layers)])
         )
@@ -143,26 +145,36 @@ def _gate_quantizers(model: ModelProto, skipped: Collection[str]) -> list[str]:
                     node.input[index] = pair[0].input[0]
                     if node.name not in skipped:
                         node.input[index] = gated = f"{node.name}/in_{index}"
-                        rewritten += _switch(model, len(layers) - 1, pair, gated)
+                        steps = _renamed(pair, gated)
+                        rewritten += _switch(model, len(layers) - 1, pair[0].input[0], steps, gated)
         rewritten.append(node)
     edit.set_nodes(graph, rewritten)
     edit.prune(graph)
     return layers
 
 
-def _gate_rounding(model: ModelProto, skipped: Collection[str], half: int) -> list[str]:
-    """A layer answers for its results, and for the weights and model inputs that it reads."""
+def _sums_in_fp16(model: ModelProto, lowering: Lowering) -> dict[str, int]:
+    """The terms of each layer of an fp32 graph that this lowering would add up in fp16."""
+    if lowering.half != "fp16":
+        return {}
+    exact = long_matmuls(model, FLOAT) if lowering.fp32_sums else set()
+    return {name: terms for name, terms in long_sums(model, FLOAT).items() if name not in exact}
+
+
+def _gate_rounding(
+    model: ModelProto, skipped: Collection[str], half: int, sums: Mapping[str, int]
+) -> list[str]:
+    """A layer answers for its sums and results, and for the weights and model inputs it reads."""
     floats = {name for name, kind in edit.element_types(model).items() if kind == FLOAT}
     moving = activations(flattened(model).graph)
     computed = {name for node in nodes(model.graph) for name in node.output}
     layers: list[str] = []
 
-    def rounding(source: str, target: str) -> list[NodeProto]:
-        casts = [
-            cast(source, f"{target}/half", half),
-            cast(f"{target}/half", f"{target}/wide", FLOAT),
-        ]
-        return _switch(model, len(layers) - 1, casts, target)
+    def rounding(source: str, target: str, terms: int = 0) -> list[NodeProto]:
+        steps = sum_error(source, f"{target}/sum", terms) if terms else []
+        steps.append(cast(f"{target}/sum" if terms else source, f"{target}/half", half))
+        steps.append(cast(f"{target}/half", f"{target}/wide", FLOAT))
+        return _switch(model, len(layers) - 1, source, steps, target)
 
     for graph in reversed(list(graphs(model.graph))):
         rewritten = []
@@ -179,22 +191,28 @@ def _gate_rounding(model: ModelProto, skipped: Collection[str], half: int) -> li
                 rewritten += rounding(node.input[index], f"{node.name}/in_{index}")
                 node.input[index] = f"{node.name}/in_{index}"
             for index in results:
-                after += rounding(f"{node.name}/out_{index}", node.output[index])
+                terms = sums.get(node.name, 0)
+                after += rounding(f"{node.name}/out_{index}", node.output[index], terms)
                 node.output[index] = f"{node.name}/out_{index}"
             rewritten += [node, *after]
         edit.set_nodes(graph, rewritten)
     return layers
 
 
-def _switch(
-    model: ModelProto, gate: int, chain: Sequence[NodeProto], target: str
-) -> list[NodeProto]:
-    """`target` is the chain's result where the gate is on, and otherwise its input."""
+def _renamed(chain: Sequence[NodeProto], target: str) -> list[NodeProto]:
+    """Copies of some nodes that each read the one before, with outputs named after `target`."""
     source, steps = chain[0].input[0], list[NodeProto]()
     for number, node in enumerate(chain):
         inputs = [steps[-1].output[0] if steps else source, *node.input[1:]]
         steps.append(helper.make_node(node.op_type, inputs, [f"{target}/step_{number}"]))
         steps[-1].attribute.extend(node.attribute)
+    return steps
+
+
+def _switch(
+    model: ModelProto, gate: int, source: str, steps: list[NodeProto], target: str
+) -> list[NodeProto]:
+    """`target` is the last step's result where the gate is on, and otherwise `source`."""
     branches = {
         "then_branch": steps,
         "else_branch": [helper.make_node("Identity", [source], [f"{target}/same"])],

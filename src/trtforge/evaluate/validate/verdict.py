@@ -36,6 +36,8 @@ class Validation(Document):
     """What was changed, where the engine was rebuilt around a fault of TensorRT's."""
     repaired: list[str] = []
     """The layers that were kept in fp32, where the cell passed only so."""
+    fp32_sums: bool = False
+    """Whether repair made its matmuls add up in fp32."""
     gpu_decoding: GpuDecoding | None = None
     manifest: Manifest
     shares: Shares
@@ -44,6 +46,11 @@ class Validation(Document):
     notes: list[str] = []
     trials: list[Trial] = []
     source_sha256: str = ""
+
+    @property
+    def is_repaired(self) -> bool:
+        """Whether the cell passed only with something kept in fp32."""
+        return bool(self.repaired) or self.fp32_sums
 
 
 def whose_fault(engine: Accuracy, emulation: Accuracy) -> Fault:

@@ -142,4 +142,4 @@ def _gather(cell: Cell, out: Path, *notes: str) -> None:
     if found.validated_on == "emulation":
         (out / GRAPH).mkdir()
         lowered = graph_folder(SEARCH.path(cell), cell.lowered)
-        copy_files(cell.validation / REPAIRED_GRAPH if found.repaired else lowered, out / GRAPH)
+        copy_files(cell.validation / REPAIRED_GRAPH if found.is_repaired else lowered, out / GRAPH)

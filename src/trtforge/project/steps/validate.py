@@ -114,7 +114,7 @@ def run(
             result.gpu_decoding = check_gpu_decoding(
                 validator, shipped_engine(engine, cell.rebuilt)
             )
-    if not (result.workaround or result.repaired):
+    if not (result.workaround or result.is_repaired):
         mark_as_unused(cell.rebuilt)
     result.save(out)
     where = f" on {result.validated_on}" if result.validated_on else ""
@@ -184,7 +184,8 @@ class _Cell:
             failed.problems.append(outcome)
             return failed, None
         result.notes.append(f"{outcome.note} Before that: {failed.problems[0]}")
-        result.repaired, result.manifest = outcome.repair.layers, Manifest.load(self.rebuilt)
+        result.repaired, result.fp32_sums = outcome.repair.layers, outcome.repair.fp32_sums
+        result.manifest = Manifest.load(self.rebuilt)
         result.shares = outcome.shares.model_copy(update={"work": result.shares.work})
         result.fault, result.emulation, found = None, outcome.emulation, outcome.findings
         result.load_test = found.load_test
