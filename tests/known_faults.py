@@ -48,6 +48,8 @@ LINEAR = {
     "slices": """raw = MatMul(x, w) sum = Add(raw, b)
         a = Slice(sum, start, middle, last) g = Slice(sum, middle, end, last)""",
     "two": "a = MatMul(x, wa) raw = MatMul(x, wg) sum = Add(bg, raw) g = Identity(sum)",
+    "a bias that is subtracted": """a = MatMul(x, wa) raw = MatMul(x, wg) sum = Sub(raw, bg)
+        g = Identity(sum)""",
     "gemm": """rows = Flatten<axis=2>(x) sum = Gemm(rows, w, b)
         a, g = Split<axis=-1, num_outputs=2>(sum)""",
 }
@@ -70,6 +72,7 @@ def gated(linear="split", activation="gelu", product="Mul(a, h)"):
     weights = {"w": normal(128, 1024, scale=0.1), "b": normal(1024, scale=0.5)}
     weights |= {"wa": weights["w"][:, :512], "wg": weights["w"][:, 512:], "bg": weights["b"][512:]}
     weights |= {"down": normal(512, 128, scale=0.05), "tokens": ints(-1, 256, 512)}
+    weights |= {"spread": 1 + abs(normal(512))}
     weights |= {"start": ints(0), "middle": ints(512), "end": ints(1024), "last": ints(-1)}
     numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "three": 3, "cubic": 0.044715}
     numbers |= {"slope": (2 / np.pi) ** 0.5}
@@ -77,10 +80,24 @@ def gated(linear="split", activation="gelu", product="Mul(a, h)"):
     return tidied(graph(text, 20, **weights)), {"x": normal(12, 256, 128)}
 
 
+def oblong(kernel=(1, 7), tail="s = Sigmoid(c) h = Mul(c, s) joined = Add(a, h)"):
+    """A depthwise convolution with an activation and a shortcut, on inputs of any width."""
+    sides, pads = ["4"] * (len(kernel) - 1), [size // 2 for size in kernel] * 2
+    shape, ones = ", ".join(["batch", "8", *sides, "width"]), (1,) * len(kernel)
+    text = f"""(float[{shape}] x) => (float[{shape}] y) {{
+        a = Conv(x, up) c = Conv<group=32, pads={pads}>(a, w, b) {tail} y = Conv(joined, down) }}"""
+    weights = {"up": normal(32, 8, *ones, scale=0.3), "down": normal(8, 32, *ones, scale=0.2)}
+    model = graph(text, w=normal(32, 1, *kernel, scale=0.3), b=normal(32), **weights)
+    return model, {"x": normal(12, 8, *map(int, sides), 64)}
+
+
 GATES = {
     **{f"gate of {name}": gated(name) for name in LINEAR},
     **{f"gate by {name}": gated("two", name) for name in ACTIVATIONS if name != "silu"},
     "squared relu": gated("two", "relu", "Mul(h, h)"),
+    "relu times its input": gated("two", "relu", "Mul(h, g)"),
+    "relu of unit length": gated("two", "relu", "LpNormalization(h)"),
+    "relu over weights": gated("two", "relu", "Div(h, spread)"),
     "gelu with a gain": gated("two", "gelu", "Mul(h, bg)"),
 }
 FAULTS = {

@@ -17,19 +17,26 @@ LAYERS = {
     "Gemm<transB=1>(x, w, b)": ((2048,), (128, 2048), 2048),
     "Conv<pads=[1, 1, 1, 1]>(x, w, b)": ((128, 16, 16), (128, 128, 3, 3), 1152),
     "Conv<group=2>(x, w)": ((128, 16, 16), (128, 64, 3, 3), 576),
-    "ConvTranspose<strides=[2, 2]>(x, w)": ((256, 8, 8), (256, 64, 4, 4), 1024),
 }
 MATMULS = list(LAYERS)[:2]
 
 
-def layer(operator):
-    sample, weight, terms = LAYERS[operator]
+# TensorRT shares the terms of a matmul with few results among several blocks, which errs less.
+FILLING_THE_GPU = {
+    **{name: sizes for name, sizes in LAYERS.items() if name not in MATMULS},
+    "MatMul(x, w)": ((1024, 1536), (1536, 768), 1536),
+    "ConvTranspose<strides=[2, 2]>(x, w)": ((256, 8, 8), (256, 64, 4, 4), 1024),
+}
+
+
+def layer(operator, layers=LAYERS, samples=32):
+    sample, weight, terms = layers[operator]
     rest = ", ".join("?" * len(sample))
     text = (
         f"(float[batch, {str(list(sample))[1:]} x) => (float[batch, {rest}] y) {{ y = {operator} }}"
     )
     weights = {"w": normal(*weight, scale=terms**-0.5), "b": normal(128, scale=0.1)}
-    return tidied(graph(text, **weights)), {"x": normal(32, *sample, seed=1)}
+    return tidied(graph(text, **weights)), {"x": normal(samples, *sample, seed=1)}
 
 
 def lowered(model, half="fp16"):
@@ -70,7 +77,7 @@ def test_a_matmul_that_adds_up_in_fp32_has_only_the_error_of_its_roundings(opera
 @pytest.mark.parametrize("operator", MATMULS)
 def test_repair_needs_no_layer_where_sums_in_fp32_will_do(project, operator):
     model, arrays = layer(operator)
-    project.configure(validate={"tolerances": {"fp16": {"relative_error": 1e-3}}})
+    project.configure(validate={"tolerances": {"fp16": {"relative_error": 6e-4}}})
     row = project.give(model, **arrays).until("package").rows()["fp16", 4]
     assert (row["status"], row["repaired"], row["fp32_sums"]) == ("passed", [], True), row["reason"]
     assert row["headline"] == "fp16 (repaired with sums in fp32)"
@@ -83,9 +90,9 @@ def test_repair_needs_no_layer_where_sums_in_fp32_will_do(project, operator):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("operator", LAYERS)
+@pytest.mark.parametrize("operator", FILLING_THE_GPU)
 def test_emulation_has_about_the_error_of_an_engine(project, operator):
-    model, arrays = layer(operator)
+    model, arrays = layer(operator, FILLING_THE_GPU, samples=12)
     row = project.give(model, **arrays).run()["fp16", 4]
     ratio = row["accuracy"]["relative_error"] / error(model, lowered(model), arrays)
     assert row["validated_on"] == "engine" and 1 / 1.5 < ratio < 1.5

@@ -4,14 +4,14 @@ import re
 
 import pytest
 from graphs import convnet, mlp
-from known_faults import ACTIVATIONS, FAULTS, GATES, gated, mix_ffn
+from known_faults import ACTIVATIONS, FAULTS, GATES, gated, mix_ffn, oblong
 
 from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.precision import known_faults
 from trtforge.compiler.precision.sixteen_bit import to_half
 
-# How an engine's schedule describes a matmul that has taken in both its activation and its bias.
-FAULTY_GATE = re.compile(rb"fully_connected=[^\n]* (relu|gelu|gelu_erf)=true[^\n]* bias=true")
+# How an engine's schedule describes a matmul that has taken in its bias, and is fused again.
+FAULTY_GATE = re.compile(rb"fully_connected=[^\n]* bias=true")
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -48,7 +48,21 @@ def test_other_feed_forward_layers_are_right_as_they_are(project, activation, pr
     assert not FAULTY_GATE.search((project.folder / row["engine"]).read_bytes())
 
 
-@pytest.mark.parametrize("model", [mlp(), convnet(), mix_ffn("y = Relu(biased)")[0]])
+@pytest.mark.parametrize(
+    "case", [oblong(), oblong((7,)), oblong(tail="h = Relu(c) joined = Mul(h, a)")]
+)
+def test_an_oblong_depthwise_convolution_with_a_shortcut_loads_at_any_width(project, case):
+    project.give(case[0], **case[1])
+    shapes = {"width": {"min": 16, "opt": 64, "max": 128}}
+    project.model(source="data/net.onnx", data="data/samples.npz", shapes=shapes)
+    row = project.run()["fp16", 4]
+    assert (row["status"], row["workaround"]) == ("passed", None), row["reason"]
+    assert """Respelled, to avoid known faults of TensorRT's: "joined_node".""" in row["notes"]
+
+
+@pytest.mark.parametrize(
+    "model", [mlp(), convnet(), mix_ffn("y = Relu(biased)")[0], oblong((3, 3))[0]]
+)
 def test_other_graphs_are_left_alone(model):
     lowered = tidied(to_half(model, "fp16", set()))
     assert known_faults.without_known_faults(lowered) == (lowered, [])

@@ -22,6 +22,7 @@ from trtforge.tasks.task import Answer, Scale, Task, Used, softmax
 
 # As in the scripts that these models are trained and scored with.
 OVERLAP, LONGEST_ANSWER = 128, 30
+LENGTHS = np.arange(LONGEST_ANSWER)
 COLUMNS = {
     "question": ("question", "query"),
     "context": ("context", "passage", "text"),
@@ -185,13 +186,14 @@ class QuestionAnswering(Task):
             probability = float(at_start[0] * at_end[0])
             nothing.append(Span(starts[0] + ends[0], probability, (0, 0), window, (0, 0)))
             if count := len(offsets):
-                lengths = np.arange(count) - np.arange(count)[:, None]
-                fits = (lengths >= 0) & (lengths < LONGEST_ANSWER)
-                sums = np.where(fits, starts[1:, None] + ends[1:], -np.inf)
-                a, b = divmod(int(sums.argmax()), count)
+                # A span that would pass the context's end stands for the one that stops there.
+                lasts = np.minimum(np.arange(count)[:, None] + LENGTHS, count - 1)
+                sums = starts[1:, None] + ends[1:][lasts]
+                a, extra = divmod(int(sums.argmax()), LONGEST_ANSWER)
+                b = a + extra
                 probability = float(at_start[a + 1] * at_end[b + 1])
                 characters = offsets[a][0], offsets[b][1]
-                spans.append(Span(sums[a, b], probability, characters, window, (a + 1, b + 1)))
+                spans.append(Span(sums[a, extra], probability, characters, window, (a + 1, b + 1)))
         if self.metadata.abstains or not spans:
             spans.append(min(nothing))
         return max(spans, key=lambda span: span.logit)

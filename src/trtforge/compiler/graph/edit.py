@@ -98,9 +98,28 @@ def add_outputs(model: ModelProto, names: Iterable[str]) -> None:
     )
 
 
+def with_inferred_shapes(bare: ModelProto) -> ModelProto:
+    """Return a copy of a model with no large weights, with the types and shapes that ONNX infers.
+
+    onnx 1.23 infers nothing for a group norm, so an instance norm stands in for it meanwhile.
+    """
+    norms = {node.output[0] for node in nodes(bare.graph) if node.op_type == "GroupNormalization"}
+
+    def rename_norms(model: ModelProto, operator: str) -> None:
+        for node in nodes(model.graph) if norms else ():
+            if norms.intersection(node.output):
+                node.op_type = operator
+
+    rename_norms(bare, "InstanceNormalization")
+    found = onnx.shape_inference.infer_shapes(bare, data_prop=True)
+    for model in (bare, found):
+        rename_norms(model, "GroupNormalization")
+    return found
+
+
 def inferred(model: ModelProto) -> dict[str, ValueInfoProto]:
     """Return the type and shape of every tensor for which ONNX can work them out."""
-    bare = onnx.shape_inference.infer_shapes(skeleton(model)[0], data_prop=True)
+    bare = with_inferred_shapes(skeleton(model)[0])
     found: dict[str, ValueInfoProto] = {}
     for graph in graphs(bare.graph):
         found |= {v.name: v for v in (*graph.input, *graph.value_info, *graph.output)}

@@ -59,7 +59,7 @@ class Editor:
             needed = helper.find_min_ir_version_for(bare.opset_import, ignore_unknown=True)
             bare.ir_version = max(bare.ir_version, needed)
         files.mark_as_external(bare, self._large)
-        self._bare = onnx.shape_inference.infer_shapes(bare, data_prop=True) if infer else bare
+        self._bare = edit.with_inferred_shapes(bare) if infer else bare
         self.model = ir.from_proto(self._bare)
         self.graph = self.model.graph
         self.notes: list[str] = []

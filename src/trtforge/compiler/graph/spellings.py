@@ -70,12 +70,13 @@ def matmul_transposed(op: Editor, left: Value, right: Value) -> Value:
     return transposed(matmul, max(ranks))
 
 
-def bias_in_fp32(op: Editor, left: Value, right: Value, bias: Value = None) -> Value:
-    """Write an Add, or the adding of a Gemm's bias, in fp32."""
-    if op.node.op_type == "Gemm":
+def arithmetic_in_fp32(op: Editor, left: Value, right: Value, bias: Value = None) -> Value:
+    """Write an operator of two operands, or the adding of a Gemm's bias, in fp32."""
+    operator = op.node.op_type
+    if operator == "Gemm":
         scaled = op.Mul(op.Cast(bias, to=FLOAT), op.attribute("beta", 1.0))
-        left, right = op.Gemm(left, right, **op.attributes("beta")), scaled
-    return op.CastLike(op.Add(op.Cast(left, to=FLOAT), op.Cast(right, to=FLOAT)), left)
+        operator, left, right = "Add", op.Gemm(left, right, **op.attributes("beta")), scaled
+    return op.CastLike(op.make(operator, op.Cast(left, to=FLOAT), op.Cast(right, to=FLOAT)), left)
 
 
 def softmax_spelled_out(op: Editor, x: Value) -> Value:

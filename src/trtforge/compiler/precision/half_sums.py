@@ -2,6 +2,7 @@
 
 It rounds the running total after every 16 terms, so a long sum has a larger error than one
 rounding of its result leaves. Emulation adds that error, and repair removes it from matmuls.
+A transposed convolution has shown no such error.
 """
 
 import math
@@ -85,9 +86,6 @@ def _terms(node: NodeProto, weights: dict[str, list[int]]) -> int:
     left, right = (weights.get(name) for name in [*node.input, "", ""][:2])
     if node.op_type == "Conv" and right:
         return math.prod(right[1:])
-    if node.op_type == "ConvTranspose" and right:
-        spread = attribute(node, "group", 1) * math.prod(attribute(node, "strides", [1]))
-        return right[0] * math.prod(right[2:]) // spread
     if node.op_type == "Gemm" and right:
         return right[attribute(node, "transB", 0)]
     if node.op_type == "MatMul" and right:

@@ -1,10 +1,10 @@
-"""Patterns that TensorRT-RTX 1.6 computes wrongly at 16 bits, and spellings that it gets right.
+"""Patterns that TensorRT-RTX 1.6 gets wrong at 16 bits, and spellings that it gets right.
 
 Each finder gives the nodes to respell in a lowered graph. No spelling changes what is computed.
 """
 
 import math
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence, Set
 
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
@@ -23,6 +23,10 @@ ROW_WISE = {
     "Reshape", "Sqrt", "Transpose",
 }  # fmt: skip
 MOVES = {"Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
+# TensorRT-RTX may write each of these with a multiplication of its input.
+PRODUCTS = {
+    "Div", "HardSwish", "LpNormalization", "Mul", "PRelu", "RMSNormalization", "ReduceSumSquare",
+}  # fmt: skip
 ON_A_MASK = {*ELEMENTWISE, "And", "Equal", "Expand", "Not", "Reshape", "Unsqueeze", "Where"}
 
 
@@ -88,14 +92,38 @@ def biases_of_gates(model: ModelProto) -> Iterator[NodeProto]:
     graph, made_by = model.graph, producers(model.graph)
     scalars = {tensor.name for tensor in graph.initializer if math.prod(tensor.dims) == 1}
     weights = {tensor.name for tensor in graph.initializer if tensor.data_type in HALVES}
-    for product in (n for n in graph.node if n.op_type == "Mul" and scalars.isdisjoint(n.input)):
+    for product in (n for n in graph.node if n.op_type in PRODUCTS):
+        if product.op_type in ("Div", "Mul") and not scalars.isdisjoint(product.input):
+            continue
         for gate in filter(None, (_activated(name, made_by, scalars) for name in product.input)):
             for node in _makers(gate, made_by, {"Mul", *MOVES}, scalars):
-                before = {m.op_type for x in node.input for m in _makers(x, made_by, MOVES)}
-                if node.op_type == "Gemm":
-                    yield from [node] if weights.intersection(node.input[2:]) else []
-                elif node.op_type == "Add" and before & {"Gemm", "MatMul"}:
-                    yield from [node] if weights.intersection(node.input) else []
+                if _adds_a_matmuls_bias(node, made_by, weights):
+                    yield node
+
+
+def joins_after_oblong_kernels(model: ModelProto) -> Iterator[NodeProto]:
+    """Yield each operator that joins another tensor to what a depthwise convolution gave.
+
+    If its kernel is not square and a size is dynamic, TensorRT-RTX has no kernel for the two
+    fused, and the engine does not load. PP-OCRv6's recogniser has one.
+    """
+    graph, made_by = model.graph, producers(model.graph)
+    shapes = {t.name: t.dims for t in graph.initializer if t.data_type in HALVES}
+    oblong = {
+        node.name
+        for node in graph.node
+        if node.op_type == "Conv" and attribute(node, "group", 1) > 1
+        if (dims := shapes.get(node.input[1])) and (len(dims) == 3 or dims[2] != dims[3])
+    }
+    moving = activations(graph) if oblong else set()
+    for node in graph.node:
+        if node.op_type in ("Add", "Div", "Mul", "Sub") and moving.issuperset(node.input):
+            left, right = (
+                oblong.intersection(each.name for each in _makers(name, made_by, ELEMENTWISE))
+                for name in node.input
+            )
+            if left != right:
+                yield node
 
 
 Finder = Callable[[ModelProto], Iterator[NodeProto]]
@@ -103,7 +131,8 @@ KNOWN_FAULTS: dict[Finder, Sequence[Expansion]] = {
     transposed_matmuls_after_attention: [spellings.matmul_transposed],
     tiled_attention_masks: [spellings.tile_as_concat, spellings.tile_as_gathers],
     broadcast_convolutions: [spellings.operands_expanded],
-    biases_of_gates: [spellings.bias_in_fp32],
+    biases_of_gates: [spellings.arithmetic_in_fp32],
+    joins_after_oblong_kernels: [spellings.arithmetic_in_fp32],
 }
 
 
@@ -134,6 +163,18 @@ def _makers(
         inputs = [each for each in data if weights is None or each not in weights]
         if node.op_type in through and (weights is None or len(inputs) == 1):
             pending += inputs
+
+
+def _adds_a_matmuls_bias(
+    node: NodeProto, made_by: Mapping[str, NodeProto], weights: Set[str]
+) -> bool:
+    """The matmul may be scaled first, as by a batch norm, since TensorRT folds that into it."""
+    if node.op_type == "Gemm":
+        return not weights.isdisjoint(node.input[2:])
+    if node.op_type not in ("Add", "Sub") or weights.isdisjoint(node.input):
+        return False
+    before = _makers(node.output[0], made_by, {"Add", "Mul", "Sub", *MOVES}, weights)
+    return any(each.op_type in ("Gemm", "MatMul") for each in before)
 
 
 def _activated(name: str, made_by: Mapping[str, NodeProto], scalars: Container[str]) -> str | None:
