@@ -147,6 +147,23 @@ def test_narrow_inputs_are_laid_out_as_tensorrt_reads_them(name, tmp_path):
     assert runner.run({"x": values.astype(dtype)})["y"].tolist() == (values / 2).tolist()
 
 
+def test_the_kernels_of_a_new_size_are_kept_for_the_next_process(tmp_path, monkeypatch):
+    text = """(float[1, 16, 32, width] x) => (float[1, 16, 32, width] y) {
+        wide = Conv<pads=[1, 1, 1, 1]>(x, w) gate = Sigmoid(wide) active = Mul(wide, gate)
+        y = Conv<pads=[1, 1, 1, 1]>(active, w) }"""
+    target, file = (
+        find_machine().target(),
+        files.save(graph(text, w=normal(16, 16, 3, 3)), tmp_path),
+    )
+    bounds = {"x": tuple((1, 16, 32, width) for width in (8, 64, 256))}
+    serialized = build(file, bounds, BuildSettings(target=target))
+    runner, kept = Runner(Plan(serialized, target.runtime, cache_name=str(tmp_path))), []
+    monkeypatch.setattr("trtforge.runtime.tensorrt.plan.COMPILING_S", 0)
+    monkeypatch.setattr("trtforge.core.cache.write", lambda kind, *_: kept.append(kind))
+    runner.run({"x": normal(1, 16, 32, 100)})
+    assert ("kernels" in kept) == (target.runtime.name == "tensorrt-rtx")
+
+
 def test_an_output_whose_shape_depends_on_the_data(tmp_path):
     model = graph("(float[4] x) => (int64[1, n] y) { y = NonZero(x) }")
     if find_machine().runtime.name == "tensorrt-rtx":

@@ -5,6 +5,7 @@ outputs now and then. So an engine runs as a CUDA graph whose edges are all full
 that cannot be captured runs under a profiler, whose events between the layers keep them apart.
 """
 
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -70,7 +71,9 @@ class Launcher:
             if not (self._profiler or self._graphs):
                 # TensorRT finishes setting up for new shapes in a run that cannot be captured.
                 # The outputs of that run are overwritten before anyone reads them.
+                started = time.perf_counter()
                 self._run(enqueue)
+                self.plan.note_first_run(time.perf_counter() - started)
             if not self._profiler and (graph := self.stream.capture(enqueue)):
                 self._graphs[variant] = graph
                 return self.stream.launch(graph)

@@ -1,6 +1,7 @@
 """A serialized engine, loaded on the GPU."""
 
 import json
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from trtforge.core.errors import UnsupportedError
 from trtforge.core.records.hardware import Runtime
 from trtforge.runtime.gpu import cuda
 from trtforge.runtime.tensorrt import library
+
+# A first run at new shapes that takes this long has compiled kernels.
+COMPILING_S = 0.2
+# The store is written whole, so it waits until compiling has taken this many times as long.
+COMPILING_FOR_A_WRITE = 10
 
 
 class Plan:
@@ -63,6 +69,7 @@ class Plan:
         shared = [cache_name, str(using), gpu.model_dump()]
         self._cache_keys = ([*shared, checksum], shared) if cache_name else ()
         self._cached: bytes | None = None
+        self._unkept_s = self._keeping_s = 0.0
         self._config = self._rtx_config(ragged) if self.tensorrt.is_rtx else None
 
     def new_context(self) -> Any:
@@ -84,6 +91,14 @@ class Plan:
                 for key in self._cache_keys:
                     cache.write("kernels", key, compiled)
                 self._cached = compiled
+
+    def note_first_run(self, seconds: float) -> None:
+        """Store the kernels of shapes that were new, so that a later process need not compile."""
+        self._unkept_s += seconds if seconds > COMPILING_S else 0
+        if self._unkept_s > COMPILING_FOR_A_WRITE * self._keeping_s:
+            started = time.perf_counter()
+            self.keep_kernels()
+            self._unkept_s, self._keeping_s = 0, time.perf_counter() - started
 
     def layers(self) -> list[dict[str, Any]]:
         """TensorRT's own description of each layer that is left after fusion."""
