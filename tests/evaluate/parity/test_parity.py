@@ -174,6 +174,19 @@ def test_the_users_own_preprocess_is_no_mistake(images):
     assert "`preprocess`" in found.notes[0]
 
 
+@pytest.mark.parametrize("given", [{}, {"mean": 0.0}, {"interpolation": "nearest"}])
+def test_what_preprocess_leaves_out_of_the_colours_is_the_models_own(images, given):
+    def settled():
+        return Preprocessing.load(images.folder / "models/dataset/net/preprocessing").image
+
+    own = settled()
+    assert own.mean != [0] and own.std != [1] and own.interpolation == "bicubic"
+    images.model(preprocess={"resize": "stretch", **given}).until("prepare", "dataset")
+    expected = {"resize": "stretch", "crop_fraction": 1, "interpolation": "bicubic"} | given
+    expected |= {"mean": [0], "std": [1]} if "mean" in given else {"mean": own.mean, "std": own.std}
+    assert {key: getattr(settled(), key) for key in expected} == expected
+
+
 def test_a_library_that_cannot_run_closes_the_gate(images, monkeypatch):
     monkeypatch.setattr("trtforge.ingest.libraries.in_timm.create_transform", lambda **_: 1 / 0)
     found = parity(images)

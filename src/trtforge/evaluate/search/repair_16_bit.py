@@ -24,7 +24,6 @@ from trtforge.evaluate.validate.validator import Validator
 
 RANKING_SHARE = 0.4  # Of the time.
 FIRST_GUESS = 0.75  # Of a limit: the error that the first trial aims at.
-TOO_NARROW = "It passes, but with no margin."
 
 
 class Repair(BaseModel):
@@ -107,7 +106,10 @@ class _Trials:
         self._used_tf32.append(self._lowering.tf32)
         excess = excess_of(accuracy, self._tolerance)
         if not accuracy.problems and MARGIN < excess <= 1:
-            accuracy.problems.append(TOO_NARROW)
+            accuracy.problems.append(
+                f"Its error is {excess:.0%} of the limit. Repair needs at most {MARGIN:.0%}, since "
+                "the samples that judge it also guide it."
+            )
         if not accuracy.broken:
             others = [self.closest] if self.closest else []
             self.closest = min([*others, accuracy], key=lambda a: excess_of(a, self._tolerance))

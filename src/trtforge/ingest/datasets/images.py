@@ -22,6 +22,7 @@ from trtforge.tasks.readers.folders import files_in, printable
 
 LabelledImage = tuple[Image.Image, str, Any, Any]
 """With its name, its class, and its label as written."""
+NORMALISATION = {"scale", "mean", "std"}
 
 
 def read_folder(folder: Path, context: Context, labelled: bool) -> Reader:
@@ -80,7 +81,7 @@ def image_preprocessing(context: Context) -> Preprocessing:
     preprocessing = Preprocessing(kind="image", inputs=[name], channels_last=not first)
     preprocessing.channels = size_of(name, 1 if first else 3, port, {})
     preprocessing.sizes = [range_of(name, axis, context) for axis in side_axes(preprocessing)]
-    preprocessing.image = context.settings.preprocess or info.preprocess
+    preprocessing.image = _with_the_sources_keys(context)
     if not context.settings.preprocess:
         preprocessing.crop_rounds_down, preprocessing.edges = info.crop_rounds_down, info.edges
         preprocessing.stride = info.stride
@@ -89,6 +90,22 @@ def image_preprocessing(context: Context) -> Preprocessing:
         is_raw = not is_float(context.inputs[name].dtype)
         preprocessing.image = ImagePreprocess(scale=1) if is_raw else ImagePreprocess()
     return preprocessing
+
+
+def _with_the_sources_keys(context: Context) -> ImagePreprocess | None:
+    """The user's `preprocess`, with the source's own colours and filter unless it sets those."""
+    given, own = context.settings.preprocess, context.info.preprocess
+    written = set(context.settings.preprocess_keys)
+    if given and not own and context.info.processor == "image" and not written & NORMALISATION:
+        raise TrtforgeError(
+            "`preprocess` replaces the model's image processor, and has no `mean` or `std`.",
+            "Copy them from the model's preprocessor_config.json, or remove `preprocess`.",
+        )
+    if not (given and own):
+        return given or own
+    groups = (NORMALISATION, {"channels"}, {"interpolation", "antialias"})
+    kept = {key: getattr(own, key) for keys in groups if not written & keys for key in keys}
+    return given.model_copy(update=kept)
 
 
 def guess_preprocess(preprocessing: Preprocessing, context: Context, **guess: Any) -> None:

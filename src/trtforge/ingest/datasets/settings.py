@@ -14,6 +14,8 @@ class DatasetSettings(GraphSettings):
     labels: str | None = None
     classes: str | list[str] | None = None
     preprocess: ImagePreprocess | None = None
+    preprocess_keys: list[str] = []
+    """Those that the user wrote. The others hold their defaults."""
     audio: AudioPreprocess | None = None
     postprocess: dict[str, Any] = {}
     tokenizer: str | None = None

@@ -131,6 +131,8 @@ def _dataset_key(context: "Context") -> Key:
     libraries += context.source.data_libraries
     settings = model.model_dump(include=DATA_KEYS) | context.graph
     settings["postprocess"] = model.postprocess.model_dump(exclude_none=True)
+    if model.preprocess:
+        settings["preprocess_keys"] = sorted(model.preprocess.model_fields_set)
     settings |= {"has_metric": bool(model.metric), "sampling": context.params.dataset}
     return Key(settings, libraries, files, context.task_code, commits=commits)
 
