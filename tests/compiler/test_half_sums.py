@@ -7,7 +7,8 @@ from graphs import graph, normal
 from trtforge.compiler.graph.normalize import tidied
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.precision.emulate import emulator
-from trtforge.compiler.precision.half_sums import long_sums, with_fp32_sums
+from trtforge.compiler.precision.fp32_sums import with_fp32_sums
+from trtforge.compiler.precision.half_sums import long_sums
 from trtforge.compiler.precision.sixteen_bit import to_half
 from trtforge.core.tensors import relative_error
 

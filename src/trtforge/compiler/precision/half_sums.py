@@ -11,9 +11,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
-from trtforge.compiler.graph.editor import Editor, edited
-from trtforge.compiler.graph.values import FLOAT
 from trtforge.compiler.graph.walk import attribute, graphs, nodes
+from trtforge.compiler.graph.widen import FLOAT
 
 HALF = TensorProto.FLOAT16
 # So many terms add the error of one rounding, and errors add in squares. Measured on an H200.
@@ -61,24 +60,6 @@ def long_matmuls(model: ModelProto, kind: int = HALF) -> set[str]:
     """Return the matmuls among `long_sums`."""
     sums = long_sums(model, kind)
     return {n.name for n in nodes(model.graph) if n.op_type in MATMULS and n.name in sums}
-
-
-def with_fp32_sums(model: ModelProto) -> ModelProto:
-    """Return a lowered graph whose matmuls still multiply in fp16, and add up in fp32.
-
-    TensorRT takes casts of both operands and of the result to mean that, so the cast of a weight
-    must not be folded. It has no such form of a convolution.
-    """
-    names = long_matmuls(model)
-
-    def widen(op: Editor) -> None:
-        for node in (node for node in op.nodes(*MATMULS, nested=True) if node.name in names):
-            op.visit(node)
-            if op.attribute("beta", 1.0) == 1:
-                total = op.like(node, *(op.Cast(each, to=FLOAT) for each in node.inputs[:2]))
-                op.replace(node, op.plus(op.Cast(total, to=HALF), *node.inputs[2:]))
-
-    return edited(model, widen)
 
 
 def _terms(node: NodeProto, weights: dict[str, list[int]]) -> int:

@@ -19,7 +19,7 @@ from trtforge.compiler.graph.walk import activations, nodes
 from trtforge.compiler.graph.widen import EXACT
 from trtforge.compiler.precision import exact_products, group_norms, hazards, operands, subgraphs
 from trtforge.compiler.precision.eight_bit import with_eight_bits
-from trtforge.compiler.precision.half_sums import with_fp32_sums
+from trtforge.compiler.precision.fp32_sums import with_fp32_sums
 from trtforge.compiler.precision.int4 import BLOCKS, with_int4_weights
 from trtforge.compiler.precision.key_biases import without_key_biases
 from trtforge.compiler.precision.known_faults import without_known_faults
