@@ -22,7 +22,7 @@ LAYERS = {
 MATMULS = list(LAYERS)[:2]
 
 
-# TensorRT shares the terms of a matmul with few results among several blocks, which errs less.
+# A matmul with few results errs less on an engine than in emulation, so these are larger.
 FILLING_THE_GPU = {
     **{name: sizes for name, sizes in LAYERS.items() if name not in MATMULS},
     "MatMul(x, w)": ((1024, 1536), (1536, 768), 1536),

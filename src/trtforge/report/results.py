@@ -132,9 +132,11 @@ class Row(BaseModel):
             if most != named and (named, most) != ("tf32", "fp32"):
                 place = "on the host" if most == "host" else f"in {most}"
                 remarks.append(f"{math.floor(100 * shares[most])}% of {what} {place}")
-        if self.is_repaired:
-            kept, count = ["sums"] if self.fp32_sums else [], len(self.repaired)
-            kept += [f"{count} layer{'s' if count > 1 else ''}"] if count else []
+        recipe = self.recipe or Recipe()
+        count = len(self.repaired) + len(recipe.keep_fp32)
+        kept = ["sums"] if (self if self.is_repaired else recipe).fp32_sums else []
+        kept += [f"{count} layer{'s' if count > 1 else ''}"] if count else []
+        if kept:
             remarks.append(f"repaired with {' and '.join(kept)} in fp32")
         remarks += ["with a workaround"] * bool(self.workaround)
         if self.parts:

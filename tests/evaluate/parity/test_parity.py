@@ -187,6 +187,20 @@ def test_what_preprocess_leaves_out_of_the_colours_is_the_models_own(images, giv
     assert {key: getattr(settled(), key) for key in expected} == expected
 
 
+def test_preprocess_needs_a_mean_in_place_of_a_processor_that_is_not_imitated(tmp_path):
+    project, config = TaskProject(tmp_path), transformers.ViTConfig(**LAYERS, image_size=32)
+    inner, outer = ({"height": side, "width": side} for side in (24, 32))
+    processor = transformers.ViTImageProcessor(size=inner, do_pad=True, pad_size=outer)
+    save_model(project.data, "ImageClassification", config, processor, classes=CLASSES)
+    (project.data / "photos").mkdir()
+    for number in range(12):
+        photo(number).save(project.data / f"photos/{number}.jpg")
+    project.model(source="hf:data/model", data="data/photos", preprocess={"resize": "stretch"})
+    with pytest.raises(TrtforgeError, match="has no `mean` or `std`"):
+        project.until("dataset")
+    project.model(preprocess={"resize": "stretch", "mean": 0.5, "std": 0.5}).until("dataset")
+
+
 def test_a_library_that_cannot_run_closes_the_gate(images, monkeypatch):
     monkeypatch.setattr("trtforge.ingest.libraries.in_timm.create_transform", lambda **_: 1 / 0)
     found = parity(images)

@@ -1,6 +1,7 @@
 """auto, repair and int4 through the stages, with real builds."""
 
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -251,20 +252,52 @@ def test_int4_with_no_product_that_fits_is_unsupported(project):
     assert (row["status"], row["engine"]) == ("unsupported", None)
 
 
+def workshop(project):
+    """One that judges by emulation. Call it in the project's folder."""
+    cell = Cell("net", "auto", 4)
+    settings = cell.settings("search")
+    plain = open_lowering(settings.lower, cell.prepared, cell.calibration, cell.support)
+    graphs = GraphFromRecipe(plain, Support.load(cell.support).others, None, 4)
+    graph_file, scratch = cell.prepared / files.MODEL, project.folder / "scratch"
+    held_out = hold_out(graph_file, plain.interface, cell.calibration, settings.goal, 4, scratch)
+    return Workshop(graphs, held_out, (4, 4), settings.build, False, scratch)
+
+
+def coarse_in_fp16(width=16):
+    """Four matmuls, with a sum after the first that fp16 rounds by about 0.035."""
+    text = f"""(float[batch, {width}] x) => (float[batch, {width}] y) {{
+        h = MatMul(x, w)  far = Add(h, k)  bent = Relu(far)  near = Sub(bent, k)
+        a = MatMul(near, w)  b = Tanh(a)  c = MatMul(b, w)  d = Tanh(c)  y = MatMul(d, w) }}"""
+    return graph(text, k=np.float32(150), w=normal(width, width, scale=width**-0.5))
+
+
+def test_a_search_repairs_a_16_bit_recipe_and_that_recipe_can_be_pinned(project):
+    project.configure(precisions=["auto"]).give(coarse_in_fp16(), x=normal(40, 16)).until("support")
+    with contextlib.chdir(project.folder):
+        shop = workshop(project)
+        recipe = shop.repaired(Recipe(), 60)
+        stale = recipe.model_copy(update={"keep_fp32": ["rewritten away"]})
+        fates = [shop.try_recipe(each).fate for each in (Recipe(), recipe, stale)]
+    assert recipe.keep_fp32 == ["far_node", "bent_node", "near_node"]
+    assert fates == ["inaccurate", "slower", "unsupported"]
+    row = project.model(recipes={4: json.loads(str(recipe))}).run()["auto", 4]
+    assert (row["status"], row["repaired"]) == ("passed", [])
+    assert row["headline"] == "auto (fp16, repaired with 3 layers in fp32)"
+
+
+@pytest.mark.gpu
+def test_auto_ships_a_repaired_fp16_engine_where_only_the_slower_tf32_is_accurate(project):
+    project.configure(precisions=["auto"], batch_sizes=[64], auto={"seconds": 1})
+    row = project.give(coarse_in_fp16(2048), x=normal(128, 2048)).run()["auto", 64]
+    assert (row["status"], row["recipe"]["precision"]) == ("passed", "fp16")
+    assert "far_node" in row["recipe"]["keep_fp32"]
+
+
 def test_trials_run_side_by_side_and_one_that_overruns_is_cut_off(project):
     project.configure(precisions=["auto"]).give(mlp(), x=normal(40, 16)).until("support")
     with contextlib.chdir(project.folder):
-        cell = Cell("net", "auto", 4)
-        settings = cell.settings("search")
-        plain = open_lowering(settings.lower, cell.prepared, cell.calibration, cell.support)
-        graphs = GraphFromRecipe(plain, Support.load(cell.support).others, None, 4)
-        graph_file, scratch = cell.prepared / files.MODEL, project.folder / "scratch"
-        held_out = hold_out(
-            graph_file, plain.interface, cell.calibration, settings.goal, 4, scratch
-        )
-        trials = ParallelTrials(
-            Workshop(graphs, held_out, (4, 4), settings.build, False, scratch), 3
-        )
+        shop = workshop(project)
+        trials, held_out = ParallelTrials(shop, 3), shop.held_out
         limits = {"fp16": None, "int8": None, "fp8": 0.01}
         started = [trials.start(Recipe(precision=name), limit) for name, limit in limits.items()]
         fates = [each.result().fate for each in started]

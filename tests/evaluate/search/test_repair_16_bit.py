@@ -1,6 +1,8 @@
 """A 16-bit cell that misses its limits repairs itself, or says what it tried."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,7 +10,9 @@ import pytest
 from graphs import graph, ints, normal
 from projects import Project
 
-from trtforge.evaluate.search import repaired_cell
+from trtforge.core.records.lowered import Shares
+from trtforge.evaluate.search import kept_layers, repaired_cell
+from trtforge.evaluate.validate.findings import Accuracy
 from trtforge.runtime.manifest import Manifest
 
 OFFSET = "high = Add(first, offset)"
@@ -90,8 +94,31 @@ def test_a_search_ends_when_its_time_is_up(built, tmp_path):
     project = Project(tmp_path, lower={"repair_seconds": 1e-3})
     project.give(network(PLANTED["sound"]), x=normal(32, 2, 32))
     reason = project.model(accuracy={"relative_error": 4e-4}).run()["fp16", 4]["reason"]
-    assert "Repair tried 1 choice of layers" in reason
+    assert re.search("Repair tried (1 choice|2 choices) of layers", reason)
     assert "lower.repair_seconds: 0.001" in reason
+
+
+def test_the_surest_choice_is_tried_when_the_time_is_up_and_none_has_passed(tmp_path):
+    project = Project(tmp_path, lower={"repair_seconds": 1e-3})
+    row = project.give(network(PLANTED["sum"]), x=normal(32, 2, 32)).run()["fp16", 4]
+    assert row["status"] == "passed"
+    assert {"high_node", "low_node"} <= {*row["repaired"]}
+
+
+@pytest.mark.parametrize(("seconds", "tried"), [(0, [1, 8]), (25, [1, 2, 8]), (35, [1, 2, 4, 8])])
+def test_a_search_that_runs_out_of_time_leaps_to_the_surest_run(monkeypatch, seconds, tried):
+    counts, lowered = [], SimpleNamespace(model=None, shares=Shares(multiply_adds={"int8": 0.5}))
+    lowering = SimpleNamespace(
+        precision="int8", lower=lambda fp32, half: counts.append(len(half)) or lowered
+    )
+    monkeypatch.setattr(kept_layers.time, "monotonic", lambda: 1 + 10 * len(counts))
+
+    def judge(model):
+        return Accuracy(problems=["It is off."] * (counts[-1] < 6))
+
+    limits = {"deadline": seconds, "give_up_at": seconds}
+    kept = kept_layers.fewest_to_keep(lowering, judge, [*"abcdefghij"], surest=8, **limits)
+    assert (counts, kept.half) == (tried, [*"abcdefgh"])
 
 
 def test_auto_ships_a_repaired_engine_where_no_recipe_is_accurate(project):

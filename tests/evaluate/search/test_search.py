@@ -50,7 +50,7 @@ class Table:
             return Trial(recipe=recipe, fate="unsupported")
         parts = self.parts(recipe)
         ms = self.ms(recipe) - len(parts & set(self.lucky))
-        fate = "inaccurate" if parts & set(self.inaccurate) else "slower"
+        fate = "inaccurate" if parts & set(self.inaccurate) and not recipe.keep_fp32 else "slower"
         return Trial(recipe=recipe, fate=fate, latency_ms=ms if self.timed else None)
 
     def race(self, recipes):
@@ -69,8 +69,11 @@ class Table:
     def layers_to_keep(self, recipe):
         return [layer for layer in itertools.chain(*GROUPS) if layer in self.inaccurate]
 
-    def search(self, seconds=1000):
-        return search(self, ALL, seconds, lambda: self.now)
+    def repaired(self, recipe, seconds):
+        return recipe.model_copy(update={"keep_fp32": ["a1"]})
+
+    def search(self, seconds=1000, repairs=False):
+        return search(self, ALL, seconds, lambda: self.now, repairs)
 
 
 def test_each_gain_is_kept_and_each_loss_left_out():
@@ -109,6 +112,21 @@ def test_a_fast_but_inaccurate_recipe_is_repaired_and_never_chosen_as_it_is():
     table = Table({"a1": 1, "a2": 1, "b": 1, "c": 1, "bf16": 9}, inaccurate=("a2", "bf16"))
     recipe = table.search().recipe
     assert (recipe.precision, recipe.keep_16bit) == ("fp8", ["a2"])
+
+
+@pytest.mark.parametrize("width", [1, 16])
+@pytest.mark.parametrize("seconds", [1000, 0])
+def test_fp16_is_repaired_where_only_tf32_is_accurate_as_it_is(seconds, width):
+    def table():
+        gains = {"tf32": -10, "attention": 2, "stem": 1, "fp8": -20}
+        return Table(gains, inaccurate=("fp16", "bf16"), width=width)
+
+    rewrites = ["attention", "stem"]
+    assert table().search(seconds, True).recipe == Recipe(rewrites=rewrites, keep_fp32=["a1"])
+    assert table().search(seconds).recipe == Recipe(precision="tf32", rewrites=rewrites)
+    hopeless = table()
+    hopeless.repaired = lambda recipe, seconds: None
+    assert hopeless.search(seconds, True).recipe == Recipe(precision="tf32", rewrites=rewrites)
 
 
 def test_a_gain_that_does_not_survive_alternation_is_no_gain():

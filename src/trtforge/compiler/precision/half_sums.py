@@ -6,13 +6,14 @@ A transposed convolution has shown no such error.
 """
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtforge.compiler.graph import edit
 from trtforge.compiler.graph.walk import attribute, graphs, nodes
-from trtforge.compiler.graph.widen import FLOAT
+from trtforge.compiler.graph.widen import FLOAT, cast
 
 HALF = TensorProto.FLOAT16
 # So many terms add the error of one rounding, and errors add in squares. Measured on an H200.
@@ -48,18 +49,18 @@ def sum_error(exact: str, result: str, terms: int) -> list[NodeProto]:
     factor = numpy_helper.from_array(np.array(math.sqrt(terms / TERMS_FOR_A_ROUNDING), "f"))
     return [
         helper.make_node("Constant", [], [gain], value=factor),
-        helper.make_node("Cast", [exact], [half], to=HALF),
-        helper.make_node("Cast", [half], [wide], to=FLOAT),
+        cast(exact, half, HALF),
+        cast(half, wide, FLOAT),
         helper.make_node("Sub", [wide, exact], [residue]),
         helper.make_node("Mul", [residue, gain], [error]),
         helper.make_node("Add", [error, exact], [result]),
     ]
 
 
-def long_matmuls(model: ModelProto, kind: int = HALF) -> set[str]:
-    """Return the matmuls among `long_sums`."""
-    sums = long_sums(model, kind)
-    return {n.name for n in nodes(model.graph) if n.op_type in MATMULS and n.name in sums}
+def widenable(model: ModelProto, sums: Collection[str]) -> set[str]:
+    """Return those of these layers that can add up in fp32, which are the plain matmuls."""
+    matmuls = (node for node in nodes(model.graph) if node.op_type in MATMULS)
+    return {n.name for n in matmuls if n.name in sums and attribute(n, "beta", 1.0) == 1}
 
 
 def _terms(node: NodeProto, weights: dict[str, list[int]]) -> int:

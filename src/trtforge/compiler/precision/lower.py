@@ -88,8 +88,8 @@ class Lowering:
         self.fp32_sums = False
         """Whether fp16 matmuls add up in fp32. Repair sets this, as it does `tf32`."""
         self.batch = interface.only_batch or CALIBRATION_BATCH
-        self.kept_fp32 = self.matching("keep_fp32", settings.keep_fp32)
-        self.kept_16bit = self.matching("keep_16bit", settings.keep_16bit)
+        self.kept_fp32 = matching(source, "keep_fp32", settings.keep_fp32)
+        self.kept_16bit = matching(source, "keep_16bit", settings.keep_16bit)
         hosted = host_nodes(source, interface)
         self.on_host = {
             inner.name for n in source.graph.node if n.name in hosted for inner in with_bodies(n)
@@ -407,18 +407,17 @@ class Lowering:
         own = {node.name for node in nodes(self.source.graph)}
         return [name for name in dict.fromkeys(names) if name in own]
 
-    def matching(self, key: str, patterns: Sequence[str]) -> list[str]:
-        """The nodes that the names or patterns under a key select."""
-        names = [node.name for node in nodes(self.source.graph)]
-        matched = []
-        for pattern in patterns:
-            found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
-            if not found:
-                raise TrtforgeError(
-                    f'{key}: no node is named "{pattern}".', nearest(pattern, names)
-                )
-            matched += found
-        return matched
+
+def matching(model: ModelProto, key: str, patterns: Sequence[str]) -> list[str]:
+    """Return the nodes that the names or patterns under a key select."""
+    names = [node.name for node in nodes(model.graph)]
+    matched = []
+    for pattern in patterns:
+        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not found:
+            raise TrtforgeError(f'{key}: no node is named "{pattern}".', nearest(pattern, names))
+        matched += found
+    return matched
 
 
 def open_lowering(

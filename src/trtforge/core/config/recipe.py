@@ -33,6 +33,9 @@ class Recipe(Section):
     """Places where a rewrite is left out, such as `split 7x7`."""
     calibration: Annotated[Calibration, AnyCase] | None = None
     keep_16bit: Names = []
+    keep_fp32: Names = []
+    fp32_sums: bool = False
+    """Whether fp16 matmuls add up in fp32."""
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
 
     def __str__(self) -> str:

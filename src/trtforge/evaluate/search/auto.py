@@ -58,6 +58,9 @@ class Trials(Protocol):
     def layers_to_keep(self, recipe: Recipe) -> list[str] | None:
         """Those whose keeping at 16 bits makes the recipe accurate."""
 
+    def repaired(self, recipe: Recipe, seconds: float) -> Recipe | None:
+        """A 16-bit recipe with as little kept in fp32 as makes it accurate."""
+
 
 def search(
     trials: Trials,
@@ -69,6 +72,7 @@ def search(
     """If no recipe is accurate, the closest that builds is chosen, for validation to fail.
 
     Where validation `repairs`, it is the closest at 16 bits, since only those can be repaired.
+    The search then makes a repair of its own where only tf32 is accurate, which is far slower.
     """
     run = _Run(trials, clock() + seconds * (1 - RACE_SHARE), clock)
     halves = [precision for precision in precisions if precision not in QUANTIZED]
@@ -85,6 +89,8 @@ def search(
         if run.best is None:
             run.try_all([recipe])
     if run.best and run.best.latency_ms is not None and run.best.recipe.precision not in QUANTIZED:
+        if repairs and halves and run.best.recipe.precision == "tf32":
+            run.repair(Recipe(precision="fp16" if "fp16" in halves else halves[0]))
         run.improve(run.best.recipe, halves, quantized)
     tried = run.finish()
     if run.best is None:
@@ -137,6 +143,13 @@ class _Run:
         rewritten = _changed(plain, rewrites=self.trials.rewrites())
         in_8_bits = [_changed(rewritten, precision=precision) for precision in quantized]
         return [rewritten, *self.neighbours(rewritten, halves), *in_8_bits]
+
+    def repair(self, plain: Recipe) -> None:
+        """Layers are kept by name, so the rewrites come first."""
+        (rewritten,) = self.try_all([_changed(plain, rewrites=self.trials.rewrites())], overruns=1)
+        if rewritten.fate == "inaccurate":
+            repaired = self.trials.repaired(rewritten.recipe, self.deadline - self.clock())
+            self.try_all([repaired] if repaired else [], overruns=1)
 
     def improve(self, plain: Recipe, halves: Sequence[str], quantized: Sequence[str]) -> None:
         # 8-bit trials take far longer, so the climb goes on while they run.

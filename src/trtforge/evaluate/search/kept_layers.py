@@ -45,12 +45,13 @@ def fewest_to_keep(
     first: int = 0,
     deadline: float = math.inf,
     give_up_at: float = math.inf,
+    surest: int = 0,
 ) -> Kept | None:
     """Double the run until it passes, then bisect. None if only keeping every layer would do.
 
     `seconds` is a guess at the length of a trial, and `first` at that of the run. No further trial
     starts that would end after the `deadline`. The shortest run that has passed then stands.
-    Until one has passed, `give_up_at` is a deadline too.
+    Until one has passed, `give_up_at` is a deadline too, after which only the `surest` is tried.
     """
     pace, most_trials = Pace(seconds), 2 * len(order).bit_length() + 1
 
@@ -73,7 +74,7 @@ def fewest_to_keep(
 
     # Every count under `low` fails, and `high` does not.
     low, high, best = 0 if overflowing else 1, None, None
-    count = min(max(first, low), len(order))
+    count, surest = min(max(first, low), len(order)), min(surest, len(order))
     while True:
         started, share = time.monotonic(), share_if_passes(count)
         if share is None:
@@ -86,7 +87,10 @@ def fewest_to_keep(
             count, most_trials = (low + high) // 2, pace.trials + (high - low).bit_length()
         is_done = count < low or (high is not None and high - low <= (high // CLOSE if best else 0))
         until = deadline if best else min(deadline, give_up_at)
-        if is_done or (share != -1 and 2 * time.monotonic() - started > until):
+        is_late = share != -1 and 2 * time.monotonic() - started > until
+        if is_late and high is None and low <= surest:
+            count = max(count, surest)
+        elif is_done or is_late:
             return best
 
 

@@ -10,14 +10,14 @@ from onnx import ModelProto
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.crossings import fitted
 from trtforge.compiler.graph.observe import Observed
-from trtforge.compiler.precision.lower import Lowered, Lowering
+from trtforge.compiler.precision.lower import Lowered, Lowering, matching
 from trtforge.compiler.precision.quantizers import quantized_nodes, quantized_types
 from trtforge.compiler.rewrites import all_rewrites
 from trtforge.compiler.rewrites.apply import in_order, rewritten
 from trtforge.compiler.rewrites.interface import with_input_type
 from trtforge.core.batching import Interface, join
 from trtforge.core.config.recipe import InputType, Recipe
-from trtforge.core.errors import GraphError, UnsupportedError, listed
+from trtforge.core.errors import GraphError, TrtforgeError, UnsupportedError, listed
 from trtforge.core.precisions import CALIBRATED
 from trtforge.core.records.dataset import CalibrationInfo
 from trtforge.core.samples import SampleSet
@@ -50,7 +50,7 @@ class GraphFromRecipe:
         self._idle: list[str] = []
         self._positions: dict[str, None] = {}
         self._graph = plain.source
-        self._lowerings: dict[tuple[str, str, Path], Lowering] = {}
+        self._lowerings: dict[tuple[str, Path], Lowering] = {}
 
     @cached_property
     def interface(self) -> Interface:
@@ -62,7 +62,8 @@ class GraphFromRecipe:
     def make(self, recipe: Recipe, samples: SampleSet | None = None) -> tuple[Lowered, Interface]:
         """Scales come from `samples`, or else from all the calibration samples."""
         lowering = self.lowering(recipe, samples)
-        lowered = lowering.lower(keep_16bit=lowering.matching("keep_16bit", recipe.keep_16bit))
+        lowering.fp32_sums = recipe.fp32_sums
+        lowered = lowering.lower(keep_16bit=matching(self._graph, "keep_16bit", recipe.keep_16bit))
         if self._idle:
             lowered.notes.append(f"These rewrites changed nothing: {', '.join(self._idle)}.")
         if self._input_type:
@@ -92,12 +93,14 @@ class GraphFromRecipe:
                     f"They have {listed(met)}." if met else "Remove `skip`.",
                 )
             self._start_from(graph.model, recipe, idle)
-        key = recipe.precision, recipe.calibration or plain.settings.calibration, samples.folder
-        if key not in self._lowerings:
-            kept = {"keep_fp32": plain.kept_fp32, "keep_16bit": plain.kept_16bit}
-            settings = plain.settings.model_copy(
-                update={"precision": key[0], "calibration": key[1], **kept}
-            )
+        changes = {
+            "precision": recipe.precision,
+            "calibration": recipe.calibration or plain.settings.calibration,
+            "keep_fp32": [*plain.kept_fp32, *self._kept_by(recipe)],
+            "keep_16bit": plain.kept_16bit,
+        }
+        if (key := (str(changes), samples.folder)) not in self._lowerings:
+            settings = plain.settings.model_copy(update=changes)
             support = self._support.get(recipe.precision, {})
             self._lowerings[key] = Lowering(
                 self._graph, plain.interface, samples, settings, support, like=plain
@@ -153,6 +156,13 @@ class GraphFromRecipe:
         groups = sorted(alike.values(), key=lambda g: -sum(lowering.costs.get(n, 0) for n in g))
         rest = [layer for group in groups[MOST_GROUPS - 1 :] for layer in group]
         return [*groups[: MOST_GROUPS - 1], *filter(None, [rest])]
+
+    def _kept_by(self, recipe: Recipe) -> list[str]:
+        """Rewrites make and remove nodes, so names that suit one recipe may not suit the next."""
+        try:
+            return matching(self._graph, "keep_fp32", recipe.keep_fp32)
+        except TrtforgeError as error:
+            raise UnsupportedError(f"With this recipe's rewrites, {error}") from error
 
     def _with_input_type(self, model: ModelProto, dtype: InputType) -> tuple[ModelProto, Interface]:
         pixels = CalibrationInfo.load(self.plain.calibration.folder).pixels

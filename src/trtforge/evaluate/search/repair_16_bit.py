@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from trtforge.compiler.graph.walk import nodes
 from trtforge.compiler.graph.widen import FLOAT
 from trtforge.compiler.precision import hazards
-from trtforge.compiler.precision.half_sums import long_matmuls
+from trtforge.compiler.precision.half_sums import long_sums, widenable
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.core.config.limits import Tolerance
 from trtforge.core.errors import UnsupportedError
@@ -24,6 +24,7 @@ from trtforge.evaluate.validate.validator import Validator
 
 RANKING_SHARE = 0.4  # Of the time.
 FIRST_GUESS = 0.75  # Of a limit: the error that the first trial aims at.
+SUREST = 0.25  # Of that error: what the last trial aims at, when time is up and none has passed.
 
 
 class Repair(BaseModel):
@@ -42,59 +43,70 @@ def find_repair(
     judge: Judge,
     seconds: float,
     say: Say = silent,
+    needs_tf32: bool = False,
 ) -> Repair:
     """Keep what overflows, add up matmuls in fp32, and keep the layers that add the most error.
 
-    `judge` validates a lowered graph, with TF32 if `lowering.tf32` allows it at that moment. One
-    trial is made however little time is left.
+    `judge` validates a lowered graph, with TF32 if `lowering.tf32` allows it at that moment.
+    However little time is left, it tries the sums, and then its best guess and its surest choice
+    of layers: with TF32 and, unless the caller `needs_tf32`, without.
     """
-    deadline, trials = time.monotonic() + seconds, _Trials(lowering, validator.tolerance, judge)
+    deadline = time.monotonic() + seconds
+    trials = _Trials(lowering, validator.tolerance, judge, say)
     unsafe = _unseen_hazards(lowering, validator) if failed.broken or failed.fails_at_an_end else []
     if unsafe and (kept := fewest_to_keep(lowering, trials.judge, [], unsafe, say)):
         return Repair(layers=kept.fp32)
     lowering.fp32_sums = _has_long_matmuls(lowering)
-    if lowering.fp32_sums and trials.passes(unsafe):
-        return Repair(layers=unsafe, fp32_sums=True)
+    if lowering.fp32_sums:
+        say("Trying with the sums of matmuls in fp32.")
+        if trials.passes(unsafe):
+            return Repair(layers=unsafe, fp32_sums=True)
+    say("Ranking the layers by the error that each adds.")
     feeds = worst_feeds(validator, trials.closest or failed, batch=2)
     sensitivity = Sensitivity(lowering, feeds, {*unsafe, *lowering.kept_fp32})
     ranking = sensitivity.ranking(RANKING_SHARE * (deadline - time.monotonic()))
     # Where decisions fail and no error does, nothing says how far the errors must fall.
     excess = excess_of(trials.closest or failed, validator.tolerance)
     left = FIRST_GUESS / excess if excess > 1 else 0.5
-    order = by_error_for_work(ranking, lowering.costs, left)
+    order, errors = by_error_for_work(ranking, lowering.costs, left), dict(ranking)
     # TF32 has no more digits than fp16. An engine without it needs a process of its own, so TF32
     # gets the first half of the time, unless its own error is already past the limit.
-    floor, whole = sensitivity.error_of_tf32(), sensitivity.error(sensitivity.layers)
-    for tf32 in (True, False) if floor <= left / FIRST_GUESS * whole else (False,):
-        lowering.tf32, until = tf32, (time.monotonic() + deadline) / 2 if tf32 else deadline
-        first = _count_that_leaves(left / 2 if tf32 else left, order, dict(ranking))
+    if needs_tf32:
+        modes = [True]
+    else:
+        floor, whole = sensitivity.error_of_tf32(), sensitivity.error(sensitivity.layers)
+        modes = [True, False] if floor <= left / FIRST_GUESS * whole else [False]
+    for tf32 in modes:
+        lowering.tf32, share = tf32, left / 2 if tf32 else left
         kept = fewest_to_keep(
             lowering,
             trials.judge,
             order,
             unsafe,
             say,
-            first=first,
+            first=_count_that_leaves(share, order, errors),
+            surest=_count_that_leaves(SUREST * share, order, errors),
             deadline=deadline,
-            give_up_at=until,
+            give_up_at=deadline if tf32 == modes[-1] else (time.monotonic() + deadline) / 2,
         )
         if kept:
             if lowering.fp32_sums and time.monotonic() + trials.longest_seconds <= deadline:
                 # Sums in fp32 halve the rate of a GeForce card's matmuls, and may not be needed.
+                say("Trying those layers with the sums in fp16.")
                 lowering.fp32_sums = False
                 lowering.fp32_sums = not trials.passes(kept.fp32)
             return Repair(layers=kept.fp32, tf32=tf32, fp32_sums=lowering.fp32_sums)
-        if time.monotonic() + trials.longest_seconds > deadline:
-            stop = f"It stopped at lower.repair_seconds: {seconds:g}, and may get further in more."
-            return Repair(failure=f"{trials.summary()} {stop}")
+    if time.monotonic() + trials.longest_seconds > deadline:
+        stop = f"It stopped at lower.repair_seconds: {seconds:g}, and may get further in more."
+        return Repair(failure=f"{trials.summary()} {stop}")
     return Repair(failure=f"{trials.summary()} Use a higher precision.")
 
 
 class _Trials:
     """Judges each trial with a margin, since the samples that judge it also guide the search."""
 
-    def __init__(self, lowering: Lowering, tolerance: Tolerance, judge: Judge) -> None:
-        self._lowering, self._tolerance, self._judge = lowering, tolerance, judge
+    def __init__(self, lowering: Lowering, tolerance: Tolerance, judge: Judge, say: Say) -> None:
+        self._lowering, self._tolerance, self._judge, self._say = lowering, tolerance, judge, say
         self._used_tf32: list[bool] = []
         self.closest: Accuracy | None = None
         self.longest_seconds = 0.0
@@ -110,6 +122,7 @@ class _Trials:
                 f"Its error is {excess:.0%} of the limit. Repair needs at most {MARGIN:.0%}, since "
                 "the samples that judge it also guide it."
             )
+        self._say(f"That fails. {accuracy.problems[0]}" if accuracy.problems else "That passes.")
         if not accuracy.broken:
             others = [self.closest] if self.closest else []
             self.closest = min([*others, accuracy], key=lambda a: excess_of(a, self._tolerance))
@@ -137,7 +150,8 @@ class _Trials:
 
 
 def _has_long_matmuls(lowering: Lowering) -> bool:
-    return lowering.half == "fp16" and bool(long_matmuls(lowering.source, FLOAT))
+    model = lowering.source
+    return lowering.half == "fp16" and bool(widenable(model, long_sums(model, FLOAT)))
 
 
 def _unseen_hazards(lowering: Lowering, validator: Validator) -> list[str]:

@@ -94,10 +94,10 @@ class CellRepair:
             return repair, False
 
     def _search(self) -> Repair:
-        log.info(f"It misses its limits. Repairing it, for up to {self.own.seconds:g} s.")
+        log.info(f"{self.failed.problems[0]} Repairing it, for about {self.own.seconds:g} s.")
         self._lowering.tf32, self._lowering.fp32_sums = True, False
         searching = self._lowering, self.validator, self.failed, self._try, self.own.seconds
-        return find_repair(*searching, log.debug)
+        return find_repair(*searching, log.info)
 
     def _try(self, model: ModelProto) -> Accuracy:
         with self._saved(model) as (graph, manifest, engine):

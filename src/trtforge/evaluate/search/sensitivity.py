@@ -15,7 +15,7 @@ from trtforge.compiler.graph.session import Session
 from trtforge.compiler.graph.walk import activations, graphs, nodes, producers, subgraphs
 from trtforge.compiler.graph.widen import EXACT, FLOAT, cast, widened
 from trtforge.compiler.precision.emulate import emulator
-from trtforge.compiler.precision.half_sums import long_matmuls, long_sums, sum_error
+from trtforge.compiler.precision.half_sums import long_sums, sum_error, widenable
 from trtforge.compiler.precision.lower import Lowering
 from trtforge.compiler.precision.quantizers import quantized_nodes
 from trtforge.compiler.precision.sixteen_bit import HALF_TYPES
@@ -74,23 +74,28 @@ class Sensitivity:
         """Layers with their errors, the worst first.
 
         To fit in `seconds`, it leaves out the last feeds, and then ranks larger groups as wholes.
+        It then spends its runs on the groups with much work, since the others are cheap to keep.
         """
         deadline, runs = time.monotonic() + seconds, max(0, seconds) / self._seconds_a_feed
         feeds = int(np.clip(runs / (2 * TRY_ALL), 1, len(self._feeds)))
         del self._feeds[feeds:], self._exact[feeds:]
         size = math.ceil(len(self.layers) / np.clip(runs / 2, FEWEST_GROUPS, TRY_ALL)) or 1
         groups = [self.layers[at : at + size] for at in range(0, len(self.layers), size)]
-        heap = [(-self.error(group), self.layers.index(group[0]), group) for group in groups]
-        heapq.heapify(heap)
+        costs = self._lowering.costs if runs < 2 * TRY_ALL else {}
+
+        def measured(group: list[str]) -> tuple[float, int, float, list[str]]:
+            error, work = self.error(group), 1 + sum(costs.get(layer, 0) for layer in group)
+            return -error * math.sqrt(work), self.layers.index(group[0]), error, group
+
+        heap = sorted(map(measured, groups))
         ranked: list[tuple[str, float]] = []
         while heap:
-            negative, at, group = heapq.heappop(heap)
+            *_, error, group = heapq.heappop(heap)
             if len(group) == 1 or len(ranked) >= RANKED or time.monotonic() > deadline:
-                ranked += [(layer, -negative / math.sqrt(len(group))) for layer in group]
+                ranked += [(layer, error / math.sqrt(len(group))) for layer in group]
                 continue
-            middle = len(group) // 2
-            for start, half in ((at, group[:middle]), (at + middle, group[middle:])):
-                heapq.heappush(heap, (-self.error(half), start, half))
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                heapq.heappush(heap, measured(half))
         return sorted(ranked, key=lambda item: -item[1])
 
     def _run(self, lowered: Collection[str]) -> list[Arrays]:
@@ -157,8 +162,9 @@ def _sums_in_fp16(model: ModelProto, lowering: Lowering) -> dict[str, int]:
     """The terms of each layer of an fp32 graph that this lowering would add up in fp16."""
     if lowering.half != "fp16":
         return {}
-    exact = long_matmuls(model, FLOAT) if lowering.fp32_sums else set()
-    return {name: terms for name, terms in long_sums(model, FLOAT).items() if name not in exact}
+    sums = long_sums(model, FLOAT)
+    exact = widenable(model, sums) if lowering.fp32_sums else set()
+    return {name: terms for name, terms in sums.items() if name not in exact}
 
 
 def _gate_rounding(

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from onnx import ModelProto
+
 from trtforge.compiler.build.program import build_model
 from trtforge.compiler.graph import files
 from trtforge.compiler.precision.emulate import emulator
@@ -15,6 +17,7 @@ from trtforge.core.config.recipe import Recipe
 from trtforge.core.config.timing import Benchmark
 from trtforge.core.errors import GraphError, UnsupportedError
 from trtforge.core.isolation import CrashError, HangError, Isolated
+from trtforge.core.logs import log
 from trtforge.core.precisions import CALIBRATED
 from trtforge.core.records.hardware import BuildSettings
 from trtforge.core.records.search import Trial
@@ -26,6 +29,7 @@ from trtforge.evaluate.benchmark.statistics import undisturbed
 from trtforge.evaluate.gpu_work import on_gpu
 from trtforge.evaluate.search import repair
 from trtforge.evaluate.search.recipes import GraphFromRecipe
+from trtforge.evaluate.search.repair_16_bit import find_repair
 from trtforge.evaluate.validate.emulation import EmulatedBackend
 from trtforge.evaluate.validate.engine import engine_witness
 from trtforge.evaluate.validate.findings import Accuracy
@@ -81,13 +85,39 @@ class Workshop:
         """Where a recipe's engine is kept for the final race."""
         return self.scratch / digest(str(recipe))
 
+    def repaired(self, recipe: Recipe, seconds: float) -> Recipe | None:
+        """The recipe with as little kept in fp32 as passes.
+
+        It keeps TF32, since an engine without it could not be timed beside the others.
+        """
+        deadline, lowering = time.monotonic() + seconds, self.graphs.lowering(recipe)
+
+        def judge(model: ModelProto) -> Accuracy:
+            with tempfile.TemporaryDirectory() as scratch:
+                model = self.graphs.taking_input_type(model)
+                return self._judge(recipe, model, Path(scratch, "engine"))[0]
+
+        failed = judge(lowering.lower().model)
+        searching = lowering, self._validator(recipe), failed, judge, deadline - time.monotonic()
+        found = find_repair(*searching, log.info, needs_tf32=True)
+        changes = {"keep_fp32": found.layers, "fp32_sums": found.fp32_sums}
+        return None if found.layers is None else recipe.model_copy(update=changes)
+
     def _measure(self, recipe: Recipe) -> tuple[Accuracy, float | None]:
         if reason := self.graphs.cannot_gain(recipe):
             raise UnsupportedError(reason)
-        lowered, interface = self.graphs.make(recipe, self.held_out.for_scales)
+        lowered, _ = self.graphs.make(recipe, self.held_out.for_scales)
+        return self._judge(recipe, lowered.model, self.folder(recipe))
+
+    def _validator(self, recipe: Recipe) -> Validator:
         judges = self.held_out.unseen if recipe.precision in CALIBRATED else self.held_out.all
-        validator, folder = judges.for_recipe(recipe.precision), self.folder(recipe)
-        validator.interface = interface
+        return judges.for_recipe(recipe.precision)
+
+    def _judge(
+        self, recipe: Recipe, model: ModelProto, folder: Path
+    ) -> tuple[Accuracy, float | None]:
+        validator = self._validator(recipe)
+        validator.interface = interface = self.graphs.interface
         libraries = self.graphs.plain.settings.onnxruntime_ops
         manifest = Manifest(
             model=self.model,
@@ -100,7 +130,7 @@ class Workshop:
         )
         folder.mkdir()
         with tempfile.TemporaryDirectory() as scratch:
-            graph = files.save(lowered.model, Path(scratch))
+            graph = files.save(model, Path(scratch))
             build_model(graph, manifest, folder)
             manifest.seal(folder, libraries)
             manifest.save(folder)
@@ -110,10 +140,10 @@ class Workshop:
                 witness = engine_witness(graph, manifest, libraries)
                 return validator.judge_recording(recording, witness), ms
         if interface.has_host_parts:
-            infer: Infer = EmulatedBackend(folder, manifest, lowered.model, libraries).program().run
+            infer: Infer = EmulatedBackend(folder, manifest, model, libraries).program().run
         else:
-            infer = driven(interface, emulator(lowered.model, True, libraries))
-        witness = emulated_witness(lambda: lowered.model, True, libraries)
+            infer = driven(interface, emulator(model, True, libraries))
+        witness = emulated_witness(lambda: model, True, libraries)
         return validator.measure(lambda feed: infer(interface.typed(feed)), witness), None
 
 
@@ -185,6 +215,13 @@ class ParallelTrials:
             judge = functools.partial(repair.emulated_accuracy, lowering, validator)
             kept = repair.layers_to_keep(lowering, judge)
             return kept.half if kept else None
+        except SETBACKS:
+            return None
+
+    def repaired(self, recipe: Recipe, seconds: float) -> Recipe | None:
+        """A 16-bit recipe with as little kept in fp32 as makes its engine accurate."""
+        try:
+            return self._workshop.repaired(recipe, seconds)
         except SETBACKS:
             return None
 
