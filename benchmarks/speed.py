@@ -21,6 +21,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ from trtforge.evaluate.benchmark.gpu import ROUNDS, time_in_turns
 from trtforge.evaluate.benchmark.limits import least_ms, time_shares
 from trtforge.evaluate.benchmark.profile import profile_layers
 from trtforge.evaluate.benchmark.statistics import NOISE
+from trtforge.evaluate.validate.rebuilt import REBUILT, shipped_engine
 from trtforge.evaluate.validate.verdict import Validation
 from trtforge.project import Cell
 from trtforge.runtime.backends.tensorrt import open_model
@@ -77,8 +79,12 @@ def search(cell: Cell) -> None:
 
 
 def against_engines(cell: Cell) -> None:
+    compare(cell, "engines", partial(open_engines, cell))
+
+
+def open_engines(cell: Cell, feed: Any) -> dict[str, Any]:
     built = [rival for rival in (BY_HAND, FIRST) if rivals.engine_file(rival, cell).exists()]
-    compare(cell, "engines", lambda _: {rival: rivals.open_engine(rival, cell) for rival in built})
+    return {rival: rivals.open_engine(rival, cell) for rival in built}
 
 
 def against_torch(cell: Cell) -> None:
@@ -94,13 +100,14 @@ def compare(cell: Cell, step: str, open_rivals: Callable[..., dict[str, Any]]) -
     feed = join(
         found.manifest.interface.inputs, SampleSet(cell.evaluation).first(cell.batch), cell.batch
     )
+    # An engine that was repaired without TF32 cannot share a process with its rivals.
+    apart = isolated("a rival", alone, open_rivals, feed) if found.manifest.environment else {}
     with gpu_lock(cuda.bus_id(), Use.LOAD):
-        ours = open_model(cell.engine, found.manifest).runners[0]
-    runners = {"auto": ours} | open_rivals(feed)
+        engine = shipped_engine(cell.engine, cell.validation / REBUILT)
+        ours = open_model(engine, found.manifest).runners[0]
+    runners = {"auto": ours} | ({} if apart else open_rivals(feed))
     with gpu_lock(cuda.bus_id(), Use.TIME):
-        for engine in (runners[name] for name in runners if name != TORCH):
-            engine.run(feed)
-        rounds = dict(zip(runners, time_in_turns(list(runners.values()), ROUNDS), strict=True))
+        rounds = in_turns(runners, feed) | apart
         layers = profile_layers(ours, feed)
         kernels = runners[TORCH].kernels() if TORCH in runners else {}
     card, shares = find_card(), found.shares
@@ -113,6 +120,18 @@ def compare(cell: Cell, step: str, open_rivals: Callable[..., dict[str, Any]]) -
         "their_kernels": kernels,
     }
     Path(f"{step} {cell.batch}.json").write_text(json.dumps(record, indent=1))
+
+
+def in_turns(runners: dict[str, Any], feed: Any) -> dict[str, list[float]]:
+    for engine in (runners[name] for name in runners if name != TORCH):
+        engine.run(feed)
+    return dict(zip(runners, time_in_turns(list(runners.values()), ROUNDS), strict=True))
+
+
+def alone(open_rivals: Callable[..., dict[str, Any]], feed: Any) -> dict[str, list[float]]:
+    runners = open_rivals(feed)
+    with gpu_lock(cuda.bus_id(), Use.TIME):
+        return in_turns(runners, feed)
 
 
 def in_project(folder: Path, work: Callable[..., None], *args: Any) -> None:

@@ -49,7 +49,7 @@ class Table:
         if recipe.precision == "int8":
             return Trial(recipe=recipe, fate="unsupported")
         parts = self.parts(recipe)
-        ms = self.ms(recipe) - len(parts & set(self.lucky))
+        ms = self.ms(recipe) - 0.4 * len(parts & set(self.lucky))
         fate = "inaccurate" if parts & set(self.inaccurate) and not recipe.keep_fp32 else "slower"
         return Trial(recipe=recipe, fate=fate, latency_ms=ms if self.timed else None)
 
@@ -142,6 +142,12 @@ def test_a_gain_that_one_load_in_three_does_not_show_is_no_gain():
         list(table.ms(r) * loads ** ("stem" in r.rewrites)) for r in recipes
     ]
     assert table.search().recipe == Recipe()
+
+
+def test_a_large_gain_survives_a_race_that_other_work_disturbs():
+    table = Table({"stem": 1.2, "attention": -1, "fp8": -3})
+    table.race = lambda recipes: [[max(10, table.ms(recipe))] * 9 for recipe in recipes]
+    assert table.search().recipe.rewrites == ["stem"]
 
 
 def test_finalists_that_cannot_race_are_judged_by_their_trials():

@@ -8,6 +8,7 @@ from onnx import ModelProto
 from trtforge.compiler.build.carried_state import engine_graphs
 from trtforge.compiler.build.engine import Built, build_safely
 from trtforge.compiler.build.network import refused_nodes
+from trtforge.compiler.build.racing_norms import without_racing_norms
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.conversions import restore_halves
 from trtforge.compiler.graph.editor import edit_in_place
@@ -28,13 +29,15 @@ def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
     """Write the files of each of a model's graphs into `out`, from its lowered graph."""
     interface, driver = manifest.interface, make_driver(manifest.interface.driver)
     options, seconds = (manifest.settings, manifest.tf32), 0.0
-    if interface.graphs == [None]:  # The file is built as it is, and never loaded here.
-        return build_safely(graph, manifest.shapes, *options, out / ENGINE)
+    if interface.graphs == [None]:  # The file is seldom loaded here with its weights.
+        with without_racing_norms(graph, manifest.shapes) as safe:
+            return build_safely(safe, manifest.shapes, *options, out / ENGINE)
     with tempfile.TemporaryDirectory() as scratch:
         engines, outputs = _write_parts(files.load(graph), manifest, Path(scratch), out)
         for number, (file, shapes) in engines.items():
             engine, further = out / manifest.engine_file(number), driver.further_profiles(shapes)
-            seconds += build_safely(file, shapes, *options, engine, *further).seconds
+            with without_racing_norms(file, shapes) as safe:
+                seconds += build_safely(safe, shapes, *options, engine, *further).seconds
     for name, shape in driver.output_shapes.items():
         outputs[name].shape = shape
     return Built(seconds=seconds, outputs=outputs)

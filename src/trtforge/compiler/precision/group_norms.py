@@ -72,7 +72,7 @@ def without_norms_of_inputs(
     for node in model.graph.node:
         if node.op_type in ("Identity", "Reshape") and node.input[0] in given:
             given.add(node.output[0])
-    norms = (node for node in _group_norms(model.graph) if node.input[0] in given)
+    norms = (node for node in group_norms(model.graph) if node.input[0] in given)
     return _spelled_out(model, [node.name for node in norms if node.name not in on_host])
 
 
@@ -82,8 +82,8 @@ def _spelled_out(model: ModelProto, names: list[str]) -> tuple[ModelProto, list[
     return (new, names) if new else (model, [])
 
 
-def _group_norms(graph: GraphProto) -> Iterator[NodeProto]:
-    """PyTorch exports one as a reshaped instance norm."""
+def group_norms(graph: GraphProto) -> Iterator[NodeProto]:
+    """Yield a graph's own group norms. PyTorch exports one as a reshaped instance norm."""
     reshaped = {node.output[0] for node in graph.node if node.op_type == "Reshape"}
     for node in graph.node:
         if node.op_type == "GroupNormalization" or (
@@ -93,7 +93,7 @@ def _group_norms(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def _with_other_epsilons(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in _group_norms(graph):
+    for node in group_norms(graph):
         if not math.isclose(_epsilon(node), KERNELS_EPSILON, rel_tol=1e-6):
             yield node
 

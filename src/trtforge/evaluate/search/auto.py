@@ -4,6 +4,7 @@ It climbs: every recipe that is one change away from the best so far is tried, s
 gains are then combined.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +21,7 @@ from trtforge.evaluate.search.positions import toggled
 FINALISTS = 3
 HIGHEST_LEVEL = 5
 RACE_SHARE = 0.1  # Of the time, kept back for the finalists.
+LOADS_DIFFER = 0.05  # By this share at most, the times of one engine on a quiet GPU.
 
 
 class Trials(Protocol):
@@ -283,12 +285,20 @@ def _final(trials: Trials, tried: Sequence[Trial]) -> Trial:
         for each in finalists:
             each.reason = "The finalists could not be timed in turns."
         return next(each for each in finalists if not _beaten(each, fastest[0]))
-    leader, tied = min(rounds, key=statistics.median), []
     for each, times in zip(finalists, rounds, strict=True):
         each.alternated_ms = statistics.median(times)
+    rounds = list(map(_undisturbed, finalists, rounds))
+    leader, tied = min(rounds, key=statistics.median), []
+    for each, times in zip(finalists, rounds, strict=True):
         ratios = [ours / theirs for ours, theirs in zip(times, leader, strict=True)]
         lower_quartile, median, _ = statistics.quantiles(ratios)  # A load is a third of them.
         if median <= 1 + NOISE or lower_quartile <= 1:
             each.fate = "within noise"
             tied.append(each)
     return tied[0]
+
+
+def _undisturbed(trial: Trial, rounds: Sequence[float]) -> list[float]:
+    """Other work on the GPU can slow most of a finalist's rounds, and never speeds one up."""
+    most = (1 + LOADS_DIFFER) * min(trial.latency_ms or math.inf, *rounds)
+    return [min(ms, most) for ms in rounds]
