@@ -124,6 +124,7 @@ def test_a_batch_of_large_images_does_not_get_the_kernel_that_races(project, for
         assert (row["status"], row["workaround"]) == ("passed", None), row["reason"]
         engine = (project.folder / row["engine"]).read_bytes()
         assert (b"tile_norm_non_contiguous<" in engine) == (batch == 1)
+        assert any("their kernel races" in note for note in row["notes"]) == (batch == 4)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ class Manifest(Document):
     """Those of ONNX Runtime's custom operators, for the parts that run on the host."""
     engine_bytes: int | None = None
     build_seconds: float | None = None
+    racing_norms: list[str] = []
+    """The group norms that were spelled out, since their kernel races at these shapes."""
     unsupported: str | None = None
     """Why there is no engine."""
 

@@ -27,6 +27,7 @@ class Built(BaseModel):
 
     seconds: float
     outputs: dict[str, Tensor]
+    racing_norms: list[str] = []
 
 
 def build_safely(

@@ -28,19 +28,28 @@ from trtforge.runtime.tensorrt.profiles import Shapes, open_dims, part_shapes
 def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
     """Write the files of each of a model's graphs into `out`, from its lowered graph."""
     interface, driver = manifest.interface, make_driver(manifest.interface.driver)
-    options, seconds = (manifest.settings, manifest.tf32), 0.0
-    if interface.graphs == [None]:  # The file is seldom loaded here with its weights.
-        with without_racing_norms(graph, manifest.shapes) as safe:
-            return build_safely(safe, manifest.shapes, *options, out / ENGINE)
+    if interface.graphs == [None]:
+        return _build_engine(graph, manifest, out / ENGINE, manifest.shapes)
     with tempfile.TemporaryDirectory() as scratch:
         engines, outputs = _write_parts(files.load(graph), manifest, Path(scratch), out)
+        whole = Built(seconds=0, outputs=outputs)
         for number, (file, shapes) in engines.items():
             engine, further = out / manifest.engine_file(number), driver.further_profiles(shapes)
-            with without_racing_norms(file, shapes) as safe:
-                seconds += build_safely(safe, shapes, *options, engine, *further).seconds
+            built = _build_engine(file, manifest, engine, shapes, *further)
+            whole.seconds += built.seconds
+            whole.racing_norms += built.racing_norms
     for name, shape in driver.output_shapes.items():
-        outputs[name].shape = shape
-    return Built(seconds=seconds, outputs=outputs)
+        whole.outputs[name].shape = shape
+    return whole
+
+
+def _build_engine(
+    file: Path, manifest: Manifest, out: Path, shapes: Shapes, *more: Shapes
+) -> Built:
+    with tempfile.TemporaryDirectory() as scratch:
+        safe, norms = without_racing_norms(file, shapes, Path(scratch))
+        built = build_safely(safe, shapes, manifest.settings, manifest.tf32, out, *more)
+    return built.model_copy(update={"racing_norms": norms})
 
 
 def _write_parts(

@@ -8,38 +8,26 @@ Whether a norm is at risk depends on an engine's shapes, so this is decided as i
 """
 
 import math
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from onnx import ModelProto
 
-from trtforge.compiler.graph import edit, files, spellings
+from trtforge.compiler.graph import edit, files
 from trtforge.compiler.graph.walk import graphs, producers
-from trtforge.compiler.precision.group_norms import group_norms
-from trtforge.core.logs import log
+from trtforge.compiler.precision.group_norms import group_norms, spelled_out
 from trtforge.runtime.tensorrt.profiles import Shapes
 
 # One block takes an image of this many pixels, so nothing is exchanged.
 MOST_PIXELS = 1024
 # The smallest card holds this many values in one round.
-MOST_VALUES = 2**19
+MOST_VALUES = 2**18
 
 
-@contextmanager
-def without_racing_norms(file: Path, shapes: Shapes) -> Iterator[Path]:
-    """Give the file of a graph that is safe at these shapes, which is mostly the file itself."""
+def without_racing_norms(file: Path, shapes: Shapes, scratch: Path) -> tuple[Path, list[str]]:
+    """Return the file of a graph that is safe at these shapes, and the norms spelled out in it."""
     if not (names := racing_norms(files.load(file, weights=False), shapes)):
-        yield file
-        return
-    log.debug("Spelled out %d group norms, whose kernel would race at these shapes.", len(names))
-    ways = dict.fromkeys(names, (spellings.group_norm_spelled_out,))
-    model = files.load(file)
-    with tempfile.TemporaryDirectory() as scratch:
-        saved = files.save(spellings.respelled(model, ways) or model, Path(scratch))
-        del model
-        yield saved
+        return file, []
+    return files.save(spelled_out(files.load(file), names)[0], scratch), names
 
 
 def racing_norms(model: ModelProto, shapes: Shapes) -> list[str]:

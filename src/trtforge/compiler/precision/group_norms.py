@@ -61,7 +61,7 @@ def epsilon_errors(
 def with_own_epsilons(model: ModelProto, harmless: Collection[str]) -> tuple[ModelProto, list[str]]:
     """Spell out each such norm of a lowered graph but the harmless. Return it, and their names."""
     norms = (node for graph in graphs(model.graph) for node in _with_other_epsilons(graph))
-    return _spelled_out(model, [node.name for node in norms if node.name not in harmless])
+    return spelled_out(model, [node.name for node in norms if node.name not in harmless])
 
 
 def without_norms_of_inputs(
@@ -73,10 +73,11 @@ def without_norms_of_inputs(
         if node.op_type in ("Identity", "Reshape") and node.input[0] in given:
             given.add(node.output[0])
     norms = (node for node in group_norms(model.graph) if node.input[0] in given)
-    return _spelled_out(model, [node.name for node in norms if node.name not in on_host])
+    return spelled_out(model, [node.name for node in norms if node.name not in on_host])
 
 
-def _spelled_out(model: ModelProto, names: list[str]) -> tuple[ModelProto, list[str]]:
+def spelled_out(model: ModelProto, names: list[str]) -> tuple[ModelProto, list[str]]:
+    """Return the graph with these norms in elementary operators, and their names."""
     ways = dict.fromkeys(names, (spellings.group_norm_spelled_out,))
     new = spellings.respelled(model, ways) if ways else None
     return (new, names) if new else (model, [])

@@ -115,9 +115,8 @@ def build_again(manifest: Manifest, graph: Path, out: Path, libraries: Sequence[
     """Build another graph as a manifest says, into a new folder."""
     out.mkdir()
     built = build_model(graph, manifest, out)
-    manifest = manifest.model_copy(
-        update={"build_seconds": built.seconds, "outputs": built.outputs}
-    )
+    manifest = manifest.model_copy(update={"racing_norms": built.racing_norms})
+    manifest.build_seconds, manifest.outputs = built.seconds, built.outputs
     manifest.seal(out, libraries)
     manifest.save(out)
 

@@ -71,6 +71,7 @@ def run(
                 file.unlink()
         else:
             manifest.build_seconds, manifest.outputs = built.seconds, built.outputs
+            manifest.racing_norms = built.racing_norms
             manifest.seal(out, stage.onnxruntime_ops)
     manifest.save(out)
     size = (manifest.engine_bytes or 0) / 2**20

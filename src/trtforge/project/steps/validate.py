@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtforge.compiler.graph.files import MODEL
-from trtforge.core.errors import GraphError, UnsupportedError
+from trtforge.core.errors import GraphError, UnsupportedError, listed
 from trtforge.core.logs import log
 from trtforge.core.precisions import QUANTIZED, SIXTEEN_BIT
 from trtforge.core.records.dataset import EVALUATION, PREPROCESSING
@@ -201,6 +201,8 @@ def _remarks(result: Validation, settings: ValidateSettings) -> Iterator[str]:
             f"To stay exact this engine needs a process of its own, with {name}={value}. "
             "trtforge sets that as it loads the engine."
         )
+    if norms := result.manifest.racing_norms:
+        yield f"Spelled out, as their kernel races on a batch of large images: {listed(norms, 4)}."
     if (test := result.load_test) and not test.wrong:
         if test.differing:
             yield test.summary
