@@ -279,6 +279,8 @@ KEYS = {
     "models.net.recipes.4.skip": (pinned, ["channels 8x8"], REPORT),
     "models.net.recipes.4.calibration": (outliers, "entropy", ENGINES),
     "models.net.recipes.4.keep_16bit": (pinned, ["second_node"], ENGINES),
+    "models.net.recipes.4.keep_fp32": (pinned, ["second_node"], ENGINES),
+    "models.net.recipes.4.fp32_sums": (pinned, True, ENGINES),
     "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),
     "models.net.input_type": (pinned, "uint8", ENGINES),
     "models.net.task": (photos, "other", DATA),
