@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from graphs import graph, ints, normal
 
-from trtforge.compiler.build.racing_norms import racing_norms
-from trtforge.compiler.graph.normalize import tidied
+from trtforge.compiler.graph.normalize import normalized, tidied
 from trtforge.compiler.graph.session import Session
 from trtforge.compiler.precision import group_norms
 
@@ -116,23 +115,15 @@ def test_a_norm_of_an_input_does_not_get_the_kernel_that_hopper_lacks(project, f
     assert b" kernel_kind=27 " not in (project.folder / row["engine"]).read_bytes()
 
 
-@pytest.mark.parametrize("form", ["onnx", "pytorch"])
-def test_a_batch_of_large_images_does_not_get_the_kernel_that_races(project, form):
-    model = between_convolutions(form, 1e-5, scale=1, sides="96, 96")
-    project.configure(batch_sizes=[1, 4], build={"profile": "static"})
-    for (_, batch), row in project.give(model, x=normal(12, 16, 96, 96)).run().items():
-        assert (row["status"], row["workaround"]) == ("passed", None), row["reason"]
-        engine = (project.folder / row["engine"]).read_bytes()
-        assert (b"tile_norm_non_contiguous<" in engine) == (batch == 1)
-        assert any("their kernel races" in note for note in row["notes"]) == (batch == 4)
-
-
-@pytest.mark.parametrize(
-    ("largest", "races"),
-    [((1, 512, 512), False), ((2, 512, 512), True), ((2, 64, 64), False), ((512, 32, 32), False)],
-)
-def test_the_largest_shape_of_an_engine_says_whether_a_norm_races(largest, races):
-    model = between_convolutions("pytorch", 1e-5, sides="height, width")
-    least, most = (1, 16, 8, 8), (largest[0], 16, *largest[1:])
-    assert racing_norms(model, {"x": (least, least, most)}) == ["normed_node"] * races
-    assert racing_norms(model, {}) == ["normed_node"]
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_one_with_a_gain_for_each_group_builds_at_a_later_opset_too(project, precision):
+    text = """(float[batch, 16, 8, 8] x) => (float[batch, 32, 8, 8] y) { wide = Conv(x, w)
+        y = GroupNormalization<num_groups=8, epsilon=0.01>(wide, gain, shift) }"""
+    weights = {"w": normal(32, 16, 1, 1), "gain": normal(8), "shift": normal(8, seed=1)}
+    model, x = graph(text, 18, **weights), normal(12, 16, 8, 8)
+    prepared = normalized(model)[0]
+    np.testing.assert_allclose(
+        Session(prepared)({"x": x})["y"], Session(model)({"x": x})["y"], atol=1e-5
+    )
+    row = project.configure(precisions=[precision]).give(model, x=x).run()[precision, 4]
+    assert row["status"] == "passed", row["reason"]

@@ -122,6 +122,12 @@ def pinned(project):
     project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "int8"}})
 
 
+def long_sums(project):
+    text = "(float[batch, 1024] x) => (float[batch, 16] y) { y = MatMul(x, w) }"
+    project.give(graph(text, w=normal(1024, 16)), x=normal(16, 1024))
+    project.configure(precisions=["auto"]).model(recipes={"4": {"precision": "fp16"}})
+
+
 def outliers(project):
     """Each sample has one value that is rare and large enough for `entropy` to clip."""
     text = "(float[batch, 1024, 16] x) => (float[batch, 1024, 16] y) { y = MatMul(x, w) }"
@@ -280,7 +286,7 @@ KEYS = {
     "models.net.recipes.4.calibration": (outliers, "entropy", ENGINES),
     "models.net.recipes.4.keep_16bit": (pinned, ["second_node"], ENGINES),
     "models.net.recipes.4.keep_fp32": (pinned, ["second_node"], ENGINES),
-    "models.net.recipes.4.fp32_sums": (pinned, True, ENGINES),
+    "models.net.recipes.4.fp32_sums": (long_sums, True, ENGINES),
     "models.net.recipes.4.optimization_level": (pinned, 0, LEVEL),
     "models.net.input_type": (pinned, "uint8", ENGINES),
     "models.net.task": (photos, "other", DATA),

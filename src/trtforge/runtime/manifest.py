@@ -67,7 +67,7 @@ class Manifest(Document):
     engine_bytes: int | None = None
     build_seconds: float | None = None
     racing_norms: list[str] = []
-    """The group norms that were spelled out, since their kernel races at these shapes."""
+    """The group norms that were respelled, since their kernel races at these shapes."""
     unsupported: str | None = None
     """Why there is no engine."""
 

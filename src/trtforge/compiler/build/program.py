@@ -8,7 +8,7 @@ from onnx import ModelProto
 from trtforge.compiler.build.carried_state import engine_graphs
 from trtforge.compiler.build.engine import Built, build_safely
 from trtforge.compiler.build.network import refused_nodes
-from trtforge.compiler.build.racing_norms import without_racing_norms
+from trtforge.compiler.build.racing_norms import racing_kernels, without_kernels
 from trtforge.compiler.graph import files
 from trtforge.compiler.graph.conversions import restore_halves
 from trtforge.compiler.graph.editor import edit_in_place
@@ -17,6 +17,7 @@ from trtforge.compiler.graph.parts import branches, part_graph
 from trtforge.compiler.graph.walk import declared
 from trtforge.compiler.graph.widen import widened
 from trtforge.core.batching import Interface, Part
+from trtforge.core.errors import UnsupportedError
 from trtforge.core.isolation import isolated
 from trtforge.core.records.hardware import Target
 from trtforge.runtime.drivers import make_driver
@@ -46,10 +47,23 @@ def build_model(graph: Path, manifest: Manifest, out: Path) -> Built:
 def _build_engine(
     file: Path, manifest: Manifest, out: Path, shapes: Shapes, *more: Shapes
 ) -> Built:
+    """An engine that has a group norm's racing kernel is built again, with that norm respelled."""
+    settings, tf32 = manifest.settings, manifest.tf32
+    first = build_safely(file, shapes, settings, tf32, out, *more)
+    if not (kernels := racing_kernels(out.read_bytes())):
+        return first
+    out.unlink()
+    safe, norms = without_kernels(files.load(file), kernels, open_dims(shapes, *more))
     with tempfile.TemporaryDirectory() as scratch:
-        safe, norms = without_racing_norms(file, shapes, Path(scratch))
-        built = build_safely(safe, shapes, manifest.settings, manifest.tf32, out, *more)
-    return built.model_copy(update={"racing_norms": norms})
+        built = build_safely(files.save(safe, Path(scratch)), shapes, settings, tf32, out, *more)
+    if racing_kernels(out.read_bytes()):
+        out.unlink()
+        raise UnsupportedError(
+            "TensorRT gives a group norm a kernel that is wrong now and then on a busy GPU, and "
+            "trtforge finds no other way to write that norm.",
+            "Build for a batch of 1, where the kernel is right.",
+        )
+    return Built(seconds=first.seconds + built.seconds, outputs=built.outputs, racing_norms=norms)
 
 
 def _write_parts(

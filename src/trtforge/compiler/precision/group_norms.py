@@ -61,7 +61,7 @@ def epsilon_errors(
 def with_own_epsilons(model: ModelProto, harmless: Collection[str]) -> tuple[ModelProto, list[str]]:
     """Spell out each such norm of a lowered graph but the harmless. Return it, and their names."""
     norms = (node for graph in graphs(model.graph) for node in _with_other_epsilons(graph))
-    return spelled_out(model, [node.name for node in norms if node.name not in harmless])
+    return _spelled_out(model, [node.name for node in norms if node.name not in harmless])
 
 
 def without_norms_of_inputs(
@@ -72,19 +72,18 @@ def without_norms_of_inputs(
     for node in model.graph.node:
         if node.op_type in ("Identity", "Reshape") and node.input[0] in given:
             given.add(node.output[0])
-    norms = (node for node in group_norms(model.graph) if node.input[0] in given)
-    return spelled_out(model, [node.name for node in norms if node.name not in on_host])
+    norms = (node for node in _group_norms(model.graph) if node.input[0] in given)
+    return _spelled_out(model, [node.name for node in norms if node.name not in on_host])
 
 
-def spelled_out(model: ModelProto, names: list[str]) -> tuple[ModelProto, list[str]]:
-    """Return the graph with these norms in elementary operators, and their names."""
+def _spelled_out(model: ModelProto, names: list[str]) -> tuple[ModelProto, list[str]]:
     ways = dict.fromkeys(names, (spellings.group_norm_spelled_out,))
     new = spellings.respelled(model, ways) if ways else None
     return (new, names) if new else (model, [])
 
 
-def group_norms(graph: GraphProto) -> Iterator[NodeProto]:
-    """Yield a graph's own group norms. PyTorch exports one as a reshaped instance norm."""
+def _group_norms(graph: GraphProto) -> Iterator[NodeProto]:
+    """PyTorch exports one as a reshaped instance norm."""
     reshaped = {node.output[0] for node in graph.node if node.op_type == "Reshape"}
     for node in graph.node:
         if node.op_type == "GroupNormalization" or (
@@ -94,7 +93,7 @@ def group_norms(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def _with_other_epsilons(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in group_norms(graph):
+    for node in _group_norms(graph):
         if not math.isclose(_epsilon(node), KERNELS_EPSILON, rel_tol=1e-6):
             yield node
 

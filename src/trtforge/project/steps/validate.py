@@ -202,7 +202,7 @@ def _remarks(result: Validation, settings: ValidateSettings) -> Iterator[str]:
             "trtforge sets that as it loads the engine."
         )
     if norms := result.manifest.racing_norms:
-        yield f"Spelled out, as their kernel races on a batch of large images: {listed(norms, 4)}."
+        yield f"Respelled, as their kernel races on a batch of large images: {listed(norms, 4)}."
     if (test := result.load_test) and not test.wrong:
         if test.differing:
             yield test.summary

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from trtforge.compiler.graph.editor import Editor
 from trtforge.compiler.graph.expansions.registry import expands
+from trtforge.compiler.graph.norm_spellings import GAINS_BY_CHANNEL
 from trtforge.compiler.graph.values import (
     BOOL,
     END,
@@ -44,6 +45,16 @@ def top_in_rounds(op: Editor, x: Value, k: Value) -> Value:
         rounds.append(op.TopK(left, [size], outputs=2, **op.attributes())[1])
     indices = op.Concat(*rounds, axis=axis)
     return op.GatherElements(x, indices, axis=axis), indices
+
+
+@expands("GroupNormalization")
+def gains_by_group(op: Editor, x: Value, scale: Value, bias: Value) -> Value:
+    """Write one of an old opset as an instance norm, since ONNX's converter would break it."""
+    if op.model.opset_imports[""] >= GAINS_BY_CHANNEL:
+        return None
+    rows = op.Reshape(x, [0, op.attribute("num_groups"), -1])
+    normed = op.InstanceNormalization(rows, scale, bias, **op.attributes("num_groups"))
+    return op.Reshape(normed, op.Shape(x))
 
 
 def _window(op: Editor) -> tuple[Array, Array, Array, Array] | None:
