@@ -202,7 +202,10 @@ def _remarks(result: Validation, settings: ValidateSettings) -> Iterator[str]:
             "trtforge sets that as it loads the engine."
         )
     if norms := result.manifest.racing_norms:
-        yield f"Respelled, as their kernel races on a batch of large images: {listed(norms, 4)}."
+        yield (
+            "These group norms are written in a slower form, as their kernel races on a batch of "
+            f"large images: {listed(norms, 4)}. One small, fixed batch size costs least."
+        )
     if (test := result.load_test) and not test.wrong:
         if test.differing:
             yield test.summary
