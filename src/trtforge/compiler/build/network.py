@@ -33,13 +33,10 @@ def parse(file: Path, target: Target, dims: Mapping[str, Dims]) -> tuple[Any, An
     tensorrt.load_plugins(target.plugins)
     api = tensorrt.api
     model = files.load(file, weights=False)
-    edit.forget_shapes(model)
+    edit.size_inputs(model, dims)
     for node in nodes(model.graph):
         if node.op_type == "Attention":  # Or it builds only where there is a fused kernel for it.
             node.attribute.append(helper.make_attribute("TRT_decomposable", 1))
-    for value in model.graph.input:
-        if value.name in dims:
-            edit.set_dims(value, dims[value.name])
     if any(node.name.startswith(EACH_SAMPLE) for node in model.graph.node):
         model = edited(model, unroll_samples)
     _name_squeezed_axes(model)

@@ -72,9 +72,7 @@ def without_kernels(
     `dims` has the sizes of the engine's inputs, with None for those that vary.
     """
     sized = files.skeleton(model)[0]
-    edit.forget_shapes(sized)
-    for value in (value for value in sized.graph.input if value.name in dims):
-        edit.set_dims(value, dims[value.name])
+    edit.size_inputs(sized, dims)
     shapes = {
         name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
         for name, value in edit.inferred(sized).items()

@@ -47,6 +47,14 @@ def forget_shapes(model: ModelProto) -> None:
                 dim.Clear()
 
 
+def size_inputs(model: ModelProto, dims: Mapping[str, Sequence[int | str | None]]) -> None:
+    """Declare the shapes of the inputs that are named, and forget those of all but the inputs."""
+    forget_shapes(model)
+    for value in model.graph.input:
+        if value.name in dims:
+            set_dims(value, dims[value.name])
+
+
 def redirect(graph: GraphProto, renamed: Mapping[str, str]) -> None:
     """Make every reader of a key read its value instead."""
     for node in nodes(graph):

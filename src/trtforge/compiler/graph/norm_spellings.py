@@ -6,7 +6,7 @@ Each takes a GroupNormalization, or an InstanceNormalization that has a channel 
 import numpy as np
 
 from trtforge.compiler.graph.editor import Editor
-from trtforge.compiler.graph.values import FLOAT, Value, sizes
+from trtforge.compiler.graph.values import FLOAT, Value, made_by, sizes
 from trtforge.core.tensors import Shape
 
 EPSILON = 1e-5  # ONNX's default.
@@ -53,8 +53,8 @@ def from_columns(
 
 def _images(op: Editor, x: Value, image: Shape) -> Value:
     """Return a norm's input as images: those that it was made from, if any, to save a copy."""
-    maker = x.producer()
-    source = maker.inputs[0] if maker and maker.op_type == "Reshape" else x
+    reshape = made_by(x, "Reshape")
+    source = reshape.inputs[0] if reshape else x
     return source if (sizes(source) or [])[1:] == list(image) else op.Reshape(x, [0, *image])
 
 

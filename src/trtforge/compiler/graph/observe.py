@@ -24,9 +24,7 @@ def shapes_of(
 ) -> dict[str, Shape]:
     """Return the shapes of some tensors for a feed. The graph runs only if ONNX cannot tell."""
     wanted, bare = list(names), files.skeleton(model)[0]
-    edit.forget_shapes(bare)
-    for value in (value for value in bare.graph.input if value.name in feed):
-        edit.set_dims(value, feed[value.name].shape)
+    edit.size_inputs(bare, {name: array.shape for name, array in feed.items()})
     types = {name: value.type.tensor_type for name, value in edit.inferred(bare).items()}
     known = {
         name: tuple(dim.dim_value for dim in kind.shape.dim)
