@@ -75,6 +75,13 @@ def test_an_engine_of_one_size_pads_and_still_answers_as_the_library(project):
     assert found.fault is None and found.answers >= 10
 
 
+@pytest.mark.parametrize("width", [112, [70, 112, 140]])
+def test_one_size_at_which_the_model_drops_pixels_is_refused(project, width):
+    project.model(shapes={"height": 100, "width": width})
+    with pytest.raises(TrtforgeError, match=r"(?s)of 14, and 100 is not.*112 and a width of 112"):
+        project.until("dataset")
+
+
 def test_a_processor_is_imitated_or_refused():
     def sizing(processor):
         return hf_dense._imitation(processor, ExportInfo(task="depth"), "RGB", (384, 384))[1]

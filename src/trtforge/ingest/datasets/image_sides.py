@@ -26,6 +26,7 @@ Factors = dict[str, tuple[Fraction, Fraction]]
 
 def fit_sides(preprocessing: Preprocessing, context: Context) -> None:
     """Find the multiple that an image must be padded to, and make the default ranges fit it."""
+    _refuse_fixed_sides_that_misalign(preprocessing, context)
     if not preprocessing.varies:
         return
     name, spans = preprocessing.inputs[0], preprocessing.sizes
@@ -69,6 +70,23 @@ def fit_sides(preprocessing: Preprocessing, context: Context) -> None:
             fitted = fitted.model_copy(update={"min": min(2 * fitted.min, fitted.opt)})
         is_pinned = is_resized and axis not in asked
         spans[at] = context.ranges[name, axis] = Range.only(fitted.opt) if is_pinned else fitted
+
+
+def _refuse_fixed_sides_that_misalign(preprocessing: Preprocessing, context: Context) -> None:
+    """Past its last whole patch a model may drop pixels, and its output then covers less."""
+    multiple, spans = preprocessing.metadata.get("multiple", 1), preprocessing.sizes
+    fixed = [span.min for span in spans if span.min == span.max and span.min % multiple]
+    if not fixed or (preprocessing.image and preprocessing.image.resize):
+        return
+    fitted = [in_multiples(span, multiple).opt for span in spans]
+    given = [span.min if span.min == span.max else n for span, n in zip(spans, fitted, strict=True)]
+    factors = (each for pair in _factors(preprocessing, context, *given).values() for each in pair)
+    if any(1 not in (each.numerator, each.denominator) for each in factors):
+        raise TrtforgeError(
+            f"shapes: the model needs sides that are multiples of {multiple}, and {fixed[0]} is "
+            "not one.",
+            f"Use a height of {fitted[0]} and a width of {fitted[1]}.",
+        )
 
 
 def refuse_cropped_images(context: Context, preprocessing: Preprocessing, sample: Sample) -> None:
