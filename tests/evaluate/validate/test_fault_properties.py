@@ -189,3 +189,19 @@ def test_in_samples_that_are_all_alike_a_small_value_has_no_fine_scale(score_err
     for number in range(SAMPLES):
         check.add(expected + score_error * (expected < 1), Sample({"y": expected}, number=number))
     assert (not check.finish()[1]) == passes
+
+
+@pytest.mark.parametrize(
+    ("spread", "error", "remarks"), [(0.01, 0.02, True), (0.01, 0.5, False), (1, 0.2, False)]
+)
+def test_a_failure_names_samples_that_are_nearly_alike_as_its_cause(spread, error, remarks):
+    """One channel is off. Only the first error would pass on samples that differ more."""
+    random, check = np.random.default_rng(0), FloatCheck("y", limits_for("fp16"))
+    shared = np.resize([1.0, -1.0], 400)
+    for number in range(SAMPLES):
+        expected = np.float32([shared + random.normal(0, spread, 400)])
+        actual = expected + error * (np.arange(400) == 7)
+        check.add(actual, Sample({"y": expected}, number=number))
+    (problem,) = check.finish()[1]
+    assert ("from sample to sample by only 0.0098 of its size" in problem) == remarks, problem
+    assert ("give that as `data`" in problem) == remarks

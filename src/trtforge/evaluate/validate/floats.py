@@ -15,6 +15,8 @@ from trtforge.evaluate.validate.wording import beside
 TINY = 1e-300
 # A sample that is nearly zero is judged against this share of a typical one.
 QUIET_SAMPLE = 0.25
+# Outputs that differ by less than this share of their size are nearly alike.
+NEARLY_ALIKE = 0.1
 # A mask's filler may shrink to fit 16 bits, as long as it still masks.
 SMALLEST_FILL = 9e3
 # Two right fp32 results differ by a few units of rounding.
@@ -72,7 +74,8 @@ class FloatCheck:
         limits, (whole, peak, around, reach) = self.limits, self._sizes(row)
         size, peak = without_offset(whole, around), without_offset(peak, reach)
         overall = self.distance.total() / max(norm(size), TINY)
-        if not (self.scores or self.by_row) and (between := self.channels.between_samples()):
+        between = None if self.scores or self.by_row else self.channels.between_samples()
+        if between:
             around = np.minimum(around, np.maximum(between, np.abs(whole - np.median(whole))))
         around = np.maximum(around, self.rounding * whole / HALF_WRONG)
         samples = _errors(row["distance"], size, around, limits.worst_sample_error)
@@ -96,6 +99,8 @@ class FloatCheck:
         ][:1]
         if problems and norm(size) < 0.5 * norm(whole):
             problems[0] += " Its values share a large offset, so they are judged by their spread."
+        elif problems and between and overall <= limits.relative_error:
+            problems[0] += _remark_on_alike_samples(between / np.sqrt(np.mean(whole**2)))
         if self.non_finite:
             worst = min(self.non_finite, key=self.numbers.__getitem__)
             problems.insert(
@@ -138,6 +143,16 @@ class FloatCheck:
                 around, reach = (np.maximum(each, np.median(each)) for each in (around, reach))
                 return whole, peak, around, reach
         return whole, peak, whole, peak
+
+
+def _remark_on_alike_samples(share: float) -> str:
+    """Explain why an output that is close as a whole can fail, if its samples differ so little."""
+    if share >= NEARLY_ALIKE:
+        return ""
+    return (
+        f" It differs from sample to sample by only {share:.2g} of its size, and errors are judged "
+        "against that difference. If your real data varies more than this, give that as `data`."
+    )
 
 
 def _errors(error: Array, size: Array, spread: Array, limit: float) -> Array:
