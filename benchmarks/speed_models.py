@@ -127,6 +127,13 @@ def noise(*shape: int) -> Iterator[Any]:
     yield torch.randn(SAMPLES, *shape, generator=torch.manual_seed(0))
 
 
+def mottled(side: int) -> Iterator[Any]:
+    """Images that differ in colour and in grain. Some networks can hardly tell noise apart."""
+    (grain,) = noise(3, side, side)
+    colours = nn.functional.interpolate(torch.randn(SAMPLES, 3, 4, 4), side, mode="bilinear")
+    yield colours + grain * torch.rand(SAMPLES, 1, 1, 1)
+
+
 def tokens(count: int = SAMPLES) -> Iterator[Any]:
     yield torch.randint(30_000, (count, TOKENS), generator=torch.manual_seed(0))
 
@@ -145,12 +152,14 @@ def prompted_latents() -> Iterator[Any]:
 SIDES = {"tiles": 64, "images": 224, "large_images": 320, "scenes": 512, "frames": 640}
 tiles, images, large_images, scenes, frames = (partial(noise, 3, n, n) for n in SIDES.values())
 latents = partial(noise, *convolutional.LATENT)
+MOTTLED_SIDES = {"mottled_images": 224, "large_mottled_images": 320}
+mottled_images, large_mottled_images = (partial(mottled, n) for n in MOTTLED_SIDES.values())
 sounds = partial(noise, SOUND)
 many_tokens = partial(tokens, 4 * SAMPLES)  # Enough for the default of 64 calibration samples.
 
 ROW = {"shape": ["batch", TOKENS], "dtype": "int64"}
 INPUTS = {
-    **{name: {"x": ["batch", 3, side, side]} for name, side in SIDES.items()},
+    **{name: {"x": ["batch", 3, side, side]} for name, side in (SIDES | MOTTLED_SIDES).items()},
     "latents": {"x": ["batch", *convolutional.LATENT]},
     "prompted_latents": {
         "latent": ["batch", *convolutional.LATENT],
@@ -166,9 +175,10 @@ CONVOLUTIONAL = {
     "yolo11": "frames", "esrgan": "tiles", "diffusion": "prompted_latents", "segformer": "scenes",
 }  # fmt: skip
 WIDE = {
-    "resnet50": "images", "vit": "images", "bert": "tokens", "convnext": "images", "swin": "images",
-    "efficientnet": "images", "unet": "images", "detr": "large_images", "yolo": "large_images",
-    "wav2vec2": "sounds", "t5": "padded_tokens", "padded_bert": "padded_tokens", **CONVOLUTIONAL,
+    "resnet50": "mottled_images", "vit": "images", "bert": "tokens", "convnext": "images",
+    "swin": "images", "efficientnet": "images", "unet": "images", "detr": "large_mottled_images",
+    "yolo": "large_images", "wav2vec2": "sounds", "t5": "padded_tokens",
+    "padded_bert": "padded_tokens", **CONVOLUTIONAL,
 }  # fmt: skip
 # No rewrite may be written from a profile of these.
 UNSEEN = {"inception": "images", "vae": "latents", "yolov9": "frames"}
