@@ -143,6 +143,7 @@ def test_an_export_that_differs_from_its_framework_is_refused(coded):
     ("source", "steps", "words"),
     [
         ("wide", [1, 16, 16], r'"steps" at 1\. Use 7\.'),
+        ("wide", 4, r'"steps" at 4\. Use 7\.'),
         (
             "Windowed",
             [8, 16, 18],

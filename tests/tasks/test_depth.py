@@ -82,6 +82,11 @@ def test_one_size_at_which_the_model_drops_pixels_is_refused(project, width):
         project.until("dataset")
 
 
+def test_a_size_at_which_the_model_does_not_run_is_refused_with_the_nearest(project):
+    with pytest.raises(TrtforgeError, match=r'"height" at 10\. Use 14\.\nIt runs at height: 16, '):
+        project.model(shapes={"height": 10, "width": 112}).until("export")
+
+
 def test_a_processor_is_imitated_or_refused():
     def sizing(processor):
         return hf_dense._imitation(processor, ExportInfo(task="depth"), "RGB", (384, 384))[1]

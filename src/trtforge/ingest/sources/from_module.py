@@ -20,6 +20,7 @@ from trtforge.ingest.sources.torch_onnx import (
     load_weights,
     renaming_notes,
 )
+from trtforge.ingest.sources.torch_sizes import naming_sizes_that_run
 
 
 class ByName(torch.nn.Module):
@@ -87,12 +88,14 @@ def export_torch(module: Any, settings: ExportSettings) -> Exported:
     """A module to ONNX. It is left on the CPU, in fp32 and in evaluation mode."""
     make_feed, axes = feed_maker(settings)
     wrapped = ByName(module.cpu().float().eval(), list(settings.inputs))
+    example = make_feed(2, "opt")
     with (
         torch.no_grad(),
+        naming_sizes_that_run(wrapped, example, axes, settings, {}),
         explained("the model does not run on `inputs`.", "Check their shapes and types."),
         watching(),  # A model may load its weights only when it is first called.
     ):
-        outputs = output_names(wrapped(*make_feed(2, "opt").values()))
+        outputs = output_names(wrapped(*example.values()))
     model, error = export_checked(
         wrapped, make_feed, axes, settings.opset, outputs, bool(settings.shapes)
     )

@@ -7,7 +7,8 @@ import torch
 
 from trtforge.ingest.sources.exported import Exported, ExportInfo
 from trtforge.ingest.sources.settings import ExportSettings
-from trtforge.ingest.sources.torch_onnx import Tensors, export_checked
+from trtforge.ingest.sources.torch_onnx import EXPORT_BATCH, Tensors, export_checked
+from trtforge.ingest.sources.torch_sizes import naming_sizes_that_run
 
 SIDES = {2: "height", 3: "width"}
 
@@ -33,7 +34,9 @@ def export_image_model(
         return {names[0]: torch.randn(sizes)}
 
     axes = {names[0]: {0: "batch", **{axis: SIDES[axis] for axis in ranges}}}
-    model, info.framework_error = export_checked(
-        module, make_feed, axes, settings.opset, names[1:], bool(settings.shapes)
-    )
+    own = dict(zip(SIDES.values(), shape[1:], strict=True))
+    with naming_sizes_that_run(module, make_feed(EXPORT_BATCH, "opt"), axes, settings, own):
+        model, info.framework_error = export_checked(
+            module, make_feed, axes, settings.opset, names[1:], bool(settings.shapes)
+        )
     return Exported(model, info)
