@@ -204,4 +204,4 @@ def test_a_failure_names_samples_that_are_nearly_alike_as_its_cause(spread, erro
         check.add(actual, Sample({"y": expected}, number=number))
     (problem,) = check.finish()[1]
     assert ("from sample to sample by only 0.0098 of its size" in problem) == remarks, problem
-    assert ("give that as `data`" in problem) == remarks
+    assert ("`data` is as varied" in problem) == remarks

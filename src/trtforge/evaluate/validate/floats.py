@@ -150,8 +150,9 @@ def _remark_on_alike_samples(share: float) -> str:
     if share >= NEARLY_ALIKE:
         return ""
     return (
-        f" It differs from sample to sample by only {share:.2g} of its size, and errors are judged "
-        "against that difference. If your real data varies more than this, give that as `data`."
+        f" The output differs from sample to sample by only {share:.2g} of its size, and errors "
+        "are judged against that difference. Check that the model has its trained weights, and "
+        "that `data` is as varied as what it will serve."
     )
 
 
