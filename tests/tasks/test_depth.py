@@ -75,6 +75,13 @@ def test_an_engine_of_one_size_pads_and_still_answers_as_the_library(project):
     assert found.fault is None and found.answers >= 10
 
 
+@pytest.mark.parametrize("keys", [{}, {"preprocess": {"resize": "stretch"}}])
+def test_a_plain_image_is_not_taken_for_a_padded_one(project, keys):
+    Image.new("RGB", (100, 75), "grey").save(project.data / "images/000.png")
+    project.model(shapes={"height": 112, "width": 112}, labels="none", **keys)
+    assert parity(project.until("prepare")).fault is None
+
+
 @pytest.mark.parametrize("width", [112, [70, 112, 140]])
 def test_one_size_at_which_the_model_drops_pixels_is_refused(project, width):
     project.model(shapes={"height": 100, "width": width})

@@ -100,16 +100,21 @@ class DenseModel(ImageModel):
         raise NotImplementedError
 
     def unpadded(self, output: Any, inputs: Any, image: Image.Image) -> Any:
-        """The part of an output that is for the image, if the input mirrors that to pad it."""
+        """The part of an output that is for the image, if the input mirrors that to pad it.
+
+        A plain image looks padded from any size, so only the size that it can have is tried.
+        """
         given = inputs if self._given is None else self._given
         (rows, columns), first = given.shape[2:], np.asarray(given[0, 0].tolist())
-        for height, width in (image.size[::-1], inputs.shape[2:]):
-            lacking = (0, rows - height), (0, columns - width)
-            is_smaller = height <= rows and width <= columns
-            if is_smaller and (np.pad(first[:height, :width], lacking, "symmetric") == first).all():
-                tall, wide = output.shape[-2:]
-                return output[..., : height * tall // rows, : width * wide // columns]
-        return output
+        is_scaled = "resizing" in self.request.info.metadata
+        height, width = inputs.shape[2:] if is_scaled else image.size[::-1]
+        if self.request.is_resized or height > rows or width > columns:
+            return output
+        lacking = (0, rows - height), (0, columns - width)
+        if (np.pad(first[:height, :width], lacking, "symmetric") != first).any():
+            return output
+        tall, wide = output.shape[-2:]
+        return output[..., : height * tall // rows, : width * wide // columns]
 
 
 class DepthEstimator(DenseModel):

@@ -23,6 +23,8 @@ class Request:
     """The user's own names for its classes."""
     device: str = "cpu"
     """On a GPU the model runs in fp16."""
+    is_resized: bool = False
+    """Whether trtforge's preprocessing resizes every image to the model's input."""
 
 
 class _CapturedError(Exception):

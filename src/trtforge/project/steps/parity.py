@@ -78,7 +78,9 @@ def _compare(
     interface = PreparedInfo.load(prepared).interface
     preprocessing, asked = Preprocessing.load(folder), [*settings.asked]
     asked += ["task"] if settings.task not in (None, info.task) else []
-    request = Request(settings.source, info, preprocessing.classes if "classes" in asked else ())
+    classes = preprocessing.classes if "classes" in asked else ()
+    is_resized = bool(preprocessing.image and preprocessing.image.resize)
+    request = Request(settings.source, info, classes, is_resized=is_resized)
     with quietly(), torch.no_grad(), explained("cannot run the model's library.", ACCEPT):
         library = find_source(settings.source.source).open_library(request)
         preprocessing.postprocess |= {} if "task" in asked else library.postprocess
