@@ -20,7 +20,8 @@ def advice_on_sizes(
     """
     wanted = list(asked.values())
     rounded = [[-(-max(size, 1) // step) * step for size in wanted] for step in MULTIPLES]
-    equal = ([max(sizes)] * len(sizes) for sizes in rounded)
+    # Sizes that are far apart, such as a clip's frames and its width, could fill the memory.
+    equal = ([max(sizes)] * len(sizes) for sizes in rounded if max(wanted) <= 2 * min(wanted))
     tried = (*rounded, *equal, *likely)
     good = next((each for each in tried if max(each) <= LARGEST and runs(*each)), None)
     if good is None:
