@@ -2,10 +2,10 @@ from trtforge.ingest.nearest_sizes import advice_on_sizes
 
 
 def test_a_model_that_needs_a_square_is_given_one():
-    lines = advice_on_sizes({"height": 75, "width": 100}, lambda height, width: height == width)
+    lines = advice_on_sizes({"height": 200, "width": 300}, lambda height, width: height == width)
     assert lines == [
-        'shapes: the model does not run with "height" at 75. Use 100.',
-        "It runs at height: 100, width: 100.",
+        'shapes: the model does not run with "height" at 200. Use 300.',
+        "It runs at height: 300, width: 300.",
     ]
 
 
